@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+.PHONY: setup demo lint test test-fast test-full bench
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxresume needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: setup
+	@echo "Press Ctrl-C whenever you like, then run 'make demo' again: it goes on where it stopped."
+	@echo "To start over, delete runs/demo."
+	@$(BIN)/jaxresume train configs/demo.yaml
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: setup
+	$(PYTEST) -m "not full"
+
+test-fast: setup
+	$(PYTEST) -m "not full and not process"
+
+test-full: setup
+	$(PYTEST)
+
+bench: setup
+	$(BIN)/python benchmarks/stream.py

@@ -1,0 +1,45 @@
+"""JAX/Flax training that resumes exactly, however it was stopped."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxresume.errors import Preempted, Refused, SaveFailed
+
+if TYPE_CHECKING:
+    from jaxresume.data.sampler import IndexSampler
+    from jaxresume.data.stream import Stream
+    from jaxresume.run.run import Run
+    from jaxresume.trainer import train
+    from jaxresume.training.task import Loss, Task
+
+__all__ = [
+    "IndexSampler",
+    "Loss",
+    "Preempted",
+    "Refused",
+    "Run",
+    "SaveFailed",
+    "Stream",
+    "Task",
+    "train",
+]
+
+# Imported on first use: JAX and its friends take seconds, which `jaxresume --help` must not.
+_HOMES = {
+    "IndexSampler": "data.sampler",
+    "Loss": "training.task",
+    "Run": "run.run",
+    "Stream": "data.stream",
+    "Task": "training.task",
+    "train": "trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxresume' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxresume.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

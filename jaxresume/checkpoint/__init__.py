@@ -1,0 +1,1 @@
+"""Write, check, restore and prune checkpoints."""

@@ -1,0 +1,104 @@
+"""A digest of an array's bits that is taken where the array lives, under any sharding.
+
+Each word is hashed together with its index and the hashes are added, so shards can be summed in
+any order. The hash is a bijection of the word, so a single changed word always changes the sum.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxresume.checkpoint.leaves import is_key
+
+# Below this many elements, NumPy is done before XLA has compiled.
+_SMALL = 2**18
+_CHUNK = 2**16
+
+
+@dataclass(frozen=True)
+class Digest:
+    text: str
+    finite: bool
+    replicas_agree: bool
+
+
+def begin(leaf: Any) -> Callable[[], Digest]:
+    """Start the work on the devices. The result launches none, so any thread may call it.
+
+    Until it has been called, `leaf` must not be donated or changed.
+    """
+    header = f"{getattr(leaf, 'dtype', None) or np.asarray(leaf).dtype}{list(np.shape(leaf))}"
+    array = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    if not isinstance(array, jax.Array):
+        return lambda: _finish(header, [_on_host(np.asarray(array))])
+    if array.size == 0:
+        return lambda: _finish(header, [_on_host(np.zeros(0))])
+    if array.size < _SMALL and array.is_fully_replicated:
+        return lambda: _finish(header, [_on_host(copy) for copy in _copies(array)])
+    sums = _on_devices(array)
+    return lambda: _finish(header, _copies(sums))
+
+
+def _copies(array: jax.Array) -> list[Any]:
+    return [np.asarray(shard.data) for shard in array.addressable_shards]
+
+
+def _finish(header: str, copies: list[Any]) -> Digest:
+    distinct = sorted({tuple(sums.tolist()) for sums in copies})
+    text = header + "".join(f":{first:08x}{second:08x}" for first, second, _ in distinct)
+    finite = not any(flag for _, _, flag in distinct)
+    return Digest(hashlib.sha256(text.encode()).hexdigest()[:16], finite, len(distinct) == 1)
+
+
+def _hashes(words: Any, index: Any) -> tuple[Any, Any]:
+    first = _mix(words ^ (index * np.uint32(0x9E3779B1)))
+    return first, _mix(first + index + np.uint32(1))
+
+
+def _mix(words: Any) -> Any:
+    """MurmurHash3's 32-bit finaliser."""
+    words = (words ^ (words >> 16)) * np.uint32(0x85EBCA6B)
+    words = (words ^ (words >> 13)) * np.uint32(0xC2B2AE35)
+    return words ^ (words >> 16)
+
+
+def _bits(dtype: Any) -> int:
+    return min(32, jax.dtypes.itemsize_bits(dtype))
+
+
+def _on_host(array: np.ndarray[Any, Any]) -> Any:
+    flat, bits = np.ascontiguousarray(array).reshape(-1), _bits(array.dtype)
+    inexact = jnp.issubdtype(array.dtype, jnp.inexact)
+    sums, seen = np.zeros(3, np.uint32), 0
+    for at in range(0, flat.size, _CHUNK):
+        piece = flat[at : at + _CHUNK]
+        words = piece.view(f"<u{max(1, bits // 8)}").astype(np.uint32) & np.uint32(2**bits - 1)
+        index = np.arange(words.size, dtype=np.uint32) + np.uint32(seen % 2**32)
+        sums[:2] += np.array([part.sum(dtype=np.uint32) for part in _hashes(words, index)])
+        with np.errstate(invalid="ignore"):
+            sums[2] |= inexact and not np.isfinite(piece).all()
+        seen += words.size
+    return sums
+
+
+@jax.jit
+def _on_devices(array: jax.Array) -> jax.Array:
+    not_finite = jnp.any(~jnp.isfinite(array)).astype(jnp.uint32)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    if array.dtype != bool:
+        array = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{_bits(array.dtype)}"))
+    # Built from one iota for each axis: flattening a sharded array would gather it.
+    index = jnp.uint32(0)
+    for axis in range(array.ndim):
+        stride = np.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
+        shape = [size if other == axis else 1 for other, size in enumerate(array.shape)]
+        index += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    sums = [part.sum(dtype=jnp.uint32) for part in _hashes(array.astype(jnp.uint32), index)]
+    return jnp.stack([*sums, not_finite])

@@ -1,0 +1,88 @@
+"""`manifest.json`: what a checkpoint should hold, so that damage to any part of it shows."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from jaxresume.errors import Error
+from jaxresume.storage import documents, files
+from jaxresume.storage.files import Path
+
+NAME = "manifest.json"
+
+# How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
+Kind = Literal["array", "weak", "numpy", "numpy scalar", "python"]
+
+
+class Damaged(Error):
+    """A checkpoint is not what was written. The message says what is wrong with it."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    shape: list[int]
+    dtype: str
+    kind: Kind
+    key_impl: str | None = None  # for typed PRNG keys
+    spec: list[Any] | None = None  # the PartitionSpec, for arrays on a mesh
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{self.shape}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    leaves: dict[str, Leaf]
+    digests: dict[str, str]
+    not_finite: list[str]
+    files: dict[str, dict[str, Any]]
+    run: dict[str, Any]  # whatever the layer above needs to go on
+
+
+def write(path: Path, manifest: Manifest) -> None:
+    body = asdict(manifest)
+    documents.write(path / NAME, {**body, "digest": _digest(json.loads(json.dumps(body)))})
+
+
+def read(path: Path) -> Manifest:
+    try:
+        body = documents.read(path / NAME)
+    except documents.Malformed:
+        raise Damaged(f"{NAME} is not readable JSON") from None
+    if body is None:
+        raise Damaged(f"{NAME} is missing")
+    if body.pop("digest", None) != _digest(body):
+        raise Damaged(f"{NAME} does not match its own digest")
+    body["leaves"] = {name: Leaf(**leaf) for name, leaf in body["leaves"].items()}
+    return Manifest(**body)
+
+
+def list_files(path: Path) -> dict[str, dict[str, Any]]:
+    """Each file's size and, unless it holds arrays, which the leaves' digests cover, its hash."""
+    listed: dict[str, dict[str, Any]] = {}
+    for name, size in files.sizes(path).items():
+        listed[name] = {"size": size}
+        if "/d/" not in name:
+            listed[name]["sha256"] = _hash_of(path / name)
+    return listed
+
+
+def check_files(path: Path, manifest: Manifest) -> None:
+    found = files.sizes(path)
+    for name, written in manifest.files.items():
+        if name not in found:
+            raise Damaged(f"{name} is missing")
+        if found[name] != written["size"]:
+            raise Damaged(f"{name} has {found[name]} bytes instead of {written['size']}")
+        if "sha256" in written and _hash_of(path / name) != written["sha256"]:
+            raise Damaged(f"{name} does not match its digest")
+
+
+def _hash_of(path: Path) -> str:
+    return hashlib.sha256(files.read(path) or b"").hexdigest()
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

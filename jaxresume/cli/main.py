@@ -1,0 +1,80 @@
+"""The `jaxresume` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from jaxresume import messages
+from jaxresume.errors import Error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback()
+def _about() -> None:
+    """Training that resumes exactly, however it was stopped."""
+
+
+@app.command()
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=5.")
+    ] = None,
+    allow_change: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Consent to a changed setting.")
+    ] = None,
+) -> None:
+    """Start a run, or resume it."""
+    # Until the run takes these signals over, there is nothing to save.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(75))
+
+    from jaxresume import trainer
+    from jaxresume.cli.progress import show_progress
+
+    with show_progress() as on_step:
+        result = trainer.train(
+            config, overrides or (), allow_change=allow_change or (), on_step=on_step
+        )
+    messages.log.info(f"finished at step {result.step}")
+    if result.sample is not None:
+        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in result.sample))
+
+
+@app.command()
+def history(run: RunPath, as_json: Json = False) -> None:
+    """Print one line for each step of a run."""
+    from jaxresume.cli import tables
+    from jaxresume.tools.history import history
+
+    rows = history(run)
+    lines = map(json.dumps, rows) if as_json else tables.history(rows)
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+def main() -> None:
+    messages.log.setLevel(logging.INFO)
+    messages.show_with(logging.StreamHandler())
+    # Orbax and Grain narrate through absl. What matters of that reaches us as an exception.
+    logging.getLogger("absl").disabled = True
+    try:
+        app(prog_name="jaxresume")
+    except Error as error:
+        messages.log.error("\n".join([str(error), *getattr(error, "__notes__", ())]))
+        sys.exit(error.exit_code)

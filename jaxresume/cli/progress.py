@@ -1,0 +1,73 @@
+"""A progress bar on a terminal, and a plain line now and then elsewhere."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+from jaxresume import messages
+from jaxresume.messages import log
+from jaxresume.run.options import Progress
+
+_LINE_EVERY_SECONDS = 10
+_BAR_EVERY_SECONDS = 0.2
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Callable[[Progress], None]]:
+    console = Console(file=sys.stderr, highlight=False, markup=False)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield _Paced(_LINE_EVERY_SECONDS, lambda _, text: log.info(text))
+        return
+    columns = (progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}"))
+    bar = progress.Progress(*columns, console=console, expand=True, transient=True)
+    task = bar.add_task("starting", total=None)
+
+    def draw(now: Progress, text: str) -> None:
+        bar.update(task, completed=now.step, total=now.last_step, description=text)
+
+    with bar:
+        # A second Ctrl-C ends the process with no chance to bring a hidden cursor back.
+        console.show_cursor()
+        messages.show_with(_AboveTheBar(console))
+        yield _Paced(_BAR_EVERY_SECONDS, draw)
+
+
+class _Paced:
+    """Shows the first step, the last, and one every so often between them."""
+
+    def __init__(self, seconds: float, show: Callable[[Progress, str], None]) -> None:
+        self._seconds, self._show = seconds, show
+        self._first: tuple[int, float] | None = None
+        self._next = 0.0
+
+    def __call__(self, now: Progress) -> None:
+        clock = time.monotonic()
+        if clock < self._next and now.step != now.last_step:
+            return
+        self._next = clock + self._seconds
+        parts = [f"step {now.step}/{now.last_step}", f"epoch {now.epoch}"]
+        parts.append(messages.metrics({"loss": now.loss}))
+        if self._first and clock > self._first[1]:
+            rate = (now.step - self._first[0]) / (clock - self._first[1])
+            parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
+            if now.last_step and now.step < now.last_step:
+                parts.append(f"{messages.duration((now.last_step - now.step) // rate)} left")
+        if now.skipped_steps:
+            parts.append(f"{now.skipped_steps} skipped")
+        self._first = self._first or (now.step, clock)
+        self._show(now, "  ".join(parts))
+
+
+class _AboveTheBar(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno)
+        self._console.print(self.format(record), style=style, soft_wrap=True, emoji=False)

@@ -1,0 +1,72 @@
+"""Config keys as the arguments of a function: a task's, or an optimizer's."""
+
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from jaxresume.errors import Refused, suggest
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The defaults that a config could have spelled out."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind in _BY_NAME and _is_plain(p.default)}
+
+
+def bind(
+    function: Callable[..., Any],
+    given: Mapping[str, Any],
+    section: str,
+    *,
+    supplied: Iterable[str] = (),
+    other_keys: Iterable[str] = (),
+) -> dict[str, Any]:
+    """`given`, checked against the names and the simple annotations of `function`."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    named = {n: p for n, p in parameters.items() if p.kind in _BY_NAME and n not in supplied}
+    for key in given:
+        if key not in named and not takes_any:
+            known = (f"{section}.{name}" for name in (*named, *other_keys))
+            raise Refused(f"Unknown key {section}.{key}. {suggest(f'{section}.{key}', known)}")
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise Refused(f"{section}.{key} is missing from the config.")
+    return {
+        key: _checked(value, named[key], f"{section}.{key}") if key in named else value
+        for key, value in given.items()
+    }
+
+
+def _checked(value: Any, parameter: inspect.Parameter, key: str) -> Any:
+    wanted = parameter.annotation
+    if not _is_simple(wanted):
+        is_number = type(parameter.default) in (int, float)
+        if is_number and isinstance(value, str):
+            raise Refused(f"{key} must be a number, not {value!r}.")
+        return value
+    try:
+        return TypeAdapter(wanted).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input should", "must")
+        raise Refused(f"{key} {problem}, not {value!r}.") from None
+
+
+def _is_simple(annotation: Any) -> bool:
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return annotation in (int, float, bool, str, type(None), Ellipsis)
+    if origin is typing.Annotated:
+        return _is_simple(parts[0])
+    return origin is typing.Literal or (origin is not type and all(map(_is_simple, parts)))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)

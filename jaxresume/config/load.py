@@ -1,0 +1,109 @@
+"""From a file or a mapping, and `key=value` overrides, to a checked `Config`."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from jaxresume.config import yaml_text
+from jaxresume.config.schema import SECTIONS, Config
+from jaxresume.config.yaml_text import Key
+from jaxresume.errors import Refused, suggest
+from jaxresume.storage.files import PathLike
+
+_TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
+_LITERAL = frozenset(tuple(key.split(".")) for key in _TEXT_KEYS)
+
+
+def load(source: PathLike | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    places: dict[Key, str] = {}
+    if isinstance(source, Mapping):
+        values = _copied(source)
+    else:
+        name = os.fspath(source)
+        values, lines = yaml_text.parse(_read(name), name, _LITERAL)
+        places = {key: f"{name}, line {line}" for key, line in lines.items()}
+        if not isinstance(values, dict):
+            found = "is empty" if values is None else "does not consist of `key: value` lines"
+            raise Refused(f"{name} {found}. A config needs run_dir, task, data and train.")
+        values = _copied(values)  # Aliases share their values, and an override must not.
+    for override in overrides:
+        places[_apply(override, values)] = "command line"
+    # A section whose lines are all commented out is empty, not null.
+    values = {key: {} if v is None and key in SECTIONS else v for key, v in values.items()}
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise Refused("\n".join(_explain(error, places))) from None
+
+
+def _read(name: str) -> str:
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            return yaml_text.decode(file.read(yaml_text.MAX_BYTES + 1), name)
+    except OSError as error:
+        raise Refused(f"Cannot read the config {name}: {error.strerror}.") from None
+
+
+def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _copied(v) if isinstance(v, Mapping) else v for key, v in values.items()}
+
+
+def _apply(override: str, values: dict[str, Any]) -> Key:
+    dotted, equals, text = override.partition("=")
+    key = tuple(dotted.strip().split("."))
+    if not equals or not all(key):
+        raise Refused(f"Cannot read the override {override!r}. Write key=value: train.epochs=5.")
+    value: Any = text
+    is_table = text.startswith("{") and text.endswith("}")
+    if key not in _LITERAL or text in ("", "null") or is_table:
+        value, _ = yaml_text.parse(text, f"The override {override!r}", _LITERAL, key)
+    for part in key[:-1]:
+        if not isinstance(values.get(part), dict):
+            if values.get(part) is not None:
+                raise Refused(f"Cannot set {dotted}: {part} is a value, not a section.")
+            values[part] = {}
+        values = values[part]
+    values[key[-1]] = value
+    return key
+
+
+_KEYS = [
+    *Config.model_fields,
+    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
+]
+
+
+def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]:
+    problems = error.errors()
+    # A mistyped key also leaves the right one missing, which need not be said as well.
+    unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    for key, problem in {p["loc"][:2]: p for p in reversed(unknown or problems)}.items():
+        path = tuple(map(str, key))
+        dotted = ".".join(path)
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if unknown:
+            message = f"unknown key {dotted}. {_nearest(path)}"
+        elif problem["type"] == "missing":
+            message = f"{dotted} is missing from the config."
+        elif problem["type"] == "model_type":
+            message = f"{dotted} must be a section of `key: value` lines, not {problem['input']!r}."
+        else:
+            message = f"{dotted} {message}, not {problem['input']!r}." if path else f"{message}."
+        near = (place for at, place in reversed(list(places.items())) if at[: len(path)] == path)
+        place = places.get(path) or next(near, None)
+        yield f"{place}: {message}" if place and path else message
+
+
+def _nearest(path: Key) -> str:
+    if "." in path[-1] and path[-1] in _KEYS:
+        section, key = path[-1].split(".")
+        return f"In a file, write it as `{key}:` indented under `{section}:`."
+    siblings = {key.split(".")[-1]: key for key in _KEYS if tuple(key.split(".")[:-1]) == path[:-1]}
+    elsewhere = {key.split(".")[-1]: key for key in reversed(_KEYS)}
+    for names, cutoff in ((siblings, 0.8), (elsewhere, 0.8), (siblings, 0.5)):
+        if found := difflib.get_close_matches(path[-1], names, n=1, cutoff=cutoff):
+            return f"Did you mean {names[found[0]]}?"
+    return suggest(path[-1], siblings)

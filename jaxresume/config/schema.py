@@ -1,0 +1,141 @@
+"""Every config key, with its type and default. docs/config.md says what each one does."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from jaxresume.errors import Refused
+from jaxresume.run import durations
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _seconds(value: Any) -> float:
+    try:
+        return durations.seconds(value, "it")
+    except Refused:
+        raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_Numeric = BeforeValidator(_not_a_truth_value)
+Count = Annotated[int, Field(ge=1, lt=2**31), _Numeric]
+Whole = Annotated[int, Field(ge=0, lt=2**31), _Numeric]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Numeric]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Source = PathText | dict[str, PathText]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class TaskConfig(Section):
+    """The other keys are the arguments of the task's function."""
+
+    model_config = ConfigDict(extra="allow")
+    name: PathText
+
+
+class DataConfig(Section):
+    train: Source | None = None
+    eval: Source | None = None
+    batch_size: Count
+    shuffle: bool = True
+    tail: Literal["pad", "drop", "carry"] = "pad"
+    sequence_length: Count = 128
+    prefetch: Whole = 2
+    readers: Count = 1
+
+
+class TrainConfig(Section):
+    epochs: Count | None = None
+    steps: Count | None = None
+    microbatch_size: Count | None = None
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    max_skipped_steps: Count | None = 20
+    max_time: Seconds | None = None
+    hang_timeout: Seconds | None = None
+
+
+class OptimizerConfig(Section):
+    """The other keys are the arguments of the Optax optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str = "adamw"
+    learning_rate: Rate = 1e-3
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warmup_steps: Whole = 0
+    decay_steps: Count | None = None
+    final_learning_rate: Rate = 0.0
+    clip_norm: Annotated[Rate, Field(gt=0)] | None = None
+    decay_only_matrices: bool = False
+
+    @property
+    def follows_the_limit(self) -> bool:
+        return self.schedule != "constant" and self.decay_steps is None
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = None
+    every: Seconds | None = None
+    every_epochs: Count | None = 1
+    keep_last: Count | None = 2
+    keep_every_steps: Count | None = None
+    keep_best: Whole = 0
+    best_metric: str = "loss"
+    best_mode: Literal["min", "max"] | None = None
+
+
+class EvalConfig(Section):
+    every_steps: Count | None = None
+    prompt: str | None = None
+
+
+class Config(Section):
+    run_dir: PathText
+    seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric] = 0
+    init_from: PathText | None = None
+    task: TaskConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.train.epochs is None and self.train.steps is None:
+            raise ValueError("The run needs a limit: set train.epochs or train.steps")
+        if self.data.batch_size % self.microbatch_size:
+            raise ValueError(
+                f"train.microbatch_size {self.microbatch_size} must divide data.batch_size "
+                f"{self.data.batch_size}"
+            )
+        end, warmup = self.optimizer.decay_steps, self.optimizer.warmup_steps
+        if end is not None and end <= warmup:
+            raise ValueError(
+                f"optimizer.decay_steps {end} counts the warm-up too, so it must exceed "
+                f"optimizer.warmup_steps {warmup}"
+            )
+        return self
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.train.microbatch_size or self.data.batch_size
+
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+}

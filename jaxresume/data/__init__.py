@@ -1,0 +1,1 @@
+"""The order of the records, and the Grain pipeline that reads them."""

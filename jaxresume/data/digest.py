@@ -1,0 +1,42 @@
+"""A 64-bit digest of a batch, as a sum over its rows.
+
+Because it is a sum, hosts that each hold some rows add up to the digest of the global batch.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.data.hashing import Words, keys, mix
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def row_digests(batch: Mapping[str, NDArray[Any]], rows: NDArray[np.int64]) -> Words:
+    """One term for each row; `rows` gives their places in the global batch."""
+    total = (rows.astype(np.uint64) + np.uint64(1)) * _GOLDEN
+    for name, column in batch.items():
+        words = _words(column)
+        weights = _weights(name, column.dtype, column.shape[1:], words.shape[1])
+        total += np.einsum("rw,w->r", words, weights[1:], dtype=np.uint64) + weights[0]
+    return mix(total)
+
+
+def as_text(total: int) -> str:
+    return f"{total % 2**64:016x}"
+
+
+def _words(column: NDArray[Any]) -> NDArray[np.uint32]:
+    """Each row's bytes as 32-bit words. With 64-bit weights, no changed word can cancel out."""
+    raw = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
+    if short := -raw.shape[1] % 4:
+        raw = np.concatenate([raw, np.zeros((len(raw), short), np.uint8)], axis=1)
+    return raw.view("<u4")
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], count: int) -> Words:
+    return keys(count + 1, "batch", name, dtype.name, list(shape)) | np.uint64(1)

@@ -1,0 +1,158 @@
+"""From what a user names as data to a random-access source. Nothing here unpickles."""
+
+import glob
+import os
+import sys
+import sysconfig
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Windows
+from jaxresume.errors import ReadFailed, Refused, whole_number
+
+DEFAULT_SEQUENCE_LENGTH = 128
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_PACKED = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"PK\x03\x04": "zip",
+    b"PAR1": "Parquet",
+    b"\x93NUMPY": "NumPy",
+}
+
+
+def open_source(source: Any, sequence_length: int | None = None) -> Any:
+    """A Grain random-access source for a dict of arrays, a path, or a source as it is."""
+    if isinstance(source, str | os.PathLike):
+        length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
+        source = _open_path(os.fspath(source), whole_number("sequence_length", length))
+    elif isinstance(source, Mapping):
+        source = Arrays({key: _column(value) for key, value in source.items()})
+    elif isinstance(source, np.ndarray) or not all(
+        hasattr(source, method) for method in ("__len__", "__getitem__")
+    ):
+        raise Refused(
+            f"A {type(source).__name__} is no source of records. Give a dict of arrays such as "
+            "{'x': x}, a path, or an object with __len__ and __getitem__."
+        )
+    if len(source) == 0:
+        raise Refused(
+            f"There are no records in {getattr(source, 'name', 'the data')}: it is empty."
+        )
+    if len(source) == sys.maxsize:
+        raise Refused("The source has no end. Leave out its repeat(): a Stream repeats by itself.")
+    return source
+
+
+def _column(value: Any) -> Any:
+    return _load(_expand(os.fspath(value))) if isinstance(value, str | os.PathLike) else value
+
+
+def _expand(name: str) -> Path:
+    return Path(os.path.expanduser(name.replace("${stdlib}", sysconfig.get_path("stdlib"))))
+
+
+def _open_path(name: str, length: int) -> Arrays | Windows:
+    files = _files(name)
+    arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+    if not arrays:
+        text = _Text(files)
+        return Windows(text[:] if text.nbytes <= WHOLE_UP_TO else text, length, name)
+    if not _expand(name).is_file() and all(file.suffix == ".npy" for file in arrays):
+        columns = {file.stem: _load(file) for file in arrays}
+        if len(columns) == len(arrays):
+            return Arrays(columns, name)
+    if len(arrays) > 1:
+        raise Refused(
+            f"{name} holds several sets of arrays. Name one .npz file, or a folder with one .npy "
+            "file for each column."
+        )
+    loaded = _load(arrays[0])
+    if isinstance(loaded, dict):
+        return Arrays(loaded, name, small_file=arrays[0].stat().st_size <= WHOLE_UP_TO)
+    if loaded.dtype.kind not in "iu":
+        return Arrays({"x": loaded}, name)
+    return Windows(loaded, length, name) if loaded.ndim == 1 else Arrays({"tokens": loaded}, name)
+
+
+def _files(name: str) -> list[Path]:
+    path = _expand(name)
+    if path.is_file():
+        return [path]
+    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
+    # Sorted, since the order of a listing differs from one machine to the next.
+    found = sorted(Path(match) for match in glob.glob(pattern, recursive=True))
+    if files := [file for file in found if not file.is_dir()]:
+        return files
+    if path.is_dir():
+        raise Refused(f"The folder {name} is empty: there is no data to read.")
+    where = "" if path.is_absolute() else f" (relative paths start from {Path.cwd()})"
+    raise Refused(f"No such file or folder: {name}{where}.")
+
+
+def _load(path: Path) -> Any:
+    """A .npy file mapped into memory, or the arrays of a .npz file."""
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return np.asarray(loaded)
+        with loaded:
+            return dict(loaded)
+    except FileNotFoundError:
+        raise Refused(f"No such file: {path}.") from None
+    except OSError as error:
+        raise ReadFailed(f"Could not read {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        # NumPy takes any file it does not know for a pickle, and advises loading it unsafely.
+        cause = "it holds pickled objects or is no NumPy file" if "ickle" in str(error) else error
+        raise Refused(
+            f"Cannot use {path}: {cause}. Write numeric arrays with numpy.save or numpy.savez."
+        ) from error
+
+
+class _Text:
+    """The bytes of several files, end to end, read on demand."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+        self._starts = np.cumsum([0, *map(self._size, files)])
+        self.nbytes = int(self._starts[-1])
+        self.shape: tuple[int, ...] = (self.nbytes,)
+
+    def __getitem__(self, rows: slice) -> NDArray[np.uint8]:
+        at, stop, _ = rows.indices(self.nbytes)
+        data = bytearray()
+        while at < stop:
+            number = int(np.searchsorted(self._starts, at, side="right")) - 1
+            count = min(stop, int(self._starts[number + 1])) - at
+            piece = _read(self._files[number], at - int(self._starts[number]), count)
+            if len(piece) < count:
+                raise Refused(f"{self._files[number]} became shorter while it was being read.")
+            data += piece
+            at += count
+        return np.frombuffer(data, np.uint8)
+
+    @staticmethod
+    def _size(file: Path) -> int:
+        head = _read(file, 0, 8)
+        for magic, kind in _PACKED.items():
+            if head.startswith(magic):
+                raise Refused(f"{file} is a {kind} file, not text. Unpack or convert it first.")
+        return file.stat().st_size
+
+
+def _read(file: Path, at: int, count: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(at)
+            return stream.read(count)
+    except OSError as error:
+        raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error

@@ -1,0 +1,54 @@
+"""Know a dataset by its content, in bounded time."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxresume.data.records import load_record
+from jaxresume.data.sources import Columns, evenly_spaced
+
+_SAMPLED_RECORDS = 64
+
+Fingerprint = dict[str, Any]
+
+
+def fingerprint(source: Any) -> Fingerprint:
+    """The size and a fixed sample of any source, and a hash of each column where it has them."""
+    sample = hashlib.sha256()
+    for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
+        _absorb(sample, load_record(source, number))
+    columns = source.content if isinstance(source, Columns) else {}
+    return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
+
+
+def difference(before: Fingerprint, now: Fingerprint) -> str | None:
+    """How two datasets differ, going by the measures that were taken of both."""
+    if before["records"] != now["records"]:
+        return f"it had {before['records']} records and now has {now['records']}"
+    differing = [key for key in before if key in now and before[key] != now[key]]
+    if columns := [key.partition(":")[2] for key in differing if ":" in key]:
+        return f"it has as many records as before, with other values in {', '.join(columns)}"
+    return "it has as many records as before, with other content" if differing else None
+
+
+def _absorb(digest: "hashlib._Hash", value: Any) -> None:
+    """Hash by value. A repr may hold an address, so an unknown object counts by its type only."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        value = [(str(key), value[key]) for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        digest.update(f"[{len(value)}".encode())
+        for item in value:
+            _absorb(digest, item)
+        return
+    array = np.asarray(value)
+    if not array.dtype.hasobject:
+        digest.update(f"{array.dtype.name}{list(array.shape)}".encode() + array.tobytes())
+    elif array.ndim:
+        _absorb(digest, array.tolist())
+    else:
+        digest.update(type(value).__name__.encode())

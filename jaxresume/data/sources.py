@@ -1,0 +1,172 @@
+"""Records in columns, read a whole batch at a time."""
+
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.errors import Refused
+
+Batch = dict[str, NDArray[Any]]
+
+# Up to this many bytes, data is read whole when it is fingerprinted or checked.
+WHOLE_UP_TO = 256 * 2**20
+_SAMPLED_BLOCKS = 1024
+_BLOCK_BYTES = 4096
+_CHUNK_BYTES = 16 * 2**20
+
+
+class Sliceable(Protocol):
+    """An array, or something on disk that acts like one along its first axis."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def nbytes(self) -> int: ...
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+
+
+class Columns(ABC):
+    """A Grain source whose records are stored by column, so that a batch is one gather."""
+
+    def __init__(self, name: str, stored: Mapping[str, Sliceable], small_file: bool) -> None:
+        self.name = name
+        self.stored = stored
+        self._small_file = small_file
+        self._bounds: list[tuple[str, range, str]] = []
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _gather(self, records: NDArray[np.int64]) -> Batch: ...
+
+    def __getitem__(self, record: int) -> dict[str, Any]:
+        if not 0 <= record < len(self):
+            raise IndexError(record)
+        return {key: column[0] for key, column in self.read(np.array([record])).items()}
+
+    def read(self, records: NDArray[np.int64]) -> Batch:
+        batch = {key: _native(column) for key, column in self._gather(records).items()}
+        for key, allowed, why in self._bounds:
+            require_within(batch[key], allowed, f"{key} in {self.name}", why)
+        return batch
+
+    def require(self, key: str, allowed: range, why: str) -> None:
+        """Refuse values outside `allowed`: now if the column is small, else as they are read."""
+        if self.stored[key].nbytes <= WHOLE_UP_TO:
+            require_within(self.stored[key][:], allowed, f"{key} in {self.name}", why)
+        else:
+            self._bounds.append((key, allowed, why))
+
+    @functools.cached_property
+    def content(self) -> dict[str, str]:
+        """A hash of each column, keyed by how much of the column it covers."""
+        hashes = {}
+        for key, column in self.stored.items():
+            whole = self._small_file or column.nbytes <= WHOLE_UP_TO
+            digest = hashlib.sha256(f"{column.dtype.name}{list(column.shape)}".encode())
+            for piece in _all_of(column) if whole else _blocks_of(column):
+                digest.update(np.ascontiguousarray(_native(piece)).reshape(-1).view(np.uint8).data)
+            hashes[f"{'whole' if whole else 'blocks'}:{key}"] = digest.hexdigest()[:32]
+        return hashes
+
+
+class Arrays(Columns):
+    """Equally long arrays, in memory or mapped; record i is row i of each."""
+
+    def __init__(
+        self, arrays: Mapping[str, Any], name: str = "the data", small_file: bool = False
+    ) -> None:
+        self._arrays = {key: np.asarray(value) for key, value in arrays.items()}
+        super().__init__(name, self._arrays, small_file)
+        if not self._arrays:
+            raise Refused(f"There are no arrays in {name}.")
+        for key, array in self._arrays.items():
+            if array.ndim == 0 or array.dtype.hasobject:
+                found = "Python objects" if array.dtype.hasobject else "a single value"
+                raise Refused(f"{key} in {name} holds {found}; it needs a row for each record.")
+        lengths = {key: len(array) for key, array in self._arrays.items()}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{key} has {length}" for key, length in lengths.items())
+            raise Refused(f"The arrays in {name} must be equally long, but {listed} rows.")
+
+    def __len__(self) -> int:
+        return len(next(iter(self._arrays.values())))
+
+    def _gather(self, records: NDArray[np.int64]) -> Batch:
+        return {key: array[records] for key, array in self._arrays.items()}
+
+
+class Windows(Columns):
+    """One long sequence of tokens, cut into records of `length` inputs and the next token.
+
+    Successive records share one token, so that each token but the first is predicted once.
+    """
+
+    def __init__(self, tokens: Sliceable, length: int, name: str) -> None:
+        super().__init__(name, {"tokens": tokens}, small_file=False)
+        self._tokens, self._length = tokens, length
+        if tokens.shape[0] <= length:
+            raise Refused(
+                f"{name} holds {tokens.shape[0]} tokens, too few for one record of {length + 1}. "
+                "Give more data, or a smaller sequence_length."
+            )
+
+    def __len__(self) -> int:
+        return (self._tokens.shape[0] - 1) // self._length
+
+    def _gather(self, records: NDArray[np.int64]) -> Batch:
+        starts, width = records * self._length, self._length + 1
+        if isinstance(self._tokens, np.ndarray):
+            return {"tokens": np.lib.stride_tricks.sliding_window_view(self._tokens, width)[starts]}
+        return {"tokens": np.stack([self._tokens[at : at + width] for at in starts.tolist()])}
+
+
+def require_within(values: NDArray[Any], allowed: range, what: str, why: str) -> None:
+    if values.size == 0:
+        return
+    for value in (int(values.min()), int(values.max())):
+        if value not in allowed:
+            raise Refused(f"{what} holds {value}, outside {allowed[0]}..{allowed[-1]}: {why}.")
+
+
+def narrowed(dtype: np.dtype[Any]) -> tuple[range, str] | None:
+    """For a 64-bit integer type, the values that survive JAX's cut to 32 bits, and why."""
+    if dtype.kind not in "iu" or jax.dtypes.canonicalize_dtype(dtype.name) == dtype.name:
+        return None
+    return (
+        range(-(2**31), 2**31) if dtype.kind == "i" else range(2**32),
+        "JAX would cut it to 32 bits. Renumber the values, or set JAX_ENABLE_X64=1",
+    )
+
+
+def _native(array: NDArray[Any]) -> NDArray[Any]:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _rows_in(count: int, column: Sliceable) -> int:
+    return max(1, count * column.shape[0] // max(1, column.nbytes))
+
+
+def _all_of(column: Sliceable) -> Iterator[NDArray[Any]]:
+    step = _rows_in(_CHUNK_BYTES, column)
+    return (column[at : at + step] for at in range(0, column.shape[0], step))
+
+
+def _blocks_of(column: Sliceable) -> Iterator[NDArray[Any]]:
+    step = _rows_in(_BLOCK_BYTES, column)
+    for at in evenly_spaced(column.shape[0] - step + 1, _SAMPLED_BLOCKS):
+        yield column[at : at + step].flat[:_BLOCK_BYTES]
+
+
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """Up to `count` numbers from `range(size)`, the first and the last among them."""
+    return sorted({i * (size - 1) // (count - 1) for i in range(count)})

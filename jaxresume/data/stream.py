@@ -1,0 +1,187 @@
+"""`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.data.cursor import Batching, Cursor, Span, Tail
+from jaxresume.data.files import open_source
+from jaxresume.data.records import Transform, load_record, stack, transform_record
+from jaxresume.data.sampler import IndexSampler
+from jaxresume.data.sources import Batch, Columns
+from jaxresume.errors import Refused, whole_number
+
+MASK = "example_mask"
+# The sampler costs about the same for one offset as for thousands, so it is asked for blocks.
+_BLOCK = 16384
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Read:
+    """One host's rows of a batch, and where the global batch came from."""
+
+    batch: Batch
+    span: Span
+    records: Numbers
+
+
+class Stream(grain.IterDataset):  # type: ignore[misc]
+    """Batches of `source` in an order that depends on the seed and the epoch alone.
+
+    Args:
+        source: A dict of equally long arrays, any Grain random-access source of dict records, or
+            the path of a `.npz` file, `.npy` files or text (a file, a folder or a glob).
+        batch_size: Examples in a batch, over all hosts.
+        seed: Decides the order, and the generators given to `transform`.
+        epochs: How often to go through the data; None is without end.
+        shuffle: False reads the records in order.
+        tail: What becomes of an epoch's last short batch: "pad" fills it with masked records,
+            "drop" leaves it out, "carry" fills it from the next epoch.
+        transform: `(record, generator) -> record`, applied to each record.
+        sequence_length: For text and flat token files, the inputs in one record; 128 by default.
+        prefetch: Batches read ahead in the background.
+        readers: Threads that share the records of a batch, for slow sources and transforms.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int,
+        seed: int = 0,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        tail: Tail = "pad",
+        transform: Transform | None = None,
+        sequence_length: int | None = None,
+        prefetch: int = 2,
+        readers: int = 1,
+    ) -> None:
+        super().__init__()
+        self._source = open_source(source, sequence_length)
+        self._sampler = IndexSampler(len(self._source), seed, bool(shuffle))
+        self._batching = Batching(
+            len(self._source),
+            whole_number("batch_size", batch_size),
+            tail,
+            None if epochs is None else whole_number("epochs", epochs),
+        )
+        self._transform = transform
+        self._prefetch = whole_number("prefetch", prefetch, minimum=0)
+        self._readers = whole_number("readers", readers)
+
+    def __iter__(self) -> Any:
+        batch_size, hosts, host = self._batching.batch_size, 1, 0
+        if jax.distributed.is_initialized():
+            hosts, host = jax.process_count(), jax.process_index()
+        if batch_size % hosts:
+            raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
+        rows = np.arange(batch_size).reshape(hosts, -1)[host]
+        return Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
+
+    def __str__(self) -> str:
+        return f"Stream({self._batching}, {self._sampler})"
+
+
+class Pipeline:
+    """The parts of a `Stream`, for the layers above. Users see the `Stream` alone."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
+        self.transform, self.prefetch = stream._transform, stream._prefetch
+        self.readers = stream._readers
+
+    def iterator(self, rows: Numbers, finish: Callable[[Read], Any], prefetch: int) -> Any:
+        """A Grain iterator over `finish(read)`, for these rows of each global batch."""
+        batches = _Batches(self, rows, finish)
+        return grain.experimental.ThreadPrefetchDatasetIterator(batches, prefetch)
+
+
+class Order:
+    """The records of each batch, from blocks of the sampler's permutation."""
+
+    def __init__(self, sampler: IndexSampler, batching: Batching) -> None:
+        self._sampler, self._batching = sampler, batching
+        self._held = (-1, -1)
+        self._block: Numbers = np.empty(0, np.int64)
+
+    def of(self, span: Span) -> tuple[Numbers, Numbers]:
+        """The epoch and the record number of each row of the global batch."""
+        pieces = list(self._pieces(span.start))
+        epochs = np.repeat([epoch for epoch, _ in pieces], [len(piece) for _, piece in pieces])
+        return epochs, np.concatenate([piece for _, piece in pieces])
+
+    def _pieces(self, start: Cursor) -> Iterator[tuple[int, Numbers]]:
+        epoch, offset, wanted = start.epoch, start.offset, self._batching.batch_size
+        while wanted:
+            first = offset - offset % _BLOCK
+            if self._held != (epoch, first):
+                offsets = np.arange(first, min(first + _BLOCK, self._sampler.size))
+                self._held, self._block = (epoch, first), self._sampler.indices(epoch, offsets)
+            piece = self._block[offset - first :][:wanted]
+            yield epoch, piece
+            offset, wanted = offset + len(piece), wanted - len(piece)
+            if offset == self._sampler.size:
+                # Padding is the same epoch's first records: varied, so batch statistics stay sane.
+                epoch, offset = epoch + (self._batching.tail == "carry"), 0
+
+
+class _Batches(grain.DatasetIterator):  # type: ignore[misc]
+    def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], Any]) -> None:
+        super().__init__()
+        self._pipeline, self._rows, self._finish = pipeline, rows, finish
+        self._order = Order(pipeline.sampler, pipeline.batching)
+        self._cursor = Cursor()
+        self._pool = ThreadPoolExecutor(pipeline.readers, "jaxresume-reader")
+
+    def __next__(self) -> Any:
+        span = self._pipeline.batching.span(self._cursor)
+        if span is None:
+            raise StopIteration
+        epochs, records = self._order.of(span)
+        batch = self._read(epochs[self._rows], records[self._rows])
+        if MASK in batch:
+            raise Refused(f"The records have a key {MASK!r}, which marks padding. Rename yours.")
+        batch[MASK] = self._rows < span.examples
+        element = self._finish(Read(batch, span, records))
+        self._cursor = span.end
+        return element
+
+    def _read(self, epochs: Numbers, records: Numbers) -> Batch:
+        source, transform = self._pipeline.source, self._pipeline.transform
+        if transform is None and isinstance(source, Columns):
+            return source.read(records)
+
+        def one(epoch: int, number: int) -> Any:
+            record = load_record(source, number)
+            if transform is None:
+                return record
+            return transform_record(transform, record, self._pipeline.sampler.seed, epoch, number)
+
+        each: Any = self._pool.map if self._pipeline.readers > 1 else map
+        numbers = records.tolist()
+        return stack(list(each(one, epochs.tolist(), numbers)), numbers)
+
+    def get_state(self) -> dict[str, Any]:
+        return self._cursor.to_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        cursor = Cursor.from_state(state)
+        if cursor.offset >= self._pipeline.batching.size:
+            raise Refused(
+                f"The cursor is at offset {cursor.offset}, but there are only "
+                f"{self._pipeline.batching.size} records: it belongs to other data."
+            )
+        self._cursor = cursor
+
+    def close(self) -> None:
+        super().close()
+        self._pool.shutdown(wait=False, cancel_futures=True)

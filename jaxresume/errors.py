@@ -1,0 +1,52 @@
+"""The ways a run ends early, each with the exit code that a scheduler acts on."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A failure whose message says all there is to say, so it is shown without a traceback."""
+
+    exit_code = 1
+
+
+class Refused(Error, ValueError):
+    """A rerun cannot help: bad config or data, a change without consent, a run in use."""
+
+    exit_code = 2
+
+
+class Diverged(Refused):
+    """Too many steps in a row were not finite."""
+
+
+class SaveFailed(Error):
+    """A checkpoint or the history could not be written. Older checkpoints are whole."""
+
+
+class ReadFailed(Error):
+    """Storage did not answer. That says nothing about what is stored, so a retry may work."""
+
+
+class Preempted(SystemExit):
+    """The run stopped early, saved, and should be started again. Exits with code 75."""
+
+    def __init__(self, reason: str = "preempted") -> None:
+        super().__init__(75)
+        self.reason = reason
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """`value` as an int, refused unless it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise Refused(f"{name} must be a whole number of {minimum} or more, not {value!r}.")
+    return int(value)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows 'unknown ...': the nearest right word, or else all of them."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."

@@ -1,0 +1,61 @@
+"""What a run says goes through the `jaxresume` logger, in a few shared forms."""
+
+import logging
+from collections.abc import Mapping
+
+log = logging.getLogger("jaxresume")
+
+
+class Formatter(logging.Formatter):
+    """The bare message, led by its level from warnings up."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return level + super().format(record)
+
+
+def show_by_default() -> None:
+    """Print to standard error, unless the program has set up logging for itself."""
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.handlers and all(map(_left_by_absl, logging.root.handlers)):
+        show_with(logging.StreamHandler())
+
+
+def _left_by_absl(handler: logging.Handler) -> bool:
+    """Importing Grain calls `logging.basicConfig()`, which is no choice of the program's."""
+    return (
+        type(handler) is logging.StreamHandler
+        and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+        and logging.root.level == logging.WARNING
+    )
+
+
+def show_with(handler: logging.Handler) -> None:
+    handler.setFormatter(Formatter())
+    log.handlers = [handler]
+    log.propagate = False
+
+
+def steps(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def metrics(values: Mapping[str, float | None]) -> str:
+    shown = ((name, "not finite" if x is None else f"{x:.5g}") for name, x in values.items())
+    return ", ".join(f"{name} {text}" for name, text in shown)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

@@ -1,0 +1,1 @@
+"""`Run`: attempts, triggers, signals and history."""

@@ -1,0 +1,99 @@
+"""What may change at a resume. Pure functions of what was and what is."""
+
+import dataclasses
+import enum
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxresume.errors import Refused
+
+BATCH_SIZE = "data.batch_size"
+TRANSFORM = "data.transform"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Hyperparameters by dotted key, and how to treat a change to each."""
+
+    values: dict[str, Any]
+    free: Collection[str] = ()  # may change without consent
+    fixed: Collection[str] = ()  # may never change
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys newer than the run
+    config: dict[str, Any] = field(default_factory=dict)  # kept with the attempt, not compared
+
+    def changes_since(self, before: Mapping[str, Any]) -> list["Change"]:
+        known = {key: value for key, value in self.defaults.items() if key in self.values}
+        found = changes({**known, **before}, self.values)
+        return [change for change in found if change.key not in self.free]
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        before, now = (json.dumps(value, ensure_ascii=False) for value in (self.before, self.now))
+        return f"{self.key}: {before} -> {now}"
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    keys = sorted({*before, *now})
+    pairs = (Change(key, before.get(key), now.get(key)) for key in keys)
+    return [pair for pair in pairs if not _same(pair.before, pair.now)]
+
+
+def covers(allowed: Iterable[str], key: str) -> bool:
+    """Consent to `optimizer` is consent to `optimizer.learning_rate`."""
+    return any(key == name or key.startswith(f"{name}.") for name in allowed)
+
+
+def was_consented(change: Change, recorded: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether the latest recorded change to this key set the value that it has now."""
+    values = [entry["now"] for entry in recorded if entry["key"] == change.key]
+    return bool(values) and _same(values[-1], change.now)
+
+
+def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key, as the JSON values they will be stored as."""
+    plain = as_json(settings, prefix or "settings")
+    if not isinstance(plain, dict):
+        raise Refused(f"settings must be a mapping, not a {type(settings).__name__}.")
+    flat = {}
+    for key, value in plain.items():
+        nested = isinstance(value, dict)
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def as_json(value: Any, name: str) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, name) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.dtype) or (isinstance(value, type) and hasattr(value, "dtype")):
+        return np.dtype(value).name
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist(), name)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise Refused(
+        f"The setting {name} is a {type(value).__name__}, which cannot be compared between "
+        "launches. Describe it with numbers, strings and lists."
+    )
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other) or json.dumps(one) == json.dumps(other)  # NaN is NaN here

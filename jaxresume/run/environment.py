@@ -1,0 +1,45 @@
+"""The versions and devices that a run's arithmetic depends on."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+from typing import Any
+
+import jax
+
+_PACKAGES = ("jaxresume", "jax", "jaxlib", "libtpu", "numpy", "flax", "optax")
+# These decide which bytes a transform makes of a record.
+_HOST = ("processor", "numpy")
+
+
+def describe(mesh: Any) -> dict[str, Any]:
+    device = mesh.devices.flat[0]
+    found: dict[str, Any] = {
+        "devices": f"{mesh.size} x {device.device_kind}",
+        "hosts": jax.process_count(),
+        "mesh": dict(mesh.shape),
+        "processor": _processor(),
+        "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
+        "matmul precision": jax.config.values["jax_default_matmul_precision"],
+    }
+    if device.platform == "cpu":
+        # XLA divides a sum among as many threads as it has cores.
+        affinity = getattr(os, "sched_getaffinity", None)
+        found["cores"] = len(affinity(0)) if affinity else os.cpu_count()
+    for package in (*_PACKAGES, "orbax-checkpoint", "grain"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def same_host_platform(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return all(before.get(key) == now.get(key) for key in _HOST)
+
+
+def _processor() -> str:
+    with contextlib.suppress(FileNotFoundError), open("/proc/cpuinfo") as info:
+        if model := re.search(r"model name\s*: (.*)", info.read(4096)):
+            return model[1]
+    return platform.machine()

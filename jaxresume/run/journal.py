@@ -1,0 +1,97 @@
+"""JSON lines in step order, in files of a thousand steps.
+
+So any step is found by its number, and a store that cannot append rewrites only a small file.
+"""
+
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jaxresume.messages import log
+from jaxresume.storage import documents, files
+from jaxresume.storage.files import Path
+
+Line = dict[str, Any]
+
+_STEPS_PER_FILE = 1000
+_SUFFIX = ".jsonl"
+_HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Writer:
+    """One thread adds at a time; any thread may sync meanwhile."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._first = -1
+        self._file: files.Appender | None = None
+        self._swapping = threading.RLock()
+
+    def add(self, line: Line) -> None:
+        first = _first_step(line["step"])
+        if self._file is None or first != self._first:
+            with self._swapping:
+                self.close()
+                files.make_folder(self._folder)
+                self._first = first
+                self._file = files.Appender(self._folder / f"{first}{_SUFFIX}")
+                self._file.add(_HEADER)
+        self._file.add(_encode(line).encode() + b"\n")
+
+    def sync(self) -> None:
+        with self._swapping:
+            if self._file:
+                self._file.sync()
+
+    def close(self) -> None:
+        with self._swapping:
+            file, self._file = self._file, None
+            if file:
+                file.close()
+
+
+def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line]:
+    """The lines of steps `first` to `last`, reading no file that lies outside them."""
+    start = _first_step(first)
+    alone = last is not None and _first_step(last) == start
+    for number in [start] if alone else files.numbered(folder, _SUFFIX):
+        if number >= start and (last is None or number <= last):
+            for line in _lines(folder / f"{number}{_SUFFIX}"):
+                if line["step"] >= first and (last is None or line["step"] <= last):
+                    yield line
+
+
+def read_last(folder: Path) -> Line | None:
+    for number in reversed(files.numbered(folder, _SUFFIX)):
+        if lines := _lines(folder / f"{number}{_SUFFIX}"):
+            return lines[-1]
+    return None
+
+
+def _first_step(step: int) -> int:
+    return step - step % _STEPS_PER_FILE
+
+
+def _lines(path: Path) -> list[Line]:
+    # What follows the last newline was torn by a crash, or is being written right now.
+    texts = (files.read(path) or b"").split(b"\n")[:-1]
+    if not texts:
+        return []
+    try:
+        documents.parse(texts[0], path)
+    except documents.Malformed:
+        log.warning(f"The first line of {path} is damaged.")
+    parsed = _parse(b"[" + b",".join(texts[1:]) + b"]") or [_parse(text) for text in texts[1:]]
+    lines = [line for line in parsed if isinstance(line, dict) and type(line.get("step")) is int]
+    if len(lines) < len(parsed):
+        log.warning(f"{len(parsed) - len(lines)} damaged lines of {path} are left out.")
+    return lines
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,262 @@
+"""The order of events between steps: record, save, evaluate, stop."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jaxresume import messages
+from jaxresume.checkpoint import snapshot
+from jaxresume.data.cursor import Cursor
+from jaxresume.data.digest import as_text
+from jaxresume.data.stream import Pipeline, Stream
+from jaxresume.errors import Diverged, Error, Preempted, Refused
+from jaxresume.messages import log
+from jaxresume.run.attempts import Outcome, RunDirectory
+from jaxresume.run.feed import Fed, Feed
+from jaxresume.run.ledger import Entry, as_numbers
+from jaxresume.run.opening import Opened
+from jaxresume.run.options import Options, Progress
+from jaxresume.run.signals import Signals
+from jaxresume.run.triggers import Moment
+from jaxresume.run.watchdog import Watchdog
+
+Batch = dict[str, jax.Array]
+
+# After dispatching step n the loop waits for step n - 2: the device never idles, and a stop
+# never has more than three steps to wait for.
+_AHEAD = 2
+# How long a save waits for the next batch, whose digest it would like to carry.
+_PATIENCE_SECONDS = 5
+
+
+class Holder(Protocol):
+    state: Any
+
+
+class Loop:
+    def __init__(
+        self,
+        run: Holder,
+        directory: RunDirectory,
+        options: Options,
+        opened: Opened,
+        signals: Signals,
+    ) -> None:
+        self._run, self._directory, self._options = run, directory, options
+        self._opened, self._signals = opened, signals
+        self._ledger, self._saver, self._triggers = opened.ledger, opened.saver, options.triggers
+        self._watchdog = Watchdog(options.hang_timeout, lambda why: self._end("failed", why))
+        self.at, self.last_step = opened.moment, opened.attempt.last_step
+        self._entry: Entry | None = None
+        self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
+        self._evaluating = self._finish_asked = self._warned = False
+        self._finished = self.at.last and opened.evaluated
+        self._looked_at = time.monotonic()
+
+    def steps(self) -> Iterator[Batch]:
+        self._watchdog.start()
+        if not self._opened.evaluated:
+            self._evaluate_if_due()
+        while not self.at.last:
+            self._stop_if_told()
+            fed = self._begin_step()
+            yield fed.batch
+            self._record(fed)
+            self._save_if_due()
+            self._evaluate_if_due()
+        self._drain()
+        self._watchdog.stop()
+        self._opened.keeper.prune(self._opened.lock)
+        self._finished = True
+
+    def _begin_step(self) -> Fed:
+        fed, step = next(self._opened.feed), self.at.step + 1
+        self.at = Moment(step, fed.span.start.epoch, fed.span.end.epoch, step == self.last_step)
+        self._logged = {}
+        return fed
+
+    def _record(self, fed: Fed) -> None:
+        values, self._logged = self._logged or {}, None
+        self._entry = Entry(self.at.step, fed.span, fed.digest, fed.records, values, time.time())
+        if not self._entry.arrays():
+            self._entry.marker = _marker(self._run.state)
+        self._ledger.add(self._entry)
+        self._settle(self.at.step - _AHEAD)
+        if not self._saver.busy:
+            self._saver.wait()
+        if time.monotonic() - self._looked_at > 1:
+            self._looked_at = time.monotonic()
+            self._opened.lock.check()
+
+    def _settle(self, through: int) -> None:
+        self._ledger.settle(through)
+        self._watchdog.beat()
+        for row, totals in self._ledger.unreported():
+            if on_step := self._options.on_step:
+                known = (row["epoch"], row["examples"], row["loss"], totals.skipped)
+                on_step(Progress(row["step"], self.last_step, *known, row.get("metrics", {})))
+        self._ledger.raise_failure()
+
+    def _save_if_due(self) -> None:
+        reasons = self._triggers.saves(self.at)
+        unsaved_for = time.monotonic() - self._saver.begun_at
+        if reasons or not self._saver.busy:  # These two wait their turn.
+            reasons += ["time"] * self._triggers.timer_is_up(unsaved_for)
+            reasons += ["request"] * self._signals.save
+        if reasons:
+            self._save(reasons)
+        elif self._triggers.unprotected(unsaved_for) and not self._warned:
+            self._warned = True
+            log.warning("Nothing has been saved for ten minutes. Set checkpoint.every (every=).")
+
+    def _save(self, reasons: list[str]) -> None:
+        at, entry, since = self.at, self._entry, time.monotonic()
+        if entry is None or self._saver.begun == at.step:
+            return
+        self._signals.save = False
+        self._wait_for_save()
+        coming = self._opened.feed.digest_at(entry.span.end, _PATIENCE_SECONDS)
+        facts = {
+            **self._opened.constants,
+            "reasons": reasons,
+            "time": time.time(),
+            "epoch": at.epoch,
+            "finished": self._finish_asked,
+            "next_batch": None if coming is None else as_text(coming),
+        }
+
+        def describe() -> dict[str, Any]:
+            return {**facts, "totals": asdict(self._ledger.seal(entry))}
+
+        with self._watchdog.excused():
+            self._saver.begin(at.step, self._run.state, entry.span.end, reasons, describe, since)
+
+    def _wait_for_save(self) -> None:
+        # A device that hangs is no slow save, so the step itself is awaited under the watchdog.
+        self._settle(self._saver.begun)
+        with self._watchdog.excused():
+            self._saver.wait()
+
+    def _drain(self) -> None:
+        self._settle(self.at.step)
+        self._wait_for_save()
+
+    def _evaluate_if_due(self) -> None:
+        evaluate, step = self._options.evaluate, self.at.step
+        if evaluate is None or not self._triggers.evaluates(self.at):
+            return
+        self._stop_if_told()
+        self._settle(step)
+        self._evaluating, asked_before = True, self._finish_asked
+        try:
+            metrics = as_numbers(_scalars(evaluate(self._run.state)))
+        finally:
+            self._evaluating = False
+        self._watchdog.beat()
+        log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
+        finishes = self._finish_asked and not asked_before
+        self._ledger.note(step, eval=metrics, **({"finished": True} if finishes else {}))
+        reasons = ["best"] * self._opened.keeper.score(step, metrics) + ["last"] * finishes
+        if reasons:
+            self._save(reasons)
+
+    def batches(self, stream: Stream) -> Iterator[Batch]:
+        with contextlib.closing(
+            Feed(Pipeline(stream), self._opened.batch_sharding, Cursor())
+        ) as feed:
+            for fed in feed:
+                self._watchdog.beat()
+                if self._evaluating:
+                    self._stop_if_told()
+                yield fed.batch
+
+    def _stop_if_told(self) -> None:
+        reason, limit = self._signals.stop, self._options.max_time
+        # The deadline lets each attempt make one step, so that a run always gets somewhere.
+        if self._entry and limit and time.time() - self._options.launched >= limit:
+            reason = reason or "max_time"
+        if reason:
+            again = "; press it again to leave at once" if reason == "Ctrl-C" else ""
+            log.info(f"{reason}: stopping after step {self.at.step}{again}")
+            self._save([reason])
+            self._drain()
+            log.info(f"stopped at step {self.at.step}; run the same command again to resume")
+            raise Preempted(reason)
+
+    def log(self, values: dict[str, Any]) -> None:
+        if self._logged is None:
+            raise RuntimeError("run.log() belongs in the loop's body, where there is a step.")
+        self._logged.update(snapshot.copy(_scalars(values)))
+
+    def finish(self) -> None:
+        if self._logged is None and not self._evaluating:
+            raise RuntimeError("run.finish() belongs in the loop's body, or in an evaluation.")
+        self._finish_asked = True
+        self.at, self.last_step = replace(self.at, last=True), self.at.step
+
+    def close(self, _: object, error: BaseException | None, __: object) -> None:
+        """Let pending work complete, save nothing new, and record how the attempt ended."""
+        failure = error
+        try:
+            try:
+                self._settle(self.at.step)
+            finally:
+                with self._watchdog.excused():
+                    self._saver.wait()
+        except Exception as late:
+            if failure is None:
+                failure = late
+            elif late is not failure:
+                log.error(str(late))
+        self._watchdog.stop()
+        if failure is None and not self._finished and self._signals.stop:
+            failure = Preempted(self._signals.stop)
+        if self._saver.committed < self.at.step:
+            unsaved = messages.steps(self._saver.committed + 1, self.at.step)
+            hint = " run.finish() needs no break." if self._finish_asked and not failure else ""
+            log.warning(f"The loop ended with {unsaved} unsaved; a resume will redo that.{hint}")
+        try:
+            self._end(*_outcome(failure, self._finished))
+        except Error as late:
+            if failure is None or isinstance(failure, Preempted):
+                raise
+            log.debug(f"How the attempt ended could not be recorded: {late}")
+        if failure is not None and failure is not error:
+            raise failure
+
+    def _end(self, outcome: Outcome, reason: str) -> None:
+        if not self._opened.idle:
+            self._opened.lock.check()
+            self._directory.end(self._opened.attempt.number, outcome, self.at.step, reason)
+
+
+def _outcome(error: BaseException | None, finished: bool) -> tuple[Outcome, str]:
+    if finished:
+        return "finished", ""
+    if error is None:
+        return "left", "the loop was left early"
+    if isinstance(error, Preempted):
+        return "preempted", error.reason
+    if isinstance(error, Refused):
+        return "diverged" if isinstance(error, Diverged) else "refused", str(error)
+    return "failed", str(error) if isinstance(error, Error) else repr(error)
+
+
+def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+        if not is_number or np.size(value) != 1:
+            found = f"has the shape {value.shape}" if is_number else f"is a {type(value).__name__}"
+            raise Refused(f"{name} {found}, and only single numbers can be recorded.")
+    return dict(values)
+
+
+def _marker(state: Any) -> jax.Array | None:
+    """Something to wait for later, when the state itself will have been donated."""
+    arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
+    return snapshot.copy(min(arrays, key=lambda array: array.size)) if arrays else None

@@ -1,0 +1,63 @@
+"""`Run`'s arguments, checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jaxresume.checkpoint.retention import Retention
+from jaxresume.errors import Refused, whole_number
+from jaxresume.run import drift, durations
+from jaxresume.run.drift import Settings
+from jaxresume.run.triggers import Triggers
+from jaxresume.storage.files import PathLike
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What `on_step` is told of a step, once the device has finished it."""
+
+    step: int
+    last_step: int | None
+    epoch: int
+    examples: int
+    loss: float | None
+    skipped_steps: int
+    metrics: Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int | None
+    triggers: Triggers
+    retention: Retention
+    settings: Settings
+    allow_change: Sequence[str]
+    batch_sharding: Any
+    evaluate: Callable[[Any], Mapping[str, Any]] | None
+    max_time: float | None
+    hang_timeout: float | None
+    max_skipped_steps: int | None
+    init_from: PathLike | None
+    init_only: Sequence[str] | None
+    on_step: Callable[[Progress], None] | None
+    launched: float
+
+
+def count(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def duration(name: str, value: durations.Duration | None) -> float | None:
+    return None if value is None else durations.seconds(value, name)
+
+
+def as_settings(given: Mapping[str, Any] | Settings | None) -> Settings:
+    return given if isinstance(given, Settings) else Settings(drift.flatten(given or {}))
+
+
+def direction(metric: str, mode: str | None) -> Literal["min", "max"]:
+    """Guessing would keep the worst checkpoint, so only the obvious metrics need no mode."""
+    mode = mode or {"loss": "min", "accuracy": "max"}.get(metric)
+    if mode not in ("min", "max"):
+        raise Refused(f"Set best_mode to 'min' or 'max', to say which {metric} is the best.")
+    return "min" if mode == "min" else "max"

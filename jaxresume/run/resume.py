@@ -1,0 +1,151 @@
+"""Find where a run goes on from, and refuse if it would not be the same run. Writes nothing."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from jax.sharding import NamedSharding, Sharding
+
+from jaxresume.checkpoint import leaves, locate, read
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.data import fingerprint
+from jaxresume.data.cursor import Cursor
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.run import drift, placement
+from jaxresume.run.attempts import Conditions, RunDirectory
+from jaxresume.run.drift import Change, Settings
+from jaxresume.run.placement import Outline
+from jaxresume.storage.files import Path, PathLike
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What this launch brings, to be held against what the run has been so far."""
+
+    settings: Settings
+    stream: dict[str, Any]
+    data: fingerprint.Fingerprint
+    allow_change: Sequence[str]
+    batch_sharding: Sharding | None
+
+
+@dataclass
+class Start:
+    state: Tree
+    batch_sharding: NamedSharding
+    outline: Outline
+    checkpoint: Manifest | None = None
+    cursor: Cursor = field(default_factory=Cursor)
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    damaged: dict[int, str] = field(default_factory=dict)
+
+
+def afresh(
+    state: Any, launch: Launch, init_from: PathLike | None, init_only: Sequence[str] | None
+) -> Start:
+    placed = placement.fresh(state, launch.batch_sharding)
+    state, outline = placed.state, placement.outline(placed.state)
+    if init_from is not None:
+        path = locate.newest(init_from)
+        if init_only is None:
+            state = _initialised(state, path)
+        elif isinstance(state, Mapping) and set(init_only) <= set(state):
+            state = {**state, **_initialised({key: state[key] for key in init_only}, path)}
+        else:
+            raise Refused(
+                f"init_only names {list(init_only)}, which are not all keys of the state."
+            )
+        log.info(f"starting from the weights of {path}")
+    return Start(state, placed.batch_sharding, outline)
+
+
+def from_checkpoint(directory: RunDirectory, state: Any, launch: Launch) -> Start:
+    """The newest sound checkpoint. Damaged ones are only noted here."""
+    like = placement.abstract(state)
+    outline = placement.outline(like)
+    damaged: dict[int, str] = {}
+    for step in reversed(directory.checkpoints.steps()):
+        path = directory.checkpoints.of(step)
+        try:
+            saved = read.check(path, step)
+            _require_same_run(saved, outline, launch, path)
+            changes = _consent(saved, launch, directory)
+            sharding = placement.batch_sharding_for(like, launch.batch_sharding, saved.run["mesh"])
+            shardings = placement.for_restoring(like, saved, sharding.mesh)
+            restored = read.restore(path, saved, like, shardings)
+        except Damaged as damage:
+            damaged[step] = str(damage)
+            continue
+        cursor = Cursor.from_state(read.iterator_state(path))
+        return Start(restored, sharding, outline, saved, cursor, changes, damaged)
+    found = "".join(f"\n  step {step}: {what}" for step, what in damaged.items())
+    raise Refused(
+        f"{directory.path} has had checkpoints, but no sound one is left in checkpoints/.{found}\n"
+        "Put one back from a copy, or choose another run directory to start from zero."
+    )
+
+
+def _initialised(state: Tree, path: Path) -> Tree:
+    wanted = leaves.named(state)
+    try:
+        saved = read.check(path)
+        now = placement.outline(state)
+        before = {name: leaf for name, leaf in saved.run["outline"].items() if name in now}
+        if problems := placement.differences(before, now):
+            raise Refused(f"init_from {path} does not fit this model:{_listed(problems)}")
+        shardings = {name: getattr(leaf, "sharding", None) for name, leaf in wanted.items()}
+        return read.restore(path, saved, state, shardings)
+    except Damaged as damage:
+        raise Refused(f"init_from {path} is damaged: {damage}. Name another step.") from damage
+
+
+def changes_since(before: Conditions, launch: Launch) -> list[Change]:
+    return drift.changes(before.stream, launch.stream) + launch.settings.changes_since(
+        before.settings
+    )
+
+
+def _require_same_run(saved: Manifest, outline: Outline, launch: Launch, path: Path) -> None:
+    before = Conditions(**saved.run["conditions"])
+    stream = drift.changes(before.stream, launch.stream)
+    settings = launch.settings.changes_since(before.settings)
+    problems = [str(change) for change in stream if change.key != drift.BATCH_SIZE]
+    problems += [str(change) for change in settings if change.key in launch.settings.fixed]
+    if how := fingerprint.difference(before.data, launch.data):
+        problems.append(f"data.train: the training data has changed; {how}")
+    if structure := placement.differences(saved.run["outline"], outline):
+        problems += [str(change) for change in settings if str(change) not in problems]
+        problems += structure
+    if problems:
+        raise Refused(
+            f"This is not the run that was saved at step {saved.step}:{_listed(problems)}\n"
+            "No consent can allow that. Change it back, or start a new run from these weights: "
+            f"set another run_dir, and init_from={shlex.quote(str(path))}"
+        )
+
+
+def _consent(saved: Manifest, launch: Launch, directory: RunDirectory) -> list[dict[str, Any]]:
+    """Every change consented to so far, those of this launch included."""
+    latest = directory.latest()
+    recorded = latest.changes if latest else saved.run["changes"]
+    changes = changes_since(Conditions(**saved.run["conditions"]), launch)
+    new = [change for change in changes if not drift.was_consented(change, recorded)]
+    if refused := [c for c in new if not drift.covers(launch.allow_change, c.key)]:
+        flags = " ".join(f"--allow-change {change.key}" for change in refused)
+        raise Refused(
+            f"Settings have changed since step {saved.step}:{_listed([*map(str, refused)])}\n"
+            f"Change them back, or go on with the new ones by adding {flags} "
+            "(in Python: allow_change=[...])."
+        )
+    if latest:  # A return to the checkpoint's own value needs no consent, but is a change too.
+        keys = {change.key for change in changes}
+        new += [c for c in changes_since(latest.conditions, launch) if c.key not in keys]
+    return [*recorded, *({**asdict(change), "step": saved.step} for change in new)]
+
+
+def _listed(lines: list[str], most: int = 8) -> str:
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + more)

@@ -1,0 +1,166 @@
+"""File operations that are durable when they return, and whose errors say which kind they are."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from etils import epath
+
+from jaxresume.errors import ReadFailed, Refused, SaveFailed
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+def resolve(path: PathLike) -> Path:
+    """An absolute path, which Orbax insists on."""
+    name = os.fspath(path)
+    if not name or "://" in name:
+        raise Refused(f"Cannot use the path {name!r}: give a local folder.")
+    return Path(os.path.abspath(os.path.expanduser(name)))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ReadFailed(
+            f"Could not read {error.filename or path}: {error.strerror or error}. "
+            "Nothing was changed. Try again when it can be read."
+        ) from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SaveFailed(
+            f"Could not write {error.filename or path}: {error.strerror or error}. "
+            "Earlier checkpoints are untouched; mend the cause and run the same command again."
+        ) from error
+
+
+def names(folder: Path) -> list[str]:
+    """What is in `folder`; nothing if there is no such folder."""
+    with reading(folder), contextlib.suppress(*_ABSENT):
+        return sorted(os.listdir(folder))
+    return []
+
+
+def numbered(folder: Path, suffix: str = "") -> list[int]:
+    """The numbers n, rising, for which `folder` holds something named n + suffix."""
+    stems = (name.removesuffix(suffix) for name in names(folder) if name.endswith(suffix))
+    return sorted(int(stem) for stem in stems if stem.isdecimal() and str(int(stem)) == stem)
+
+
+def read(path: Path) -> bytes | None:
+    """The file's content, or None if there is no such file."""
+    with reading(path), contextlib.suppress(*_ABSENT):
+        return bytes(path.read_bytes())
+    return None
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    """The size of every file below `folder`, by its relative name."""
+    found = {}
+    with reading(folder):
+        for parent, _, files in os.walk(folder, onerror=_raise_unless_absent):
+            for file in (os.path.join(parent, name) for name in files):
+                with contextlib.suppress(*_ABSENT):
+                    found[os.path.relpath(file, folder)] = os.stat(file).st_size
+    return dict(sorted(found.items()))
+
+
+def write(path: Path, content: bytes) -> None:
+    """Create or replace a file in one atomic step."""
+    draft = f"{path}.draft"
+    with writing(path):
+        with open(draft, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+        _sync(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    with writing(folder):
+        if not os.path.isdir(folder):
+            if not os.path.exists(folder.parent):
+                make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+            _sync(folder.parent)
+
+
+def move(source: Path, target: Path) -> None:
+    with writing(target):
+        os.rename(source, target)
+        for parent in {source.parent, target.parent}:
+            _sync(parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there. A link goes, and what it points to stays."""
+    with writing(path), contextlib.suppress(FileNotFoundError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def sync_below(folder: Path) -> None:
+    """Make everything below `folder` durable. Orbax does so for array data only."""
+    with writing(folder):
+        for parent, _, files in os.walk(folder, topdown=False, onerror=_raise_unless_absent):
+            for name in (*files, "."):
+                _sync(os.path.join(parent, name))
+
+
+def free_space(folder: Path) -> int | None:
+    return shutil.disk_usage(folder).free
+
+
+class Appender:
+    """A new file that grows at its end. What is added is durable after the next `sync`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._new = True
+        with writing(path):
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def add(self, content: bytes) -> None:
+        with writing(self._path):
+            while content:
+                content = content[os.write(self._descriptor, content) :]
+
+    def sync(self) -> None:
+        with writing(self._path):
+            os.fsync(self._descriptor)
+            if self._new:
+                _sync(self._path.parent)
+                self._new = False
+
+    def close(self) -> None:
+        try:
+            self.sync()
+        finally:
+            os.close(self._descriptor)
+
+
+def _sync(path: PathLike) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, _ABSENT):
+        raise error

@@ -1,0 +1,50 @@
+"""What a built-in task asks of its data before it builds a model for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxresume.data.sources import Columns
+from jaxresume.errors import Refused
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: str
+    train: Columns
+    eval: Columns | None
+
+    def row_shape(self, key: str) -> tuple[int, ...]:
+        shapes = {source.name: self._first(source, key).shape for source in self._sources()}
+        if len(set(shapes.values())) > 1:
+            found = " but ".join(f"{shape} in {name}" for name, shape in shapes.items())
+            raise Refused(f"A record's {key} has the shape {found}. They must be the same.")
+        return tuple(shapes[self.train.name])
+
+    def largest(self, key: str) -> int:
+        self._require_integers(key)
+        return int(self.train.stored[key][:].max())
+
+    def require(self, key: str, allowed: range, why: str) -> None:
+        """JAX would clip an index that is out of range, and train on."""
+        self._require_integers(key)
+        for source in self._sources():
+            source.require(key, allowed, why)
+
+    def _require_integers(self, key: str) -> None:
+        for source in self._sources():
+            if (dtype := self._first(source, key).dtype).kind not in "iub":
+                raise Refused(f"{key} in {source.name} must hold integers, not {dtype}.")
+
+    def _sources(self) -> list[Columns]:
+        return [source for source in (self.train, self.eval) if source is not None]
+
+    def _first(self, source: Columns, key: str) -> np.ndarray[Any, Any]:
+        record = source[0]
+        if key not in record:
+            raise Refused(
+                f"The task {self.task} needs an array named {key}, and {source.name} has only "
+                f"{', '.join(record)}."
+            )
+        return np.asarray(record[key])

@@ -1,0 +1,15 @@
+"""A run's surviving history, as the same rows however often the run was stopped."""
+
+from collections.abc import Iterator
+
+from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.history import History
+from jaxresume.run.journal import Line
+from jaxresume.storage.files import PathLike
+
+_SHOWN = ("step", "epoch", "examples", "batch", "loss", "skipped", "metrics", "epoch_loss", "eval")
+
+
+def history(run: PathLike) -> Iterator[Line]:
+    rows = History(RunDirectory.existing(run)).rows()
+    return ({key: row[key] for key in _SHOWN if key in row} for row in rows if "batch" in row)

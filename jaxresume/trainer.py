@@ -1,0 +1,162 @@
+"""From a config to a finished run."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxresume import messages
+from jaxresume.config.load import load
+from jaxresume.config.schema import Config
+from jaxresume.config.settings import settings
+from jaxresume.data.cursor import Cursor
+from jaxresume.data.stream import Pipeline, Stream
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.run.feed import Feed
+from jaxresume.run.options import Progress
+from jaxresume.run.run import Run
+from jaxresume.storage.files import PathLike
+from jaxresume.tasks.find import load_task
+from jaxresume.training import evaluation, optimizer
+from jaxresume.training.program import Program
+from jaxresume.training.step import WEIGHTS, State
+from jaxresume.training.task import Task
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `model` is ready for inference; `sample` answers `eval.prompt`."""
+
+    step: int
+    state: State = field(repr=False)
+    model: Any = field(repr=False)
+    sample: str | None
+
+
+def train(
+    config: PathLike | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    allow_change: Iterable[str] = (),
+    on_step: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Start or resume the run that `config`, a YAML file or a mapping, describes.
+
+    Raises `Preempted` if it is stopped early, `Refused` if it cannot go on, and `SaveFailed`.
+    """
+    began = time.monotonic()
+    messages.show_by_default()
+    checked = load(config, overrides)
+    _cache_compilations()
+    task, task_defaults = load_task(checked)
+    _check_fit(task, checked)
+    program = Program(task, checked)
+    held_out = _evaluation_stream(task, checked, program)
+
+    def evaluate(state: State) -> dict[str, float]:
+        assert held_out is not None
+        return evaluation.evaluate(program.eval_step, state, run.batches(held_out))
+
+    limit = checked.train.max_time
+    defaults = {"task": task_defaults, "optimizer": optimizer.defaults(checked.optimizer)}
+    run = Run(
+        checked.run_dir,
+        program.initial_state,
+        _training_stream(task, checked),
+        steps=checked.train.steps,
+        **checked.checkpoint.model_dump(),
+        settings=settings(checked, defaults),
+        allow_change=allow_change,
+        batch_sharding=program.batch_sharding,
+        evaluate=None if held_out is None else evaluate,
+        eval_every_steps=checked.eval.every_steps,
+        max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
+        hang_timeout=checked.train.hang_timeout,
+        max_skipped_steps=checked.train.max_skipped_steps,
+        init_from=checked.init_from,
+        init_only=WEIGHTS,
+        on_step=on_step,
+    )
+    with run:
+        assert run.last_step is not None
+        train_step = program.train_step(run.last_step)
+        for batch in run:
+            run.state, metrics = train_step(run.state, batch)
+            run.log(**metrics)
+
+    model, prompt = program.model(run.state), checked.eval.prompt
+    sample = task.sample(model, prompt) if task.sample and prompt is not None else None
+    return Result(run.step, run.state, model, sample)
+
+
+def _stream(config: Config) -> Callable[..., Stream]:
+    data = config.data
+    return functools.partial(
+        Stream, batch_size=data.batch_size, prefetch=data.prefetch, readers=data.readers
+    )
+
+
+def _training_stream(task: Task, config: Config) -> Stream:
+    return _stream(config)(
+        task.train,
+        seed=config.seed,
+        epochs=config.train.epochs,
+        shuffle=config.data.shuffle,
+        tail=config.data.tail,
+        transform=task.transform,
+    )
+
+
+def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream | None:
+    if task.eval is None:
+        return None
+    stream = _stream(config)(task.eval, epochs=1, shuffle=False)
+    feed = Feed(Pipeline(stream), program.batch_sharding, Cursor())
+    try:
+        feed.peek()  # Data that cannot be read should not wait until the first epoch has ended.
+    finally:
+        feed.close()
+    return stream
+
+
+def _check_fit(task: Task, config: Config) -> None:
+    if config.eval.prompt is not None and task.sample is None:
+        raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
+    if task.eval is None and config.eval.every_steps:
+        log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
+    if task.optimizer is not None:
+        used = {"clip_norm"}
+        if not hasattr(task.optimizer, "update"):
+            used |= {
+                "learning_rate",
+                "schedule",
+                "warmup_steps",
+                "decay_steps",
+                "final_learning_rate",
+            }
+        if unused := sorted(config.optimizer.model_fields_set - used):
+            keys = ", ".join(f"optimizer.{key}" for key in unused)
+            log.warning(f"The task brings its own optimizer, so this has no effect: {keys}.")
+
+
+def _cache_compilations() -> None:
+    """So that a relaunch does not compile again. A cache that the user has set up is kept."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(home, "jaxresume", "xla")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        log.warning(f"Compiled steps are not cached: {folder}: {error.strerror}.")
+        return
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,1 @@
+"""`Task`, the training state and the pure step."""

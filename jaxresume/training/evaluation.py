@@ -1,0 +1,51 @@
+"""The weighted mean of the loss and the metrics over every record of a dataset."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxresume.config.schema import Config
+from jaxresume.training import randomness
+from jaxresume.training.model import Tree
+from jaxresume.training.passes import Batch, Forward, Sums, accumulate
+from jaxresume.training.step import WEIGHTS, State
+
+
+@dataclass(frozen=True, eq=False)
+class EvalStep:
+    forward: Forward
+    config: Config
+    batch_sharding: NamedSharding
+
+    def __call__(self, params: Tree, model_state: Tree, batch: Batch, number: jax.Array) -> Any:
+        def one(_: Tree, rows: Batch, microbatch: jax.Array) -> tuple[Sums, Tree]:
+            key = randomness.for_evaluation(self.config.seed, number, microbatch)
+            return self.forward(params, model_state, rows, key, training=False)[0], None
+
+        return accumulate(one, None, batch, self.config.microbatch_size, self.batch_sharding)[0]
+
+
+def evaluate(step: Callable[..., Sums], state: State, batches: Iterable[Batch]) -> dict[str, float]:
+    weights = [state[key] for key in WEIGHTS]
+    results = (step(*weights, batch, np.int32(number)) for number, batch in enumerate(batches))
+    # Added on the host in float64, since float32 stops counting at 2**24.
+    totals: collections.defaultdict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+    for sums in _one_behind(results):
+        for name, pair in jax.device_get(sums).items():
+            totals[name] += pair
+    means = {name: total / weight if weight else np.nan for name, (total, weight) in totals.items()}
+    return {name: float(means[name]) for name in sorted(means, key=lambda name: name != "loss")}
+
+
+def _one_behind(results: Iterable[Sums]) -> Iterator[Sums]:
+    """So that the device has the next batch to work on while a result is fetched."""
+    held: list[Sums] = []
+    for result in results:
+        yield from held
+        held = [result]
+    yield from held

@@ -1,0 +1,76 @@
+"""Optax optimizers by name, and the learning rate as a function of the updates made."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxresume.config import arguments
+from jaxresume.config.schema import OptimizerConfig
+from jaxresume.errors import Refused, suggest
+
+Schedule = Callable[[jax.Array], jax.Array]
+
+# These want the loss or a line search at each update, which a step over batches cannot give.
+_UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learning_rate"}
+
+
+def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
+    """A linear warm-up whose first update is not wasted on a rate of zero, then the decay."""
+    peak, final, warmup = config.learning_rate, config.final_learning_rate, config.warmup_steps
+    decay = max(1, (config.decay_steps or last_step) - warmup)
+
+    def rate(updates: jax.Array) -> jax.Array:
+        done = jnp.clip((updates - warmup) / decay, 0, 1)
+        share = {
+            "constant": jnp.ones_like(done),
+            "linear": 1 - done,
+            "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
+        }[config.schedule]
+        rising = peak * (updates + 1) / max(1, warmup)
+        return jnp.where(updates < warmup, rising, peak * share + final * (1 - share))
+
+    return rate
+
+
+def build(config: OptimizerConfig, rate: Schedule, own: Any = None) -> Any:
+    """`own` is the task's optimizer, if it has one."""
+    if own is not None:
+        return own if hasattr(own, "update") else own(rate)
+    make = _by_name(config.name)
+    options = arguments.bind(
+        make,
+        config.model_extra or {},
+        "optimizer",
+        supplied=["learning_rate"],
+        other_keys=OptimizerConfig.model_fields,
+    )
+    if config.decay_only_matrices:
+        parameters = inspect.signature(make).parameters
+        mask = next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
+        if mask is None:
+            raise Refused(f"optimizer.decay_only_matrices: {config.name} has no weight decay mask.")
+        options[mask] = lambda params: jax.tree.map(lambda weight: weight.ndim >= 2, params)
+    return make(learning_rate=rate, **options)
+
+
+def defaults(config: OptimizerConfig) -> dict[str, Any]:
+    """Optax's defaults are settings too: a release that changes one would change the run."""
+    return arguments.defaults(_by_name(config.name))
+
+
+def _by_name(name: str) -> Callable[..., Any]:
+    known: dict[str, Callable[..., Any]] = {
+        key: value
+        for module in (optax.contrib, optax)
+        for key, value in vars(module).items()
+        if inspect.isfunction(value)
+        and key not in _UNFIT
+        and "learning_rate" in inspect.signature(value).parameters
+    }
+    if name.lower() not in known:
+        raise Refused(f"Unknown optimizer.name {name!r}. {suggest(name.lower(), known)}")
+    return known[name.lower()]

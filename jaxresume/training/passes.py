@@ -1,0 +1,127 @@
+"""Forward passes over microbatches, as sums, so that any split of a batch adds up to the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxresume.data.stream import MASK
+from jaxresume.errors import Refused
+from jaxresume.training.model import Blueprint, Tree
+from jaxresume.training.task import Loss, Task
+
+Batch = dict[str, jax.Array]
+
+_RESERVED = ("loss", "loss_weight", "skipped", "learning_rate", "gradient_norm", "loss_scale")
+
+
+class Sum(NamedTuple):
+    total: jax.Array
+    weight: jax.Array
+
+    def mean(self) -> jax.Array:
+        return self.total / jnp.where(self.weight == 0, 1, self.weight)
+
+
+Sums = dict[str, Sum]
+
+
+@dataclass(frozen=True)
+class Forward:
+    task: Task
+    blueprint: Blueprint
+
+    def __call__(
+        self, params: Tree, model_state: Tree, batch: Batch, key: jax.Array, *, training: bool
+    ) -> tuple[Sums, Tree, int]:
+        """The sums of the loss and the metrics, the model's new state, and the count of values."""
+        own_key, given_key = jax.random.split(key)
+        model = self.blueprint.assemble(params, model_state, own_key, training=training)
+        loss = self.task.loss(model, dict(batch), nnx.Rngs(given_key))
+        if not isinstance(loss, Loss):
+            raise Refused(
+                f"The task's loss returned a {type(loss).__name__}. Return jr.Loss(values), with "
+                "one value for each example or token."
+            )
+        new_state = self.blueprint.state_of(model, model_state)
+        return _sums(loss, batch[MASK]), new_state, loss.values.size
+
+
+def _sums(loss: Loss, mask: jax.Array) -> Sums:
+    values = jnp.asarray(loss.values)
+    weights = _spread(mask, values, "The task's loss")
+    if loss.weights is not None:
+        weights *= _spread(jnp.asarray(loss.weights), values, "The task's loss")
+    sums = {"loss": _weighted(values, weights)}
+    for name, metric in (loss.metrics or {}).items():
+        if name in _RESERVED:
+            raise Refused(f"The trainer records {name!r} itself. Give the metric another name.")
+        metric = jnp.asarray(metric)
+        metric = jnp.broadcast_to(metric, mask.shape) if metric.ndim == 0 else metric
+        own = weights if metric.shape == values.shape else _spread(mask, metric, f"Metric {name}")
+        sums[name] = _weighted(metric, own)
+    return sums
+
+
+def _spread(weights: jax.Array, values: jax.Array, what: str) -> jax.Array:
+    """Weights match the leading axes. NumPy's rule, from the end, would match the wrong ones."""
+    leading = values.shape[: weights.ndim]
+    pairs = zip(weights.shape[1:], leading[1:], strict=False)
+    if (
+        len(leading) < weights.ndim
+        or leading[:1] != weights.shape[:1]
+        or any(size not in (1, other) for size, other in pairs)
+    ):
+        raise Refused(
+            f"{what} has the shape {values.shape}, which does not begin with that of its weights "
+            f"or mask, {weights.shape}. Give one value for each example or token, not their mean."
+        )
+    column = weights.astype(jnp.float32).reshape(
+        weights.shape + (1,) * (values.ndim - weights.ndim)
+    )
+    return jnp.broadcast_to(column, values.shape)
+
+
+def _weighted(values: jax.Array, weights: jax.Array) -> Sum:
+    counted = jnp.where(weights == 0, 0, values.astype(jnp.float32))  # 0 times NaN is NaN
+    return Sum(jnp.sum(counted * weights), jnp.sum(weights))
+
+
+def accumulate(
+    one: Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]],
+    model_state: Tree,
+    batch: Batch,
+    size: int,
+    sharding: NamedSharding,
+) -> tuple[Tree, Tree]:
+    """Add up `one(model_state, microbatch, number) -> (terms, model_state)` over a batch."""
+    count = len(batch[MASK]) // size
+    if count == 1:
+        return one(model_state, batch, jnp.int32(0))
+    each_spread = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+    microbatches = {
+        key: jax.lax.with_sharding_constraint(x.reshape(count, size, *x.shape[1:]), each_spread)
+        for key, x in batch.items()
+    }
+
+    def add(carry: tuple[Tree, Tree], numbered: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+        total, state = carry
+        terms, new_state = one(state, *numbered)
+        added = (jax.tree.map(jnp.add, total, terms), new_state)
+        return choose(numbered[0][MASK].any(), added, carry), None  # Padding alone adds nothing.
+
+    first = {key: x[0] for key, x in microbatches.items()}
+    shapes, _ = jax.eval_shape(one, model_state, first, jnp.int32(0))
+    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    result, _ = jax.lax.scan(
+        add, (zero, model_state), (microbatches, jnp.arange(count, dtype="int32"))
+    )
+    return result
+
+
+def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)

@@ -1,0 +1,64 @@
+"""A task and a config, put together as the compiled functions that a run calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxresume.config.schema import Config
+from jaxresume.errors import Refused
+from jaxresume.training import optimizer, randomness
+from jaxresume.training.evaluation import EvalStep
+from jaxresume.training.model import Blueprint
+from jaxresume.training.passes import Forward
+from jaxresume.training.step import State, TrainStep, initial_state
+from jaxresume.training.task import Task
+
+
+class Program:
+    def __init__(self, task: Task, config: Config) -> None:
+        self._task, self._config = task, config
+        mesh = Mesh(jax.devices(), ("data",))
+        self.batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        if config.microbatch_size % mesh.size:
+            key = "train.microbatch_size" if config.train.microbatch_size else "data.batch_size"
+            raise Refused(
+                f"{key} {config.microbatch_size} does not divide among {mesh.size} devices. "
+                f"Use a multiple of {mesh.size}."
+            )
+        self._forward = Forward(task, Blueprint(task.model, jnp.dtype(config.train.precision)))
+        # The optimizer's state does not depend on the schedule's length, which is not known yet.
+        any_optimizer = optimizer.build(
+            config.optimizer, optimizer.schedule(config.optimizer, 1), task.optimizer
+        )
+        make = functools.partial(initial_state, self._forward, any_optimizer, config)
+        self.initial_state = self._jit(make, out_shardings=self._everywhere)
+        self.eval_step = self._jit(EvalStep(self._forward, config, self.batch_sharding))
+
+    def train_step(self, last_step: int) -> Any:
+        config, own = self._config, self._task.optimizer
+        rate = optimizer.schedule(config.optimizer, last_step)
+        step = TrainStep(
+            self._forward,
+            optimizer.build(config.optimizer, rate, own),
+            None if hasattr(own, "update") else rate,
+            config,
+            self.batch_sharding,
+        )
+        return self._jit(step, donate_argnums=0, out_shardings=self._everywhere)
+
+    def model(self, state: State) -> Any:
+        """The model with these weights, in float32 and set up for inference."""
+        key = randomness.for_init(self._config.seed)
+        blueprint = Blueprint(self._task.model)
+        return blueprint.assemble(state["params"], state["model_state"], key, training=False)
+
+    def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        if jax.default_backend() == "gpu":
+            # Otherwise atomic additions and timed autotuning make each launch round differently.
+            options["compiler_options"] = {"xla_gpu_deterministic_ops": True}
+        return jax.jit(function, **options)
