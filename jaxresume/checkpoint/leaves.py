@@ -89,8 +89,6 @@ def for_saving(leaf: Any) -> Any:
 
 def for_loading(leaf: Leaf, sharding: jax.sharding.Sharding | None) -> Any:
     """What to ask Orbax for."""
-    if 0 in leaf.shape:
-        return None
     if leaf.kind in ("array", "weak"):
         return jax.ShapeDtypeStruct(tuple(leaf.shape), dtype_of(leaf), sharding=sharding)
     stand_in = np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)

@@ -1,16 +1,23 @@
 """Every call into Orbax. It writes and reads one folder; what is believed is decided elsewhere."""
 
+import functools
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orbax.checkpoint.experimental.v1 as ocp
 
+from jaxresume.checkpoint import leaves
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 STATE = "state"
 DATA = "data"
 DATA_FILE = f"{DATA}/data.json"
+
+_INDEX = 1
+_EMPTY: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": ()}
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE|NOT_FOUND")
@@ -39,11 +46,40 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
     return wait
 
 
-def load(path: Path, target: Any, *, partial: bool = False) -> Any:
-    context = _context()
-    context.pytree.loading.partial_load = partial
-    with context:
-        return ocp.load(path, target, checkpointable_name=STATE)
+def load(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored leaves that `targets` names, in the shapes, types and shardings that it gives."""
+    with _context():
+        tree = ocp.load(path, _stored_tree(path, targets), checkpointable_name=STATE)
+    return {name: leaf for name, leaf in leaves.named(tree).items() if name in targets}
+
+
+def _stored_tree(path: Path, targets: Mapping[str, Any]) -> Any:
+    """Orbax insists on the stored structure, down to the nodes that hold nothing.
+
+    Its own `metadata()` would give that too, but it opens every array and swallows read errors.
+    """
+    root: dict[Any, Any] = {}
+    stored = json.loads(files.read(path / STATE / "_METADATA") or b"")
+    for entry in stored["tree_metadata"].values():
+        keys = [
+            int(k["key"]) if k["key_type"] == _INDEX else k["key"] for k in entry["key_metadata"]
+        ]
+        value = entry["value_metadata"]
+        if value["skip_deserialize"]:
+            leaf = _EMPTY.get(value["value_type"])
+        else:
+            leaf = targets.get("/".join(map(str, keys)), ocp.PLACEHOLDER)
+        *parents, last = ["", *keys]
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = leaf
+    return _with_lists(root[""])
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict) or not node:
+        return node
+    if 0 in node:
+        return [_with_lists(node[index]) for index in range(len(node))]
+    return {key: _with_lists(child) for key, child in node.items()}
 
 
 def blames_the_bytes(error: BaseException) -> bool:

@@ -32,12 +32,9 @@ def iterator_state(path: Path) -> dict[str, Any]:
 def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -> Tree:
     """The leaves that `like` names, in its structure, each verified against its digest."""
     wanted = {name: described.leaves[name] for name in leaves.named(like)}
-    target = leaves.map_named(
-        lambda name, _: leaves.for_loading(wanted[name], shardings[name]), like
-    )
+    targets = {name: leaves.for_loading(leaf, shardings[name]) for name, leaf in wanted.items()}
     try:
-        partial = len(wanted) < len(described.leaves)
-        loaded = leaves.named(orbax_io.load(path, target, partial=partial))
+        loaded = orbax_io.load(path, targets)
     except Exception as error:
         if orbax_io.blames_the_bytes(error):
             raise Damaged(f"its arrays do not decode ({orbax_io.cause(error)})") from error

@@ -1,8 +1,7 @@
 """Read and transform records one by one, and stack them into a batch."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,15 @@ Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
 
 
 def load_record(source: Any, number: int) -> Any:
-    with _naming(number):
-        return source[number]
+    return _naming(number, source.__getitem__, number)
 
 
 def transform_record(transform: Transform, record: Any, seed: int, epoch: int, number: int) -> Any:
     """Apply `transform` with a generator that depends on (seed, epoch, record) alone."""
     generator = np.random.Generator(np.random.Philox(key=keys(2, "transform", seed, epoch, number)))
-    with _naming(number):
-        # On a copy: a transform that works in place would change what later epochs read, and a
-        # resumed run would read the unchanged record instead.
-        return transform(copy.deepcopy(record), generator)
+    # On a copy: a transform that works in place would change what later epochs read, and a
+    # resumed run would read the unchanged record instead.
+    return _naming(number, transform, copy.deepcopy(record), generator)
 
 
 def stack(records: Sequence[Any], numbers: Sequence[int]) -> Batch:
@@ -54,10 +51,9 @@ def _column(key: str, values: Sequence[Any], numbers: Sequence[int]) -> Any:
     return np.stack(arrays)
 
 
-@contextlib.contextmanager
-def _naming(number: int) -> Iterator[None]:
+def _naming(number: int, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        yield
+        return function(*arguments)
     except (StopIteration, SystemExit) as error:
         # Grain would take the first for the end of the data, and wait forever after the second.
         raise RuntimeError(f"Record {number} raised {type(error).__name__}.") from error

@@ -93,7 +93,8 @@ def _initialised(state: Tree, path: Path) -> Tree:
     try:
         saved = read.check(path)
         now = placement.outline(state)
-        before = {name: leaf for name, leaf in saved.run["outline"].items() if name in now}
+        tops = {name.split("/")[0] for name in now}
+        before = {name: x for name, x in saved.run["outline"].items() if name.split("/")[0] in tops}
         if problems := placement.differences(before, now):
             raise Refused(f"init_from {path} does not fit this model:{_listed(problems)}")
         shardings = {name: getattr(leaf, "sharding", None) for name, leaf in wanted.items()}

@@ -5,11 +5,10 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from etils import epath
+from etils.epath import Path as Path
 
 from jaxresume.errors import ReadFailed, Refused, SaveFailed
 
-Path = epath.Path
 PathLike = str | os.PathLike[str]
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)

@@ -1,0 +1,29 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before JAX is imported. Tests in this process see four devices, so data parallelism is always on.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir()) / f"jaxresume-tests-{os.getuid()}")
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def processes():
+    from tests.support.processes import Processes
+
+    with Processes() as started:
+        yield started

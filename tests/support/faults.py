@@ -1,0 +1,69 @@
+"""The `jaxresume` command, with real signals sent at points that no outside timing could hit.
+
+The first argument is a JSON list of [point, match, action]. The action is a signal's name, a
+number of seconds to stall, or "ENOSPC".
+"""
+
+import errno
+import json
+import os
+import re
+import signal
+import sys
+import time
+
+from jaxresume.cli.main import main
+
+
+def act(action):
+    if action == "ENOSPC":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if isinstance(action, str):
+        os.kill(os.getpid(), signal.Signals[action])
+    else:
+        time.sleep(action)
+
+
+def before(owner, name, applies, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        if applies(*arguments):
+            act(action)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def install(point, match, action):
+    from jaxresume.run.loop import Loop
+    from jaxresume.training import evaluation, step
+
+    if point == "step":
+        before(Loop, "log", lambda loop, _: match in (None, loop.at.step), action)
+    elif point == "evaluation":  # after the first batch of the match-th evaluation of this launch
+        original, count = evaluation.evaluate, iter(range(1, 10**6))
+
+        def interrupted(batches):
+            yield next(batches)
+            act(action)
+            yield from batches
+
+        evaluation.evaluate = lambda function, state, batches: original(
+            function, state, interrupted(batches) if next(count) == match else batches
+        )
+    elif point == "compilation":
+        before(step.TrainStep, "_gradients", lambda *_: True, action)
+    else:  # one of Python's audit events, such as os.rename, and a pattern for its first argument
+
+        def audit(event, arguments):
+            if event == point and re.search(match, str(arguments[0])):
+                act(action)
+
+        sys.addaudithook(audit)
+
+
+if __name__ == "__main__":
+    for fault in json.loads(sys.argv.pop(1)):
+        install(*fault)
+    main()
