@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo lint test test-fast test-full bench
+.PHONY: setup demo lint test test-fast test-full soak bench
 
 setup: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ test-fast: setup
 
 test-full: setup
 	$(PYTEST)
+
+soak: setup
+	$(BIN)/python -m pytest --capture=no -m full tests/recovery/test_soak.py
 
 bench: setup
 	$(BIN)/python benchmarks/stream.py

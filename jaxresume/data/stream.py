@@ -1,8 +1,9 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
+import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grain
@@ -98,6 +99,11 @@ class Pipeline:
         self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
         self.transform, self.prefetch = stream._transform, stream._prefetch
         self.readers = stream._readers
+
+    def without_end(self) -> "Pipeline":
+        endless = copy.copy(self)
+        endless.batching = replace(self.batching, epochs=None)
+        return endless
 
     def iterator(self, rows: Numbers, finish: Callable[[Read], Any], prefetch: int) -> Any:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""

@@ -64,6 +64,7 @@ class RunDirectory:
         if not self.exists():
             documents.write(self.path / "run.json", {"id": uuid.uuid4().hex})
         files.make_folder(self.checkpoints.path)
+        files.make_folder(self.path / "attempts")
 
     def numbers(self) -> list[int]:
         return files.numbered(self.path / "attempts")

@@ -32,7 +32,6 @@ class Feed:
 
     def __init__(self, pipeline: Pipeline, sharding: NamedSharding, cursor: Cursor) -> None:
         self._sharding, self._size = sharding, pipeline.batching.batch_size
-        self._batching = pipeline.batching
         _require_divisible(self._size, sharding)
         self._rows = np.arange(self._size)
         self._coming: collections.deque[int] = collections.deque()
@@ -55,10 +54,8 @@ class Feed:
         self._held = self._held or next(self._iterator, None)
         return self._held
 
-    def digest_at(self, cursor: Cursor, patience: float) -> int | None:
+    def next_digest(self, patience: float) -> int | None:
         """The digest of the batch to come, unless it takes longer than `patience` seconds."""
-        if self._batching.span(cursor) is None:
-            return None
         with self._arrived:
             self._arrived.wait_for(lambda: self._coming, patience)
             return self._coming[0] if self._coming else None

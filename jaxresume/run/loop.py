@@ -120,7 +120,7 @@ class Loop:
             return
         self._signals.save = False
         self._wait_for_save()
-        coming = self._opened.feed.digest_at(entry.span.end, _PATIENCE_SECONDS)
+        coming = self._opened.feed.next_digest(_PATIENCE_SECONDS)
         facts = {
             **self._opened.constants,
             "reasons": reasons,
@@ -202,18 +202,21 @@ class Loop:
     def close(self, _: object, error: BaseException | None, __: object) -> None:
         """Let pending work complete, save nothing new, and record how the attempt ended."""
         failure = error
-        try:
+        chores = (
+            lambda: self._settle(self.at.step),
+            self._watchdog.stop,
+            self._saver.wait,
+            self._saver.close,
+            self._ledger.close,
+        )
+        for chore in chores:
             try:
-                self._settle(self.at.step)
-            finally:
-                with self._watchdog.excused():
-                    self._saver.wait()
-        except Exception as late:
-            if failure is None:
-                failure = late
-            elif late is not failure:
-                log.error(str(late))
-        self._watchdog.stop()
+                chore()
+            except Exception as late:
+                if failure is None or isinstance(failure, Preempted):
+                    failure = late
+                elif late is not failure:
+                    log.error(str(late))
         if failure is None and not self._finished and self._signals.stop:
             failure = Preempted(self._signals.stop)
         if self._saver.committed < self.at.step:

@@ -77,7 +77,8 @@ def open_run(
         launch.data,
         environment.describe(start.batch_sharding.mesh),
     )
-    feed = Feed(pipeline, start.batch_sharding, start.cursor)
+    # Even the last checkpoint notes the batch that would come next, in case the run is extended.
+    feed = Feed(pipeline.without_end(), start.batch_sharding, start.cursor)
     cleanup.callback(feed.close)
     if not moment.last:
         _check_first_batch(feed, start, conditions, pipeline, options.allow_change)
@@ -114,9 +115,7 @@ def open_run(
     keeper = Keeper(directory, options.retention, history)
     writer = journal.Writer(directory.history(attempt.number))
     ledger = Ledger(writer, replay, Totals(**saved.get("totals", {})), options.max_skipped_steps)
-    cleanup.callback(ledger.close)
     saver = Saver(directory, attempt.number, lock, keeper, step)
-    cleanup.callback(saver.close)
     saver.remember(start.state)
     constants = {
         "attempt": attempt.number,
@@ -147,7 +146,7 @@ def _in_use(directory: RunDirectory) -> bool:
 
 
 def _lock(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
-    files.make_folder(directory.path)
+    files.make_folder(directory.path, parents=True)
     lock = Lock(directory.path)
     cleanup.callback(lock.release)
     return lock

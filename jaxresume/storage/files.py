@@ -87,11 +87,11 @@ def write(path: Path, content: bytes) -> None:
         _sync(path.parent)
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, *, parents: bool = False) -> None:
     with writing(folder):
         if not os.path.isdir(folder):
-            if not os.path.exists(folder.parent):
-                make_folder(folder.parent)
+            if parents and not os.path.exists(folder.parent):
+                make_folder(folder.parent, parents=True)
             folder.mkdir(exist_ok=True)
             _sync(folder.parent)
 

@@ -1,0 +1,27 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxresume.checkpoint.retention import Retention
+
+
+def kept(retention, finite, scores=None):
+    return {step: why for step, why in retention.reasons(finite, scores or {}).items() if why}
+
+
+def test_the_rules_hold_together():
+    scores = {10: {"f1": 0.9}, 20: {"f1": 0.9}, 30: {"f1": None}, 50: {"f1": 0.1}}
+    retention = Retention(2, 30, keep_best=1, best_metric="f1", best_mode="max")
+    assert kept(retention, dict.fromkeys(range(10, 70, 10), True), scores) == {
+        10: ["best"],
+        30: ["milestone"],
+        50: ["recent"],
+        60: ["recent", "milestone"],
+    }
+
+
+@given(st.dictionaries(st.integers(1, 99), st.booleans(), min_size=1), st.integers(1, 3))
+def test_the_newest_stays_and_no_bad_state_displaces_a_good_one(finite, keep_last):
+    staying = kept(Retention(keep_last), finite)
+    good = [step for step in sorted(finite) if finite[step]]
+    assert {max(finite), *good[-keep_last:]} <= set(staying)
+    assert len(staying) <= 2 * keep_last
