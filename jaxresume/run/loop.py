@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
@@ -202,7 +202,7 @@ class Loop:
     def close(self, _: object, error: BaseException | None, __: object) -> None:
         """Let pending work complete, save nothing new, and record how the attempt ended."""
         failure = error
-        chores = (
+        chores: tuple[Callable[[], None], ...] = (
             lambda: self._settle(self.at.step),
             self._watchdog.stop,
             self._saver.wait,
