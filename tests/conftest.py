@@ -27,3 +27,12 @@ def processes():
 
     with Processes() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def loopback_only():
+    """A command prefix for a network namespace from which nothing can leave the machine."""
+    from tests.support.network import namespace
+
+    with namespace() as prefix:
+        yield prefix

@@ -25,6 +25,10 @@ class Folder:
         """Where Orbax writes. Its own commit is not durable, and lacks the manifest."""
         return self.path / f"{step}.saving"
 
+    def begin(self, step: int) -> None:
+        """Called by the run's owner before any host writes the draft."""
+        files.remove(self.draft(step))
+
     def commit(self, described: Manifest) -> None:
         draft = self.draft(described.step)
         manifest.write(draft, described)

@@ -104,6 +104,7 @@ class Saver:
         self._require_advanced(state)
         self._lock.check()
         self.remember(state)
+        self._folder.begin(step)
         write = Write(self._folder.draft(step), step, state, cursor.to_state())
         self.begun, self.begun_at = step, time.monotonic()
         line = {"step": step, "reasons": reasons, "pause": round(self.begun_at - since, 4)}
