@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxresume.errors import Preempted, Refused, SaveFailed
 
 if TYPE_CHECKING:
+    from jaxresume.cluster import connect
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
     from jaxresume.run.run import Run
@@ -21,6 +22,7 @@ __all__ = [
     "SaveFailed",
     "Stream",
     "Task",
+    "connect",
     "train",
 ]
 
@@ -31,6 +33,7 @@ _HOMES = {
     "Run": "run.run",
     "Stream": "data.stream",
     "Task": "training.task",
+    "connect": "cluster",
     "train": "trainer",
 }
 

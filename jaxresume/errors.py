@@ -4,11 +4,16 @@ import difflib
 import numbers
 from collections.abc import Iterable
 
+LOST_PEER = "another host was lost"
+
 
 class Error(Exception):
     """A failure whose message says all there is to say, so it is shown without a traceback."""
 
     exit_code = 1
+
+    def full_text(self) -> str:
+        return "\n".join([str(self), *getattr(self, "__notes__", ())])
 
 
 class Refused(Error, ValueError):

@@ -14,10 +14,10 @@ class Formatter(logging.Formatter):
         return level + super().format(record)
 
 
-def show_by_default() -> None:
+def show_by_default(first_host: bool) -> None:
     """Print to standard error, unless the program has set up logging for itself."""
     if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.INFO if first_host else logging.ERROR)
     if not log.handlers and all(map(_left_by_absl, logging.root.handlers)):
         show_with(logging.StreamHandler())
 

@@ -10,14 +10,17 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxresume import messages
+from jaxresume import hosts, messages
+from jaxresume.cluster import connect
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import settings
 from jaxresume.data.cursor import Cursor
+from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
 from jaxresume.run.options import Progress
 from jaxresume.run.run import Run
@@ -51,13 +54,12 @@ def train(
     Raises `Preempted` if it is stopped early, `Refused` if it cannot go on, and `SaveFailed`.
     """
     began = time.monotonic()
-    messages.show_by_default()
-    checked = load(config, overrides)
-    _cache_compilations()
-    task, task_defaults = load_task(checked)
-    _check_fit(task, checked)
+    connect()
+    messages.show_by_default(hosts.is_first())
+    checked, task, task_defaults = hosts.together(lambda: _prepare(config, overrides))
+    hosts.require_same(_what_hosts_share(checked, task))
     program = Program(task, checked)
-    held_out = _evaluation_stream(task, checked, program)
+    held_out = hosts.together(lambda: _evaluation_stream(task, checked, program))
 
     def evaluate(state: State) -> dict[str, float]:
         assert held_out is not None
@@ -93,6 +95,25 @@ def train(
     model, prompt = program.model(run.state), checked.eval.prompt
     sample = task.sample(model, prompt) if task.sample and prompt is not None else None
     return Result(run.step, run.state, model, sample)
+
+
+def _prepare(
+    source: PathLike | Mapping[str, Any], overrides: Sequence[str]
+) -> tuple[Config, Task, dict[str, Any]]:
+    config = load(source, overrides)
+    _cache_compilations()
+    task, defaults = load_task(config)
+    _check_fit(task, config)
+    return config, task, defaults
+
+
+def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
+    """Beyond what `Run` compares. Each host may keep its copy of the data where it likes."""
+    if hosts.count() == 1:
+        return {}
+    own = {"run_dir": True, "task": {"name"}, "data": {"train", "eval", "prefetch", "readers"}}
+    held_out = hosts.together(lambda: None if task.eval is None else fingerprint(task.eval))
+    return {**flatten(config.model_dump(exclude=own)), "the evaluation data": held_out}
 
 
 def _stream(config: Config) -> Callable[..., Stream]:

@@ -74,6 +74,10 @@ def nbytes(leaf: Leaf) -> int:
     return int(np.prod(leaf.shape)) * int(dtype_of(leaf).itemsize)
 
 
+def total_bytes(tree: Tree) -> int:
+    return sum(nbytes(describe(name, leaf)) for name, leaf in named(tree).items())
+
+
 def dtype_of(leaf: Leaf) -> Any:
     if leaf.dtype.startswith("key<"):
         return jax.eval_shape(lambda: jax.random.key(0, impl=leaf.key_impl)).dtype

@@ -48,7 +48,10 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
 
 def load(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
     """The stored leaves that `targets` names, in the shapes, types and shardings that it gives."""
-    with _context():
+    context = _context()
+    # Each host reads by itself, so that one whose read fails leaves no other at a barrier.
+    context.multiprocessing.active_processes = {ocp.multihost.process_index()}
+    with context:
         tree = ocp.load(path, _stored_tree(path, targets), checkpointable_name=STATE)
     return {name: leaf for name, leaf in leaves.named(tree).items() if name in targets}
 

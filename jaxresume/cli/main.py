@@ -38,6 +38,11 @@ def train(
     allow_change: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Consent to a changed setting.")
     ] = None,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Process 0's address, on many hosts.")
+    ] = None,
+    num_processes: Annotated[int | None, typer.Option(metavar="N", help="How many hosts.")] = None,
+    process_id: Annotated[int | None, typer.Option(metavar="I", help="This one, from 0.")] = None,
 ) -> None:
     """Start a run, or resume it."""
     # Until the run takes these signals over, there is nothing to save.
@@ -45,16 +50,9 @@ def train(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(75))
 
-    from jaxresume import trainer
-    from jaxresume.cli.progress import show_progress
+    from jaxresume.cli.train import train
 
-    with show_progress() as on_step:
-        result = trainer.train(
-            config, overrides or (), allow_change=allow_change or (), on_step=on_step
-        )
-    messages.log.info(f"finished at step {result.step}")
-    if result.sample is not None:
-        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in result.sample))
+    train(config, overrides or [], allow_change or [], (coordinator, num_processes, process_id))
 
 
 @app.command()
@@ -69,12 +67,11 @@ def history(run: RunPath, as_json: Json = False) -> None:
 
 
 def main() -> None:
-    messages.log.setLevel(logging.INFO)
     messages.show_with(logging.StreamHandler())
     # Orbax and Grain narrate through absl. What matters of that reaches us as an exception.
     logging.getLogger("absl").disabled = True
     try:
         app(prog_name="jaxresume")
     except Error as error:
-        messages.log.error("\n".join([str(error), *getattr(error, "__notes__", ())]))
+        messages.log.error(error.full_text())
         sys.exit(error.exit_code)

@@ -18,9 +18,9 @@ _BAR_EVERY_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def show_progress() -> Iterator[Callable[[Progress], None]]:
+def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
     console = Console(file=sys.stderr, highlight=False, markup=False)
-    if not (sys.stderr.isatty() and console.is_interactive):
+    if not (first_host and sys.stderr.isatty() and console.is_interactive):
         yield _Paced(_LINE_EVERY_SECONDS, lambda _, text: log.info(text))
         return
     columns = (progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}"))

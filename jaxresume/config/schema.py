@@ -22,6 +22,12 @@ def _seconds(value: Any) -> float:
         raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
 
 
+def _axis(value: Any) -> Any:
+    if isinstance(value, int | float) and value < 1 and value != -1:
+        raise ValueError("must be a number of devices, or -1 for all that are left")
+    return -1 if value is None else value
+
+
 def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -29,6 +35,7 @@ def _path(value: Any) -> Any:
 _Numeric = BeforeValidator(_not_a_truth_value)
 Count = Annotated[int, Field(ge=1, lt=2**31), _Numeric]
 Whole = Annotated[int, Field(ge=0, lt=2**31), _Numeric]
+Axis = Annotated[int, BeforeValidator(_axis), _Numeric]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Numeric]
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
@@ -62,9 +69,17 @@ class TrainConfig(Section):
     steps: Count | None = None
     microbatch_size: Count | None = None
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    fixed_reduction: bool = False
     max_skipped_steps: Count | None = 20
     max_time: Seconds | None = None
     hang_timeout: Seconds | None = None
+
+
+class MeshConfig(Section):
+    """-1 takes all the devices that the other axis leaves."""
+
+    data: Axis = -1
+    fsdp: Axis = 1
 
 
 class OptimizerConfig(Section):
@@ -108,6 +123,7 @@ class Config(Section):
     task: TaskConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
+    mesh: MeshConfig = MeshConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
@@ -120,6 +136,11 @@ class Config(Section):
             raise ValueError(
                 f"train.microbatch_size {self.microbatch_size} must divide data.batch_size "
                 f"{self.data.batch_size}"
+            )
+        if self.train.fixed_reduction and self.train.microbatch_size is None:
+            raise ValueError(
+                "train.fixed_reduction needs train.microbatch_size: the batch divided by the most "
+                "devices that the run may use"
             )
         end, warmup = self.optimizer.decay_steps, self.optimizer.warmup_steps
         if end is not None and end <= warmup:

@@ -16,6 +16,7 @@ _COMPARED = (
     "train.steps",
     "train.microbatch_size",
     "train.precision",
+    "train.fixed_reduction",
 )
 _LIMITS = ("train.epochs", "train.steps")
 
@@ -33,5 +34,6 @@ def settings(config: Config, defaults: Mapping[str, Any]) -> Settings:
         free=() if config.optimizer.follows_the_limit else _LIMITS,
         fixed=("data.sequence_length",),
         defaults=implied,
+        same_on_any_device_count=config.train.fixed_reduction,
         config=as_json(config.model_dump(), "config"),
     )

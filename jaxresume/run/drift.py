@@ -25,6 +25,7 @@ class Settings:
     fixed: Collection[str] = ()  # may never change
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys newer than the run
     config: dict[str, Any] = field(default_factory=dict)  # kept with the attempt, not compared
+    same_on_any_device_count: bool = False
 
     def changes_since(self, before: Mapping[str, Any]) -> list["Change"]:
         known = {key: value for key, value in self.defaults.items() if key in self.values}

@@ -9,6 +9,9 @@ from typing import Any
 
 import jax
 
+from jaxresume.run import drift
+from jaxresume.run.drift import Change, Settings
+
 _PACKAGES = ("jaxresume", "jax", "jaxlib", "libtpu", "numpy", "flax", "optax")
 # These decide which bytes a transform makes of a record.
 _HOST = ("processor", "numpy")
@@ -17,7 +20,8 @@ _HOST = ("processor", "numpy")
 def describe(mesh: Any) -> dict[str, Any]:
     device = mesh.devices.flat[0]
     found: dict[str, Any] = {
-        "devices": f"{mesh.size} x {device.device_kind}",
+        "device": device.device_kind,
+        "devices": mesh.size,
         "hosts": jax.process_count(),
         "mesh": dict(mesh.shape),
         "processor": _processor(),
@@ -32,6 +36,12 @@ def describe(mesh: Any) -> dict[str, Any]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def changes(before: dict[str, Any], now: dict[str, Any], settings: Settings) -> list[Change]:
+    """Those that may change the rounding."""
+    harmless = ("devices", "hosts", "mesh") if settings.same_on_any_device_count else ()
+    return [change for change in drift.changes(before, now) if change.key not in harmless]
 
 
 def same_host_platform(before: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -4,6 +4,7 @@ import collections
 import hashlib
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxresume.data.cursor import Cursor, Span
 from jaxresume.data.digest import row_digests
 from jaxresume.data.sources import narrowed, require_within
-from jaxresume.data.stream import Pipeline, Read
+from jaxresume.data.stream import Numbers, Pipeline, Read
 from jaxresume.errors import Refused
 
 
@@ -23,17 +24,24 @@ from jaxresume.errors import Refused
 class Fed:
     batch: dict[str, jax.Array]
     span: Span
-    digest: int
+    digest: int  # of the rows that this host answers for
+    share: Any  # the same, as `Agreement.vote` takes it
     records: str  # a digest of the record numbers, which no transform can change
 
 
 class Feed:
     """Reading, hashing and the copy to the devices all happen on Grain's prefetch thread."""
 
-    def __init__(self, pipeline: Pipeline, sharding: NamedSharding, cursor: Cursor) -> None:
-        self._sharding, self._size = sharding, pipeline.batching.batch_size
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        sharding: NamedSharding,
+        cursor: Cursor,
+        share: Callable[[int], Any] = int,
+    ) -> None:
+        self._sharding, self._size, self._share = sharding, pipeline.batching.batch_size, share
         _require_divisible(self._size, sharding)
-        self._rows = np.arange(self._size)
+        self._rows, self._answered_for = _rows_of_this_host(self._size, sharding)
         self._coming: collections.deque[int] = collections.deque()
         self._arrived = threading.Condition()
         self._held: Fed | None = None
@@ -50,8 +58,8 @@ class Feed:
             self._coming.popleft()
         return fed
 
-    def peek(self) -> Fed | None:
-        self._held = self._held or next(self._iterator, None)
+    def peek(self) -> Fed:
+        self._held = self._held or next(self._iterator)
         return self._held
 
     def next_digest(self, patience: float) -> int | None:
@@ -65,12 +73,12 @@ class Feed:
 
     def _prepare(self, read: Read) -> Fed:
         batch = {key: self._place(key, column) for key, column in read.batch.items()}
-        digest = int(row_digests(read.batch, self._rows).sum())
+        digest = int(row_digests(read.batch, self._rows)[self._answered_for].sum())
         with self._arrived:
             self._coming.append(digest)
             self._arrived.notify()
         records = hashlib.sha256(read.records.astype("<i8").data).hexdigest()[:8]
-        return Fed(batch, read.span, digest, records)
+        return Fed(batch, read.span, digest, self._share(digest), records)
 
     def _place(self, key: str, column: Any) -> jax.Array:
         if column.dtype != bool and not jnp.issubdtype(column.dtype, jnp.number):
@@ -80,11 +88,34 @@ class Feed:
             )
         if limit := narrowed(column.dtype):
             require_within(column, limit[0], f"{key} in this batch", limit[1])
-        sharding = self._sharding
-        if len(sharding.spec) > column.ndim:
-            sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: column.ndim]))
-        placed: jax.Array = jax.device_put(column, sharding)
-        return placed
+        sharding = _for_rank(self._sharding, column.ndim)
+        if sharding.is_fully_addressable:
+            placed: jax.Array = jax.device_put(column, sharding)
+            return placed
+
+        def shard(index: Any) -> Any:
+            first, stop, _ = index[0].indices(self._size)
+            at = int(np.searchsorted(self._rows, first))
+            return column[(slice(at, at + stop - first), *index[1:])]
+
+        return jax.make_array_from_callback((self._size, *column.shape[1:]), sharding, shard)
+
+
+def _for_rank(sharding: NamedSharding, rank: int) -> NamedSharding:
+    if len(sharding.spec) <= rank:
+        return sharding
+    return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
+
+
+def _rows_of_this_host(size: int, sharding: NamedSharding) -> tuple[Numbers, Any]:
+    """The rows that its devices hold; and which of those no host before it holds as well."""
+    held, first_holder = np.zeros(size, bool), np.full(size, jax.process_count())
+    for device, index in _for_rank(sharding, 1).devices_indices_map((size,)).items():
+        held[index] |= device.process_index == jax.process_index()
+        first_holder[index] = np.minimum(first_holder[index], device.process_index)
+    if not held.any():
+        raise Refused("This host has no device in the batch's mesh. Build it from jax.devices().")
+    return np.flatnonzero(held), first_holder[held] == jax.process_index()
 
 
 def _require_divisible(batch_size: int, sharding: NamedSharding) -> None:

@@ -15,6 +15,7 @@ from jaxresume.data.digest import as_text
 from jaxresume.errors import Diverged
 from jaxresume.messages import log
 from jaxresume.run import journal
+from jaxresume.run.agreement import digest_of
 from jaxresume.run.journal import Line
 from jaxresume.run.replay import Replay
 
@@ -45,7 +46,7 @@ class Totals:
 class Entry:
     step: int
     span: Span
-    digest: int
+    digest: int | jax.Array
     records: str
     values: dict[str, Any]
     time: float
@@ -53,21 +54,33 @@ class Entry:
     totals: Totals | None = None  # set once the row is written
 
     def arrays(self) -> list[Any]:
-        return [x for x in (*self.values.values(), self.marker) if isinstance(x, jax.Array)]
+        return [
+            x for x in (*self.values.values(), self.marker, self.digest) if isinstance(x, jax.Array)
+        ]
+
+
+@dataclass(frozen=True)
+class Scribe:
+    """What host 0 does with a row. The other hosts only keep count."""
+
+    writer: journal.Writer
+    replay: Replay
+
+    def write(self, row: Line) -> None:
+        verdict = self.replay.check(row)
+        self.writer.add({**row, "replay": verdict} if verdict else row)
 
 
 class Ledger:
     """Both the loop and the saving thread settle entries, so that neither waits for the other."""
 
-    def __init__(
-        self, writer: journal.Writer, replay: Replay, totals: Totals, max_skipped: int | None
-    ) -> None:
-        self._writer, self._replay, self._max_skipped = writer, replay, max_skipped
+    def __init__(self, scribe: Scribe | None, totals: Totals, max_skipped: int | None) -> None:
+        self._scribe, self._max_skipped = scribe, max_skipped
         self._totals = totals
         self._open: collections.deque[Entry] = collections.deque()
         self._unreported: collections.deque[tuple[Line, Totals]] = collections.deque()
         self._lock = threading.Lock()
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         self._loss_was_finite = True
 
     def add(self, entry: Entry) -> None:
@@ -76,7 +89,7 @@ class Ledger:
 
     def settle(self, through: int) -> None:
         """Write the rows up to step `through`, waiting for the device, and any that are ready."""
-        while self._failure is None:
+        while self.failure is None:
             with self._lock:
                 entry = self._open[0] if self._open else None
             if entry is None:
@@ -87,38 +100,36 @@ class Ledger:
             for array in arrays:
                 array.block_until_ready()
             with self._lock:
-                if self._failure is None and self._open and self._open[0] is entry:
+                if self.failure is None and self._open and self._open[0] is entry:
                     try:
                         self._write(self._open.popleft())
                     except Exception as error:
-                        self._failure = error
-
-    def raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure
+                        self.failure = error
 
     def seal(self, entry: Entry) -> Totals:
         """Make the history durable through `entry`. A step that failed a check is never saved."""
         self.settle(entry.step)
         if entry.totals is None:
-            self.raise_failure()
-        self._writer.sync()
-        assert entry.totals is not None
+            assert self.failure is not None
+            raise self.failure
+        if self._scribe:
+            self._scribe.writer.sync()
         return entry.totals
 
     def note(self, step: int, **fields: Any) -> None:
         """Add to the row of the latest step, which has been settled."""
-        with self._lock:
-            self._writer.add({"step": step, **fields})
-        self._writer.sync()
+        if self._scribe:
+            with self._lock:
+                self._scribe.writer.add({"step": step, **fields})
+            self._scribe.writer.sync()
 
     def unreported(self) -> Iterator[tuple[Line, Totals]]:
         while self._unreported:
             yield self._unreported.popleft()
 
-    def close(self) -> None:
-        self._replay.conclude()
-        self._writer.close()
+    def conclude(self) -> None:
+        if self._scribe:
+            self._scribe.replay.conclude()
 
     def _write(self, entry: Entry) -> None:
         span, values = entry.span, as_numbers(entry.values)
@@ -132,7 +143,7 @@ class Ledger:
             "epoch": span.start.epoch,
             "offset": span.start.offset,
             "examples": span.end.examples,
-            "batch": as_text(entry.digest),
+            "batch": as_text(digest_of(entry.digest)),
             "records": entry.records,
             "loss": loss,
             "skipped": skipped,
@@ -141,13 +152,13 @@ class Ledger:
         extras = {
             "metrics": values or None,
             "epoch_loss": _mean(totals) if span.ends_epoch else None,
-            "replay": self._replay.check(row),
         }
         row.update({key: value for key, value in extras.items() if value is not None})
-        self._writer.add(row)
         self._totals = totals
-        self._unreported.append((row, totals))
-        self._tell(entry, row, totals)
+        if self._scribe:
+            self._scribe.write(row)
+            self._unreported.append((row, totals))
+            self._tell(entry, row, totals)
         if self._max_skipped is not None and totals.skipped_in_a_row >= self._max_skipped:
             raise Diverged(
                 f"The run has diverged: {totals.skipped_in_a_row} steps in a row, up to step "

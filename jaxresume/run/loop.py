@@ -1,6 +1,8 @@
 """The order of events between steps: record, save, evaluate, stop."""
 
 import contextlib
+import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
@@ -9,14 +11,15 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxresume import messages
+from jaxresume import hosts, messages
 from jaxresume.checkpoint import snapshot
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import Diverged, Error, Preempted, Refused
+from jaxresume.errors import LOST_PEER, Diverged, Error, Preempted, Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.run.attempts import Outcome, RunDirectory
+from jaxresume.run.agreement import Flags
+from jaxresume.run.attempts import Outcome
 from jaxresume.run.feed import Fed, Feed
 from jaxresume.run.ledger import Entry, as_numbers
 from jaxresume.run.opening import Opened
@@ -32,6 +35,8 @@ Batch = dict[str, jax.Array]
 _AHEAD = 2
 # How long a save waits for the next batch, whose digest it would like to carry.
 _PATIENCE_SECONDS = 5
+_POLL_SECONDS = 0.05
+_LOOK_SECONDS = 1
 
 
 class Holder(Protocol):
@@ -39,27 +44,24 @@ class Holder(Protocol):
 
 
 class Loop:
-    def __init__(
-        self,
-        run: Holder,
-        directory: RunDirectory,
-        options: Options,
-        opened: Opened,
-        signals: Signals,
-    ) -> None:
-        self._run, self._directory, self._options = run, directory, options
-        self._opened, self._signals = opened, signals
-        self._ledger, self._saver, self._triggers = opened.ledger, opened.saver, options.triggers
+    """Each decision rests on the step and on `Agreement.known`, so all hosts take it alike."""
+
+    def __init__(self, run: Holder, options: Options, opened: Opened, signals: Signals) -> None:
+        self._run, self._options, self._opened, self._signals = run, options, opened, signals
+        self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
+        self._agreement, self._triggers = opened.agreement, options.triggers
         self._watchdog = Watchdog(options.hang_timeout, lambda why: self._end("failed", why))
-        self.at, self.last_step = opened.moment, opened.attempt.last_step
+        self.at, self.last_step = opened.moment, opened.last_step
         self._entry: Entry | None = None
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
         self._evaluating = self._finish_asked = self._warned = False
         self._finished = self.at.last and opened.evaluated
+        self._lost: Exception | None = None
         self._looked_at = time.monotonic()
 
     def steps(self) -> Iterator[Batch]:
         self._watchdog.start()
+        self._ask()
         if not self._opened.evaluated:
             self._evaluate_if_due()
         while not self.at.last:
@@ -71,7 +73,7 @@ class Loop:
             self._evaluate_if_due()
         self._drain()
         self._watchdog.stop()
-        self._opened.keeper.prune(self._opened.lock)
+        hosts.together(lambda: self._owner.prune() if self._owner else None)
         self._finished = True
 
     def _begin_step(self) -> Fed:
@@ -81,17 +83,14 @@ class Loop:
         return fed
 
     def _record(self, fed: Fed) -> None:
-        values, self._logged = self._logged or {}, None
-        self._entry = Entry(self.at.step, fed.span, fed.digest, fed.records, values, time.time())
-        if not self._entry.arrays():
-            self._entry.marker = _marker(self._run.state)
+        step, values, self._logged = self.at.step, self._logged or {}, None
+        marker = None if any(map(_on_device, values.values())) else _marker(self._run.state)
+        self._settle(step - _AHEAD)
+        digest = self._vote(fed.share)
+        self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
         self._ledger.add(self._entry)
-        self._settle(self.at.step - _AHEAD)
-        if not self._saver.busy:
-            self._saver.wait()
-        if time.monotonic() - self._looked_at > 1:
-            self._looked_at = time.monotonic()
-            self._opened.lock.check()
+        self._settle(step - _AHEAD)  # A loop that waited for this step itself gets its row now.
+        self._fail_if_told()
 
     def _settle(self, through: int) -> None:
         self._ledger.settle(through)
@@ -100,17 +99,56 @@ class Loop:
             if on_step := self._options.on_step:
                 known = (row["epoch"], row["examples"], row["loss"], totals.skipped)
                 on_step(Progress(row["step"], self.last_step, *known, row.get("metrics", {})))
-        self._ledger.raise_failure()
+
+    def _vote(self, share: Any = None) -> Any:
+        self._agreement.hear()
+        stop, limit = self._signals.stop, self._options.max_time
+        flags = Flags(
+            sigterm=stop == "SIGTERM",
+            ctrl_c=stop == "Ctrl-C",
+            # The deadline lets each attempt make one step, so that a run always gets somewhere.
+            deadline=self.at != self._opened.moment
+            and time.time() >= self._options.launched + (limit or math.inf),
+            request=self._signals.save,
+            timer=self._triggers.timer_is_up(time.monotonic() - self._saver.begun_at),
+            saving=self._saver.busy,
+            failed=self._trouble() is not None,
+        )
+        return self._agreement.vote(flags, share)
+
+    def _ask(self) -> Flags:
+        """A vote that is waited for."""
+        self._vote()
+        self._agreement.hear()
+        self._fail_if_told()
+        return self._agreement.known
+
+    def _trouble(self) -> Exception | None:
+        if self._owner and time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            try:
+                self._owner.check()
+            except Error as error:
+                self._lost = error
+        return self._ledger.failure or self._saver.failure or self._lost
+
+    def _raise_trouble(self) -> None:
+        if trouble := self._trouble():
+            raise trouble
+
+    def _fail_if_told(self) -> None:
+        if self._agreement.known.failed:
+            hosts.together(self._raise_trouble)
 
     def _save_if_due(self) -> None:
-        reasons = self._triggers.saves(self.at)
-        unsaved_for = time.monotonic() - self._saver.begun_at
-        if reasons or not self._saver.busy:  # These two wait their turn.
-            reasons += ["time"] * self._triggers.timer_is_up(unsaved_for)
-            reasons += ["request"] * self._signals.save
+        reasons, known = self._triggers.saves(self.at), self._agreement.known
+        if reasons or not known.saving:  # These two wait their turn.
+            reasons += ["time"] * known.timer + ["request"] * known.request
         if reasons:
             self._save(reasons)
-        elif self._triggers.unprotected(unsaved_for) and not self._warned:
+        elif not self._warned and self._triggers.unprotected(
+            time.monotonic() - self._saver.begun_at
+        ):
             self._warned = True
             log.warning("Nothing has been saved for ten minutes. Set checkpoint.every (every=).")
 
@@ -118,29 +156,32 @@ class Loop:
         at, entry, since = self.at, self._entry, time.monotonic()
         if entry is None or self._saver.begun == at.step:
             return
-        self._signals.save = False
         self._wait_for_save()
-        coming = self._opened.feed.next_digest(_PATIENCE_SECONDS)
+        self._signals.save = False
+        parts = hosts.gather(self._opened.feed.next_digest(_PATIENCE_SECONDS))
         facts = {
             **self._opened.constants,
             "reasons": reasons,
             "time": time.time(),
             "epoch": at.epoch,
             "finished": self._finish_asked,
-            "next_batch": None if coming is None else as_text(coming),
+            "next_batch": None if None in parts else as_text(sum(parts)),
         }
 
         def describe() -> dict[str, Any]:
             return {**facts, "totals": asdict(self._ledger.seal(entry))}
 
         with self._watchdog.excused():
-            self._saver.begin(at.step, self._run.state, entry.span.end, reasons, describe, since)
+            self._saver.begin(at.step, self._run.state, entry.span.end, describe, since)
+        self._ask()  # What was known is out of date: this save has answered timer and request.
 
     def _wait_for_save(self) -> None:
         # A device that hangs is no slow save, so the step itself is awaited under the watchdog.
         self._settle(self._saver.begun)
         with self._watchdog.excused():
-            self._saver.wait()
+            while self._ask().saving:
+                # Not for good: after another host's failure, Orbax would wait twenty minutes.
+                self._saver.wait(_POLL_SECONDS)
 
     def _drain(self) -> None:
         self._settle(self.at.step)
@@ -150,8 +191,9 @@ class Loop:
         evaluate, step = self._options.evaluate, self.at.step
         if evaluate is None or not self._triggers.evaluates(self.at):
             return
-        self._stop_if_told()
         self._settle(step)
+        self._ask()
+        self._stop_if_told()
         self._evaluating, asked_before = True, self._finish_asked
         try:
             metrics = as_numbers(_scalars(evaluate(self._run.state)))
@@ -160,27 +202,28 @@ class Loop:
         self._watchdog.beat()
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         finishes = self._finish_asked and not asked_before
-        self._ledger.note(step, eval=metrics, **({"finished": True} if finishes else {}))
-        reasons = ["best"] * self._opened.keeper.score(step, metrics) + ["last"] * finishes
-        if reasons:
+
+        def note() -> bool:
+            self._ledger.note(step, eval=metrics, **({"finished": True} if finishes else {}))
+            return self._owner is not None and self._owner.score(step, metrics)
+
+        if reasons := ["best"] * hosts.on_first(note) + ["last"] * finishes:
             self._save(reasons)
+        self._ask()
 
     def batches(self, stream: Stream) -> Iterator[Batch]:
-        with contextlib.closing(
-            Feed(Pipeline(stream), self._opened.batch_sharding, Cursor())
-        ) as feed:
+        feed = Feed(Pipeline(stream), self._opened.batch_sharding, Cursor())
+        with contextlib.closing(feed):
             for fed in feed:
                 self._watchdog.beat()
                 if self._evaluating:
+                    self._vote()
+                    self._fail_if_told()
                     self._stop_if_told()
                 yield fed.batch
 
     def _stop_if_told(self) -> None:
-        reason, limit = self._signals.stop, self._options.max_time
-        # The deadline lets each attempt make one step, so that a run always gets somewhere.
-        if self._entry and limit and time.time() - self._options.launched >= limit:
-            reason = reason or "max_time"
-        if reason:
+        if reason := self._agreement.known.stop:
             again = "; press it again to leave at once" if reason == "Ctrl-C" else ""
             log.info(f"{reason}: stopping after step {self.at.step}{again}")
             self._save([reason])
@@ -201,21 +244,21 @@ class Loop:
 
     def close(self, _: object, error: BaseException | None, __: object) -> None:
         """Let pending work complete, save nothing new, and record how the attempt ended."""
-        failure = error
-        chores: tuple[Callable[[], None], ...] = (
-            lambda: self._settle(self.at.step),
-            self._watchdog.stop,
-            self._saver.wait,
-            self._saver.close,
-            self._ledger.close,
-        )
-        for chore in chores:
+        self._watchdog.stop()
+        lost_peer = hosts.is_lost_peer(error)
+        failure = Preempted(LOST_PEER) if lost_peer else error
+        chores: list[Callable[[], None]] = [self._ledger.conclude]
+        # A save cannot complete without every host, and would be waited for in vain.
+        if not lost_peer and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
+            settle = functools.partial(self._settle, self.at.step)
+            chores = [settle, self._saver.wait, self._raise_trouble, *chores]
+        for chore in [*chores, self._owner.close] if self._owner else chores:
             try:
                 chore()
             except Exception as late:
                 if failure is None or isinstance(failure, Preempted):
                     failure = late
-                elif late is not failure:
+                elif str(late) not in str(failure):
                     log.error(str(late))
         if failure is None and not self._finished and self._signals.stop:
             failure = Preempted(self._signals.stop)
@@ -233,9 +276,8 @@ class Loop:
             raise failure
 
     def _end(self, outcome: Outcome, reason: str) -> None:
-        if not self._opened.idle:
-            self._opened.lock.check()
-            self._directory.end(self._opened.attempt.number, outcome, self.at.step, reason)
+        if self._owner:
+            self._owner.end(outcome, self.at.step, reason)
 
 
 def _outcome(error: BaseException | None, finished: bool) -> tuple[Outcome, str]:
@@ -257,6 +299,10 @@ def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:
             found = f"has the shape {value.shape}" if is_number else f"is a {type(value).__name__}"
             raise Refused(f"{name} {found}, and only single numbers can be recorded.")
     return dict(values)
+
+
+def _on_device(value: Any) -> bool:
+    return isinstance(value, jax.Array)
 
 
 def _marker(state: Any) -> jax.Array | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
-from jaxresume.checkpoint.retention import Retention
+from jaxresume import hosts
+from jaxresume.checkpoint import leaves
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.fingerprint import fingerprint
@@ -16,36 +17,40 @@ from jaxresume.data.sources import Columns
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
-from jaxresume.run import drift, environment, journal, placement, resume
+from jaxresume.run import drift, environment, placement, resume
+from jaxresume.run.agreement import Agreement
 from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
 from jaxresume.run.feed import Feed
 from jaxresume.run.history import History
-from jaxresume.run.ledger import Ledger, Totals
+from jaxresume.run.journal import Line
+from jaxresume.run.ledger import Ledger, Scribe, Totals
 from jaxresume.run.options import Options
+from jaxresume.run.owner import Owner
 from jaxresume.run.replay import Replay
 from jaxresume.run.resume import Launch, Start
-from jaxresume.run.saver import Keeper, Saver, check_storage
+from jaxresume.run.saver import Saver
 from jaxresume.run.triggers import Moment
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock, describe_process
+
+# How long a network file system may take to show another host's new file.
+_SHARING_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Opened:
     """An attempt that has passed its checks, with the parts that the loop drives."""
 
-    attempt: Attempt
     moment: Moment
-    cursor: Cursor
+    last_step: int | None
     evaluated: bool
     batch_sharding: NamedSharding
     constants: dict[str, Any]  # what each of its checkpoints says of the run
-    lock: Lock
+    agreement: Agreement
     feed: Feed
     ledger: Ledger
-    keeper: Keeper
     saver: Saver
-    idle: bool  # the run had finished and nothing was owed, so this attempt is not recorded
+    owner: Owner | None
 
 
 def open_run(
@@ -57,34 +62,36 @@ def open_run(
 ) -> tuple[Any, Opened]:
     """The state to go on from, and the rest. What has to be closed is left with `cleanup`."""
     # A new run's directory is made only once nothing is left to refuse.
-    lock = _lock(directory, cleanup) if _in_use(directory) else None
-    launch = _launch(pipeline, options)
-    if directory.checkpoints.steps() or directory.has_ever_saved():
-        start = resume.from_checkpoint(directory, state, launch)
+    lock = hosts.together(lambda: _lock(directory, cleanup) if _is_ours(directory) else None)
+    launch, steps = hosts.together(
+        lambda: (_launch(pipeline, options), directory.checkpoints.steps())
+    )
+    hosts.require_same(_what_hosts_share(directory, steps, pipeline, launch, options))
+    if steps or hosts.on_first(directory.has_ever_saved):
+        start = resume.from_checkpoint(directory, steps, state, launch)
     else:
         start = resume.afresh(state, launch, options.init_from, options.init_only)
-    saved = start.checkpoint.run if start.checkpoint else {}
-    step = start.checkpoint.step if start.checkpoint else 0
+    hosts.require_same(start.outline)
 
+    saved, step = start.saved, start.step
     history = History(directory, saved.get("attempt"), step)
-    row = history.row(step) if step else {}
-    finished_by_hand = bool(saved.get("finished") or row.get("finished"))
-    last_step = step if finished_by_hand else _last_step(pipeline, options, start.cursor, step)
-    moment = Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step)
-    conditions = Conditions(
-        launch.settings.values,
-        launch.stream,
-        launch.data,
-        environment.describe(start.batch_sharding.mesh),
-    )
+    row, number, was_finished = hosts.on_first(lambda: _look_back(directory, history, start))
+    by_hand = saved.get("finished") or row.get("finished")
+    last_step = step if by_hand else _last_step(pipeline, options, start.cursor, step)
+    evaluated = "eval" in row or options.evaluate is None
+    surroundings = hosts.on_first(lambda: environment.describe(start.batch_sharding.mesh))
+    conditions = Conditions(launch.settings.values, launch.stream, launch.data, surroundings)
+
     # Even the last checkpoint notes the batch that would come next, in case the run is extended.
-    feed = Feed(pipeline.without_end(), start.batch_sharding, start.cursor)
+    agreement = Agreement()
+    feed = Feed(pipeline.without_end(), start.batch_sharding, start.cursor, agreement.share)
     cleanup.callback(feed.close)
-    if not moment.last:
-        _check_first_batch(feed, start, conditions, pipeline, options.allow_change)
+    if last_step != step:
+        digest = as_text(sum(hosts.gather(hosts.together(lambda: feed.peek().digest))))
+        _check_first_batch(digest, start, conditions, pipeline, options.allow_change)
 
     attempt = Attempt(
-        number=max([0, saved.get("attempt", 0), *directory.numbers()]) + 1,
+        number=number,
         step=step,
         origin=saved.get("attempt"),
         launched=options.launched,
@@ -95,61 +102,106 @@ def open_run(
         changes=start.changes,
         config=launch.settings.config,
     )
-    replay = Replay(
-        directory,
-        attempt,
-        launch.settings,
-        computes_records=_computes_records(pipeline),
-        transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
-    )
-    evaluated = "eval" in row or options.evaluate is None
-    idle = moment.last and evaluated and not start.damaged and _ended_finished(directory)
+    # A finished run that is owed nothing is only restored, and no attempt is recorded.
+    idle = last_step == step and evaluated and was_finished and not start.damaged
 
-    if lock is None:
-        lock = _lock(directory, cleanup)
-        if directory.numbers():
-            raise Refused(f"Another process has just started the run {directory.path}.")
-    if not idle:
-        _begin(directory, lock, start, attempt, options.retention)
+    def take_over() -> tuple[Owner | None, Scribe | None]:
+        if not hosts.is_first():
+            return None, None
+        replay = Replay(
+            directory,
+            attempt,
+            launch.settings,
+            computes_records=_computes_records(pipeline),
+            transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
+        )
+        owner = Owner(directory, lock or _lock_new(directory, cleanup), attempt, options.retention)
+        if not idle:
+            owner.begin(start.damaged, leaves.total_bytes(start.state))
+        owner.take_stock(history)
+        return owner, Scribe(owner.history, replay)
+
+    owner, scribe = hosts.together(take_over)
+    if not idle and hosts.count() > 1:
+        started = hosts.on_first(lambda: attempt.started)
+        hosts.together(lambda: _require_shared(directory, number, started))
     _announce(start, attempt, launch)
-    keeper = Keeper(directory, options.retention, history)
-    writer = journal.Writer(directory.history(attempt.number))
-    ledger = Ledger(writer, replay, Totals(**saved.get("totals", {})), options.max_skipped_steps)
-    saver = Saver(directory, attempt.number, lock, keeper, step)
-    saver.remember(start.state)
-    constants = {
-        "attempt": attempt.number,
-        "conditions": asdict(conditions),
-        "changes": start.changes,
-        "outline": start.outline,
-        "mesh": placement.describe_mesh(start.batch_sharding.mesh),
-        "retention": asdict(options.retention),
-    }
     return start.state, Opened(
-        attempt=attempt,
-        moment=moment,
-        cursor=start.cursor,
+        moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),
+        last_step=last_step,
         evaluated=evaluated,
         batch_sharding=start.batch_sharding,
-        constants=constants,
-        lock=lock,
+        constants={
+            "attempt": number,
+            "conditions": asdict(conditions),
+            "changes": start.changes,
+            "outline": start.outline,
+            "mesh": placement.describe_mesh(start.batch_sharding.mesh),
+            "retention": asdict(options.retention),
+        },
+        agreement=agreement,
         feed=feed,
-        ledger=ledger,
-        keeper=keeper,
-        saver=saver,
-        idle=idle,
+        ledger=Ledger(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
+        saver=Saver(directory.checkpoints, owner, step, start.state),
+        owner=owner,
     )
 
 
-def _in_use(directory: RunDirectory) -> bool:
-    return directory.exists() or bool(directory.numbers() or directory.checkpoints.steps())
+def _is_ours(directory: RunDirectory) -> bool:
+    """Whether this is host 0, and there is a run to take the lock of."""
+    return hosts.is_first() and bool(
+        directory.exists() or directory.numbers() or directory.checkpoints.steps()
+    )
 
 
 def _lock(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
-    files.make_folder(directory.path, parents=True)
     lock = Lock(directory.path)
     cleanup.callback(lock.release)
     return lock
+
+
+def _lock_new(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
+    files.make_folder(directory.path, parents=True)
+    lock = _lock(directory, cleanup)
+    if directory.numbers():
+        raise Refused(f"Another process has just started the run {directory.path}.")
+    return lock
+
+
+def _require_shared(directory: RunDirectory, number: int, started: float) -> None:
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while getattr(RunDirectory(directory.path).attempt(number), "started", None) != started:
+        if time.monotonic() > deadline:
+            raise Refused(
+                f"The hosts do not share {directory.path}: what host 0 wrote there cannot be seen "
+                "here. Keep the run in a bucket, or on a file system that every host mounts."
+            )
+        time.sleep(0.2)
+
+
+def _what_hosts_share(
+    directory: RunDirectory, steps: list[int], pipeline: Pipeline, launch: Launch, options: Options
+) -> dict[str, Any]:
+    return {
+        "the run directory": str(directory.path),
+        "the newest checkpoints": steps[-3:],
+        "the number of checkpoints": len(steps),
+        "the training data": launch.data,
+        "the limits": [options.steps, pipeline.batching.epochs, options.max_skipped_steps],
+        "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
+        "allow_change": sorted(options.allow_change),
+        "whether to use init_from": options.init_from is None,
+        **launch.settings.values,
+        **launch.stream,
+    }
+
+
+def _look_back(directory: RunDirectory, history: History, start: Start) -> tuple[Line, int, bool]:
+    """The row of the restored step, this attempt's number, and whether the last one finished."""
+    latest = directory.latest()
+    ending = directory.ending(latest.number) if latest else None
+    number = max([0, start.saved.get("attempt", 0), *directory.numbers()]) + 1
+    return history.row(start.step), number, bool(ending and ending.get("outcome") == "finished")
 
 
 def _launch(pipeline: Pipeline, options: Options) -> Launch:
@@ -180,11 +232,11 @@ def _computes_records(pipeline: Pipeline) -> bool:
 
 
 def _check_first_batch(
-    feed: Feed, start: Start, now: Conditions, pipeline: Pipeline, allow_change: Sequence[str]
+    digest: str, start: Start, now: Conditions, pipeline: Pipeline, allow_change: Sequence[str]
 ) -> None:
-    """Read the first batch, and hold it against the one that the checkpoint saw coming."""
-    first, saved = feed.peek(), start.checkpoint
-    if first is None or saved is None or saved.run["next_batch"] in (None, as_text(first.digest)):
+    """Hold the first batch against the one that the checkpoint saw coming."""
+    saved = start.checkpoint
+    if saved is None or saved.run["next_batch"] in (None, digest):
         return
     before = Conditions(**saved.run["conditions"])
     since = start.changes[len(saved.run["changes"]) :]
@@ -192,7 +244,7 @@ def _check_first_batch(
         return
     what = f"The batch of step {saved.step + 1} is not the one that this run had read for it"
     if drift.covers(allow_change, drift.TRANSFORM):
-        change = drift.Change(drift.TRANSFORM, saved.run["next_batch"], as_text(first.digest))
+        change = drift.Change(drift.TRANSFORM, saved.run["next_batch"], digest)
         start.changes.append({**asdict(change), "step": saved.step})
     elif _computes_records(pipeline) and not environment.same_host_platform(
         before.environment, now.environment
@@ -206,27 +258,10 @@ def _check_first_batch(
         )
 
 
-def _ended_finished(directory: RunDirectory) -> bool:
-    latest = directory.latest()
-    return bool(latest and (directory.ending(latest.number) or {}).get("outcome") == "finished")
-
-
-def _begin(
-    directory: RunDirectory, lock: Lock, start: Start, attempt: Attempt, retention: Retention
-) -> None:
-    lock.sign()
-    directory.create()
-    directory.checkpoints.clear_leftovers()
-    check_storage(directory, start.state, retention)
-    for step, what in start.damaged.items():
-        place = directory.checkpoints.set_aside(step, directory.damaged)
-        log.warning(f"Checkpoint {step} is damaged: {what}. It is set aside as {place}.")
-    directory.begin(attempt)
-
-
 def _announce(start: Start, attempt: Attempt, launch: Launch) -> None:
     saved, cursor = start.checkpoint, start.cursor
-    devices = attempt.conditions.environment["devices"]
+    devices = "{devices} x {device}".format(**attempt.conditions.environment)
+    devices += f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
     if saved is None:
         steps = "no last step" if attempt.last_step is None else f"{attempt.last_step} steps"
         log.info(f"starting a new run: {launch.data['records']} records, {steps}, on {devices}")
@@ -241,7 +276,9 @@ def _announce(start: Start, attempt: Attempt, launch: Launch) -> None:
     before = Conditions(**saved.run["conditions"])
     for change in resume.changes_since(before, launch):
         log.info(f"going on with the consented change {change}")
-    if moved := drift.changes(before.environment, attempt.conditions.environment):
+    if moved := environment.changes(
+        before.environment, attempt.conditions.environment, launch.settings
+    ):
         listed = "; ".join(map(str, moved))
         log.warning(f"Rounding may differ from here on, though the order will not: {listed}")
     if saved.not_finite:

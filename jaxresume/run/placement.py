@@ -69,7 +69,14 @@ def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> 
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
 
     def place(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or _chosen(leaf):
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if _chosen(leaf):
+            if leaf.is_fully_addressable and jax.process_count() > 1:
+                raise Refused(
+                    "An array of the state lies on this host's devices alone. On many hosts, "
+                    "place the state with a NamedSharding over all of jax.devices()."
+                )
             return leaf
         return jax.device_put(leaf, everywhere)
 

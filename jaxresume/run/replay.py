@@ -114,7 +114,7 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) ->
         batches = batches and _same_batches(old.conditions, now)
         losses = (
             losses
-            and old.conditions.environment == now.environment
+            and not environment.changes(old.conditions.environment, now.environment, settings)
             and not settings.changes_since(old.conditions.settings)
             and _transform_changes(old) == _transform_changes(attempt)
         )

@@ -3,10 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from jax.sharding import NamedSharding, Sharding
 
+from jaxresume import hosts
 from jaxresume.checkpoint import leaves, locate, read
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged, Manifest
@@ -42,6 +44,14 @@ class Start:
     changes: list[dict[str, Any]] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        return self.checkpoint.run if self.checkpoint else {}
+
 
 def afresh(
     state: Any, launch: Launch, init_from: PathLike | None, init_only: Sequence[str] | None
@@ -49,7 +59,8 @@ def afresh(
     placed = placement.fresh(state, launch.batch_sharding)
     state, outline = placed.state, placement.outline(placed.state)
     if init_from is not None:
-        path = locate.newest(init_from)
+        path = hosts.together(lambda: locate.newest(init_from))
+        hosts.require_same({"init_from": str(path)})
         if init_only is None:
             state = _initialised(state, path)
         elif isinstance(state, Mapping) and set(init_only) <= set(state):
@@ -62,24 +73,29 @@ def afresh(
     return Start(state, placed.batch_sharding, outline)
 
 
-def from_checkpoint(directory: RunDirectory, state: Any, launch: Launch) -> Start:
+def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launch: Launch) -> Start:
     """The newest sound checkpoint. Damaged ones are only noted here."""
     like = placement.abstract(state)
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
-    for step in reversed(directory.checkpoints.steps()):
+
+    def look_at(step: int) -> tuple[Manifest, Cursor, list[dict[str, Any]]]:
         path = directory.checkpoints.of(step)
+        saved = read.check(path, step)
+        _require_same_run(saved, outline, launch, path)
+        cursor = Cursor.from_state(read.iterator_state(path))
+        return saved, cursor, _consent(saved, launch, directory)
+
+    for step in reversed(steps):
         try:
-            saved = read.check(path, step)
-            _require_same_run(saved, outline, launch, path)
-            changes = _consent(saved, launch, directory)
+            saved, cursor, changes = hosts.together(partial(look_at, step), least=Damaged)
+            hosts.require_same({f"checkpoint {step}": saved.run["time"]})
             sharding = placement.batch_sharding_for(like, launch.batch_sharding, saved.run["mesh"])
             shardings = placement.for_restoring(like, saved, sharding.mesh)
-            restored = read.restore(path, saved, like, shardings)
+            restored = read.restore(directory.checkpoints.of(step), saved, like, shardings)
         except Damaged as damage:
             damaged[step] = str(damage)
             continue
-        cursor = Cursor.from_state(read.iterator_state(path))
         return Start(restored, sharding, outline, saved, cursor, changes, damaged)
     found = "".join(f"\n  step {step}: {what}" for step, what in damaged.items())
     raise Refused(
@@ -91,7 +107,7 @@ def from_checkpoint(directory: RunDirectory, state: Any, launch: Launch) -> Star
 def _initialised(state: Tree, path: Path) -> Tree:
     wanted = leaves.named(state)
     try:
-        saved = read.check(path)
+        saved = hosts.together(lambda: read.check(path), least=Damaged)
         now = placement.outline(state)
         tops = {name.split("/")[0] for name in now}
         before = {name: x for name, x in saved.run["outline"].items() if name.split("/")[0] in tops}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxresume import messages
+from jaxresume import hosts, messages
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Refused, whole_number
@@ -104,13 +104,13 @@ class Run:
     def __enter__(self) -> "Run":
         if self._loop is not None:
             raise RuntimeError("A Run is entered once. To resume, make a new one.")
-        messages.show_by_default()
+        messages.show_by_default(hosts.is_first())
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
             self.state, opened = open_run(
                 self._directory, self.state, self._pipeline, self._options, cleanup
             )
-            self._loop = Loop(self, self._directory, self._options, opened, signals)
+            self._loop = Loop(self, self._options, opened, signals)
             self._steps = self._loop.steps()
             cleanup.push(self._loop.close)
             self._cleanup = cleanup.pop_all()

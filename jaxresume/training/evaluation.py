@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from jaxresume.config.schema import Config
 from jaxresume.training import randomness
 from jaxresume.training.model import Tree
-from jaxresume.training.passes import Batch, Forward, Sums, accumulate
+from jaxresume.training.passes import Batch, Forward, Sums
+from jaxresume.training.reduction import Reduction
 from jaxresume.training.step import WEIGHTS, State
 
 
@@ -20,14 +20,14 @@ from jaxresume.training.step import WEIGHTS, State
 class EvalStep:
     forward: Forward
     config: Config
-    batch_sharding: NamedSharding
+    reduce: Reduction
 
     def __call__(self, params: Tree, model_state: Tree, batch: Batch, number: jax.Array) -> Any:
         def one(_: Tree, rows: Batch, microbatch: jax.Array) -> tuple[Sums, Tree]:
             key = randomness.for_evaluation(self.config.seed, number, microbatch)
             return self.forward(params, model_state, rows, key, training=False)[0], None
 
-        return accumulate(one, None, batch, self.config.microbatch_size, self.batch_sharding)[0]
+        return self.reduce(one, None, batch)[0]
 
 
 def evaluate(step: Callable[..., Sums], state: State, batches: Iterable[Batch]) -> dict[str, float]:

@@ -1,13 +1,11 @@
 """Forward passes over microbatches, as sums, so that any split of a batch adds up to the same."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
@@ -89,39 +87,3 @@ def _spread(weights: jax.Array, values: jax.Array, what: str) -> jax.Array:
 def _weighted(values: jax.Array, weights: jax.Array) -> Sum:
     counted = jnp.where(weights == 0, 0, values.astype(jnp.float32))  # 0 times NaN is NaN
     return Sum(jnp.sum(counted * weights), jnp.sum(weights))
-
-
-def accumulate(
-    one: Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]],
-    model_state: Tree,
-    batch: Batch,
-    size: int,
-    sharding: NamedSharding,
-) -> tuple[Tree, Tree]:
-    """Add up `one(model_state, microbatch, number) -> (terms, model_state)` over a batch."""
-    count = len(batch[MASK]) // size
-    if count == 1:
-        return one(model_state, batch, jnp.int32(0))
-    each_spread = sharding.update(spec=PartitionSpec(None, *sharding.spec))
-    microbatches = {
-        key: jax.lax.with_sharding_constraint(x.reshape(count, size, *x.shape[1:]), each_spread)
-        for key, x in batch.items()
-    }
-
-    def add(carry: tuple[Tree, Tree], numbered: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-        total, state = carry
-        terms, new_state = one(state, *numbered)
-        added = (jax.tree.map(jnp.add, total, terms), new_state)
-        return choose(numbered[0][MASK].any(), added, carry), None  # Padding alone adds nothing.
-
-    first = {key: x[0] for key, x in microbatches.items()}
-    shapes, _ = jax.eval_shape(one, model_state, first, jnp.int32(0))
-    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    result, _ = jax.lax.scan(
-        add, (zero, model_state), (microbatches, jnp.arange(count, dtype="int32"))
-    )
-    return result
-
-
-def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.config.schema import Config
-from jaxresume.errors import Refused
-from jaxresume.training import optimizer, randomness
+from jaxresume.training import mesh, optimizer, randomness
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import Blueprint
 from jaxresume.training.passes import Forward
+from jaxresume.training.reduction import Fixed, InTurn, Reduction
 from jaxresume.training.step import State, TrainStep, initial_state
 from jaxresume.training.task import Task
 
@@ -21,23 +21,26 @@ from jaxresume.training.task import Task
 class Program:
     def __init__(self, task: Task, config: Config) -> None:
         self._task, self._config = task, config
-        mesh = Mesh(jax.devices(), ("data",))
-        self.batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
-        if config.microbatch_size % mesh.size:
-            key = "train.microbatch_size" if config.train.microbatch_size else "data.batch_size"
-            raise Refused(
-                f"{key} {config.microbatch_size} does not divide among {mesh.size} devices. "
-                f"Use a multiple of {mesh.size}."
-            )
+        grid = mesh.build(config.mesh, jax.devices())
+        self.batch_sharding = mesh.for_batch(grid)
+        self._everywhere = NamedSharding(grid, PartitionSpec())
+        size = config.microbatch_size
+        self._reduce: Reduction = (
+            Fixed(grid, size, config.data.batch_size // size)
+            if config.train.fixed_reduction
+            else InTurn(grid, size)
+        )
         self._forward = Forward(task, Blueprint(task.model, jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
         any_optimizer = optimizer.build(
             config.optimizer, optimizer.schedule(config.optimizer, 1), task.optimizer
         )
         make = functools.partial(initial_state, self._forward, any_optimizer, config)
-        self.initial_state = self._jit(make, out_shardings=self._everywhere)
-        self.eval_step = self._jit(EvalStep(self._forward, config, self.batch_sharding))
+        self._shardings = mesh.for_state(jax.eval_shape(make), grid)
+        self.initial_state = self._jit(make, out_shardings=self._shardings)
+        self.eval_step = self._jit(
+            EvalStep(self._forward, config, self._reduce), out_shardings=self._everywhere
+        )
 
     def train_step(self, last_step: int) -> Any:
         config, own = self._config, self._task.optimizer
@@ -47,9 +50,9 @@ class Program:
             optimizer.build(config.optimizer, rate, own),
             None if hasattr(own, "update") else rate,
             config,
-            self.batch_sharding,
+            self._reduce,
         )
-        return self._jit(step, donate_argnums=0, out_shardings=self._everywhere)
+        return self._jit(step, donate_argnums=0, out_shardings=(self._shardings, self._everywhere))
 
     def model(self, state: State) -> Any:
         """The model with these weights, in float32 and set up for inference."""

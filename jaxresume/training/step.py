@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
 
 from jaxresume.config.schema import Config
 from jaxresume.training import randomness
 from jaxresume.training.model import Tree
 from jaxresume.training.optimizer import Schedule
-from jaxresume.training.passes import Batch, Forward, accumulate, choose
+from jaxresume.training.passes import Batch, Forward
+from jaxresume.training.reduction import Reduction, choose
 
 # Plain dicts, so that the names in a checkpoint do not depend on the version of Flax.
 State = dict[str, Any]
@@ -43,7 +43,7 @@ class TrainStep:
     optimizer: Any
     rate: Schedule | None  # None where the task's own optimizer decides
     config: Config
-    batch_sharding: NamedSharding
+    reduce: Reduction
 
     def __call__(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
         step = state["step"] + 1
@@ -77,8 +77,7 @@ class TrainStep:
         self, state: State, batch: Batch, step: jax.Array, scale: jax.Array
     ) -> tuple[Tree, Any, Tree]:
         """Of the weighted mean over the whole batch, whose weight is known only at the end."""
-        size = self.config.microbatch_size
-        passes = self.config.data.batch_size // size
+        passes = self.config.data.batch_size // self.config.microbatch_size
 
         def objective(params: Tree, model_state: Tree, rows: Batch, key: jax.Array) -> Any:
             sums, model_state, count = self.forward(params, model_state, rows, key, training=True)
@@ -93,9 +92,7 @@ class TrainStep:
             )
             return (gradients, sums, sums["loss"].weight * factor), model_state
 
-        (gradients, sums, weight), model_state = accumulate(
-            one, state["model_state"], batch, size, self.batch_sharding
-        )
+        (gradients, sums, weight), model_state = self.reduce(one, state["model_state"], batch)
         correction = 1 / jnp.where(weight == 0, 1, weight)
         return (
             jax.tree.map(lambda g: (g * correction).astype(g.dtype), gradients),

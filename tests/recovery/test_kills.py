@@ -40,13 +40,13 @@ def test_sigterm_mid_epoch_and_mid_save_loses_no_step(job, train, run_dir):
 
 
 def test_sigkill_mid_epoch_and_mid_save_ends_on_the_baseline(job, train, run_dir):
-    train(faults=[SLOW_STEPS, ["step", 10, 600]]).until(reached(run_dir, 8)).until(
-        lambda: 7 in steps(run_dir)
-    ).send(signal.SIGKILL).ends(KILLED)
-    second = train(faults=[["os.rename", r"/15\.saving$", 600]])
-    second.until(saving(run_dir, 15)).until(reached(run_dir, 17)).send(signal.SIGKILL).ends(KILLED)
-    assert re.search(r"(step 8|steps 8-9) run again: identical", second.err)
-    assert re.search(r"steps 15-\d+ run again: identical", train().ends(0).err)
+    first = train(faults=[SLOW_STEPS, ["step", 13, 600]])
+    first.until(reached(run_dir, 12)).until(lambda: 10 in steps(run_dir))
+    first.send(signal.SIGKILL).ends(KILLED)
+    second = train(faults=[["os.rename", r"/20\.saving$", 600]])
+    second.until(saving(run_dir, 20)).until(reached(run_dir, 20)).send(signal.SIGKILL).ends(KILLED)
+    assert "steps 11-12 run again: identical" in second.err
+    assert re.search(r"steps 16-2[01] run again: identical", train().ends(0).err)
     assert_same_run(run_dir, job.baseline)
 
 

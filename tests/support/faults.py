@@ -1,13 +1,13 @@
 """The `jaxresume` command, with real signals sent at points that no outside timing could hit.
 
 The first argument is a JSON list of [point, match, action]. The action is a signal's name, a
-number of seconds to stall, or "ENOSPC".
+number of seconds to stall, or "FSIZE", which makes larger writes fail from then on.
 """
 
-import errno
 import json
 import os
 import re
+import resource
 import signal
 import sys
 import time
@@ -16,9 +16,9 @@ from jaxresume.cli.main import main
 
 
 def act(action):
-    if action == "ENOSPC":
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if isinstance(action, str):
+    if action == "FSIZE":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+    elif isinstance(action, str):
         os.kill(os.getpid(), signal.Signals[action])
     else:
         time.sleep(action)
@@ -52,6 +52,15 @@ def install(point, match, action):
         evaluation.evaluate = lambda function, state, batches: original(
             function, state, interrupted(batches) if next(count) == match else batches
         )
+    elif point == "clock":  # jumps ahead by `action` seconds at step `match`
+        monotonic, log, ahead = time.monotonic, Loop.log, [0]
+        time.monotonic = lambda: monotonic() + ahead[0]
+
+        def jump(loop, values):
+            ahead[0] = action * (loop.at.step >= match)
+            log(loop, values)
+
+        Loop.log = jump
     elif point == "compilation":
         before(step.TrainStep, "_gradients", lambda *_: True, action)
     else:  # one of Python's audit events, such as os.rename, and a pattern for its first argument

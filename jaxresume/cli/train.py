@@ -1,0 +1,52 @@
+"""The `train` command, and how its process leaves when it is one of several."""
+
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+import jax
+
+from jaxresume import cluster, hosts, trainer
+from jaxresume.cli.progress import show_progress
+from jaxresume.errors import LOST_PEER, Error, Preempted, Refused
+from jaxresume.messages import log
+
+
+def train(
+    config: str,
+    overrides: list[str],
+    allow_change: list[str],
+    place: tuple[str | None, int | None, int | None],
+) -> None:
+    cluster.connect(*place)
+    try:
+        with show_progress(hosts.is_first()) as on_step:
+            result = trainer.train(config, overrides, allow_change=allow_change, on_step=on_step)
+    except (Exception, Preempted) as error:
+        if hosts.count() > 1:
+            _leave(error)
+        raise
+    log.info(f"finished at step {result.step}")
+    if result.sample is not None and hosts.is_first():
+        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in result.sample))
+
+
+def _leave(error: Exception | Preempted) -> NoReturn:
+    """Without joining threads, which may be waiting for a host that will never come."""
+    lost = hosts.is_lost_peer(error) or getattr(error, "reason", None) == LOST_PEER
+    code = 75 if lost or isinstance(error, Preempted) else getattr(error, "exit_code", 1)
+    if lost:
+        log.error(f"{LOST_PEER}; run the same command again on every host to resume.")
+    elif isinstance(error, Error):
+        log.error(error.full_text())
+    elif not isinstance(error, Preempted):
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    try:
+        # Where all hosts are leaving, host 0 goes last: without it JAX aborts the others.
+        if not lost and (hosts.is_shared(error) or isinstance(error, Preempted | Refused)):
+            jax.distributed.shutdown()
+    finally:
+        os._exit(code)

@@ -1,0 +1,125 @@
+"""Everything that changes a run's directory. Only the holder of its lock, host 0, has an `Owner`."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+
+from jaxresume import messages
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.retention import Retention
+from jaxresume.errors import Refused, SaveFailed
+from jaxresume.messages import log
+from jaxresume.run import journal
+from jaxresume.run.attempts import Attempt, Outcome, RunDirectory
+from jaxresume.run.history import History
+from jaxresume.storage import files
+from jaxresume.storage.lock import Lock
+
+
+class Owner:
+    def __init__(
+        self, directory: RunDirectory, lock: Lock, attempt: Attempt, retention: Retention
+    ) -> None:
+        self._directory, self._folder = directory, directory.checkpoints
+        self._lock, self._attempt, self._retention = lock, attempt, retention
+        self.history = journal.Writer(directory.history(attempt.number))
+        self._saves = journal.Writer(directory.saves(attempt.number))
+        self._recorded = False
+        self._finite: dict[int, bool] = {}
+        self._scores: dict[int, Mapping[str, float | None]] = {}
+
+    def begin(self, damaged: Mapping[int, str], state_bytes: int) -> None:
+        """The attempt's first writes."""
+        self._lock.sign()
+        self._directory.create()
+        self._folder.clear_leftovers()
+        self._try_storage(state_bytes)
+        for step, what in damaged.items():
+            place = self._folder.set_aside(step, self._directory.damaged)
+            log.warning(f"Checkpoint {step} is damaged: {what}. It is set aside as {place}.")
+        self._directory.begin(self._attempt)
+        self._recorded = True
+
+    def take_stock(self, history: History) -> None:
+        for step in self._folder.steps():
+            try:
+                self._finite[step] = not manifest.read(self._folder.of(step)).not_finite
+            except Damaged as damage:
+                log.warning(f"{self._folder.of(step)} is left alone: {damage}.")
+        if self._retention.keep_best:
+            self._scores = {step: history.row(step).get("eval", {}) for step in self._finite}
+
+    def check(self) -> None:
+        self._lock.check()
+
+    def begin_save(self, step: int) -> None:
+        self._lock.check()
+        self._folder.begin(step)
+
+    def commit(self, described: Manifest, pause: float, begun_at: float) -> None:
+        self._lock.check()
+        self._folder.commit(described)
+        step, reasons = described.step, described.run["reasons"]
+        seconds = time.monotonic() - begun_at
+        times = {"pause": round(pause, 4), "seconds": round(seconds, 4), "time": time.time()}
+        self._finite[step] = not described.not_finite
+        self._saves.add({"step": step, "reasons": reasons, **times})
+        self._saves.sync()
+        size = messages.size(sum(file["size"] for file in described.files.values()))
+        log.info(f"saved step {step} ({', '.join(reasons)}): {size} in {seconds:.2f}s")
+
+    def discard_draft(self) -> None:
+        """It may be what filled the disk. If it has to stay, the next attempt clears it."""
+        with contextlib.suppress(SaveFailed):
+            self._lock.check()
+            self._folder.clear_leftovers()
+
+    def score(self, step: int, metrics: Mapping[str, float | None]) -> bool:
+        """Note an evaluation, and say whether its weights are among the best."""
+        retention = self._retention
+        if not retention.keep_best:
+            return False
+        if retention.best_metric not in metrics:
+            raise Refused(
+                f"keep_best goes by {retention.best_metric!r}, but the evaluation gives only "
+                f"{', '.join(metrics)}. Set best_metric to one of those."
+            )
+        scores = {**self._scores, step: metrics}
+        newest = max(self._finite, default=0)  # A later step's save may still be in flight.
+        self._scores = {at: scores[at] for at in scores if at > newest or at in self._finite}
+        return step in retention.ranked(self._scores)[: retention.keep_best]
+
+    def prune(self) -> None:
+        for step, reasons in self._retention.reasons(self._finite, self._scores).items():
+            if not reasons:
+                self._lock.check()
+                self._folder.delete(step)
+                del self._finite[step]
+
+    def close(self) -> None:
+        try:
+            self.history.close()
+        finally:
+            self._saves.close()
+
+    def end(self, outcome: Outcome, step: int, reason: str) -> None:
+        if self._recorded:
+            self._lock.check()
+            self._directory.end(self._attempt.number, outcome, step, reason)
+
+    def _try_storage(self, size: int) -> None:
+        """Fail now, not at the first save, if nothing can be written; warn of what may not fit."""
+        folder, retention = self._folder, self._retention
+        files.write(folder.draft(0), bytes(4096))
+        files.remove(folder.draft(0))
+        # An old checkpoint goes only once the new one is durable, so there is always one more.
+        count = max(1, (retention.keep_last or 1) + retention.keep_best + 1 - len(folder.steps()))
+        free = files.free_space(folder.path)
+        if free is not None and free < size * count:
+            log.warning(
+                f"{folder.path} has {messages.size(free)} free, but needs space for {count} more "
+                f"checkpoints of {messages.size(size)} each. Free some space, or keep fewer."
+            )
+        if retention.keep_last == 1:
+            log.warning("With keep_last: 1, a damaged checkpoint leaves nothing to fall back on.")

@@ -1,0 +1,162 @@
+"""Two ways to add up the microbatches of a batch: the usual one, and one of a fixed order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxresume.data.stream import MASK
+from jaxresume.errors import Refused
+from jaxresume.training.mesh import AXES
+from jaxresume.training.model import Tree
+from jaxresume.training.passes import Batch
+
+# (model state, microbatch, its number) -> (terms to add up, new model state)
+Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
+Reduction = Callable[[Pass, Tree, Batch], tuple[Tree, Tree]]
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """One microbatch after another, each spread over all devices."""
+
+    mesh: Mesh
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.size % self.mesh.size:
+            raise Refused(
+                f"A pass of {self.size} examples (train.microbatch_size, or else data.batch_size) "
+                f"does not divide among {self.mesh.size} devices. Use a multiple of that."
+            )
+
+    def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
+        count = len(batch[MASK]) // self.size
+        if count == 1:
+            return one(model_state, batch, jnp.int32(0))
+        each_spread = NamedSharding(self.mesh, PartitionSpec(None, AXES))
+        microbatches = jax.lax.with_sharding_constraint(_cut(batch, self.size), each_spread)
+
+        def add(number: jax.Array, carry: tuple[Tree, Tree]) -> Any:
+            rows = _pick(microbatches, number)
+            terms, new_state = one(carry[1], rows, number)
+            added = (_add(carry[0], terms), new_state)
+            return choose(rows[MASK].any(), added, carry)  # Padding alone adds nothing.
+
+        terms, _ = jax.eval_shape(one, model_state, _pick(microbatches, 0), jnp.int32(0))
+        result: tuple[Tree, Tree] = jax.lax.fori_loop(0, count, add, (_zero(terms), model_state))
+        return result
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The same bits on any number of devices.
+
+    Each microbatch runs whole on one device, and the results are added in one pairwise tree:
+    its lower levels on each device, its upper ones between devices. Where the number of
+    microbatches is no power of two, its odd factor is added in turn at the tree's leaves.
+    """
+
+    mesh: Mesh
+    size: int
+    count: int
+
+    def __post_init__(self) -> None:
+        if self.mesh.shape["fsdp"] > 1:
+            raise Refused("train.fixed_reduction needs whole weights on each device: mesh.fsdp=1.")
+        devices = self.mesh.size
+        if self._leaves % devices:
+            fitting = ", ".join(str(2**level) for level in range(self._leaves.bit_length()))
+            rows, usable = self.size * self.count, devices & (devices - 1) == 0
+            smaller = f", or train.microbatch_size={rows // devices}" * (
+                usable and rows % devices == 0
+            )
+            raise Refused(
+                f"train.fixed_reduction cannot hold on {devices} devices: their number must be a "
+                f"power of two that divides the {self.count} microbatches of a batch. Use "
+                f"{fitting} devices{smaller}."
+            )
+
+    @property
+    def _leaves(self) -> int:
+        return self.count & -self.count
+
+    def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
+        def on_each_device(model_state: Tree, batch: Batch) -> Tree:
+            total = self._local_sum(one, model_state, _cut(batch, self.size))
+            for level in range(self.mesh.size.bit_length() - 1):
+                pairs = [(device, device ^ (1 << level)) for device in range(self.mesh.size)]
+                total = _add(total, jax.lax.ppermute(total, "data", pairs))
+            return total
+
+        specs = (PartitionSpec(), PartitionSpec(AXES))
+        terms, changes, passes = jax.shard_map(
+            on_each_device, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+        )(model_state, batch)
+        return terms, jax.tree.map(lambda *pair: _applied(*pair, passes), model_state, changes)
+
+    def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch) -> Tree:
+        first = jax.lax.axis_index("data") * len(microbatches[MASK])
+
+        def term(index: jax.Array) -> Tree:
+            # The barriers keep XLA from fusing a pass with its surroundings, which differ.
+            inputs = optimization_barrier((model_state, _pick(microbatches, index), first + index))
+            terms, new_state = optimization_barrier(one(*inputs))
+            result = (terms, jax.tree.map(_change, model_state, new_state), jnp.int32(1))
+            return choose(inputs[1][MASK].any(), result, _zero(result))
+
+        shapes = jax.eval_shape(term, jnp.int32(0))
+
+        def subtree(start: jax.Array, width: int) -> Tree:
+            """One loop for each level, so memory grows with the logarithm of the width."""
+            parts = width if width % 2 else 2
+
+            def add(part: jax.Array, total: Tree) -> Tree:
+                at = start + part * (width // parts)
+                return _add(total, term(at) if width % 2 else subtree(at, width // 2))
+
+            # With its length hidden, a loop stays a loop, and its body the same program.
+            length = optimization_barrier(jnp.int32(parts))
+            return jax.lax.fori_loop(jnp.int32(0), length, add, _zero(shapes))
+
+        return subtree(jnp.int32(0), len(microbatches[MASK]))
+
+
+def _change(old: jax.Array, new: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(old.dtype, jnp.number):
+        if new is old:
+            return jnp.zeros((), jnp.int32)
+        raise Refused(f"train.fixed_reduction cannot combine changes to a {old.dtype} variable.")
+    return jnp.where(new == old, 0, new - old)
+
+
+def _applied(old: jax.Array, change: jax.Array, passes: jax.Array) -> jax.Array:
+    """Passes run side by side from the same state: statistics take their mean, counts their sum."""
+    if jnp.issubdtype(old.dtype, jnp.inexact):
+        return old + (change / passes).astype(old.dtype)
+    return old + change if jnp.issubdtype(old.dtype, jnp.number) else old
+
+
+def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def _cut(batch: Batch, size: int) -> Batch:
+    return {key: x.reshape(len(x) // size, size, *x.shape[1:]) for key, x in batch.items()}
+
+
+def _pick(microbatches: Batch, index: int | jax.Array) -> Batch:
+    return {key: x[index] for key, x in microbatches.items()}
+
+
+def _add(one: Tree, other: Tree) -> Tree:
+    return jax.tree.map(jnp.add, one, other)
+
+
+def _zero(like: Tree) -> Tree:
+    """Negative zero, which alone leaves every bit of what is added to it as it was."""
+    return jax.tree.map(lambda x: jnp.full(x.shape, -0.0, x.dtype), like)
