@@ -17,11 +17,11 @@ from jaxresume.errors import Error, Refused
 T = TypeVar("T")
 
 _SHARED = "raised_on_every_host"
-_LOST_PEER = re.compile(r"[Gg]loo|by peer|NCCL.*remote|coordination service")
+_LOST_PEER = re.compile(r"[Gg]loo|by peer|NCCL.*remote|[Cc]oordination ?[Ss]ervice")
 
 
 def count() -> int:
-    return jax.process_count()
+    return int(jax.process_count())
 
 
 def is_first() -> bool:
@@ -92,7 +92,7 @@ def is_shared(error: BaseException) -> bool:
 
 def is_lost_peer(error: BaseException | None) -> bool:
     """A collective failed because another process is gone. XLA has no exception type for that."""
-    from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError) and count() > 1
+    from_xla = isinstance(error, RuntimeError | ValueError | TimeoutError) and count() > 1
     return from_xla and not isinstance(error, Error) and bool(_LOST_PEER.search(str(error)))
 
 

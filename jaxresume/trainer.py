@@ -1,14 +1,13 @@
 """From a config to a finished run."""
 
+import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from jaxresume import hosts, messages
 from jaxresume.cluster import connect
@@ -18,7 +17,7 @@ from jaxresume.config.settings import settings
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import Refused
+from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
@@ -26,7 +25,7 @@ from jaxresume.run.options import Progress
 from jaxresume.run.run import Run
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks.find import load_task
-from jaxresume.training import evaluation, optimizer
+from jaxresume.training import compilation_cache, evaluation, optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import WEIGHTS, State
 from jaxresume.training.task import Task
@@ -42,6 +41,7 @@ class Result:
     sample: str | None
 
 
+@compilation_cache.enabled()
 def train(
     config: PathLike | Mapping[str, Any],
     overrides: Sequence[str] = (),
@@ -58,7 +58,7 @@ def train(
     messages.show_by_default(hosts.is_first())
     checked, task, task_defaults = hosts.together(lambda: _prepare(config, overrides))
     hosts.require_same(_what_hosts_share(checked, task))
-    program = Program(task, checked)
+    program = Program(task, checked, jax.devices())
     held_out = hosts.together(lambda: _evaluation_stream(task, checked, program))
 
     def evaluate(state: State) -> dict[str, float]:
@@ -101,7 +101,6 @@ def _prepare(
     source: PathLike | Mapping[str, Any], overrides: Sequence[str]
 ) -> tuple[Config, Task, dict[str, Any]]:
     config = load(source, overrides)
-    _cache_compilations()
     task, defaults = load_task(config)
     _check_fit(task, config)
     return config, task, defaults
@@ -111,7 +110,7 @@ def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
     """Beyond what `Run` compares. Each host may keep its copy of the data where it likes."""
     if hosts.count() == 1:
         return {}
-    own = {"run_dir": True, "task": {"name"}, "data": {"train", "eval", "prefetch", "readers"}}
+    own: Any = {"run_dir": True, "task": {"name"}, "data": {"train", "eval", "prefetch", "readers"}}
     held_out = hosts.together(lambda: None if task.eval is None else fingerprint(task.eval))
     return {**flatten(config.model_dump(exclude=own)), "the evaluation data": held_out}
 
@@ -138,11 +137,12 @@ def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream |
     if task.eval is None:
         return None
     stream = _stream(config)(task.eval, epochs=1, shuffle=False)
-    feed = Feed(Pipeline(stream), program.batch_sharding, Cursor())
-    try:
-        feed.peek()  # Data that cannot be read should not wait until the first epoch has ended.
-    finally:
-        feed.close()
+    with contextlib.closing(Feed(Pipeline(stream), program.batch_sharding, Cursor())) as feed:
+        # What is wrong with this data should not wait until the first epoch has ended.
+        batch = feed.peek().batch
+    wanted = config.checkpoint.best_metric
+    if config.checkpoint.keep_best and wanted not in (names := program.metrics(batch)):
+        raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
     return stream
 
 
@@ -164,20 +164,3 @@ def _check_fit(task: Task, config: Config) -> None:
         if unused := sorted(config.optimizer.model_fields_set - used):
             keys = ", ".join(f"optimizer.{key}" for key in unused)
             log.warning(f"The task brings its own optimizer, so this has no effect: {keys}.")
-
-
-def _cache_compilations() -> None:
-    """So that a relaunch does not compile again. A cache that the user has set up is kept."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.path.join(home, "jaxresume", "xla")
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        log.warning(f"Compiled steps are not cached: {folder}: {error.strerror}.")
-        return
-    jax.config.update("jax_compilation_cache_dir", folder)
-    compilation_cache.reset_cache()  # JAX looks for a cache once, at its first compilation.
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxresume.checkpoint.manifest import Manifest
+
 Scores = Mapping[int, Mapping[str, float | None]]
+
+
+@dataclass(frozen=True)
+class Stock:
+    """What retention knows of a checkpoint."""
+
+    not_finite: frozenset[str] = frozenset()
+    milestone: bool = False  # It was saved as one, which outlasts the setting that made it so.
 
 
 @dataclass(frozen=True)
@@ -16,16 +26,19 @@ class Retention:
     best_metric: str = "loss"
     best_mode: Literal["min", "max"] = "min"
 
-    def reasons(self, finite: Mapping[int, bool], scores: Scores) -> dict[int, list[str]]:
-        """For each step of `finite`, why it is kept. A step with no reason can go."""
-        steps = sorted(finite)
-        good = [step for step in steps if finite[step]]
+    def reasons(self, stock: Mapping[int, Stock], scores: Scores) -> dict[int, list[str]]:
+        """For each step of `stock`, why it is kept. A step with no reason can go."""
+        steps = sorted(stock)
+        # Measured against the oldest, since a leaf such as a mask is infinite on purpose.
+        good = [step for step in steps if stock[step].not_finite <= stock[steps[0]].not_finite]
         last = len(steps) if self.keep_last is None else self.keep_last
         every = self.keep_every_steps
         groups = {
             # A run that has turned to NaN would otherwise push out each state worth going back to.
             "recent": {*steps[-last:], *good[-last:]},
-            "milestone": {step for step in steps if every and step % every == 0},
+            "milestone": {
+                step for step in steps if stock[step].milestone or (every and step % every == 0)
+            },
             "best": set(
                 self.ranked({step: scores.get(step, {}) for step in good})[: self.keep_best]
             ),
@@ -40,3 +53,7 @@ class Retention:
             (sign * v, step) for step, v in values.items() if v is not None and math.isfinite(v)
         ]
         return [step for _, step in sorted(scored)]
+
+
+def stock_of(saved: Manifest) -> Stock:
+    return Stock(frozenset(saved.not_finite), "milestone" in saved.run["reasons"])

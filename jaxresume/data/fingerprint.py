@@ -1,8 +1,9 @@
 """Know a dataset by its content, in bounded time."""
 
+import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,16 @@ from jaxresume.data.sources import Columns, evenly_spaced
 _SAMPLED_RECORDS = 64
 
 Fingerprint = dict[str, Any]
+# Makes the context in which a read that may hang takes place.
+Watched = Callable[[], contextlib.AbstractContextManager[object]]
 
 
-def fingerprint(source: Any) -> Fingerprint:
+def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Fingerprint:
     """The size and a fixed sample of any source, and a hash of each column where it has them."""
     sample = hashlib.sha256()
     for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
-        _absorb(sample, load_record(source, number))
+        with watched():
+            _absorb(sample, load_record(source, number))
     columns = source.content if isinstance(source, Columns) else {}
     return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
 

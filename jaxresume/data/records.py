@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxresume.data.hashing import keys
 from jaxresume.data.sources import Batch
-from jaxresume.errors import Refused
+from jaxresume.errors import Preempted, Refused
 
 Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
 
@@ -54,6 +54,8 @@ def _column(key: str, values: Sequence[Any], numbers: Sequence[int]) -> Any:
 def _naming(number: int, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
+    except Preempted:
+        raise
     except (StopIteration, SystemExit) as error:
         # Grain would take the first for the end of the data, and wait forever after the second.
         raise RuntimeError(f"Record {number} raised {type(error).__name__}.") from error

@@ -19,6 +19,8 @@ from jaxresume.data.sources import narrowed, require_within
 from jaxresume.data.stream import Numbers, Pipeline, Read
 from jaxresume.errors import Refused
 
+_CLOSING_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class Fed:
@@ -69,7 +71,10 @@ class Feed:
             return self._coming[0] if self._coming else None
 
     def close(self) -> None:
-        self._iterator.close()
+        """Grain waits for the read in progress, which nobody needs now, and which may hang."""
+        closing = threading.Thread(target=self._iterator.close, daemon=True)
+        closing.start()
+        closing.join(_CLOSING_SECONDS)
 
     def _prepare(self, read: Read) -> Fed:
         batch = {key: self._place(key, column) for key, column in read.batch.items()}
@@ -110,7 +115,8 @@ def _for_rank(sharding: NamedSharding, rank: int) -> NamedSharding:
 def _rows_of_this_host(size: int, sharding: NamedSharding) -> tuple[Numbers, Any]:
     """The rows that its devices hold; and which of those no host before it holds as well."""
     held, first_holder = np.zeros(size, bool), np.full(size, jax.process_count())
-    for device, index in _for_rank(sharding, 1).devices_indices_map((size,)).items():
+    indices: dict[Any, Any] = dict(_for_rank(sharding, 1).devices_indices_map((size,)))
+    for device, index in indices.items():
         held[index] |= device.process_index == jax.process_index()
         first_holder[index] = np.minimum(first_holder[index], device.process_index)
     if not held.any():

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -39,22 +39,21 @@ _POLL_SECONDS = 0.05
 _LOOK_SECONDS = 1
 
 
-class Holder(Protocol):
-    state: Any
-
-
 class Loop:
     """Each decision rests on the step and on `Agreement.known`, so all hosts take it alike."""
 
-    def __init__(self, run: Holder, options: Options, opened: Opened, signals: Signals) -> None:
-        self._run, self._options, self._opened, self._signals = run, options, opened, signals
+    def __init__(self, options: Options, opened: Opened, signals: Signals) -> None:
+        self._options, self._opened, self._signals = options, opened, signals
+        self._state = opened.state
         self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
         self._agreement, self._triggers = opened.agreement, options.triggers
         self._watchdog = Watchdog(options.hang_timeout, lambda why: self._end("failed", why))
         self.at, self.last_step = opened.moment, opened.last_step
         self._entry: Entry | None = None
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
-        self._evaluating = self._finish_asked = self._warned = False
+        self._evaluation_changed_state: Callable[[], bool] | None = None  # set while one runs
+        self._evaluated_at = 0
+        self._finish_asked = self._warned = False
         self._finished = self.at.last and opened.evaluated
         self._lost: Exception | None = None
         self._looked_at = time.monotonic()
@@ -84,7 +83,7 @@ class Loop:
 
     def _record(self, fed: Fed) -> None:
         step, values, self._logged = self.at.step, self._logged or {}, None
-        marker = None if any(map(_on_device, values.values())) else _marker(self._run.state)
+        marker = None if any(map(_on_device, values.values())) else _marker(self._state.tree)
         self._settle(step - _AHEAD)
         digest = self._vote(fed.share)
         self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
@@ -164,6 +163,7 @@ class Loop:
             "reasons": reasons,
             "time": time.time(),
             "epoch": at.epoch,
+            "evaluated": self._evaluated_at == at.step,
             "finished": self._finish_asked,
             "next_batch": None if None in parts else as_text(sum(parts)),
         }
@@ -171,8 +171,9 @@ class Loop:
         def describe() -> dict[str, Any]:
             return {**facts, "totals": asdict(self._ledger.seal(entry))}
 
+        state = hosts.together(self._state.for_saving)
         with self._watchdog.excused():
-            self._saver.begin(at.step, self._run.state, entry.span.end, describe, since)
+            self._saver.begin(at.step, state, entry.span.end, describe, since)
         self._ask()  # What was known is out of date: this save has answered timer and request.
 
     def _wait_for_save(self) -> None:
@@ -194,17 +195,20 @@ class Loop:
         self._settle(step)
         self._ask()
         self._stop_if_told()
-        self._evaluating, asked_before = True, self._finish_asked
+        asked_before, self._evaluation_changed_state = self._finish_asked, self._state.watch()
         try:
-            metrics = as_numbers(_scalars(evaluate(self._run.state)))
+            metrics = as_numbers(_scalars(evaluate(self._state.tree)))
+            changed = self._evaluation_changed_state()
         finally:
-            self._evaluating = False
+            self._evaluation_changed_state = None
+        self._evaluated_at = step
         self._watchdog.beat()
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         finishes = self._finish_asked and not asked_before
+        marks = {"finished": finishes, "eval_changed_state": changed}
 
         def note() -> bool:
-            self._ledger.note(step, eval=metrics, **({"finished": True} if finishes else {}))
+            self._ledger.note(step, eval=metrics, **{key: True for key in marks if marks[key]})
             return self._owner is not None and self._owner.score(step, metrics)
 
         if reasons := ["best"] * hosts.on_first(note) + ["last"] * finishes:
@@ -216,7 +220,7 @@ class Loop:
         with contextlib.closing(feed):
             for fed in feed:
                 self._watchdog.beat()
-                if self._evaluating:
+                if self._evaluation_changed_state:
                     self._vote()
                     self._fail_if_told()
                     self._stop_if_told()
@@ -226,7 +230,9 @@ class Loop:
         if reason := self._agreement.known.stop:
             again = "; press it again to leave at once" if reason == "Ctrl-C" else ""
             log.info(f"{reason}: stopping after step {self.at.step}{again}")
-            self._save([reason])
+            # What half an evaluation has done to the state, the whole one would do again.
+            if not (self._evaluation_changed_state and self._evaluation_changed_state()):
+                self._save([reason])
             self._drain()
             log.info(f"stopped at step {self.at.step}; run the same command again to resume")
             raise Preempted(reason)
@@ -237,7 +243,7 @@ class Loop:
         self._logged.update(snapshot.copy(_scalars(values)))
 
     def finish(self) -> None:
-        if self._logged is None and not self._evaluating:
+        if self._logged is None and not self._evaluation_changed_state:
             raise RuntimeError("run.finish() belongs in the loop's body, or in an evaluation.")
         self._finish_asked = True
         self.at, self.last_step = replace(self.at, last=True), self.at.step

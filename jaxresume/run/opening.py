@@ -1,6 +1,7 @@
 """Open a run: every check first, and only then the first write."""
 
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ from jaxresume import hosts
 from jaxresume.checkpoint import leaves
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
-from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.fingerprint import Watched, fingerprint
 from jaxresume.data.sources import Columns
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
@@ -29,6 +30,7 @@ from jaxresume.run.owner import Owner
 from jaxresume.run.replay import Replay
 from jaxresume.run.resume import Launch, Start
 from jaxresume.run.saver import Saver
+from jaxresume.run.state import Held
 from jaxresume.run.triggers import Moment
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock, describe_process
@@ -41,6 +43,7 @@ _SHARING_SECONDS = 10
 class Opened:
     """An attempt that has passed its checks, with the parts that the loop drives."""
 
+    state: Held
     moment: Moment
     last_step: int | None
     evaluated: bool
@@ -59,15 +62,16 @@ def open_run(
     pipeline: Pipeline,
     options: Options,
     cleanup: contextlib.ExitStack,
-) -> tuple[Any, Opened]:
-    """The state to go on from, and the rest. What has to be closed is left with `cleanup`."""
+    watched: Watched,
+) -> Opened:
+    """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
     # A new run's directory is made only once nothing is left to refuse.
     lock = hosts.together(lambda: _lock(directory, cleanup) if _is_ours(directory) else None)
     launch, steps = hosts.together(
-        lambda: (_launch(pipeline, options), directory.checkpoints.steps())
+        lambda: (_launch(pipeline, options, watched), directory.checkpoints.steps())
     )
     hosts.require_same(_what_hosts_share(directory, steps, pipeline, launch, options))
-    if steps or hosts.on_first(directory.has_ever_saved):
+    if hosts.on_first(lambda: bool(steps) or directory.has_ever_saved()):
         start = resume.from_checkpoint(directory, steps, state, launch)
     else:
         start = resume.afresh(state, launch, options.init_from, options.init_only)
@@ -78,7 +82,10 @@ def open_run(
     row, number, was_finished = hosts.on_first(lambda: _look_back(directory, history, start))
     by_hand = saved.get("finished") or row.get("finished")
     last_step = step if by_hand else _last_step(pipeline, options, start.cursor, step)
-    evaluated = "eval" in row or options.evaluate is None
+    # An evaluation that changed the state is owed again by a checkpoint from before it.
+    lost_changes = row.get("eval_changed_state") and not saved.get("evaluated")
+    done = saved.get("evaluated") or ("eval" in row and not lost_changes)
+    evaluated = bool(done) or options.evaluate is None
     surroundings = hosts.on_first(lambda: environment.describe(start.batch_sharding.mesh))
     conditions = Conditions(launch.settings.values, launch.stream, launch.data, surroundings)
 
@@ -87,7 +94,8 @@ def open_run(
     feed = Feed(pipeline.without_end(), start.batch_sharding, start.cursor, agreement.share)
     cleanup.callback(feed.close)
     if last_step != step:
-        digest = as_text(sum(hosts.gather(hosts.together(lambda: feed.peek().digest))))
+        with watched():
+            digest = as_text(sum(hosts.gather(hosts.together(lambda: feed.peek().digest))))
         _check_first_batch(digest, start, conditions, pipeline, options.allow_change)
 
     attempt = Attempt(
@@ -126,7 +134,8 @@ def open_run(
         started = hosts.on_first(lambda: attempt.started)
         hosts.together(lambda: _require_shared(directory, number, started))
     _announce(start, attempt, launch)
-    return start.state, Opened(
+    return Opened(
+        state=Held(start.state, resumed=step > 0),
         moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),
         last_step=last_step,
         evaluated=evaluated,
@@ -142,7 +151,7 @@ def open_run(
         agreement=agreement,
         feed=feed,
         ledger=Ledger(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
-        saver=Saver(directory.checkpoints, owner, step, start.state),
+        saver=Saver(directory.checkpoints, owner, step),
         owner=owner,
     )
 
@@ -161,6 +170,8 @@ def _lock(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
 
 
 def _lock_new(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
+    if os.path.isfile(directory.path):
+        raise Refused(f"{directory.path} is a file, so it cannot be the run's directory.")
     files.make_folder(directory.path, parents=True)
     lock = _lock(directory, cleanup)
     if directory.numbers():
@@ -204,7 +215,7 @@ def _look_back(directory: RunDirectory, history: History, start: Start) -> tuple
     return history.row(start.step), number, bool(ending and ending.get("outcome") == "finished")
 
 
-def _launch(pipeline: Pipeline, options: Options) -> Launch:
+def _launch(pipeline: Pipeline, options: Options, watched: Watched) -> Launch:
     stream = {
         "seed": pipeline.sampler.seed,
         "data.shuffle": pipeline.sampler.shuffle,
@@ -216,7 +227,7 @@ def _launch(pipeline: Pipeline, options: Options) -> Launch:
     for name in options.allow_change:
         if not any(drift.covers([name], key) for key in known):
             log.warning(f"allow_change names {name}, which is no setting. {suggest(name, known)}")
-    data = fingerprint(pipeline.source)
+    data = fingerprint(pipeline.source, watched)
     return Launch(settings, stream, data, options.allow_change, options.batch_sharding)
 
 

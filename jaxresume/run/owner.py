@@ -1,4 +1,4 @@
-"""Everything that changes a run's directory. Only the holder of its lock, host 0, has an `Owner`."""
+"""All that changes a run's directory. Only host 0, which holds its lock, has an `Owner`."""
 
 import contextlib
 import time
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from jaxresume import messages
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.checkpoint.retention import Retention
+from jaxresume.checkpoint.retention import Retention, Stock, stock_of
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
 from jaxresume.run import journal
@@ -25,8 +25,8 @@ class Owner:
         self._lock, self._attempt, self._retention = lock, attempt, retention
         self.history = journal.Writer(directory.history(attempt.number))
         self._saves = journal.Writer(directory.saves(attempt.number))
-        self._recorded = False
-        self._finite: dict[int, bool] = {}
+        self._recorded = self._ended = False
+        self._stock: dict[int, Stock] = {}
         self._scores: dict[int, Mapping[str, float | None]] = {}
 
     def begin(self, damaged: Mapping[int, str], state_bytes: int) -> None:
@@ -42,28 +42,38 @@ class Owner:
         self._recorded = True
 
     def take_stock(self, history: History) -> None:
+        """What is left out here is never pruned."""
         for step in self._folder.steps():
             try:
-                self._finite[step] = not manifest.read(self._folder.of(step)).not_finite
+                saved = manifest.read(self._folder.of(step))
             except Damaged as damage:
                 log.warning(f"{self._folder.of(step)} is left alone: {damage}.")
-        if self._retention.keep_best:
-            self._scores = {step: history.row(step).get("eval", {}) for step in self._finite}
+                continue
+            if self._retention.keep_best:
+                if not (row := history.row(step)):
+                    log.warning(
+                        f"Checkpoint {step} may be the best and stays: its history is gone."
+                    )
+                    continue
+                self._scores[step] = row.get("eval", {})
+            self._stock[step] = stock_of(saved)
 
     def check(self) -> None:
+        if self._ended:  # A save that was given up on must not touch what may be another's now.
+            raise SaveFailed("The attempt has ended.")
         self._lock.check()
 
     def begin_save(self, step: int) -> None:
-        self._lock.check()
+        self.check()
         self._folder.begin(step)
 
     def commit(self, described: Manifest, pause: float, begun_at: float) -> None:
-        self._lock.check()
+        self.check()
         self._folder.commit(described)
         step, reasons = described.step, described.run["reasons"]
         seconds = time.monotonic() - begun_at
         times = {"pause": round(pause, 4), "seconds": round(seconds, 4), "time": time.time()}
-        self._finite[step] = not described.not_finite
+        self._stock[step] = stock_of(described)
         self._saves.add({"step": step, "reasons": reasons, **times})
         self._saves.sync()
         size = messages.size(sum(file["size"] for file in described.files.values()))
@@ -72,7 +82,7 @@ class Owner:
     def discard_draft(self) -> None:
         """It may be what filled the disk. If it has to stay, the next attempt clears it."""
         with contextlib.suppress(SaveFailed):
-            self._lock.check()
+            self.check()
             self._folder.clear_leftovers()
 
     def score(self, step: int, metrics: Mapping[str, float | None]) -> bool:
@@ -86,16 +96,16 @@ class Owner:
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
         scores = {**self._scores, step: metrics}
-        newest = max(self._finite, default=0)  # A later step's save may still be in flight.
-        self._scores = {at: scores[at] for at in scores if at > newest or at in self._finite}
+        newest = max(self._stock, default=0)  # A later step's save may still be in flight.
+        self._scores = {at: scores[at] for at in scores if at > newest or at in self._stock}
         return step in retention.ranked(self._scores)[: retention.keep_best]
 
     def prune(self) -> None:
-        for step, reasons in self._retention.reasons(self._finite, self._scores).items():
-            if not reasons:
-                self._lock.check()
+        for step, reasons in self._retention.reasons(self._stock, self._scores).items():
+            if self._recorded and not reasons:
+                self.check()
                 self._folder.delete(step)
-                del self._finite[step]
+                del self._stock[step]
 
     def close(self) -> None:
         try:
@@ -105,7 +115,8 @@ class Owner:
 
     def end(self, outcome: Outcome, step: int, reason: str) -> None:
         if self._recorded:
-            self._lock.check()
+            self.check()
+            self._ended = True
             self._directory.end(self._attempt.number, outcome, step, reason)
 
     def _try_storage(self, size: int) -> None:

@@ -13,6 +13,7 @@ from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Leaf, Manifest
 from jaxresume.errors import Refused
+from jaxresume.run.state import require_no_sharing
 
 Outline = dict[str, dict[str, Any]]
 
@@ -65,6 +66,7 @@ def differences(before: Outline, now: Outline) -> list[str]:
 def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> Placed:
     """Arrays that their maker did not place go on every device of the mesh."""
     state = state() if is_factory(state) else state
+    require_no_sharing(state)
     sharding = batch_sharding_for(state, batch_sharding)
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
 

@@ -20,6 +20,7 @@ from jaxresume.run.opening import open_run
 from jaxresume.run.options import Options, Progress, as_settings, count, direction, duration
 from jaxresume.run.signals import Signals
 from jaxresume.run.triggers import Triggers
+from jaxresume.run.watchdog import Watchdog
 from jaxresume.storage.files import PathLike
 
 
@@ -32,9 +33,6 @@ class Run:
             run.state, loss = train_step(run.state, batch)
             run.log(loss=loss)
     ```
-
-    Attributes:
-        state: The restored state once the block is entered. Assign each step's result to it.
     """
 
     def __init__(
@@ -68,7 +66,7 @@ class Run:
             raise Refused(f"A Run needs a jaxresume.Stream, not a {type(stream).__name__}.")
         if keep_best and evaluate is None:
             raise Refused("keep_best goes by an evaluation, and this run has none. Give it one.")
-        self.state = state
+        self._given = state
         self._directory, self._pipeline = RunDirectory(directory), Pipeline(stream)
         self._options = Options(
             steps=count("steps", steps),
@@ -107,10 +105,20 @@ class Run:
         messages.show_by_default(hosts.is_first())
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
-            self.state, opened = open_run(
-                self._directory, self.state, self._pipeline, self._options, cleanup
+            watchdog = Watchdog(self._options.hang_timeout, lambda _: None)
+
+            @contextlib.contextmanager
+            def watched() -> Iterator[None]:
+                # Of many hosts, none may leave alone.
+                alone = signals.nothing_to_save if hosts.count() == 1 else contextlib.nullcontext
+                with watchdog.watching(), alone():
+                    yield
+
+            opened = open_run(
+                self._directory, self._given, self._pipeline, self._options, cleanup, watched
             )
-            self._loop = Loop(self, self._options, opened, signals)
+            self._given, self._held = None, opened.state
+            self._loop = Loop(self._options, opened, signals)
             self._steps = self._loop.steps()
             cleanup.push(self._loop.close)
             self._cleanup = cleanup.pop_all()
@@ -130,6 +138,18 @@ class Run:
         if self._loop is None or self._closed:
             raise RuntimeError("Loop over a Run inside its block: `with jr.Run(...) as run:`.")
         return self._steps
+
+    @property
+    def state(self) -> Any:
+        """The restored state once the block is entered. Assign each step's result to it."""
+        return self._given if self._loop is None else self._held.get()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._loop is None:
+            self._given = state
+        else:
+            self._held.set(state)
 
     @property
     def step(self) -> int:

@@ -2,29 +2,22 @@
 
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from jaxresume import hosts
-from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.write import Write
 from jaxresume.data.cursor import Cursor
-from jaxresume.errors import Refused
 from jaxresume.run.owner import Owner
 
 Describe = Callable[[], dict[str, Any]]
 
 
 class Saver:
-    def __init__(self, folder: Folder, owner: Owner | None, step: int, state: Tree) -> None:
+    def __init__(self, folder: Folder, owner: Owner | None, step: int) -> None:
         self._folder, self._owner = folder, owner
         self._thread: threading.Thread | None = None
-        self._remember(state)
         self.begun = self.committed = step
         self.begun_at = time.monotonic()
         self.failure: Exception | None = None
@@ -41,8 +34,6 @@ class Saver:
         self, step: int, state: Tree, cursor: Cursor, describe: Describe, since: float
     ) -> None:
         """`since` is when the loop paused for this; `describe` is called in the background."""
-        hosts.together(lambda: self._require_advanced(state))
-        self._remember(state)
 
         def prepare() -> None:
             if self._owner:
@@ -72,31 +63,3 @@ class Saver:
                     self._owner.discard_draft()
             finally:
                 self.failure = error
-
-    def _remember(self, state: Tree) -> None:
-        """Weakly, so that no second copy of the state stays alive."""
-        self._as_last_saved = {name: _weakly(leaf) for name, leaf in leaves.named(state).items()}
-
-    def _require_advanced(self, state: Tree) -> None:
-        now = leaves.named(state)
-        if now.keys() != self._as_last_saved.keys():
-            raise Refused(
-                "The state's structure has changed since the run began, at "
-                f"{min(now.keys() ^ self._as_last_saved.keys())}, so no resume could restore it. "
-                "Give it all of its leaves from the start."
-            )
-        if all(self._as_last_saved[name]() is leaf for name, leaf in now.items()):
-            raise Refused(
-                "No leaf of run.state has been replaced since the last save, so this checkpoint "
-                "would hold old weights. Assign each step's result: run.state = ..."
-            )
-        for name, leaf in now.items():
-            if isinstance(leaf, jax.Array) and leaf.is_deleted():
-                raise Refused(f"{name} in run.state was donated, and never replaced by its result.")
-
-
-def _weakly(leaf: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(leaf)
-    except TypeError:  # a number
-        return lambda: leaf

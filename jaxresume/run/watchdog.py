@@ -29,6 +29,7 @@ class Watchdog:
         if self._timeout is None:
             return
         self.beat()
+        self._done.clear()
         # JAX reports a scalar as it starts to trace, lower or compile, and a duration as it ends.
         jax.monitoring.register_scalar_listener(self._compile_began)
         jax.monitoring.register_event_duration_secs_listener(self._compile_ended)
@@ -46,6 +47,14 @@ class Watchdog:
         faulthandler.cancel_dump_traceback_later()
         jax.monitoring.unregister_scalar_listener(self._compile_began)
         jax.monitoring.unregister_event_duration_listener(self._compile_ended)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
 
     def beat(self) -> None:
         self._progress = time.monotonic()

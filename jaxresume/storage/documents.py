@@ -38,6 +38,7 @@ def parse(content: bytes, path: Path) -> Document:
     if version > FORMAT:
         raise Refused(
             f"{path} has format version {version}, and this jaxresume reads up to version "
-            f"{FORMAT}. Upgrade jaxresume."
+            f"{FORMAT}. Upgrade jaxresume; or, if no newer one wrote it, "
+            "it is damaged: move it away."
         )
     return dict(document)

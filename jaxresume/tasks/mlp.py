@@ -38,6 +38,8 @@ def make_task(
     classes: Count | None = None,
 ) -> Task:
     features = math.prod(data.row_shape("x"))
+    if features == 0:
+        raise Refused("x holds no values for a record: its rows are empty.")
     if math.prod(data.row_shape("y")) != 1:
         raise Refused("y must hold one label for each record, not a vector. Take its argmax.")
     classes = classes or max(1, data.largest("y") + 1)

@@ -14,13 +14,22 @@ Tree = Any
 # The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
 _KINDS = (nnx.Param, nnx.RngState, ...)
 
+# Models are built under `jit`, where Flax would take a plain array attribute for static data.
+for _tracer in jax.core.Tracer.__subclasses__():
+    nnx.register_data_type(_tracer)
+
 
 class Blueprint:
     """A model's structure without its values."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Any], dtype: Any = jnp.float32) -> None:
         self._build, self._dtype = build, dtype
-        jax.eval_shape(self._study)
+        try:
+            jax.eval_shape(self._study)
+        except jax.errors.JAXTypeError:
+            # It computes with arrays as it is built, as in `float(jnp.linspace(0, 1)[3])`.
+            self._build = jax.ensure_compile_time_eval()(build)
+            jax.eval_shape(self._study)
 
     def _study(self) -> None:
         model = self._build(nnx.Rngs(jax.random.key(0, impl="threefry2x32")))

@@ -54,7 +54,14 @@ def build(config: OptimizerConfig, rate: Schedule, own: Any = None) -> Any:
         if mask is None:
             raise Refused(f"optimizer.decay_only_matrices: {config.name} has no weight decay mask.")
         options[mask] = lambda params: jax.tree.map(lambda weight: weight.ndim >= 2, params)
-    return make(learning_rate=rate, **options)
+    try:
+        built = make(learning_rate=rate, **options)
+        # Optax checks nothing until the first update, by when the run would have begun.
+        jax.eval_shape(lambda x: built.update(x, built.init(x), x), [jnp.ones((2, 2))])
+    except (TypeError, ValueError) as error:
+        given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
+        raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error
+    return built
 
 
 def defaults(config: OptimizerConfig) -> dict[str, Any]:

@@ -6,22 +6,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.config.schema import Config
 from jaxresume.training import mesh, optimizer, randomness
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import Blueprint
-from jaxresume.training.passes import Forward
+from jaxresume.training.passes import Batch, Forward
 from jaxresume.training.reduction import Fixed, InTurn, Reduction
-from jaxresume.training.step import State, TrainStep, initial_state
+from jaxresume.training.step import WEIGHTS, State, TrainStep, initial_state
 from jaxresume.training.task import Task
 
 
 class Program:
-    def __init__(self, task: Task, config: Config) -> None:
-        self._task, self._config = task, config
-        grid = mesh.build(config.mesh, jax.devices())
+    def __init__(self, task: Task, config: Config, devices: list[Any]) -> None:
+        self._task, self._config, self._platform = task, config, devices[0].platform
+        grid = mesh.build(config.mesh, devices)
         self.batch_sharding = mesh.for_batch(grid)
         self._everywhere = NamedSharding(grid, PartitionSpec())
         size = config.microbatch_size
@@ -54,6 +55,12 @@ class Program:
         )
         return self._jit(step, donate_argnums=0, out_shardings=(self._shardings, self._everywhere))
 
+    def metrics(self, batch: Batch) -> list[str]:
+        """The names of what an evaluation gives."""
+        state = self.initial_state.eval_shape()
+        weights = [state[key] for key in WEIGHTS]
+        return list(self.eval_step.eval_shape(*weights, batch, np.int32(0)))
+
     def model(self, state: State) -> Any:
         """The model with these weights, in float32 and set up for inference."""
         key = randomness.for_init(self._config.seed)
@@ -61,7 +68,7 @@ class Program:
         return blueprint.assemble(state["params"], state["model_state"], key, training=False)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        if jax.default_backend() == "gpu":
+        if self._platform == "gpu":
             # Otherwise atomic additions and timed autotuning make each launch round differently.
             options["compiler_options"] = {"xla_gpu_deterministic_ops": True}
         return jax.jit(function, **options)

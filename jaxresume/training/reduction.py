@@ -97,7 +97,7 @@ class Fixed:
         terms, changes, passes = jax.shard_map(
             on_each_device, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
         )(model_state, batch)
-        return terms, jax.tree.map(lambda *pair: _applied(*pair, passes), model_state, changes)
+        return terms, jax.tree.map(lambda old, by: _applied(old, by, passes), model_state, changes)
 
     def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch) -> Tree:
         first = jax.lax.axis_index("data") * len(microbatches[MASK])

@@ -1,11 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxresume.checkpoint.retention import Retention
+from jaxresume.checkpoint.retention import Retention, Stock
 
 
 def kept(retention, finite, scores=None):
-    return {step: why for step, why in retention.reasons(finite, scores or {}).items() if why}
+    stock = {
+        step: Stock(frozenset({"mask"} if ok else {"mask", "w"})) for step, ok in finite.items()
+    }
+    return {step: why for step, why in retention.reasons(stock, scores or {}).items() if why}
 
 
 def test_the_rules_hold_together():
@@ -21,6 +24,7 @@ def test_the_rules_hold_together():
 
 @given(st.dictionaries(st.integers(1, 99), st.booleans(), min_size=1), st.integers(1, 3))
 def test_the_newest_stays_and_no_bad_state_displaces_a_good_one(finite, keep_last):
+    finite = {0: True, **finite}
     staying = kept(Retention(keep_last), finite)
     good = [step for step in sorted(finite) if finite[step]]
     assert {max(finite), *good[-keep_last:]} <= set(staying)

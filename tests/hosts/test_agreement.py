@@ -81,9 +81,10 @@ def test_hosts_that_do_not_share_the_run_directory_refuse_together(start, train,
 
 @pytest.mark.parametrize("step", [10, 21])
 def test_one_hosts_failed_write_ends_all_with_nothing_half_committed(start, run_dir, step):
-    for host in start(2, **on_second(["step", step, "FSIZE"])).ends(1):
+    for host in start(2, **on_second(["save", step, "FSIZE"])).ends(1):
         assert f"Could not save step {step}" in host.err
         assert "File too large" in host.err
+        assert "Traceback" not in host.err
     assert steps(run_dir)[-1] == {10: 7, 21: 20}[step]
     assert ending(run_dir, 1)["outcome"] == "failed"
 

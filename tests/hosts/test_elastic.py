@@ -38,7 +38,7 @@ def test_two_hosts_then_four_devices_then_four_hosts_read_the_same_batches(
     for row, expected in zip(history(run_dir), history(job.baseline), strict=True):
         assert (row["batch"], row["examples"]) == (expected["batch"], expected["examples"])
         assert row["loss"] == pytest.approx(expected["loss"], rel=1e-4)
-        assert row.get("eval") == pytest.approx(expected.get("eval"), rel=1e-4)
+        assert row.get("eval", {}) == pytest.approx(expected.get("eval", {}), rel=1e-4)
     cursors = [run / "checkpoints/20/data/data.json" for run in (run_dir, job.baseline)]
     assert cursors[0].read_text() == cursors[1].read_text()
 

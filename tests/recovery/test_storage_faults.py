@@ -117,3 +117,37 @@ def test_the_watchdog_ends_a_hang_and_shows_the_stacks(train, run_dir):
 def test_slow_compilation_and_slow_saves_are_no_hang(train):
     faults = [["compilation", None, 4], ["os.rename", r"/(5|21)\.saving$", 4]]
     assert "No progress" not in train("train.hang_timeout=2s", faults=faults).ends(0).err
+
+
+STUCK = """
+import sys, time, jax.numpy as jnp, numpy as np, jaxresume as jr
+
+def transform(record, _):
+    if record["x"] == 2:
+        print("stuck", flush=True)
+        time.sleep(600)
+    return record
+
+stream = jr.Stream({"x": np.arange(9)}, batch_size=1, shuffle=False, transform=transform)
+steps, timeout = map(int, sys.argv[2:])
+with jr.Run(sys.argv[1], jnp.zeros(1), stream, steps=steps, hang_timeout=timeout) as run:
+    for batch in run:
+        run.state += 1
+"""
+
+
+def test_a_source_that_hangs_holds_up_neither_the_end_nor_the_next_start(processes, run_dir):
+    processes.python("-c", STUCK, run_dir, 2, 600).ends(0)
+    assert "No progress" in processes.python("-c", STUCK, run_dir, 3, 1).ends(1).err
+    waiting = processes.python("-c", STUCK, run_dir, 3, 600)
+    waiting.until(lambda: "stuck" in waiting.out).send(signal.SIGTERM).ends(75)
+
+
+def test_a_torn_entry_of_the_compilation_cache_is_mended(train, tmp_path):
+    cached = {"env": {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
+    short = ("optimizer.decay_steps=9", "data.eval=null")
+    train(*short, "train.steps=1", **cached).ends(0)
+    largest = max(tmp_path.glob("cache/jaxresume/xla/*"), key=os.path.getsize)
+    os.truncate(largest, 100)
+    assert "Warning" not in train(*short, "train.steps=2", **cached).ends(0).err
+    assert largest.stat().st_size > 100

@@ -170,3 +170,20 @@ def test_over_hundreds_of_saves_memory_threads_and_descriptors_level_off(run_dir
     memory, threads, descriptors = (late - early for early, late in zip(*readings, strict=True))
     assert memory < 50e6  # One leaked copy for each save would be twice that.
     assert (threads <= 4, descriptors <= 6) == (True, True), readings
+
+
+def test_milestones_outlast_the_setting_that_made_them(run_dir):
+    loop(run_dir, keep_every_steps=2, stop_at=5)
+    loop(run_dir)
+    assert steps(run_dir) == [2, 4, 6, 9]
+    loop(run_dir, keep_last=1)
+    assert steps(run_dir) == [2, 4, 6, 9]
+
+
+def test_a_checkpoint_whose_score_is_lost_stays(run_dir, caplog):
+    options = {"evaluate": scoring([5, 1, *[9] * 7]), "eval_every_steps": 1, "keep_best": 1}
+    loop(run_dir, stop_at=6, **options)
+    shutil.rmtree(run_dir / "attempts/1/history")
+    loop(run_dir, **options)
+    assert 2 in steps(run_dir)
+    assert "Checkpoint 2 may be the best and stays" in caplog.text

@@ -37,10 +37,13 @@ def before(owner, name, applies, action):
 
 def install(point, match, action):
     from jaxresume.run.loop import Loop
+    from jaxresume.run.saver import Saver
     from jaxresume.training import evaluation, step
 
     if point == "step":
         before(Loop, "log", lambda loop, _: match in (None, loop.at.step), action)
+    elif point == "save":
+        before(Saver, "begin", lambda _, step, *__: step == match, action)
     elif point == "evaluation":  # after the first batch of the match-th evaluation of this launch
         original, count = evaluation.evaluate, iter(range(1, 10**6))
 

@@ -50,7 +50,9 @@ def make_batch(real=16):
 
 def build(*overrides, model=Net, loss=squared_error, **task):
     config = {"run_dir": "r", "task": {"name": "t"}, "data": {"batch_size": 16}}
-    program = Program(jr.Task(model, loss, **task), load(config, ["train.steps=9", *overrides]))
+    program = Program(
+        jr.Task(model, loss, **task), load(config, ["train.steps=9", *overrides]), jax.devices()
+    )
     return program.initial_state(), program.train_step(9), program
 
 
@@ -210,3 +212,21 @@ def test_a_loss_of_the_wrong_shape_is_explained(loss, message):
     state, train, _ = build(loss=loss)
     with pytest.raises(jr.Refused, match=message):
         train(state, make_batch())
+
+
+@pytest.mark.parametrize("computes_as_it_is_built", [False, True])
+def test_a_model_may_hold_plain_arrays(computes_as_it_is_built):
+    class WithTable(Net):
+        def __init__(self, rngs):
+            super().__init__(rngs)
+            self.table = jnp.arange(5.0) + jax.random.normal(rngs(), (5,))
+            self.rate = float(jnp.linspace(0, 1, 3)[1]) if computes_as_it_is_built else 0.5
+
+        def __call__(self, x):
+            return super().__call__(x) + self.table * self.rate
+
+    state, train, program = build(model=WithTable)
+    table = np.array(program.model(state).table)
+    state, metrics = train(state, make_batch())
+    assert (state["updates"], metrics["skipped"]) == (1, False)
+    np.testing.assert_array_equal(state["model_state"]["table"], table)

@@ -1,0 +1,122 @@
+"""`run.state`, and the mistakes with it that would make a resume silently wrong."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxresume.checkpoint import digest, leaves
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+
+_NEVER_READ = (
+    "run.state is being replaced before it was ever read, so the loop works on its own copy and "
+    "not on the restored one. Begin the block with `state = run.state`."
+)
+
+
+class Held:
+    def __init__(self, tree: Tree, resumed: bool) -> None:
+        self.tree = tree
+        self._resumed, self._was_read = resumed, False
+        self._structure: Any = jax.tree.structure(tree)
+        self._remember()
+
+    def get(self) -> Tree:
+        self._was_read = True
+        return self.tree
+
+    def set(self, tree: Tree) -> None:
+        if not self._was_read:
+            if self._resumed:
+                raise Refused(_NEVER_READ)
+            log.warning(f"{_NEVER_READ} As it is, a resume will be refused.")
+        self.tree, self._was_read = tree, True
+
+    def for_saving(self) -> Tree:
+        now = leaves.named(self.tree)
+        if now.keys() != self._as_last_saved.keys():
+            raise Refused(
+                "The state's structure has changed since the run began, at "
+                f"{min(now.keys() ^ self._as_last_saved.keys())}, so no resume could restore it. "
+                "Give it all of its leaves from the start."
+            )
+        if all(self._as_last_saved[name]() is leaf for name, leaf in now.items()):
+            raise Refused(
+                "No leaf of run.state has been replaced since the last save, so this checkpoint "
+                "would hold old weights. Pass run.state to each step and assign the result: "
+                "run.state = ..."
+            )
+        for name, leaf in now.items():
+            if _is_deleted(leaf):
+                raise Refused(f"{name} in run.state was donated, and never replaced by its result.")
+        if self._structure is not None and jax.tree.structure(self.tree) != self._structure:
+            self._structure = None
+            log.warning(
+                "A static field of run.state has changed since the block began. Only arrays and "
+                "numbers that are leaves are saved: a resume gets the field's first value."
+            )
+        self._remember()
+        return self.tree
+
+    def watch(self) -> Callable[[], bool]:
+        """A function that says whether the state's values have changed since this call."""
+        leaves_now = leaves.named(self.tree)
+        before = {k: np.array(x) if isinstance(x, np.ndarray) else x for k, x in leaves_now.items()}
+
+        def changed() -> bool:
+            now = leaves.named(self.tree)
+            return now.keys() != before.keys() or any(
+                _differ(before[name], leaf) for name, leaf in now.items()
+            )
+
+        return changed
+
+    def _remember(self) -> None:
+        """Weakly, so that no second copy of the state stays alive."""
+        self._as_last_saved = {name: _weakly(x) for name, x in leaves.named(self.tree).items()}
+
+
+def require_no_sharing(tree: Tree) -> None:
+    """A pytree has no shared parts: JAX would make two of one layer, and untie its weights."""
+    seen: dict[int, tuple[str, Any]] = {}
+
+    def visit(path: tuple[Any, ...], node: Any) -> bool:
+        if _is_mutable_node(node):
+            name = leaves.name_of(path)
+            if (first := seen.setdefault(id(node), (name, node))[0]) != name:
+                raise Refused(
+                    f"{first} and {name} in the state are one {type(node).__name__}, which a "
+                    "pytree cannot keep tied. Use nnx.state(...) of it as the state."
+                )
+        return False
+
+    jax.tree.leaves_with_path(tree, is_leaf=visit, is_leaf_takes_path=True)
+
+
+def _is_mutable_node(node: Any) -> bool:
+    frozen = dataclasses.is_dataclass(node) and node.__dataclass_params__.frozen  # type: ignore[union-attr]
+    if frozen or isinstance(node, tuple | list | Mapping) or jax.tree_util.all_leaves([node]):
+        return False
+    return bool(jax.tree.leaves(node))
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def _differ(before: Any, now: Any) -> bool:
+    if before is now:
+        return False
+    return _is_deleted(before) or digest.begin(before)().text != digest.begin(now)().text
+
+
+def _weakly(leaf: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(leaf)
+    except TypeError:  # a number
+        return lambda: leaf

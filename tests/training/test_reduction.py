@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxresume as jr
+from jaxresume.config.load import load
+from jaxresume.tasks import gpt
+from jaxresume.training.program import Program
+from tests.support import task as with_batch_norm
+from tests.support.runs import bits
+
+ROWS = 24
+
+
+def transformer():
+    return jr.Task(lambda rngs: gpt.GPT(gpt.Shape(256, 32, 1, 2, 64, 0.2), rngs), gpt._loss)
+
+
+def program_on(devices, task, *overrides):
+    config = {"run_dir": "r", "task": {"name": "t"}, "data": {"batch_size": ROWS}}
+    overrides = ["train.steps=9", "optimizer.clip_norm=0.1", *overrides]
+    return Program(task, load(config, overrides), jax.devices()[:devices])
+
+
+def make_batch(seed, rows=ROWS):
+    rng = np.random.default_rng(seed)
+    return {
+        "x": rng.normal(size=(rows, 6)).astype("float32"),
+        "y": rng.integers(0, 3, rows, "int32"),
+        "tokens": rng.integers(0, 256, (rows, 33), "int32"),
+        "example_mask": np.arange(rows) < rows - 5 * seed,
+    }
+
+
+def trained(program):
+    state, train, results = program.initial_state(), program.train_step(9), []
+    for seed in range(3):
+        batch = jax.device_put(make_batch(seed), program.batch_sharding)
+        state, metrics = train(state, batch)
+        results.append(metrics)
+    return state, results, program.eval_step(state["params"], state["model_state"], batch, 0)
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        (with_batch_norm.make_task, ["train.microbatch_size=6"]),
+        (with_batch_norm.make_task, ["train.microbatch_size=2", "train.precision=bfloat16"]),
+        (transformer, ["train.microbatch_size=3"]),
+    ],
+)
+def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, options):
+    programs = [program_on(n, task(), "train.fixed_reduction=true", *options) for n in (1, 2, 4)]
+    one, two, four = (bits(trained(program)) for program in programs)
+    assert one == two == four
+
+
+def test_it_computes_what_the_usual_reduction_does_which_is_not_exact():
+    usual = ("train.microbatch_size=4", "optimizer.name=sgd", "optimizer.learning_rate=1")
+    one, four = (trained(program_on(devices, transformer(), *usual)) for devices in (1, 4))
+    fixed = trained(program_on(2, transformer(), *usual, "train.fixed_reduction=true"))
+    assert bits(one) != bits(four)
+    for other in (four, fixed):
+        jax.tree.map(
+            lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), one, other
+        )
+
+
+def test_side_by_side_passes_average_their_statistics():
+    options = ("train.microbatch_size=6", "train.fixed_reduction=true")
+    program, batch = program_on(4, with_batch_norm.make_task(), *options), make_batch(2)
+    state, _ = program.train_step(9)(program.initial_state(), batch)
+    three_real_passes = batch["x"][:18].sum(0) / 3
+    np.testing.assert_allclose(state["model_state"]["seen"], three_real_passes, rtol=1e-5)
+
+
+def test_its_memory_grows_with_the_logarithm_of_the_microbatches_and_not_with_devices():
+    def copies_of_the_weights(devices, microbatches):
+        options = ["train.microbatch_size=1", f"data.batch_size={microbatches}"]
+        task = with_batch_norm.make_task(width=20_000)
+        program = program_on(devices, task, "train.fixed_reduction=true", *options)
+        state = program.initial_state.eval_shape()
+        batch = jax.device_put(make_batch(0, microbatches), program.batch_sharding)
+        memory = program.train_step(9).lower(state, batch).compile().memory_analysis()
+        return memory.temp_size_in_bytes / sum(x.size * 4 for x in jax.tree.leaves(state["params"]))
+
+    few = copies_of_the_weights(1, 4)
+    assert copies_of_the_weights(1, 256) <= few + 2 * 6
+    assert copies_of_the_weights(4, 16) <= few + 1
+
+
+@pytest.mark.parametrize(
+    ("devices", "override", "message"),
+    [
+        (4, "mesh.fsdp=2", r"mesh\.fsdp=1"),
+        (3, "train.microbatch_size=2", "Use 1, 2, 4 devices"),
+        (4, "train.microbatch_size=12", r"Use 1, 2 devices, or train\.microbatch_size=6"),
+    ],
+)
+def test_where_it_cannot_hold_it_says_what_would(devices, override, message):
+    with pytest.raises(jr.Refused, match=message):
+        program_on(
+            devices,
+            transformer(),
+            "train={steps: 1, fixed_reduction: true, microbatch_size: 6}",
+            override,
+        )
+
+
+def test_under_fsdp_each_device_holds_only_its_share_from_the_start():
+    program = program_on(4, transformer(), "mesh.fsdp=-1")
+    state, losses, _ = trained(program)
+    for tree in (program.initial_state(), state):
+        for leaf in filter(jnp.ndim, jax.tree.leaves(tree)):
+            assert {shard.data.size for shard in leaf.addressable_shards} == {leaf.size // 4}
+    memory = program.initial_state.lower().compile().memory_analysis()
+    assert memory.output_size_in_bytes < sum(x.nbytes for x in jax.tree.leaves(state)) / 3
+    whole = trained(program_on(1, transformer()))[1]
+    assert [m["loss"].item() for m in losses] == pytest.approx(
+        [m["loss"].item() for m in whole], rel=1e-5
+    )
