@@ -86,12 +86,15 @@ class Fixed:
         return self.count & -self.count
 
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
-        def on_each_device(model_state: Tree, batch: Batch) -> Tree:
-            total = self._local_sum(one, model_state, _cut(batch, self.size))
+        def butterfly(_: jax.Array, total: Tree) -> Tree:
             for level in range(self.mesh.size.bit_length() - 1):
                 pairs = [(device, device ^ (1 << level)) for device in range(self.mesh.size)]
                 total = _add(total, jax.lax.ppermute(total, "data", pairs))
             return total
+
+        def on_each_device(model_state: Tree, batch: Batch) -> Tree:
+            local = self._local_sum(one, model_state, _cut(batch, self.size))
+            return _sealed_loop(1, butterfly, local)
 
         specs = (PartitionSpec(), PartitionSpec(AXES))
         terms, changes, passes = jax.shard_map(
@@ -103,7 +106,6 @@ class Fixed:
         first = jax.lax.axis_index("data") * len(microbatches[MASK])
 
         def term(index: jax.Array) -> Tree:
-            # The barriers keep XLA from fusing a pass with its surroundings, which differ.
             inputs = optimization_barrier((model_state, _pick(microbatches, index), first + index))
             terms, new_state = optimization_barrier(one(*inputs))
             result = (terms, jax.tree.map(_change, model_state, new_state), jnp.int32(1))
@@ -119,11 +121,18 @@ class Fixed:
                 at = start + part * (width // parts)
                 return _add(total, term(at) if width % 2 else subtree(at, width // 2))
 
-            # With its length hidden, a loop stays a loop, and its body the same program.
-            length = optimization_barrier(jnp.int32(parts))
-            return jax.lax.fori_loop(jnp.int32(0), length, add, _zero(shapes))
+            return _sealed_loop(parts, add, _zero(shapes))
 
         return subtree(jnp.int32(0), len(microbatches[MASK]))
+
+
+def _sealed_loop(length: int, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
+    """A loop that stays one even at length 1, since XLA is not told its length.
+
+    What XLA fuses it rounds differently, and on CPU it fuses across a barrier, but never across a
+    loop. So the passes and the update compile alike, whatever the device count puts between them.
+    """
+    return jax.lax.fori_loop(jnp.int32(0), optimization_barrier(jnp.int32(length)), body, start)
 
 
 def _change(old: jax.Array, new: jax.Array) -> jax.Array:
