@@ -1,1 +1,1 @@
-"""Files that survive a crash, and the lock that keeps a run to one writer."""
+"""Files that survive a crash, on a disk or in a bucket, and the lock that keeps one writer."""

@@ -1,13 +1,19 @@
-"""File operations that are durable when they return, and whose errors say which kind they are."""
+"""File operations that are durable when they return, and whose errors say which kind they are.
+
+A path is on a local disk or in a bucket. A bucket has no folders of its own: one is there while
+something is below it.
+"""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from etils.epath import Path as Path
 
 from jaxresume.errors import ReadFailed, Refused, SaveFailed
+from jaxresume.storage import bucket, client
+from jaxresume.storage.growing import GrowingObject
 
 PathLike = str | os.PathLike[str]
 
@@ -17,13 +23,25 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 def resolve(path: PathLike) -> Path:
     """An absolute path, which Orbax insists on."""
     name = os.fspath(path)
+    if bucket.holds(name):
+        key = bucket.split(name)[1]
+        # Orbax reads the path as a URL, and gcsfs as a glob.
+        if set(key) & set("#?*[") or ".." in key.split("/"):
+            raise Refused(f"Cannot use the path {name!r}: leave out # ? * [ and '..'.")
+        client.prepare_for_orbax()
+        return Path(name)
+    if name.startswith("gs:/"):
+        raise Refused(f"Cannot use the path {name!r}: write gs://, in a str (pathlib drops a /).")
     if not name or "://" in name:
-        raise Refused(f"Cannot use the path {name!r}: give a local folder.")
-    return Path(os.path.abspath(os.path.expanduser(name)))
+        raise Refused(f"Cannot use the path {name!r}: give a local folder, or gs://bucket/path.")
+    local = Path(os.path.abspath(os.path.expanduser(name)))
+    if "://" in os.fspath(local):
+        raise Refused(f"Cannot use the path {name!r}: Orbax takes it for {local}. Link to it.")
+    return local
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -47,20 +65,26 @@ def writing(path: Path) -> Iterator[None]:
 def names(folder: Path) -> list[str]:
     """What is in `folder`; nothing if there is no such folder."""
     with reading(folder), contextlib.suppress(*_ABSENT):
+        if bucket.holds(folder):
+            return bucket.names(os.fspath(folder))
         return sorted(os.listdir(folder))
     return []
 
 
 def numbered(folder: Path, suffix: str = "") -> list[int]:
     """The numbers n, rising, for which `folder` holds something named n + suffix."""
-    stems = (name.removesuffix(suffix) for name in names(folder) if name.endswith(suffix))
+    return numbers_in(names(folder), suffix)
+
+
+def numbers_in(listing: Iterable[str], suffix: str = "") -> list[int]:
+    stems = (name.removesuffix(suffix) for name in listing if name.endswith(suffix))
     return sorted(int(stem) for stem in stems if stem.isdecimal() and str(int(stem)) == stem)
 
 
 def read(path: Path) -> bytes | None:
     """The file's content, or None if there is no such file."""
     with reading(path), contextlib.suppress(*_ABSENT):
-        return bytes(path.read_bytes())
+        return bucket.read(os.fspath(path)) if bucket.holds(path) else bytes(path.read_bytes())
     return None
 
 
@@ -68,6 +92,9 @@ def sizes(folder: Path) -> dict[str, int]:
     """The size of every file below `folder`, by its relative name."""
     found = {}
     with reading(folder):
+        if bucket.holds(folder):
+            objects = sorted(bucket.below(os.fspath(folder)).items())
+            return {name: each.size for name, each in objects if not each.url.endswith("/")}
         for parent, _, files in os.walk(folder, onerror=_raise_unless_absent):
             for file in (os.path.join(parent, name) for name in files):
                 with contextlib.suppress(*_ABSENT):
@@ -79,6 +106,9 @@ def write(path: Path, content: bytes) -> None:
     """Create or replace a file in one atomic step."""
     draft = f"{path}.draft"
     with writing(path):
+        if bucket.holds(path):
+            bucket.write(os.fspath(path), content)
+            return
         with open(draft, "wb") as file:
             file.write(content)
             file.flush()
@@ -89,7 +119,7 @@ def write(path: Path, content: bytes) -> None:
 
 def make_folder(folder: Path, *, parents: bool = False) -> None:
     with writing(folder):
-        if not os.path.isdir(folder):
+        if not bucket.holds(folder) and not os.path.isdir(folder):
             if parents and not os.path.exists(folder.parent):
                 make_folder(folder.parent, parents=True)
             folder.mkdir(exist_ok=True)
@@ -97,7 +127,12 @@ def make_folder(folder: Path, *, parents: bool = False) -> None:
 
 
 def move(source: Path, target: Path) -> None:
+    """One atomic step on a disk. In a bucket it is a copy, and then a deletion."""
     with writing(target):
+        if bucket.holds(source):
+            bucket.copy_all(os.fspath(source), os.fspath(target))
+            bucket.remove(os.fspath(source))
+            return
         os.rename(source, target)
         for parent in {source.parent, target.parent}:
             _sync(parent)
@@ -106,7 +141,9 @@ def move(source: Path, target: Path) -> None:
 def remove(path: Path) -> None:
     """Delete a file or a folder, if it is there. A link goes, and what it points to stays."""
     with writing(path), contextlib.suppress(FileNotFoundError):
-        if os.path.isdir(path) and not os.path.islink(path):
+        if bucket.holds(path):
+            bucket.remove(os.fspath(path))
+        elif os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
             os.unlink(path)
@@ -114,6 +151,8 @@ def remove(path: Path) -> None:
 
 def sync_below(folder: Path) -> None:
     """Make everything below `folder` durable. Orbax does so for array data only."""
+    if bucket.holds(folder):
+        return
     with writing(folder):
         for parent, _, files in os.walk(folder, topdown=False, onerror=_raise_unless_absent):
             for name in (*files, "."):
@@ -121,7 +160,7 @@ def sync_below(folder: Path) -> None:
 
 
 def free_space(folder: Path) -> int | None:
-    return shutil.disk_usage(folder).free
+    return None if bucket.holds(folder) else shutil.disk_usage(folder).free
 
 
 class Appender:
@@ -129,21 +168,40 @@ class Appender:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._new = True
         with writing(path):
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._file = (
+                GrowingObject(os.fspath(path)) if bucket.holds(path) else _GrowingFile(path)
+            )
 
     def add(self, content: bytes) -> None:
+        """Never waits for the network."""
         with writing(self._path):
-            while content:
-                content = content[os.write(self._descriptor, content) :]
+            self._file.add(content)
 
     def sync(self) -> None:
         with writing(self._path):
-            os.fsync(self._descriptor)
-            if self._new:
-                _sync(self._path.parent)
-                self._new = False
+            self._file.sync()
+
+    def close(self) -> None:
+        with writing(self._path):
+            self._file.close()
+
+
+class _GrowingFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._new = True
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def add(self, content: bytes) -> None:
+        while content:
+            content = content[os.write(self._descriptor, content) :]
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+        if self._new:
+            _sync(self._path.parent)
+            self._new = False
 
     def close(self) -> None:
         try:

@@ -1,0 +1,142 @@
+"""The connection to Cloud Storage: credentials, bounded retries, and errors as `OSError`.
+
+The libraries are imported on first use, so a local run never loads them.
+"""
+
+import email.utils
+import errno
+import functools
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxresume import messages
+from jaxresume.errors import Refused
+
+T = TypeVar("T")
+
+# How long a request that keeps failing is tried again, counted from its first failure.
+PATIENCE_SECONDS = 60.0
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 8.0
+
+_latest = threading.local()
+
+
+class Conflict(OSError):
+    """The object is not at the generation that the request named."""
+
+
+@functools.cache
+def connect() -> Any:
+    from google.auth.exceptions import DefaultCredentialsError
+    from google.cloud.storage import Client
+
+    try:
+        client = Client(project=None)
+    except DefaultCredentialsError as error:
+        raise _no_credentials(error) from None
+    client._http.hooks["response"].append(_note_date)
+    return client
+
+
+def prepare_for_orbax() -> None:
+    """Orbax lists through epath's gcsfs, whose cache never learns of what others write."""
+    from etils.epath import backend
+
+    connect()  # First, since gcsfs goes on anonymously when it finds no credentials.
+    cache = backend.fsspec_backend.fs("gs://").dircache
+    cache.use_listings_cache = False
+    cache.clear()
+
+
+def store_time() -> float | None:
+    """What the store's own clock said in the last answer to this thread."""
+    date = getattr(_latest, "date", None)
+    return email.utils.parsedate_to_datetime(date).timestamp() if date else None
+
+
+def request(url: str, send: Callable[[], T], patience: float | None = None) -> T:
+    """The result of `send`, which must be safe to repeat: a reply may be lost on its way."""
+    patience = PATIENCE_SECONDS if patience is None else patience
+    deadline, pause = None, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return send()
+        except Exception as error:
+            if not _may_pass(error):
+                _raise_translated(error, url)
+                raise
+            deadline = deadline or time.monotonic() + patience
+            left = deadline - time.monotonic()
+            if left <= 0:
+                tried = f"{_cause(error)} (still, after {messages.duration(patience)} of retries)"
+                raise OSError(errno.EIO, tried, url) from error
+        time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _status(error: BaseException) -> int | None:
+    from google.api_core.exceptions import GoogleAPICallError
+
+    return int(error.code or 0) if isinstance(error, GoogleAPICallError) else None
+
+
+def _may_pass(error: BaseException) -> bool:
+    from http.client import HTTPException
+
+    from google.auth.exceptions import RefreshError, TransportError
+    from google.cloud.storage.exceptions import DataCorruption
+    from requests import RequestException
+    from urllib3.exceptions import HTTPError
+
+    if status := _status(error):
+        return status in (408, 429) or status >= 500
+    if isinstance(error, RefreshError):
+        return bool(error.retryable) or isinstance(error.__cause__, TransportError)
+    on_the_wire = (ConnectionError, HTTPException, HTTPError, RequestException, TransportError)
+    return isinstance(error, (*on_the_wire, DataCorruption))
+
+
+def _raise_translated(error: Exception, url: str) -> None:
+    from google.auth.exceptions import GoogleAuthError
+
+    status = _status(error)
+    if status == 401 or isinstance(error, GoogleAuthError):
+        raise _no_credentials(error) from None
+    if status == 404:
+        raise FileNotFoundError(errno.ENOENT, "No such object", url) from error
+    if status == 412:
+        raise Conflict(errno.EEXIST, "another writer has changed it", url) from error
+    if status is not None:
+        raise OSError(errno.EIO, _cause(error), url) from error
+
+
+def _cause(error: Exception) -> str:
+    if status := _status(error):
+        response = getattr(error, "response", None)
+        try:
+            said = response.json()["error"]["message"]  # type: ignore[union-attr]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            said = getattr(response, "reason", error)
+        return f"HTTP {status}, {str(said).rstrip('.')}"
+    return str(error)[:400] or type(error).__name__
+
+
+def _no_credentials(error: Exception) -> Refused:
+    return Refused(
+        f"There are no usable Google Cloud credentials for gs:// paths: "
+        f"{_cause(error).split('. ')[0].rstrip('.')}. Run `gcloud auth application-default login`, "
+        "set GOOGLE_APPLICATION_CREDENTIALS, or give this machine a service account."
+    )
+
+
+def _note_date(response: Any, **_: object) -> None:
+    _latest.date = response.headers.get("Date")
+
+
+# A forked worker must not talk over its parent's connections.
+os.register_at_fork(after_in_child=connect.cache_clear)
