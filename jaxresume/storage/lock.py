@@ -1,4 +1,4 @@
-"""One writer to a run: a file lock, which the kernel frees when its process dies."""
+"""One writer to a run: a file lock, which the kernel frees when its process dies, or a lease."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ import time
 import weakref
 
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.storage import files
+from jaxresume.storage import bucket, files, lease
 from jaxresume.storage.files import Path
 
 _NAME = "lock"
@@ -17,6 +17,49 @@ _PATIENCE = 0.5
 
 
 class Lock:
+    """The right to write to a run. Refused while another process has it."""
+
+    def __init__(self, directory: Path) -> None:
+        in_bucket = bucket.holds(directory)
+        self._held = (
+            lease.Lease(directory, describe_process()) if in_bucket else _FileLock(directory)
+        )
+
+    def sign(self) -> None:
+        """Say who holds the lock. This is apart from taking it, so a refusal leaves no trace."""
+        self._held.sign()
+
+    def check(self) -> None:
+        """Fail unless this process still is the writer. Cheap enough for the training thread."""
+        self._held.check()
+
+    def release(self) -> None:
+        self._held.release()
+
+
+def holder(directory: Path) -> str | None:
+    """Who is writing to the run, if anyone. Changes nothing, and does not wait."""
+    if bucket.holds(directory):
+        return lease.holder(directory)
+    path = directory / _NAME
+    with (
+        files.reading(path),
+        contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        open(path, "rb") as file,
+    ):
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return _signature(path)
+    return None
+
+
+def _signature(path: Path) -> str:
+    text = (files.read(path) or b"").decode(errors="replace").strip()
+    return text or "a process that is starting"
+
+
+class _FileLock:
     def __init__(self, directory: Path) -> None:
         self._path = directory / _NAME
         with files.writing(self._path):
@@ -42,14 +85,12 @@ class Lock:
                 ) from error
             else:
                 return
-        holder = (files.read(self._path) or b"").decode(errors="replace").strip()
         raise Refused(
-            f"The run {self._path.parent} is in use by {holder or 'a process that is starting'}. "
+            f"The run {self._path.parent} is in use by {_signature(self._path)}. "
             "Wait for it to end, stop it, or choose another run directory."
         )
 
     def sign(self) -> None:
-        """Say who holds the lock. This is apart from taking it, so a refusal writes nothing."""
         with files.writing(self._path):
             self._file.truncate(0)
             self._file.write(f"{describe_process()}\n".encode())
@@ -73,7 +114,7 @@ def describe_process() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}, since {since}"
 
 
-_held: weakref.WeakSet[Lock] = weakref.WeakSet()
+_held: weakref.WeakSet[_FileLock] = weakref.WeakSet()
 
 
 def _let_go_in_child() -> None:

@@ -1,0 +1,189 @@
+"""One writer to a run in a bucket: an object that its holder keeps writing anew.
+
+Every write names the generation that it replaces, so of two rivals only one succeeds. Each side
+measures only durations, on its own clock: a newcomer takes a lease that it has seen unchanged for
+a whole term, and the holder trusts its own for half a term from when it sent the last renewal.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+
+from jaxresume import messages
+from jaxresume.errors import Error, Refused, SaveFailed
+from jaxresume.messages import log
+from jaxresume.storage import bucket, documents, files
+from jaxresume.storage.client import Conflict
+from jaxresume.storage.files import Path
+
+NAME = "lease.json"
+TERM_SECONDS = 20.0
+_RENEWALS_IN_A_TERM = 5
+# A lease that the store itself finds this much older than its term is not waited for.
+_LONG_DEAD_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Seen:
+    stored: bucket.Object
+    holder: str
+    token: str
+    term: float
+
+    def overdue(self, by: float = 0.0) -> bool:
+        return self.stored.age is not None and self.stored.age > self.term + by
+
+
+class Lease:
+    def __init__(self, directory: Path, holder: str) -> None:
+        self._path, self._token, self._term = directory / NAME, uuid.uuid4().hex, TERM_SECONDS
+        self._url, self._folder = os.fspath(self._path), f"{os.fspath(directory).rstrip('/')}/"
+        fields = {"holder": holder, "token": self._token, "seconds": self._term}
+        self._content = json.dumps({"format": documents.FORMAT, **fields}).encode() + b"\n"
+        # One connection that hangs must not use up the term.
+        self._limits = bucket.Limits(timeout=max(2.0, self._term / 4), patience=self._term)
+        self._renewed = (-float("inf"), -float("inf"))
+        self._lost: str | None = None
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
+        self._pid = os.getpid()
+        with files.writing(self._path):
+            self._acquire()
+        bucket.guards.append(self._guard)
+        self._thread = threading.Thread(target=self._keep, name="jaxresume-lease", daemon=True)
+        self._thread.start()
+
+    def sign(self) -> None:
+        """A lease names its holder from the start, and is gone again after a refusal."""
+
+    def check(self) -> None:
+        if not self._lost and not self._sure():
+            with self._renewing:
+                if not self._lost and not self._sure():
+                    self._renew_or_doubt()
+        if self._lost:
+            raise SaveFailed(
+                f"This process has lost its lease on {self._path.parent}: {self._lost}. "
+                "It saves and deletes nothing more there."
+            )
+
+    def release(self) -> None:
+        if self._released.is_set() or os.getpid() != self._pid:
+            return
+        self._released.set()
+        self._thread.join()
+        self._lost = self._lost or "it was released"
+        bucket.guards.remove(self._guard)
+        limits = bucket.Limits(self._limits.timeout, patience=self._term / 4)
+        try:
+            seen = _look(self._path, limits)
+            if seen and seen.token == self._token:
+                bucket.delete(seen.stored, limits)
+        except (OSError, Error) as error:
+            log.warning(f"The next start will wait out the lease, which was not released: {error}")
+
+    def _acquire(self) -> None:
+        seen = _look(self._path, self._limits)
+        if seen and not seen.overdue(by=_LONG_DEAD_SECONDS):
+            seen = self._wait_out(seen)
+        while not self._write_over(seen):
+            before, seen = seen, _look(self._path, self._limits)
+            if seen and seen.token != self._token and not _same(seen, before):
+                raise self._in_use(seen)
+
+    def _wait_out(self, first: _Seen) -> _Seen | None:
+        log.info(
+            f"waiting up to {messages.duration(first.term)} to see whether {first.holder} "
+            "is still alive: it holds the lease on this run"
+        )
+        deadline = time.monotonic() + first.term
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 1.0, first.term / 10))
+            seen = _look(self._path, self._limits)
+            if seen is None:
+                return None
+            if not _same(seen, first):
+                raise self._in_use(seen)
+        log.info("the lease was not renewed; taking over")
+        return first
+
+    def _in_use(self, seen: _Seen) -> Refused:
+        return Refused(
+            f"The run {self._path.parent} is in use by {seen.holder}. "
+            "Wait for it to end, stop it, or choose another run directory."
+        )
+
+    def _write_over(self, seen: _Seen | None) -> bool:
+        sent = (time.monotonic(), time.time())
+        try:
+            generation = seen.stored.generation if seen else 0
+            bucket.write(self._url, self._content, generation, self._limits)
+        except Conflict:
+            return False
+        self._renewed = sent
+        return True
+
+    def _sure(self) -> bool:
+        # The monotonic clock stands still while the machine is suspended, and the other may be set.
+        steady, wall = self._renewed
+        return max(time.monotonic() - steady, time.time() - wall) < self._term / 2
+
+    def _renew(self) -> None:
+        """The token says whose it is. A conflict does not: the reply to our own may be lost."""
+        while True:
+            seen = _look(self._path, self._limits)
+            if seen is None:
+                self._lost = "another writer has come and gone, or the run was deleted"
+            elif seen.token != self._token:
+                self._lost = f"{seen.holder}, has taken the run over"
+            if self._lost or self._write_over(seen):
+                return
+
+    def _renew_or_doubt(self) -> None:
+        try:
+            for _ in range(3):  # A renewal that was slow proves nothing about the present.
+                self._renew()
+                if self._lost or self._sure():
+                    return
+            cause = "the bucket answers too slowly"
+        except OSError as error:
+            cause = error.strerror or str(error)
+        self._lost = f"it could not be renewed in time ({cause}), so another may hold it"
+
+    def _keep(self) -> None:
+        while not self._lost and not self._released.wait(self._term / _RENEWALS_IN_A_TERM):
+            # A failure here is met again, and reported, by the first `check` that is in doubt.
+            with self._renewing, contextlib.suppress(OSError, Error):
+                self._renew()
+
+    def _guard(self, url: str) -> None:
+        if url.startswith(self._folder) and url != self._url and os.getpid() == self._pid:
+            self.check()
+
+
+def holder(directory: Path) -> str | None:
+    path = directory / NAME
+    with files.reading(path):
+        seen = _look(path, bucket.Limits())
+    return None if seen is None or seen.overdue() else seen.holder
+
+
+def _same(seen: _Seen, other: _Seen | None) -> bool:
+    return other is not None and seen.stored.generation == other.stored.generation
+
+
+def _look(path: Path, limits: bucket.Limits) -> _Seen | None:
+    while stored := bucket.find(os.fspath(path), limits):
+        content = bucket.read(stored.url, stored.generation, limits)
+        if content is None:
+            continue  # It was renewed between the two requests.
+        try:
+            fields = documents.parse(content, path)
+            return _Seen(stored, fields["holder"], fields["token"], float(fields["seconds"]))
+        except (documents.Malformed, KeyError, TypeError):
+            return _Seen(stored, "an unknown process", "", TERM_SECONDS)
+    return None
