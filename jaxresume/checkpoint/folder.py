@@ -1,55 +1,134 @@
-"""A folder of steps. A step is there whole or not at all, wherever the process dies."""
+"""A folder of steps. A step is there whole or not at all, wherever the process dies.
+
+A disk renames a folder into place. A bucket cannot, so there a step is written and deleted where
+it stands, while a marker beside it says that it does not count. Markers are heeded on a disk too,
+since a run may have been copied out of a bucket at any moment.
+"""
 
 import itertools
+import os
 import re
 
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
-from jaxresume.storage import files
+from jaxresume.errors import SaveFailed
+from jaxresume.storage import bucket, documents, files
 from jaxresume.storage.files import Path
 
 _LEFTOVER = re.compile(r"\d+\.(saving|deleting)(\.orbax-checkpoint-tmp)?")
+_MARKER = ".unfinished"
+# What makes a step look whole to stock Orbax, and to a reader who is handed the step alone.
+_SEALS = ("commit_success.txt", manifest.NAME)
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._in_bucket = bucket.holds(path)
+        self._being_written: int | None = None
 
     def steps(self) -> list[int]:
-        return files.numbered(self.path)
+        names = files.names(self.path)
+        marked = set(files.numbers_in(names, _MARKER))
+        return [step for step in files.numbers_in(names) if step not in marked]
 
     def of(self, step: int) -> Path:
         return self.path / str(step)
 
     def draft(self, step: int) -> Path:
-        """Where Orbax writes. Its own commit is not durable, and lacks the manifest."""
-        return self.path / f"{step}.saving"
+        """Where Orbax writes. Its own commit is not durable, and lacks the manifest.
+
+        Steps count from 1. The draft of 0 is for trying the storage, and never looks like a step.
+        """
+        return self.of(step) if self._in_bucket and step else self.path / f"{step}.saving"
 
     def begin(self, step: int) -> None:
         """Called by the run's owner before any host writes the draft."""
-        files.remove(self.draft(step))
+        draft = self.draft(step)
+        if not self._in_bucket:
+            files.remove(draft)
+            return
+        names = files.names(self.path)
+        if _marker(draft).name in names:
+            _empty(draft)
+        elif draft.name in names:
+            raise SaveFailed(
+                f"Could not save step {step}: {draft} is there already, and this attempt did not "
+                "write it. Run the same command again, which checks it or sets it aside."
+            )
+        else:
+            _mark(draft)
+        self._being_written = step
 
     def commit(self, described: Manifest) -> None:
         draft = self.draft(described.step)
         manifest.write(draft, described)
-        files.sync_below(draft)
-        files.move(draft, self.of(described.step))
+        if self._in_bucket:
+            files.remove(_marker(draft))
+            self._being_written = None
+        else:
+            files.sync_below(draft)
+            files.move(draft, self.of(described.step))
 
     def delete(self, step: int) -> None:
-        doomed = self.path / f"{step}.deleting"
-        files.move(self.of(step), doomed)
-        files.remove(doomed)
+        if self._in_bucket:
+            _mark(self.of(step))
+            _discard(self.of(step))
+        else:
+            doomed = self.path / f"{step}.deleting"
+            files.move(self.of(step), doomed)
+            files.remove(doomed)
 
     def set_aside(self, step: int, into: Path) -> Path:
         files.make_folder(into)
-        taken = files.names(into)
+        names = files.names(into)
         choices = itertools.chain([str(step)], (f"{step}.{n}" for n in itertools.count(2)))
-        target = into / next(name for name in choices if name not in taken)
-        files.move(self.of(step), target)
+        target = into / next(n for n in choices if n not in names or n + _MARKER in names)
+        if _marker(target).name in names:  # a copy of this same step, cut short
+            _discard(target)
+        if not self._in_bucket:
+            files.move(self.of(step), target)
+            return target
+        # The step is not touched until its copy is whole, so no kill can lose it.
+        _mark(target)
+        with files.writing(target):
+            bucket.copy_all(os.fspath(self.of(step)), os.fspath(target), last=_SEALS)
+        files.remove(_marker(target))
+        self.delete(step)
         return target
 
     def clear_leftovers(self) -> None:
         """For the lock's holder only: to anyone else, a live save looks like a dead one."""
-        for name in files.names(self.path):
-            if _LEFTOVER.fullmatch(name):
-                files.remove(self.path / name)
+        names = files.names(self.path)
+        for name in filter(_LEFTOVER.fullmatch, names):
+            files.remove(self.path / name)
+        for step in files.numbers_in(names, _MARKER):
+            if step == self._being_written:
+                # Other hosts may still be writing to a failed save, so its marker has to stay.
+                _empty(self.of(step))
+            else:
+                _discard(self.of(step))
+
+
+def is_unfinished(step: Path) -> bool:
+    return step.name.isdecimal() and files.read(_marker(step)) is not None
+
+
+def _marker(step: Path) -> Path:
+    return step.parent / f"{step.name}{_MARKER}"
+
+
+def _mark(step: Path) -> None:
+    documents.write(_marker(step), {})
+
+
+def _empty(step: Path) -> None:
+    # Not through a link, whose target is not ours.
+    for name in () if os.path.islink(step) or os.path.isfile(step) else _SEALS:
+        files.remove(step / name)
+    files.remove(step)
+
+
+def _discard(step: Path) -> None:
+    _empty(step)
+    files.remove(_marker(step))

@@ -1,7 +1,7 @@
 """From a path that a user gives, which may be a run, a folder of steps or one step, to a step."""
 
 from jaxresume.checkpoint import manifest
-from jaxresume.checkpoint.folder import Folder
+from jaxresume.checkpoint.folder import Folder, is_unfinished
 from jaxresume.errors import Refused
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
@@ -9,6 +9,8 @@ from jaxresume.storage.files import Path, PathLike
 
 def newest(path: PathLike) -> Path:
     place = files.resolve(path)
+    if is_unfinished(place):
+        raise Refused(f"{place} is half written or half deleted. Name another step.")
     inside = files.names(place)
     if manifest.NAME in inside:
         return place
