@@ -3,6 +3,7 @@
 So any step is found by its number, and a store that cannot append rewrites only a small file.
 """
 
+import collections
 import json
 import threading
 from collections.abc import Iterator
@@ -21,35 +22,55 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class Writer:
-    """One thread adds at a time; any thread may sync meanwhile."""
+    """One thread adds at a time, and never waits for a sync; any thread may sync meanwhile."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._first = -1
-        self._file: files.Appender | None = None
-        self._swapping = threading.RLock()
+        # Lines go to the last. Those before it are full, and are being closed in the background.
+        self._files: collections.deque[files.Appender] = collections.deque()
+        self._flushing = threading.Lock()
+        self._failure: Exception | None = None
 
     def add(self, line: Line) -> None:
+        self._raise_failure()
         first = _first_step(line["step"])
-        if self._file is None or first != self._first:
-            with self._swapping:
-                self.close()
-                files.make_folder(self._folder)
-                self._first = first
-                self._file = files.Appender(self._folder / f"{first}{_SUFFIX}")
-                self._file.add(_HEADER)
-        self._file.add(_encode(line).encode() + b"\n")
+        if not self._files or first != self._first:
+            files.make_folder(self._folder)
+            file = files.Appender(self._folder / f"{first}{_SUFFIX}")
+            self._files.append(file)
+            self._first = first
+            file.add(_HEADER)
+            if len(self._files) > 1:
+                threading.Thread(target=self._retire, name="jaxresume-journal").start()
+        self._files[-1].add(_encode(line).encode() + b"\n")
 
     def sync(self) -> None:
-        with self._swapping:
-            if self._file:
-                self._file.sync()
+        with self._flushing:
+            self._close_all_but(1)
+            self._raise_failure()
+            if self._files:
+                self._files[0].sync()
 
     def close(self) -> None:
-        with self._swapping:
-            file, self._file = self._file, None
-            if file:
-                file.close()
+        with self._flushing:
+            self._close_all_but(0)
+            self._raise_failure()
+
+    def _retire(self) -> None:
+        with self._flushing:
+            self._close_all_but(1)
+
+    def _close_all_but(self, count: int) -> None:
+        while len(self._files) > count:
+            try:
+                self._files.popleft().close()
+            except Exception as error:
+                self._failure = self._failure or error
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
 
 def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line]:
