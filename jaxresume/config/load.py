@@ -11,6 +11,7 @@ from jaxresume.config import yaml_text
 from jaxresume.config.schema import SECTIONS, Config
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
+from jaxresume.storage import bucket, files
 from jaxresume.storage.files import PathLike
 
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
@@ -40,6 +41,11 @@ def load(source: PathLike | Mapping[str, Any], overrides: Sequence[str] = ()) ->
 
 
 def _read(name: str) -> str:
+    if bucket.holds(name):
+        with files.reading(name):
+            if found := bucket.find(name):
+                return yaml_text.decode(bucket.read_part(found, 0, yaml_text.MAX_BYTES + 1), name)
+        raise Refused(f"Cannot read the config {name}: No such object.")
     try:
         with open(os.path.expanduser(name), "rb") as file:
             return yaml_text.decode(file.read(yaml_text.MAX_BYTES + 1), name)

@@ -1,12 +1,13 @@
 """From what a user names as data to a random-access source. Nothing here unpickles."""
 
+import contextlib
 import glob
 import os
 import sys
 import sysconfig
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 
 from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Windows
 from jaxresume.errors import ReadFailed, Refused, whole_number
+from jaxresume.storage import bucket, copies
+from jaxresume.storage.files import reading
 
 DEFAULT_SEQUENCE_LENGTH = 128
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -51,7 +54,17 @@ def open_source(source: Any, sequence_length: int | None = None) -> Any:
 
 
 def _column(value: Any) -> Any:
-    return _load(_expand(os.fspath(value))) if isinstance(value, str | os.PathLike) else value
+    if not isinstance(value, str | os.PathLike):
+        return value
+    name = os.fspath(value)
+    if not bucket.holds(name):
+        return _load(_expand(name))
+    with reading(name):
+        found = bucket.find(name)
+    if found is None:
+        raise Refused(f"No such file: {name}.")
+    with _copied_from(name):
+        return _load(copies.fetch([found])[0])
 
 
 def _expand(name: str) -> Path:
@@ -59,12 +72,34 @@ def _expand(name: str) -> Path:
 
 
 def _open_path(name: str, length: int) -> Arrays | Windows:
-    files = _files(name)
+    if not bucket.holds(name):
+        return _open_files(name, _files(name), _expand(name).is_file(), length)
+    with reading(name):
+        alone = None if name.endswith("/") else bucket.find(name)
+        objects = [alone] if alone else copies.matching(name)
+    if not objects:
+        raise Refused(f"No such file or folder: {name}.")
+    arrays = [found for found in objects if found.url.lower().endswith(_ARRAY_SUFFIXES)]
+    with _copied_from(name):
+        return _open_files(name, copies.fetch(arrays or objects), alone is not None, length)
+
+
+@contextlib.contextmanager
+def _copied_from(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if name not in str(error):
+            error.add_note(f"That file was copied from {name}.")
+        raise
+
+
+def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Arrays | Windows:
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     if not arrays:
         text = _Text(files)
         return Windows(text[:] if text.nbytes <= WHOLE_UP_TO else text, length, name)
-    if not _expand(name).is_file() and all(file.suffix == ".npy" for file in arrays):
+    if not alone and all(file.suffix == ".npy" for file in arrays):
         columns = {file.stem: _load(file) for file in arrays}
         if len(columns) == len(arrays):
             return Arrays(columns, name)

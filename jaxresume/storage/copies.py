@@ -1,0 +1,110 @@
+"""Local copies of data in a bucket, so that it can be mapped and read at random."""
+
+import base64
+import errno
+import fcntl
+import fnmatch
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxresume import messages
+from jaxresume.errors import ReadFailed
+from jaxresume.messages import log
+from jaxresume.storage import bucket
+from jaxresume.storage.bucket import Object
+
+_PART_BYTES = 16 * 2**20
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def matching(url: str) -> list[Object]:
+    """The objects of a folder or a glob: those that a local disk would give, in the same order."""
+    objects = bucket.below(url)
+    pattern = ["**"]
+    if not objects and (wildcard := _WILDCARD.search(url)):
+        fixed = url[: wildcard.start()]
+        folder = fixed[: fixed.rindex("/") + 1]
+        objects = {found.url.removeprefix(folder): found for found in bucket.starting_with(fixed)}
+        pattern = url.removeprefix(folder).split("/")
+    paths = sorted(name.split("/") for name in objects)
+    return [objects["/".join(parts)] for parts in paths if parts[-1] and _matches(parts, pattern)]
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """As in `glob`, no wildcard matches the dot that hides a file."""
+    if not parts or not pattern:
+        return not parts and not pattern
+    hidden = parts[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        deeper = _matches(parts[1:], pattern) or (len(parts) == len(pattern) == 1)
+        return (deeper and not hidden) or _matches(parts, pattern[1:])
+    fits = fnmatch.fnmatchcase(parts[0], pattern[0]) and not hidden
+    return fits and _matches(parts[1:], pattern[1:])
+
+
+def fetch(objects: list[Object]) -> list[Path]:
+    """A copy of each, under its own file name. It is of one generation, so never stale."""
+    if missing := [found for found in objects if not _is_copied(found)]:
+        size = messages.size(sum(found.size for found in missing))
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        log.info(f"copying {missing[0].url}{more} ({size}) to {_cache()}")
+        bucket.each(_copy, missing)
+    return [_place(found) for found in objects]
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "data")
+
+
+def _place(found: Object) -> Path:
+    entry = hashlib.sha256(found.url.encode()).hexdigest()[:32]
+    return _cache() / entry / str(found.generation) / found.url.rpartition("/")[2]
+
+
+def _is_copied(found: Object) -> bool:
+    place = _place(found)
+    return os.path.isfile(place) and os.path.getsize(place) == found.size
+
+
+def _copy(found: Object) -> None:
+    place = _place(found)
+    entry = place.parents[1]
+    try:
+        entry.mkdir(parents=True, exist_ok=True)
+        with open(entry / "lock", "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of one machine share one download.
+            if _is_copied(found):
+                return
+            for older in filter(Path.is_dir, list(entry.iterdir())):
+                shutil.rmtree(older)
+            try:
+                _download(found, entry / "draft")
+                place.parent.mkdir()
+                os.replace(entry / "draft", place)
+            finally:
+                (entry / "draft").unlink(missing_ok=True)
+    except OSError as error:
+        local = error.filename != found.url
+        advice = "Make room there, or set XDG_CACHE_HOME." if local else "Try again."
+        raise ReadFailed(
+            f"Could not copy {found.url} to {_cache()}: {error.strerror}. {advice}"
+        ) from error
+
+
+def _download(found: Object, target: Path) -> None:
+    import google_crc32c
+
+    checksum = google_crc32c.Checksum()
+    with open(target, "wb") as file:
+        for start in range(0, found.size, _PART_BYTES):
+            part = bucket.read_part(found, start, _PART_BYTES)
+            checksum.update(part)
+            file.write(part)
+        file.flush()
+        os.fsync(file.fileno())
+    if found.crc32c and base64.b64decode(found.crc32c) != checksum.digest():
+        raise OSError(errno.EIO, "what arrived does not match its checksum", found.url)
