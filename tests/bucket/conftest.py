@@ -1,0 +1,1 @@
+from tests.support.bucket import bucket, emulator, insider  # noqa: F401
