@@ -38,3 +38,4 @@ soak: setup
 
 bench: setup
 	$(BIN)/python benchmarks/stream.py
+	$(BIN)/python benchmarks/fixed_reduction.py

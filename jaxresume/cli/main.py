@@ -68,8 +68,9 @@ def history(run: RunPath, as_json: Json = False) -> None:
 
 def main() -> None:
     messages.show_with(logging.StreamHandler())
-    # Orbax and Grain narrate through absl. What matters of that reaches us as an exception.
-    logging.getLogger("absl").disabled = True
+    # Orbax, Grain and gcsfs narrate through these. What matters reaches us as an exception.
+    for name in ("absl", "gcsfs"):
+        logging.getLogger(name).disabled = True
     try:
         app(prog_name="jaxresume")
     except Error as error:

@@ -121,7 +121,6 @@ class Ledger:
         if self._scribe:
             with self._lock:
                 self._scribe.writer.add({"step": step, **fields})
-            self._scribe.writer.sync()
 
     def unreported(self) -> Iterator[tuple[Line, Totals]]:
         while self._unreported:

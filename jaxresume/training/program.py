@@ -68,7 +68,11 @@ class Program:
         return blueprint.assemble(state["params"], state["model_state"], key, training=False)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        flags: dict[str, Any] = {}
         if self._platform == "gpu":
             # Otherwise atomic additions and timed autotuning make each launch round differently.
-            options["compiler_options"] = {"xla_gpu_deterministic_ops": True}
-        return jax.jit(function, **options)
+            flags["xla_gpu_deterministic_ops"] = True
+        if self._config.train.fixed_reduction:
+            # These run only for several devices, and change how the passes after them simplify.
+            flags["xla_disable_hlo_passes"] = "spmd-cleanup"
+        return jax.jit(function, compiler_options=flags, **options)

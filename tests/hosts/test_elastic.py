@@ -116,3 +116,16 @@ def test_another_global_batch_on_other_hosts_loses_and_repeats_no_example(
     assert read[0][:12] + read[1][:12] == order[8:] + order[:11]
     assert len(read[0]) % 12 == len(read[1]) % 12 == 0
     assert saves(run_dir) == [2, 3, 4] == [line["step"] for line in lines(run_dir, "saves")]
+
+
+@pytest.mark.full
+def test_fixed_reduction_holds_for_a_transformer_on_up_to_eight_devices(
+    processes, loopback_only, tmp_path
+):
+    options = ["train={steps: 4, fixed_reduction: true, microbatch_size: 2}", "eval=null"]
+    options += ["task.dropout=0.1", "data.sequence_length=128", "data.eval=${stdlib}/this.py"]
+    shapes = [(1, 1), (1, 2), (1, 8), (2, 2), (2, 4), (4, 2)]
+    for count, devices in shapes:
+        arguments = ("configs/demo.yaml", *options, f"run_dir={tmp_path}/{count}x{devices}")
+        hosts.start(processes, loopback_only, count, *arguments, devices=devices).ends(0)
+        assert_same_run(tmp_path / f"{count}x{devices}", tmp_path / "1x1")

@@ -5,7 +5,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.config.load import load
-from jaxresume.tasks import gpt
+from jaxresume.tasks import gpt, mlp
 from jaxresume.training.program import Program
 from tests.support import task as with_batch_norm
 from tests.support.runs import bits
@@ -14,7 +14,11 @@ ROWS = 24
 
 
 def transformer():
-    return jr.Task(lambda rngs: gpt.GPT(gpt.Shape(256, 32, 1, 2, 64, 0.2), rngs), gpt._loss)
+    return jr.Task(lambda rngs: gpt.GPT(gpt.Shape(256, 32, 1, 4, 64, 0.2), rngs), gpt._loss)
+
+
+def perceptron():
+    return jr.Task(lambda rngs: mlp.MLP([6, 64, 64, 4], 0.2, rngs), mlp._loss)
 
 
 def program_on(devices, task, *overrides):
@@ -58,8 +62,8 @@ def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, opti
 
 def test_it_computes_what_the_usual_reduction_does_which_is_not_exact():
     usual = ("train.microbatch_size=4", "optimizer.name=sgd", "optimizer.learning_rate=1")
-    one, four = (trained(program_on(devices, transformer(), *usual)) for devices in (1, 4))
-    fixed = trained(program_on(2, transformer(), *usual, "train.fixed_reduction=true"))
+    one, four = (trained(program_on(devices, perceptron(), *usual)) for devices in (1, 4))
+    fixed = trained(program_on(2, perceptron(), *usual, "train.fixed_reduction=true"))
     assert bits(one) != bits(four)
     for other in (four, fixed):
         jax.tree.map(
@@ -109,14 +113,14 @@ def test_where_it_cannot_hold_it_says_what_would(devices, override, message):
 
 
 def test_under_fsdp_each_device_holds_only_its_share_from_the_start():
-    program = program_on(4, transformer(), "mesh.fsdp=-1")
+    program = program_on(4, perceptron(), "mesh.fsdp=-1")
     state, losses, _ = trained(program)
     for tree in (program.initial_state(), state):
         for leaf in filter(jnp.ndim, jax.tree.leaves(tree)):
             assert {shard.data.size for shard in leaf.addressable_shards} == {leaf.size // 4}
     memory = program.initial_state.lower().compile().memory_analysis()
     assert memory.output_size_in_bytes < sum(x.nbytes for x in jax.tree.leaves(state)) / 3
-    whole = trained(program_on(1, transformer()))[1]
+    whole = trained(program_on(1, perceptron()))[1]
     assert [m["loss"].item() for m in losses] == pytest.approx(
         [m["loss"].item() for m in whole], rel=1e-5
     )

@@ -1,0 +1,55 @@
+"""`pytest -m gpu`. The test process stays on the CPU; the processes that it starts do not."""
+
+import signal
+
+import pytest
+
+from tests.support.processes import Processes
+from tests.support.runs import assert_same_run, history, lines, steps
+
+pytestmark = [pytest.mark.gpu, pytest.mark.process]
+
+ON_GPU = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+GPT = (
+    "configs/demo.yaml",
+    "task={name: gpt, layers: 2, heads: 4, width: 256, dropout: 0.1}",
+    "data.batch_size=32",
+    "train={steps: 60, microbatch_size: 16}",
+    "checkpoint={every_steps: 20}",
+    "eval={every_steps: 30}",
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_a_gpu():
+    with Processes() as processes:
+        if processes.python("-c", "import jax; jax.devices()", env=ON_GPU).popen.wait():
+            pytest.skip("JAX finds no GPU here")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_kill_and_resume_is_bit_for_bit(processes, tmp_path, run_dir, precision):
+    def train(directory, *faults):
+        # Compiled anew each time, as on a new machine: a cache would hide autotuning.
+        env = {**ON_GPU, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        overrides = (f"train.precision={precision}", f"run_dir={directory}")
+        return processes.train(*GPT, *overrides, env=env, faults=faults)
+
+    baseline = train(tmp_path / "baseline")
+    train(run_dir, ["step", 7, "SIGTERM"]).ends(75)
+    train(run_dir, ["os.rename", r"/40\.saving$", "SIGKILL"]).ends(-signal.SIGKILL)
+    assert "run again: identical" in train(run_dir).ends(0).err
+    print(baseline.ends(0).err, lines(tmp_path / "baseline", "saves"))
+    assert_same_run(run_dir, tmp_path / "baseline")
+
+
+def test_from_gpu_to_cpu_and_back_the_order_is_the_same(processes, tmp_path, run_dir):
+    baseline = processes.train(*GPT, f"run_dir={tmp_path}/baseline", env=ON_GPU)
+    for env, stop in ((ON_GPU, 7), ({}, 12), (ON_GPU, 60)):
+        faults = [["step", stop, "SIGTERM"]]
+        processes.train(*GPT, f"run_dir={run_dir}", env=env, faults=faults).ends(75)
+        assert steps(run_dir)[-1] == stop
+    baseline.ends(0)
+    for row, expected in zip(history(run_dir), history(tmp_path / "baseline"), strict=True):
+        assert row["batch"] == expected["batch"]
+        assert row["loss"] == pytest.approx(expected["loss"], rel=1e-2)
