@@ -9,6 +9,7 @@ from hypothesis import settings
 # Before JAX is imported. Tests in this process see four devices, so data parallelism is always on.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir()) / f"jaxresume-tests-{os.getuid()}")
 
 pytest.register_assert_rewrite("tests.support")
@@ -48,7 +49,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     config = write_config(folder, {**mlp_config(folder), "checkpoint": {"every_steps": 5}})
     with Processes() as processes:
-        err = processes.train(config).ends(0).err
+        err = processes.train(config, fresh=True).ends(0).err
     return SimpleNamespace(config=config, baseline=folder / "run", err=err)
 
 

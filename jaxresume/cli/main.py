@@ -1,5 +1,7 @@
 """The `jaxresume` command. Each command imports what it needs, so that `--help` is quick."""
 
+import gc
+import io
 import json
 import logging
 import os
@@ -50,8 +52,11 @@ def train(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(75))
 
+    gc.disable()  # The imports make objects that last, and searching them costs a second.
     from jaxresume.cli.train import train
 
+    gc.freeze()
+    gc.enable()
     train(config, overrides or [], allow_change or [], (coordinator, num_processes, process_id))
 
 
@@ -68,6 +73,8 @@ def history(run: RunPath, as_json: Json = False) -> None:
 
 def main() -> None:
     messages.show_with(logging.StreamHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Orbax, Grain and gcsfs narrate through these. What matters reaches us as an exception.
     for name in ("absl", "gcsfs"):
         logging.getLogger(name).disabled = True

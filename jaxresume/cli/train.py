@@ -20,6 +20,8 @@ def train(
     place: tuple[str | None, int | None, int | None],
 ) -> None:
     cluster.connect(*place)
+    if hosts.count() > 1 and jax.default_backend() == "cpu":
+        _silence_gloo()
     try:
         with show_progress(hosts.is_first()) as on_step:
             result = trainer.train(config, overrides, allow_change=allow_change, on_step=on_step)
@@ -30,6 +32,13 @@ def train(
     log.info(f"finished at step {result.step}")
     if result.sample is not None and hosts.is_first():
         print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in result.sample))
+
+
+def _silence_gloo() -> None:
+    """It greets each new group of devices on standard output, from C++. Python's prints stay."""
+    sys.stdout = open(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)  # noqa: SIM115
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
 
 
 def _leave(error: Exception | Preempted) -> NoReturn:

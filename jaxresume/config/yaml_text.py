@@ -1,6 +1,7 @@
 """YAML 1.2 to plain values, within limits, remembering the line of each key."""
 
 import codecs
+import re
 from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
@@ -52,6 +53,9 @@ def parse(
         mark = error.problem_mark or error.context_mark
         what = ", ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if "'\\t'" in what else ""
+        if blank := re.search("[\u00a0\u2007\u202f]", text):
+            line = text.count("\n", 0, blank.start()) + 1
+            hint += f" Line {line} has a no-break space, which YAML does not take for a space."
         raise Refused(f"{name}, line {mark.line + 1}: {what}.{hint}") from None
     except (YAMLError, ValueError, AssertionError) as error:
         if isinstance(error, Refused):

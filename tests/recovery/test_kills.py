@@ -27,7 +27,7 @@ def slow_commit(step):
 
 
 def test_sigterm_mid_epoch_and_mid_save_loses_no_step(job, train, run_dir):
-    train(faults=[SLOW_STEPS]).until(reached(run_dir, 2)).send(signal.SIGTERM).ends(75)
+    train(faults=[SLOW_STEPS], fresh=True).until(reached(run_dir, 2)).send(signal.SIGTERM).ends(75)
     assert steps(run_dir)[-1] == len(history(run_dir))
     second = train(faults=[SLOW_STEPS, slow_commit(10)])
     second.until(saving(run_dir, 10)).send(signal.SIGTERM).ends(75)
@@ -40,10 +40,10 @@ def test_sigterm_mid_epoch_and_mid_save_loses_no_step(job, train, run_dir):
 
 
 def test_sigkill_mid_epoch_and_mid_save_ends_on_the_baseline(job, train, run_dir):
-    first = train(faults=[SLOW_STEPS, ["step", 13, 600]])
+    first = train(faults=[SLOW_STEPS, ["step", 13, 600]], fresh=True)
     first.until(reached(run_dir, 12)).until(lambda: 10 in steps(run_dir))
     first.send(signal.SIGKILL).ends(KILLED)
-    second = train(faults=[["os.rename", r"/20\.saving$", 600]])
+    second = train(faults=[["os.rename", r"/20\.saving$", 600]], fresh=True)
     second.until(saving(run_dir, 20)).until(reached(run_dir, 20)).send(signal.SIGKILL).ends(KILLED)
     assert "steps 11-12 run again: identical" in second.err
     assert re.search(r"steps 16-2[01] run again: identical", train().ends(0).err)

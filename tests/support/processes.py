@@ -7,17 +7,20 @@ import sys
 import tempfile
 import time
 
+from tests.support.forks import Forked
 from tests.support.runs import ROOT
 
 _TIMEOUT = 240
 
 
 class Process:
-    def __init__(self, command, env, cwd):
-        self._files = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            command, stdout=self._files[0], stderr=self._files[1], env=env, cwd=cwd
-        )
+    def __init__(self, prefix, arguments, env, cwd, forked):
+        self._files = out, err = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
+        if forked:
+            self.popen = Forked(prefix, arguments[1:], env, cwd, self._files)
+        else:
+            command = [*prefix, sys.executable, *arguments]
+            self.popen = subprocess.Popen(command, stdout=out, stderr=err, env=env, cwd=cwd)
 
     out = property(lambda self: self._read(0))
     err = property(lambda self: self._read(1))
@@ -59,11 +62,14 @@ class Processes:
         for process in self._started:
             process.close()
 
-    def python(self, *arguments, devices=1, env=None, cwd=ROOT, prefix=()):
+    def python(self, *arguments, devices=1, env=None, cwd=ROOT, prefix=(), fresh=False):
+        """Forked to save the imports, unless it is to be `fresh` or needs its own surroundings."""
         merged = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), **(env or {})}
         merged.pop("PYTHONDONTWRITEBYTECODE", None)
         merged = {name: value for name, value in merged.items() if value is not None}
-        self._started.append(Process([*prefix, sys.executable, *map(str, arguments)], merged, cwd))
+        usual = env is None and (not prefix or prefix[-1] == "--preserve-credentials")
+        forked = usual and not fresh and arguments[0] == "-m" and sys.platform == "linux"
+        self._started.append(Process(prefix, [*map(str, arguments)], merged, cwd, forked))
         return self._started[-1]
 
     def jaxresume(self, *arguments, faults=None, **options):
