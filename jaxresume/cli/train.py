@@ -8,6 +8,7 @@ from typing import NoReturn
 import jax
 
 from jaxresume import cluster, hosts, trainer
+from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
 from jaxresume.errors import LOST_PEER, Error, Preempted, Refused
 from jaxresume.messages import log
@@ -31,7 +32,7 @@ def train(
         raise
     log.info(f"finished at step {result.step}")
     if result.sample is not None and hosts.is_first():
-        print("".join(c if c.isprintable() or c in "\n\t" else "?" for c in result.sample))
+        print(printable(result.sample))
 
 
 def _silence_gloo() -> None:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 SCHEME = "gs://"
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 _TIMEOUT_SECONDS = 30.0
+_UPLOAD_PART_BYTES = 32 * 2**20
 _AT_ONCE = 8  # The client keeps ten connections.
 
 # Each is shown the URL before every try to change an object, and may raise. So a retry, or a long
@@ -128,6 +129,18 @@ def write(url: str, content: bytes, replacing: int | None = None, limits: Limits
 
     try:
         return _change(url, send, limits)
+    except FileNotFoundError:
+        raise _no_bucket(url) from None
+
+
+def upload(file: os.PathLike[str], url: str) -> None:
+    def send() -> None:
+        blob = _blob(url)
+        blob.chunk_size = _UPLOAD_PART_BYTES
+        blob.upload_from_filename(os.fspath(file), **_once())
+
+    try:
+        _change(url, send)
     except FileNotFoundError:
         raise _no_bucket(url) from None
 

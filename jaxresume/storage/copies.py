@@ -82,7 +82,7 @@ def _copy(found: Object) -> None:
             for older in filter(Path.is_dir, list(entry.iterdir())):
                 shutil.rmtree(older)
             try:
-                _download(found, entry / "draft")
+                download(found, entry / "draft")
                 place.parent.mkdir()
                 os.replace(entry / "draft", place)
             finally:
@@ -95,7 +95,7 @@ def _copy(found: Object) -> None:
         ) from error
 
 
-def _download(found: Object, target: Path) -> None:
+def download(found: Object, target: os.PathLike[str]) -> None:
     import google_crc32c
 
     checksum = google_crc32c.Checksum()

@@ -122,3 +122,9 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
 def test_a_hostile_config_is_refused_at_a_stated_limit(read, content):
     with pytest.raises(jr.Refused, match=r"the limit is \d+"):
         read(content)
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (tmp_path / "a.yaml").write_text("run_dir:\u00a0a\ntask: {name: mlp}\n")
+    with pytest.raises(jr.Refused, match="Line 1 has a no-break space"):
+        load(tmp_path / "a.yaml")

@@ -1,0 +1,5 @@
+"""Commands for any Orbax checkpoint."""
+
+import typer
+
+app = typer.Typer()

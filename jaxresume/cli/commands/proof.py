@@ -1,0 +1,5 @@
+"""Commands that show whether a resume is exact, and that go back in a run."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,28 @@
+"""The arguments that several commands share, and the two forms of a report."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=5.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def show(result: T, as_json: bool, as_text: Callable[[T], Iterable[str]]) -> None:
+    """`result` is made of dataclasses and JSON's own types."""
+    lines = [json.dumps(result, default=vars, allow_nan=False)] if as_json else as_text(result)
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+def printable(text: Any) -> str:
+    """Users' text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in str(text))
