@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ from jaxresume.run.run import Run
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks.find import load_task
 from jaxresume.training import compilation_cache, evaluation, optimizer
+from jaxresume.training.passes import Batch
 from jaxresume.training.program import Program
 from jaxresume.training.step import WEIGHTS, State
 from jaxresume.training.task import Task
@@ -56,54 +57,79 @@ def train(
     began = time.monotonic()
     connect()
     messages.show_by_default(hosts.is_first())
-    checked, task, task_defaults = hosts.together(lambda: _prepare(config, overrides))
-    hosts.require_same(_what_hosts_share(checked, task))
-    program = Program(task, checked, jax.devices())
-    held_out = hosts.together(lambda: _evaluation_stream(task, checked, program))
-
-    def evaluate(state: State) -> dict[str, float]:
-        assert held_out is not None
-        return evaluation.evaluate(program.eval_step, state, run.batches(held_out))
-
-    limit = checked.train.max_time
-    defaults = {"task": task_defaults, "optimizer": optimizer.defaults(checked.optimizer)}
-    run = Run(
-        checked.run_dir,
-        program.initial_state,
-        _training_stream(task, checked),
-        steps=checked.train.steps,
-        **checked.checkpoint.model_dump(),
-        settings=settings(checked, defaults),
-        allow_change=allow_change,
-        batch_sharding=program.batch_sharding,
-        evaluate=None if held_out is None else evaluate,
-        eval_every_steps=checked.eval.every_steps,
-        max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
-        hang_timeout=checked.train.hang_timeout,
-        max_skipped_steps=checked.train.max_skipped_steps,
-        init_from=checked.init_from,
-        init_only=WEIGHTS,
-        on_step=on_step,
-    )
-    with run:
-        assert run.last_step is not None
-        train_step = program.train_step(run.last_step)
-        for batch in run:
-            run.state, metrics = train_step(run.state, batch)
-            run.log(**metrics)
-
-    model, prompt = program.model(run.state), checked.eval.prompt
-    sample = task.sample(model, prompt) if task.sample and prompt is not None else None
+    job = hosts.together(lambda: prepare(config, overrides))
+    training = Training(job, began, allow_change, on_step)
+    with training.run as run:
+        for _ in training.steps():
+            pass
+    model, prompt = training.program.model(run.state), job.config.eval.prompt
+    sample = job.task.sample(model, prompt) if job.task.sample and prompt is not None else None
     return Result(run.step, run.state, model, sample)
 
 
-def _prepare(
-    source: PathLike | Mapping[str, Any], overrides: Sequence[str]
-) -> tuple[Config, Task, dict[str, Any]]:
+@dataclass(frozen=True)
+class Job:
+    """A checked config, and its task with the data opened."""
+
+    config: Config
+    task: Task
+    task_defaults: dict[str, Any]
+
+
+def prepare(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> Job:
     config = load(source, overrides)
     task, defaults = load_task(config)
     _check_fit(task, config)
-    return config, task, defaults
+    return Job(config, task, defaults)
+
+
+class Training:
+    """A job's compiled program and its `Run`, which has yet to be entered."""
+
+    def __init__(
+        self,
+        job: Job,
+        began: float,
+        allow_change: Iterable[str] = (),
+        on_step: Callable[[Progress], None] | None = None,
+    ) -> None:
+        config, task, limit = job.config, job.task, job.config.train.max_time
+        hosts.require_same(_what_hosts_share(config, task))
+        self.program = program = Program(task, config, jax.devices())
+        self._held_out = hosts.together(lambda: _evaluation_stream(task, config, program))
+        defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
+        self.run = Run(
+            config.run_dir,
+            program.initial_state,
+            _training_stream(task, config),
+            steps=config.train.steps,
+            **config.checkpoint.model_dump(),
+            settings=settings(config, defaults),
+            allow_change=allow_change,
+            batch_sharding=program.batch_sharding,
+            evaluate=None if self._held_out is None else self._evaluate,
+            eval_every_steps=config.eval.every_steps,
+            max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
+            hang_timeout=config.train.hang_timeout,
+            max_skipped_steps=config.train.max_skipped_steps,
+            init_from=config.init_from,
+            init_only=WEIGHTS,
+            on_step=on_step,
+        )
+
+    def steps(self) -> Iterator[tuple[Batch, dict[str, jax.Array]]]:
+        """Take each step, and give its batch and its metrics."""
+        run = self.run
+        assert run.last_step is not None
+        train_step = self.program.train_step(run.last_step)
+        for batch in run:
+            run.state, metrics = train_step(run.state, batch)
+            run.log(**metrics)
+            yield batch, metrics
+
+    def _evaluate(self, state: State) -> dict[str, float]:
+        assert self._held_out is not None
+        return evaluation.evaluate(self.program.eval_step, state, self.run.batches(self._held_out))
 
 
 def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:

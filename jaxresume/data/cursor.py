@@ -1,13 +1,17 @@
 """Where a run is in its data, and how one batch moves it on. Pure arithmetic."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from jaxresume.errors import Refused, suggest, whole_number
 
 Tail = Literal["pad", "drop", "carry"]
 _FORMAT = 1
+_COUNTS = ("epoch", "offset", "examples")
+
+Position = tuple[int, int]  # epoch and offset
+Gap = tuple[Position, Position]  # the first example to pass over, and the first to read again
 
 
 @dataclass(frozen=True)
@@ -17,9 +21,23 @@ class Cursor:
     epoch: int = 0
     offset: int = 0
     examples: int = 0  # consumed so far, padding left out
+    gaps: tuple[Gap, ...] = ()  # those still ahead, in order
+
+    @property
+    def position(self) -> Position:
+        return self.epoch, self.offset
+
+    def moved_to(self, position: Position) -> "Cursor":
+        return replace(self, epoch=position[0], offset=position[1])
+
+    def past_gap(self) -> "Cursor":
+        return replace(self.moved_to(max(self.position, self.gaps[0][1])), gaps=self.gaps[1:])
 
     def to_state(self) -> dict[str, Any]:
-        return {"format": _FORMAT, **vars(self)}
+        state: dict[str, Any] = {"format": _FORMAT, **{key: getattr(self, key) for key in _COUNTS}}
+        if self.gaps:
+            state["gaps"] = [[list(start), list(end)] for start, end in self.gaps]
+        return state
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Cursor":
@@ -28,8 +46,11 @@ class Cursor:
                 f"This iterator state has format {state.get('format')!r}, and this jaxresume "
                 f"reads format {_FORMAT}. Pass what get_state() returned, or upgrade jaxresume."
             )
-        fields = ("epoch", "offset", "examples")
-        return cls(*(whole_number(f"The cursor's {key}", state.get(key), 0) for key in fields))
+        epoch, offset, examples = (
+            whole_number(f"The cursor's {key}", state.get(key), 0) for key in _COUNTS
+        )
+        gaps = tuple((tuple(start), tuple(end)) for start, end in state.get("gaps", ()))
+        return cls(epoch, offset, examples, gaps)
 
 
 @dataclass(frozen=True)
@@ -68,32 +89,50 @@ class Batching:
 
     def span(self, cursor: Cursor) -> Span | None:
         """The batch at `cursor`, or None past the last epoch."""
-        start = self._past_dropped_tail(cursor)
+        start = self._settled(cursor)
         if self.epochs is not None and start.epoch >= self.epochs:
             return None
+        return Span(start, self._settled(self.after_batch(start)))
+
+    def after_batch(self, start: Cursor) -> Cursor:
         taken = self.batch_size
         if self.tail == "pad":
             taken = min(taken, self.size - start.offset)
         epochs, offset = divmod(start.offset + taken, self.size)
-        end = Cursor(start.epoch + epochs, offset, start.examples + taken)
-        return Span(start, self._past_dropped_tail(end))
+        return Cursor(start.epoch + epochs, offset, start.examples + taken, start.gaps)
 
     def steps_left(self, cursor: Cursor) -> int | None:
         """How many batches follow `cursor`, or None if there is no last epoch."""
         if self.epochs is None:
             return None
-        if cursor.epoch >= self.epochs:
+        steps = 0
+        while True:
+            left = self._batches_between(cursor.position, (self.epochs, 0), part_counts=True)
+            gap = cursor.gaps[0][0] if cursor.gaps else None
+            before = left if gap is None else self._batches_between(cursor.position, gap)
+            if before >= left:
+                return steps + left
+            steps, cursor = steps + before, cursor.past_gap()
+
+    def _batches_between(self, start: Position, end: Position, part_counts: bool = False) -> int:
+        if start >= end:
             return 0
-        rest, later = self.size - cursor.offset, self.epochs - cursor.epoch - 1
-        if self.tail == "carry":
-            return self._batches_in(rest + later * self.size)
-        return self._batches_in(rest) + later * self._batches_in(self.size)
+        epochs = end[0] - start[0]
+        if self.tail == "carry" or epochs == 0:
+            whole, part = divmod(epochs * self.size + end[1] - start[1], self.batch_size)
+            return whole + (part_counts and part > 0)
+        later = (epochs - 1) * self._batches_in(self.size) + end[1] // self.batch_size
+        return self._batches_in(self.size - start[1]) + later
 
     def _batches_in(self, examples: int) -> int:
         whole, short = divmod(examples, self.batch_size)
         return whole + (short > 0 and self.tail != "drop")
 
-    def _past_dropped_tail(self, cursor: Cursor) -> Cursor:
-        if self.tail == "drop" and self.size - cursor.offset < self.batch_size:
-            return Cursor(cursor.epoch + 1, 0, cursor.examples)
-        return cursor
+    def _settled(self, cursor: Cursor) -> Cursor:
+        """Past a tail that is dropped, and past each gap that the next batch would touch."""
+        while True:
+            if self.tail == "drop" and self.size - cursor.offset < self.batch_size:
+                cursor = cursor.moved_to((cursor.epoch + 1, 0))
+            if not cursor.gaps or self.after_batch(cursor).position <= cursor.gaps[0][0]:
+                return cursor
+            cursor = cursor.past_gap()

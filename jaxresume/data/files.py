@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Windows
+from jaxresume.data.sources import WHOLE_UP_TO, Arrays, TextWindows, Windows
 from jaxresume.errors import ReadFailed, Refused, whole_number
 from jaxresume.storage import bucket, copies
 from jaxresume.storage.files import reading
@@ -98,7 +98,7 @@ def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Array
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     if not arrays:
         text = _Text(files)
-        return Windows(text[:] if text.nbytes <= WHOLE_UP_TO else text, length, name)
+        return TextWindows(text[:] if text.nbytes <= WHOLE_UP_TO else text, length, name)
     if not alone and all(file.suffix == ".npy" for file in arrays):
         columns = {file.stem: _load(file) for file in arrays}
         if len(columns) == len(arrays):

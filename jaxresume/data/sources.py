@@ -59,6 +59,10 @@ class Columns(ABC):
             require_within(batch[key], allowed, f"{key} in {self.name}", why)
         return batch
 
+    def about(self, record: int) -> dict[str, Any]:
+        """What a person would want to know of a record, such as its `text`."""
+        return {}
+
     def require(self, key: str, allowed: range, why: str) -> None:
         """Refuse values outside `allowed`: now if the column is small, else as they are read."""
         if self.stored[key].nbytes <= WHOLE_UP_TO:
@@ -128,6 +132,13 @@ class Windows(Columns):
         if isinstance(self._tokens, np.ndarray):
             return {"tokens": np.lib.stride_tricks.sliding_window_view(self._tokens, width)[starts]}
         return {"tokens": np.stack([self._tokens[at : at + width] for at in starts.tolist()])}
+
+
+class TextWindows(Windows):
+    """The same, where the tokens are the bytes of a text."""
+
+    def about(self, record: int) -> dict[str, Any]:
+        return {"text": self[record]["tokens"].tobytes().decode(errors="replace")}
 
 
 def require_within(values: NDArray[Any], allowed: range, what: str, why: str) -> None:

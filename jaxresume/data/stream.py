@@ -1,7 +1,7 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,20 +9,16 @@ from typing import Any
 import grain
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import open_source
+from jaxresume.data.order import Numbers, Order
 from jaxresume.data.records import Transform, load_record, stack, transform_record
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.data.sources import Batch, Columns
 from jaxresume.errors import Refused, whole_number
 
 MASK = "example_mask"
-# The sampler costs about the same for one offset as for thousands, so it is asked for blocks.
-_BLOCK = 16384
-
-Numbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -109,35 +105,6 @@ class Pipeline:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""
         batches = _Batches(self, rows, finish)
         return grain.experimental.ThreadPrefetchDatasetIterator(batches, prefetch)
-
-
-class Order:
-    """The records of each batch, from blocks of the sampler's permutation."""
-
-    def __init__(self, sampler: IndexSampler, batching: Batching) -> None:
-        self._sampler, self._batching = sampler, batching
-        self._held = (-1, -1)
-        self._block: Numbers = np.empty(0, np.int64)
-
-    def of(self, span: Span) -> tuple[Numbers, Numbers]:
-        """The epoch and the record number of each row of the global batch."""
-        pieces = list(self._pieces(span.start))
-        epochs = np.repeat([epoch for epoch, _ in pieces], [len(piece) for _, piece in pieces])
-        return epochs, np.concatenate([piece for _, piece in pieces])
-
-    def _pieces(self, start: Cursor) -> Iterator[tuple[int, Numbers]]:
-        epoch, offset, wanted = start.epoch, start.offset, self._batching.batch_size
-        while wanted:
-            first = offset - offset % _BLOCK
-            if self._held != (epoch, first):
-                offsets = np.arange(first, min(first + _BLOCK, self._sampler.size))
-                self._held, self._block = (epoch, first), self._sampler.indices(epoch, offsets)
-            piece = self._block[offset - first :][:wanted]
-            yield epoch, piece
-            offset, wanted = offset + len(piece), wanted - len(piece)
-            if offset == self._sampler.size:
-                # Padding is the same epoch's first records: varied, so batch statistics stay sane.
-                epoch, offset = epoch + (self._batching.tail == "carry"), 0
 
 
 class _Batches(grain.DatasetIterator):  # type: ignore[misc]

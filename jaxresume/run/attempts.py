@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,6 +39,7 @@ class Attempt:
     conditions: Conditions
     changes: list[dict[str, Any]]  # every change consented to so far, with its step
     config: dict[str, Any]
+    cursor: dict[str, Any] | None = None  # where in the data it started
 
 
 class RunDirectory:
@@ -55,14 +57,14 @@ class RunDirectory:
         return directory
 
     def exists(self) -> bool:
-        try:
-            return documents.read(self.path / "run.json") is not None
-        except documents.Malformed:
-            return True  # Nothing in it is needed to resume.
+        return self._about() is not None
 
-    def create(self) -> None:
-        if not self.exists():
-            documents.write(self.path / "run.json", {"id": uuid.uuid4().hex})
+    def forked_from(self) -> Document | None:
+        return (self._about() or {}).get("forked_from")
+
+    def create(self, **about: Any) -> None:
+        if about or not self.exists():
+            documents.write(self.path / "run.json", {"id": uuid.uuid4().hex, **about})
         files.make_folder(self.checkpoints.path)
         files.make_folder(self.path / "attempts")
 
@@ -83,6 +85,13 @@ class RunDirectory:
     def latest(self) -> Attempt | None:
         return next(filter(None, map(self.attempt, reversed(self.numbers()))), None)
 
+    def lineage(self, attempt: Attempt | None) -> Iterator[Attempt]:
+        """`attempt`, the one whose checkpoint it started from, and so on back to step 0."""
+        while attempt:
+            yield attempt
+            origin = attempt.origin
+            attempt = self.attempt(origin) if origin and origin < attempt.number else None
+
     def ending(self, number: int) -> Document | None:
         """How an attempt ended; None if it is alive or was killed."""
         return self._read(number, "end.json")
@@ -94,7 +103,7 @@ class RunDirectory:
         return self._folder(number) / "saves"
 
     def has_ever_saved(self) -> bool:
-        return bool(files.names(self.damaged)) or any(
+        return bool(files.names(self.damaged) or self.forked_from()) or any(
             attempt.step or files.names(self.saves(attempt.number)) for attempt in self.attempts()
         )
 
@@ -102,9 +111,17 @@ class RunDirectory:
         files.make_folder(self._folder(attempt.number))
         documents.write(self._folder(attempt.number) / "attempt.json", dataclasses.asdict(attempt))
 
-    def end(self, number: int, outcome: Outcome, step: int, reason: str) -> None:
-        ending = {"outcome": outcome, "step": step, "reason": reason, "time": time.time()}
+    def end(
+        self, number: int, outcome: Outcome, step: int, reason: str, at: float | None = None
+    ) -> None:
+        ending = {"outcome": outcome, "step": step, "reason": reason, "time": at or time.time()}
         documents.write(self._folder(number) / "end.json", ending)
+
+    def _about(self) -> Document | None:
+        try:
+            return documents.read(self.path / "run.json")
+        except documents.Malformed:
+            return {}  # Nothing in it is needed to resume.
 
     def _folder(self, number: int) -> Path:
         return self.path / "attempts" / str(number)

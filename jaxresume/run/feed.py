@@ -1,7 +1,6 @@
 """Batches on their way to the devices, each with its digest."""
 
 import collections
-import hashlib
 import math
 import threading
 from collections.abc import Callable
@@ -15,8 +14,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.data.cursor import Cursor, Span
 from jaxresume.data.digest import row_digests
+from jaxresume.data.order import Numbers, digest_of_records
 from jaxresume.data.sources import narrowed, require_within
-from jaxresume.data.stream import Numbers, Pipeline, Read
+from jaxresume.data.stream import Pipeline, Read
 from jaxresume.errors import Refused
 
 _CLOSING_SECONDS = 2
@@ -28,7 +28,7 @@ class Fed:
     span: Span
     digest: int  # of the rows that this host answers for
     share: Any  # the same, as `Agreement.vote` takes it
-    records: str  # a digest of the record numbers, which no transform can change
+    records: str
 
 
 class Feed:
@@ -82,8 +82,7 @@ class Feed:
         with self._arrived:
             self._coming.append(digest)
             self._arrived.notify()
-        records = hashlib.sha256(read.records.astype("<i8").data).hexdigest()[:8]
-        return Fed(batch, read.span, digest, self._share(digest), records)
+        return Fed(batch, read.span, digest, self._share(digest), digest_of_records(read.records))
 
     def _place(self, key: str, column: Any) -> jax.Array:
         if column.dtype != bool and not jnp.issubdtype(column.dtype, jnp.number):

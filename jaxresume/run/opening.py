@@ -109,6 +109,7 @@ def open_run(
         conditions=conditions,
         changes=start.changes,
         config=launch.settings.config,
+        cursor=start.cursor.to_state(),
     )
     # A finished run that is owed nothing is only restored, and no attempt is recorded.
     idle = last_step == step and evaluated and was_finished and not start.damaged

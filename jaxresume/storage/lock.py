@@ -12,6 +12,7 @@ from jaxresume.storage import bucket, files, lease
 from jaxresume.storage.files import Path
 
 _NAME = "lock"
+NAMES = (_NAME, lease.NAME)
 # A reader that asks whether the run is alive holds the lock for an instant.
 _PATIENCE = 0.5
 

@@ -1,5 +1,146 @@
 """Commands that show whether a resume is exact, and that go back in a run."""
 
+import json
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from jaxresume.cli.options import ConfigPath, Json, Overrides, RunPath, printable, show
+from jaxresume.errors import Refused
+from jaxresume.messages import log, show_by_default
+
+if TYPE_CHECKING:
+    from jaxresume.tools.compare import Comparison
+    from jaxresume.tools.drill.drill import Check, Verdict
+    from jaxresume.tools.fork import Fork
+    from jaxresume.tools.records import Records
+
 app = typer.Typer()
+
+Step = Annotated[int, typer.Option(metavar="N", help="Which step.")]
+
+
+@app.command()
+def drill(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    devices: Annotated[
+        str, typer.Option(metavar="1,4,2", help="Also move between simulated CPU device counts.")
+    ] = "",
+    seed: Annotated[int, typer.Option(metavar="N", help="Decides where the stops fall.")] = 0,
+    scratch: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to work; by default in TMPDIR.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Kill a short copy of a run in several ways, and check each resume."""
+    from jaxresume.tools.drill.drill import drill
+
+    counts = devices.replace(",", " ").split()
+    if not all(count.isdecimal() for count in counts):
+        raise Refused(f"Cannot read --devices {devices!r}. Write counts with commas: 1,4,2.")
+
+    show_by_default(first_host=True)
+
+    def tell(check: "Check") -> None:
+        log.info(f"{'ok    ' if check.passed else 'FAILED'}  {check.name}")
+
+    verdict = drill(
+        config,
+        overrides or [],
+        devices=[*map(int, counts)],
+        seed=seed,
+        scratch=scratch,
+        on_check=tell,
+    )
+    show(verdict, as_json, _verdict)
+    raise typer.Exit(not verdict.passed)
+
+
+def _verdict(verdict: "Verdict") -> Iterator[str]:
+    if verdict.passed:
+        yield "PASSED: after every stop, this config resumed to the run it would have been."
+    else:
+        yield f"FAILED at step {verdict.step}. The cause is the {verdict.cause}."
+        yield printable(verdict.detail)
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="RUN_A", help="A run directory.")],
+    b: Annotated[str, typer.Argument(metavar="RUN_B", help="Another.")],
+    as_json: Json = False,
+) -> None:
+    """Find the first step at which two runs part."""
+    from jaxresume.tools.compare import compare
+
+    found = compare(a, b)
+    show(found, as_json, _comparison)
+    raise typer.Exit(not found.identical)
+
+
+def _comparison(found: "Comparison") -> Iterator[str]:
+    if first := found.first_difference:
+        yield f"The runs part at step {first.step}, in {first.what}: {first.a} against {first.b}."
+        if found.first_other_batch is None:
+            yield f"Their batches are the same in all {found.compared} steps."
+        elif first.what != "batch":
+            yield f"Their batches part at step {found.first_other_batch}."
+    else:
+        yield f"The runs are identical in batch and loss for {found.compared} steps."
+    if found.steps[0] != found.steps[1]:
+        yield "The first has come to step {}, the second to step {}.".format(*found.steps)
+    for title, pairs in (("Config", found.config), ("Environment", found.environment)):
+        yield from [f"{title}:"] * bool(pairs)
+        for key, pair in pairs.items():
+            one, other = (json.dumps(value, ensure_ascii=False) for value in pair)
+            yield printable(f"  {key}: {one} against {other}")
+
+
+@app.command()
+def records(
+    run: RunPath,
+    step: Step,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The training data, if it has moved.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the records that made a step's batch."""
+    from jaxresume.tools.records import records
+
+    show(records(run, step, data), as_json, _records)
+
+
+def _records(found: "Records") -> Iterator[str]:
+    yield f"step {found.step}: epoch {found.epoch}, {len(found.rows)} records, loss {found.loss}"
+    for row in found.rows:
+        more = [f"{key} {row[key]}" for key in row if key not in ("record", "epoch", "text")]
+        more += [json.dumps(row["text"], ensure_ascii=False)] if "text" in row else []
+        yield printable("  ".join([f"{row['record']:10}", *more]))
+
+
+@app.command()
+def fork(
+    run: RunPath,
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The new run's directory.")],
+    step: Step,
+    skip_steps: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A:B", help="Pass over the batches of steps A to B, both included."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a new run from an old run's checkpoint."""
+    from jaxresume.tools.fork import fork
+
+    show(fork(run, new, step, skip_steps or []), as_json, _fork)
+
+
+def _fork(made: "Fork") -> Iterator[str]:
+    yield printable(f"Forked {made.run} at step {made.step}.")
+    for first, last in made.skip_steps:
+        yield f"The batches of its steps {first} to {last} will be passed over."
+    yield printable(f"To go on: jaxresume train CONFIG {shlex.quote(f'run_dir={made.path}')}")

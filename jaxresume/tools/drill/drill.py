@@ -1,0 +1,197 @@
+"""The drill's launches, one after another, and its verdict."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxresume.config.load import load
+from jaxresume.errors import Error, Refused, whole_number
+from jaxresume.storage import files
+from jaxresume.storage.files import PathLike
+from jaxresume.tools.compare import compare
+from jaxresume.tools.drill.trace import Cause, Fault, Trace, first_fault, first_fault_up_to_rounding
+
+_STEPS = 16
+_SHORT_RUN = (
+    f"train.steps={_STEPS}",
+    "train.epochs=null",
+    "train.max_time=null",
+    "checkpoint.every=null",
+    "checkpoint.every_epochs=null",
+    "checkpoint.keep_every_steps=null",
+    "checkpoint.keep_last=2",
+    "eval.every_steps=null",
+)
+_EXITS = {None: 0, "SIGTERM": 75, "SIGKILL": -signal.SIGKILL}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    checks: list[Check]
+    step: int | None = None  # the first that differs
+    cause: Cause | None = None
+    detail: str | None = None
+
+
+def drill(
+    config: PathLike | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    devices: Sequence[int] = (),
+    seed: int = 0,
+    scratch: PathLike | None = None,
+    on_check: Callable[[Check], None] = lambda _: None,
+) -> Verdict:
+    """It ends at the first check that fails. `devices` are counts of simulated CPU devices."""
+    counts = [whole_number("A number of devices", count) for count in devices]
+    checks: list[Check] = []
+    with _scratch_folder(scratch) as folder:
+        launcher = _Launcher(config, overrides, Path(folder))
+        for name, fault in _checks(launcher, counts, random.Random(seed)):
+            checks.append(Check(name, fault is None))
+            on_check(checks[-1])
+            if fault:
+                return Verdict(False, checks, fault.step, fault.cause, fault.detail)
+    return Verdict(True, checks)
+
+
+def _scratch_folder(parent: PathLike | None) -> contextlib.AbstractContextManager[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="jaxresume-drill-", dir=parent and str(parent))
+    except OSError as error:
+        where = parent or tempfile.gettempdir()
+        raise Refused(f"Cannot work in {where}: {error.strerror}. Set --scratch.") from None
+
+
+def _checks(
+    launch: "_Launcher", counts: list[int], chance: random.Random
+) -> Iterator[tuple[str, Fault | None]]:
+    launch.devices = counts[0] if counts else None
+    baseline = launch("baseline", saves=False)
+    # Compiled anew, as it would be on the machine that takes over.
+    again = launch("again", saves=False, cached=False)
+    yield "two baselines agree", first_fault(baseline, again, False) or launch.compare("again")
+    shutil.rmtree(launch.folder / "again")
+
+    def check(name: str, **stop: Any) -> tuple[str, Fault | None]:
+        resumed = (launch.folder / "stopped").exists()
+        return name, first_fault(baseline, launch("stopped", **stop), resumed)
+
+    ends = [step for step, seen in baseline.points.items() if seen.ends_epoch]
+    early = chance.choice([step for step in (2, 3, 4) if step not in ends] or [2])
+    late = chance.choice([step for step in ends if early + 2 <= step <= 10] or [10])
+    saving = chance.choice([12, 15])
+    draft = chance.choice([f"/{saving}.saving", f"/{saving}.saving.orbax-checkpoint-tmp"])
+    yield check(f"SIGTERM at step {early}", stop="SIGTERM", step=early)
+    where = " at an epoch's end" * (late in ends)
+    yield check(f"resume; SIGKILL at step {late}{where}", stop="SIGKILL", step=late)
+    yield check(f"resume; SIGKILL while step {saving} is saved", stop="SIGKILL", rename=draft)
+    damaged = _flip_a_bit(launch.folder / "stopped" / "checkpoints", chance)
+    yield check(f"a bit flipped in checkpoint {damaged}; resume to the end")
+    yield "the history and the evaluations are the baseline's", launch.compare("stopped")
+    shutil.rmtree(launch.folder / "stopped")
+
+    before = None
+    for number, launch.devices in enumerate(counts if len(counts) > 1 else [], 1):
+        step = max(number, _STEPS * number // len(counts))
+        trace = launch("moved", stop="SIGTERM" if step < _STEPS else None, step=step)
+        name = f"on {launch.devices} devices, to step {step}"
+        if launch.same_on_any_device_count:
+            yield f"{name}: the same bits", first_fault(baseline, trace, resumed=False)
+        else:
+            fault = first_fault_up_to_rounding(baseline, trace, before)
+            yield f"{name}: the same batches, and losses up to rounding", fault
+        before = trace
+
+
+def _flip_a_bit(checkpoints: Path, chance: random.Random) -> int:
+    step = files.numbered(files.resolve(checkpoints))[-1]
+    arrays = max(checkpoints.glob(f"{step}/state/**/d/*"), key=lambda file: file.stat().st_size)
+    with arrays.open("r+b") as file:
+        at = file.seek(int(arrays.stat().st_size * chance.uniform(0.25, 0.75)))
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ 1 << chance.randrange(8)]))
+    return step
+
+
+class _Launcher:
+    """Each launch is a new interpreter: a fork would share its generators and its hash seed."""
+
+    def __init__(
+        self, config: PathLike | Mapping[str, Any], overrides: Sequence[str], folder: Path
+    ) -> None:
+        self.folder = folder
+        self.devices: int | None = None
+        self._first: Trace | None = None
+        checked = load(config, [*overrides, *_SHORT_RUN, f"run_dir={folder}"])
+        self.same_on_any_device_count = checked.train.fixed_reduction
+        self._config = checked.model_dump(mode="json", exclude_unset=True)
+
+    def __call__(
+        self,
+        run: str,
+        *,
+        saves: bool = True,
+        cached: bool = True,
+        stop: str | None = None,
+        step: int | None = None,
+        rename: str | None = None,
+    ) -> Trace:
+        path = self.folder / "trace.jsonl"
+        path.unlink(missing_ok=True)
+        config = {**self._config, "run_dir": str(self.folder / run)}
+        config["checkpoint"] = {**config["checkpoint"], "every_steps": 3 if saves else None}
+        order = {"config": config, "trace": str(path), "stop": stop, "step": step, "rename": rename}
+        environment = dict(os.environ)
+        if self.devices:
+            environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(self.devices)}
+        if not cached:
+            environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+        done = subprocess.run(
+            [sys.executable, "-m", "jaxresume.tools.drill.launch"],
+            input=json.dumps(order),
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        trace = Trace.read(path)
+        self._first = self._first or trace
+        # A resume on other data is refused before its first step, and the trace shows why.
+        if (
+            trace
+            and self._first
+            and (done.returncode == _EXITS[stop] or trace.data != self._first.data)
+        ):
+            return trace
+        said = done.stderr.strip()
+        if done.returncode == Refused.exit_code:
+            raise Refused(said.rpartition("error: ")[2])
+        raise Error(f"A launch of the drill ended with code {done.returncode}:\n{said[-4000:]}")
+
+    def compare(self, run: str) -> Fault | None:
+        found = compare(self.folder / "baseline", self.folder / run)
+        if parting := found.first_difference:
+            detail = f"The history's {parting.what} is {parting.b} instead of {parting.a}."
+            return Fault(parting.step, "data" if parting.what == "batch" else "step", detail)
+        if found.compared < found.steps[0]:
+            return Fault(found.compared + 1, "state", "The run did not come as far as baseline.")
+        return None

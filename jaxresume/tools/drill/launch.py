@@ -1,0 +1,92 @@
+"""One launch of a drill, as a process of its own: the real trainer, on a little of the data."""
+
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from jaxresume import messages, trainer
+from jaxresume.checkpoint import digest, leaves
+from jaxresume.cluster import connect
+from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.sources import evenly_spaced
+from jaxresume.errors import Error
+from jaxresume.run.drift import TRANSFORM
+from jaxresume.tools.drill.trace import Seen
+from jaxresume.training import compilation_cache
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    source: Any
+    numbers: list[int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[self.numbers[index]]
+
+
+def _shortened(source: Any, batches: float, batch_size: int) -> Any:
+    """So that a few steps cross the end of an epoch, and meet a short last batch."""
+    if source is None:
+        return None
+    return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
+
+
+def _digests(tree: Any) -> dict[str, str]:
+    begun = {name: digest.begin(leaf) for name, leaf in leaves.named(tree).items()}
+    return {name: finish().text for name, finish in begun.items()}
+
+
+def _die_before_renaming(ending: str) -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.rename" and os.fspath(arguments[0]).endswith(ending):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+@compilation_cache.enabled()
+def launch(
+    config: dict[str, Any], trace: str, stop: str | None, step: int | None, rename: str | None
+) -> None:
+    """Sends itself the signal `stop` after `step`, or SIGKILL when a save comes to `rename`."""
+    connect(num_processes=1)
+    job = trainer.prepare(config, ())
+    size, task = job.config.data.batch_size, job.task
+    short = dataclasses.replace(
+        task, train=_shortened(task.train, 4.5, size), eval=_shortened(task.eval, 1.5, size)
+    )
+    if rename:
+        _die_before_renaming(rename)
+    with open(trace, "w", buffering=1) as file:
+        data = {**fingerprint(task.train), "drilled": fingerprint(short.train)["sample"]}
+        print(json.dumps(data), file=file)
+        # With this consent, a batch that differs is traced instead of refused.
+        training = trainer.Training(
+            dataclasses.replace(job, task=short), time.monotonic(), [TRANSFORM]
+        )
+        with training.run as run:
+            print(json.dumps(vars(Seen(run.step, _digests(run.state)))), file=file)
+            for batch, metrics in training.steps():
+                loss = repr(float(metrics["loss"]))
+                seen = Seen(run.step, _digests(run.state), _digests(batch), loss, run.ends_epoch)
+                print(json.dumps(vars(seen)), file=file)
+                if stop and run.step == step:
+                    os.kill(os.getpid(), signal.Signals[stop])
+
+
+if __name__ == "__main__":
+    messages.show_with(logging.StreamHandler())
+    logging.getLogger("absl").disabled = True
+    try:
+        launch(**json.load(sys.stdin))
+    except Error as error:
+        messages.log.error(error.full_text())
+        sys.exit(error.exit_code)

@@ -1,0 +1,123 @@
+"""What one launch of a drill saw, and where that first departs from the baseline."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxresume.data import fingerprint
+
+Cause = Literal["data", "state", "step"]
+
+# Between device counts, sums are rounded otherwise, and bfloat16 rounds coarsely.
+_CLOSE = 2e-2
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The point after a step. A launch's first is the state it starts from, with no batch."""
+
+    step: int
+    state: dict[str, str]
+    batch: dict[str, str] = field(default_factory=dict)
+    loss: str = "nan"  # as text, so that NaN equals NaN
+    ends_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Trace:
+    data: dict[str, Any]  # the fingerprint of all of the training data
+    points: dict[int, Seen]
+
+    @classmethod
+    def read(cls, path: Path) -> "Trace | None":
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        if not lines:
+            return None
+        points = (Seen(**json.loads(line)) for line in lines[1:])
+        return cls(json.loads(lines[0]), {point.step: point for point in points})
+
+
+@dataclass(frozen=True)
+class Fault:
+    step: int
+    cause: Cause
+    detail: str
+
+
+def first_fault(baseline: Trace, trace: Trace, resumed: bool) -> Fault | None:
+    """Bit for bit. Only the first difference says anything: all later ones follow from it."""
+    for step, seen in trace.points.items():
+        expected = baseline.points[step]
+        leaves = _differing(expected.state, seen.state)
+        if not seen.batch and leaves:
+            return _other_start(step, leaves)
+        if seen.batch and seen.batch != expected.batch:
+            return _other_batch(baseline, trace, step)
+        if seen.batch and (leaves or seen.loss != expected.loss):
+            return _other_result(step, leaves or "the loss", resumed)
+    return _other_data(baseline, trace, min(trace.points, default=0) + 1)
+
+
+def first_fault_up_to_rounding(baseline: Trace, trace: Trace, before: Trace | None) -> Fault | None:
+    """On another number of devices. `before` is the launch whose checkpoint this one restores."""
+    for step, seen in trace.points.items():
+        expected = baseline.points[step]
+        if not seen.batch:
+            if before and (leaves := _differing(before.points[step].state, seen.state)):
+                return _other_start(step, leaves)
+        elif seen.batch != expected.batch:
+            return _other_batch(baseline, trace, step)
+        elif seen.loss != expected.loss and not math.isclose(
+            float(seen.loss), float(expected.loss), rel_tol=_CLOSE, abs_tol=1e-6
+        ):
+            detail = (
+                f"On the same batch the loss is {seen.loss} instead of {expected.loss}, which is "
+                "more than rounding. The step depends on the number of devices."
+            )
+            return Fault(step, "step", detail)
+    return None
+
+
+def _other_start(step: int, leaves: str) -> Fault:
+    if step:
+        return Fault(step, "state", f"The restored state is not the one that was saved: {leaves}.")
+    detail = f"The initial state differs between launches: {leaves}. Initialise from `rngs` alone."
+    return Fault(step, "state", detail)
+
+
+def _other_data(baseline: Trace, trace: Trace, step: int) -> Fault | None:
+    if how := fingerprint.difference(baseline.data, trace.data):
+        detail = f"The source changes between launches: {how}. Make it give the same records."
+        return Fault(step, "data", detail)
+    return None
+
+
+def _other_batch(baseline: Trace, trace: Trace, step: int) -> Fault:
+    columns = _differing(baseline.points[step].batch, trace.points[step].batch)
+    detail = (
+        f"The batch differs, in {columns}, though the source seems unchanged. A transform draws "
+        "from a global generator instead of the one it is given, or it keeps count of something."
+    )
+    return _other_data(baseline, trace, step) or Fault(step, "data", detail)
+
+
+def _other_result(step: int, what: str, resumed: bool) -> Fault:
+    found = f"The same state and the same batch gave another result: {what}."
+    if resumed:
+        detail = (
+            f"{found} Without a stop they do not, so the step depends on something that is kept "
+            "outside the state and is lost at a restart. Keep it in an nnx.Variable."
+        )
+        return Fault(step, "state", detail)
+    detail = (
+        f"{found} The step is not deterministic: look for a callback, a clock, an unseeded "
+        "generator, or a kernel that adds in any order."
+    )
+    return Fault(step, "step", detail)
+
+
+def _differing(one: dict[str, str], other: dict[str, str]) -> str:
+    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

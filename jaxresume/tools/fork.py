@@ -1,0 +1,157 @@
+"""A new run that goes on from an old run's checkpoint, with its history."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jaxresume.checkpoint import manifest, orbax_io, read
+from jaxresume.checkpoint.folder import Folder
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.data.cursor import Cursor, Gap
+from jaxresume.errors import ReadFailed, Refused
+from jaxresume.run import journal
+from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.history import History
+from jaxresume.run.journal import Line
+from jaxresume.storage import files, lock, transfer
+from jaxresume.storage.files import Path, PathLike
+from jaxresume.tools import past
+
+# Steps that have not been run are found by walking there, batch by batch.
+_MOST_STEPS_AHEAD = 1_000_000
+
+
+@dataclass(frozen=True)
+class Fork:
+    path: str
+    run: str  # the old one
+    step: int
+    skip_steps: list[tuple[int, int]]
+
+
+def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()) -> Fork:
+    """Each of `skip_steps` is `A:B`: the old run's batches of steps A to B are passed over."""
+    old, target = RunDirectory.existing(run), RunDirectory(new)
+    ranges = sorted(_range(text, step) for text in skip_steps)
+    _require_kept(old, step)
+    source = old.checkpoints.of(step)
+    try:
+        saved = read.check(source, step)
+        cursor = Cursor.from_state(read.iterator_state(source))
+        gaps = [_gap(old, first, last) for first, last in ranges]
+        cursor = replace(cursor, gaps=tuple(sorted([*cursor.gaps, *gaps])))
+        with _empty_run(target, old, saved):
+            # First of all, so that `train` never takes half a fork for a new run.
+            target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
+            _copy_history(old, target, saved)
+            _copy_checkpoint(source, target.checkpoints, saved, cursor if gaps else None)
+    except (Damaged, ReadFailed) as error:
+        _require_kept(old, step)  # A live run may have pruned it meanwhile.
+        if isinstance(error, ReadFailed):
+            raise
+        raise Refused(f"Checkpoint {step} is damaged: {error}. Fork from another step.") from error
+    return Fork(str(target.path), str(old.path), step, ranges)
+
+
+def _range(text: str, step: int) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d+)\s*(?:[:-]\s*(\d+)\s*)?", text)
+    first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
+    if last < first:
+        raise Refused(f"Cannot read --skip-steps {text!r}. Write the first and the last: 120:135.")
+    if first <= step:
+        raise Refused(
+            f"Checkpoint {step} has already trained on step {first}. Fork from a step before that."
+        )
+    return first, last
+
+
+def _require_kept(run: RunDirectory, step: int) -> None:
+    if step not in (steps := run.checkpoints.steps()):
+        kept = f"It keeps {', '.join(map(str, steps))}." if steps else "It has none."
+        raise Refused(f"{run.path} has no checkpoint of step {step}. {kept}")
+
+
+def _gap(run: RunDirectory, first: int, last: int) -> Gap:
+    return _batch_of(run, first)[0], _batch_of(run, last)[1]
+
+
+def _batch_of(run: RunDirectory, step: int) -> Gap:
+    """Past the history's end, the batch that the run would come to as it is set up now."""
+    known = min(step, past.last_step(run))
+    if step > known + _MOST_STEPS_AHEAD:
+        raise Refused(f"Step {step} is too far ahead to skip: the run has come to step {known}.")
+    if (found := past.find(run, known)) is None:
+        raise Refused(f"Step {known} is missing from the history, so its batch is not known.")
+    batching, start = found.batching, found.start
+    for _ in range(step - known):
+        span = batching.span(start)
+        assert span is not None
+        start = span.end
+    return start.position, batching.after_batch(start).position
+
+
+def _empty_run(
+    target: RunDirectory, old: RunDirectory, saved: Manifest
+) -> contextlib.AbstractContextManager[object]:
+    """Lock the new directory, which may hold nothing but a fork that was cut short."""
+    if f"{target.path}/".startswith(f"{old.path}/"):
+        raise Refused(f"{target.path} lies in the old run. Choose a place beside it.")
+
+    def require_unused() -> None:
+        cut_short = (
+            (target.forked_from() or {}).get("run") == str(old.path)
+            and not (target.checkpoints.steps() or files.names(target.damaged))
+            and max(target.numbers(), default=0) <= saved.run["attempt"]
+        )
+        inside = set(files.names(target.path)) - set(lock.NAMES)
+        if os.path.isfile(target.path) or (inside and not cut_short):
+            raise Refused(f"{target.path} is already there. Choose a new place for the fork.")
+
+    require_unused()
+    files.make_folder(target.path, parents=True)
+    with contextlib.ExitStack() as held:
+        held.callback(lock.Lock(target.path).release)
+        require_unused()
+        files.remove(target.path / "attempts")
+        target.checkpoints.clear_leftovers()
+        return held.pop_all()
+
+
+def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None:
+    """The attempts that led to the checkpoint, each cut where the next one took over."""
+    history, last = History(old, saved.run["attempt"], saved.step), saved.step
+    ending: Line | None = {"outcome": "left", "reason": "forked", "time": saved.run["time"]}
+    for attempt in old.lineage(old.attempt(saved.run["attempt"])):
+        number = attempt.number
+        new.begin(attempt)
+        # A run that was finished by hand at this step goes on in its fork.
+        rows = history.rows(attempt.step + 1, last)
+        _write(new.history(number), ({k: row[k] for k in row if k != "finished"} for row in rows))
+        _write(new.saves(number), journal.read(old.saves(number), last=last))
+        if ending := ending or old.ending(number):
+            new.end(number, ending["outcome"], last, ending["reason"], ending["time"])
+        last, ending = attempt.step, None
+
+
+def _write(folder: Path, lines: Iterable[Line]) -> None:
+    with contextlib.closing(journal.Writer(folder)) as writer:
+        for line in lines:
+            writer.add(line)
+
+
+def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Cursor | None) -> None:
+    draft = folder.draft(saved.step)
+    folder.begin(saved.step)
+    for name in saved.files:
+        transfer.copy_file(source / name, draft / name)
+    manifest.check_files(draft, saved)
+    for name in saved.leaves:
+        read.restore(draft, saved, {name: 0}, {name: None})
+    facts = {**saved.run, "finished": False}
+    if cursor:
+        files.write(draft / orbax_io.DATA_FILE, json.dumps(cursor.to_state()).encode())
+        facts["next_batch"] = None
+    folder.commit(replace(saved, files=manifest.list_files(draft), run=facts))

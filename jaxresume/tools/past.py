@@ -1,0 +1,46 @@
+"""Where in the data each step of a run was, from the run's own files alone."""
+
+from dataclasses import dataclass, replace
+
+from jaxresume.data.cursor import Batching, Cursor
+from jaxresume.data.sampler import IndexSampler
+from jaxresume.run.attempts import Attempt, RunDirectory
+from jaxresume.run.drift import BATCH_SIZE
+from jaxresume.run.history import History
+from jaxresume.run.journal import Line
+
+
+@dataclass(frozen=True)
+class PastStep:
+    row: Line
+    attempt: Attempt
+
+    @property
+    def batching(self) -> Batching:
+        stream, size = self.attempt.conditions.stream, self.attempt.conditions.data["records"]
+        return Batching(size, stream[BATCH_SIZE], stream["data.tail"], epochs=None)
+
+    @property
+    def sampler(self) -> IndexSampler:
+        stream = self.attempt.conditions.stream
+        return IndexSampler(self.batching.size, stream["seed"], stream["data.shuffle"])
+
+    @property
+    def start(self) -> Cursor:
+        first = Cursor.from_state(self.attempt.cursor) if self.attempt.cursor else Cursor()
+        position = (self.row["epoch"], self.row["offset"])
+        ahead = tuple(gap for gap in first.gaps if gap[0] > position)
+        return replace(first.moved_to(position), gaps=ahead)
+
+
+def find(directory: RunDirectory, step: int) -> PastStep | None:
+    """None if the surviving history has no such step."""
+    row = History(directory).row(step)
+    attempt = next((a for a in directory.lineage(directory.latest()) if a.step < step), None)
+    return PastStep(row, attempt) if attempt and "batch" in row else None
+
+
+def last_step(directory: RunDirectory) -> int:
+    latest = directory.latest()
+    since = latest.step if latest else 0
+    return max((row["step"] for row in History(directory).rows(since)), default=since)
