@@ -17,7 +17,7 @@ from jaxresume.config.settings import settings
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import Refused, suggest
+from jaxresume.errors import Error, Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
@@ -25,7 +25,7 @@ from jaxresume.run.options import Progress
 from jaxresume.run.run import Run
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks.find import load_task
-from jaxresume.training import compilation_cache, evaluation, optimizer
+from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.passes import Batch
 from jaxresume.training.program import Program
 from jaxresume.training.step import WEIGHTS, State
@@ -59,7 +59,8 @@ def train(
     messages.show_by_default(hosts.is_first())
     job = hosts.together(lambda: prepare(config, overrides))
     training = Training(job, began, allow_change, on_step)
-    with training.run as run:
+    hardware.warn_of_an_unused_gpu()
+    with _memory_explained(job.config), training.run as run:
         for _ in training.steps():
             pass
     model, prompt = training.program.model(run.state), job.config.eval.prompt
@@ -104,7 +105,9 @@ class Training:
             _training_stream(task, config),
             steps=config.train.steps,
             **config.checkpoint.model_dump(),
-            settings=settings(config, defaults),
+            settings=settings(
+                config, defaults, hardware.is_deterministic(config, jax.default_backend())
+            ),
             allow_change=allow_change,
             batch_sharding=program.batch_sharding,
             evaluate=None if self._held_out is None else self._evaluate,
@@ -130,6 +133,19 @@ class Training:
     def _evaluate(self, state: State) -> dict[str, float]:
         assert self._held_out is not None
         return evaluation.evaluate(self.program.eval_step, state, self.run.batches(self._held_out))
+
+
+@contextlib.contextmanager
+def _memory_explained(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise Error(
+            f"The device ran out of memory ({str(error).splitlines()[0][:200]}). "
+            f"{hardware.memory_advice(config, jax.device_count())}"
+        ) from error
 
 
 def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:

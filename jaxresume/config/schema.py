@@ -63,6 +63,11 @@ class DataConfig(Section):
     prefetch: Whole = 2
     readers: Count = 1
 
+    @property
+    def paths(self) -> list[str]:
+        """Those of the training data."""
+        return [self.train] if isinstance(self.train, str) else list((self.train or {}).values())
+
 
 class TrainConfig(Section):
     epochs: Count | None = None
@@ -70,6 +75,7 @@ class TrainConfig(Section):
     microbatch_size: Count | None = None
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     fixed_reduction: bool = False
+    deterministic: bool = True
     max_skipped_steps: Count | None = 20
     max_time: Seconds | None = None
     hang_timeout: Seconds | None = None

@@ -21,7 +21,7 @@ _COMPARED = (
 _LIMITS = ("train.epochs", "train.steps")
 
 
-def settings(config: Config, defaults: Mapping[str, Any]) -> Settings:
+def settings(config: Config, defaults: Mapping[str, Any], deterministic: bool = True) -> Settings:
     """`defaults` holds those of the task's and the optimizer's own arguments, by section."""
     written = flatten(config.model_dump())
     implied = flatten(defaults)
@@ -35,5 +35,6 @@ def settings(config: Config, defaults: Mapping[str, Any]) -> Settings:
         fixed=("data.sequence_length",),
         defaults=implied,
         same_on_any_device_count=config.train.fixed_reduction,
+        deterministic=deterministic,
         config=as_json(config.model_dump(), "config"),
     )

@@ -86,7 +86,9 @@ def open_run(
     lost_changes = row.get("eval_changed_state") and not saved.get("evaluated")
     done = saved.get("evaluated") or ("eval" in row and not lost_changes)
     evaluated = bool(done) or options.evaluate is None
-    surroundings = hosts.on_first(lambda: environment.describe(start.batch_sharding.mesh))
+    surroundings = hosts.on_first(
+        lambda: environment.describe(start.batch_sharding.mesh, launch.settings)
+    )
     conditions = Conditions(launch.settings.values, launch.stream, launch.data, surroundings)
 
     # Even the last checkpoint notes the batch that would come next, in case the run is extended.
@@ -135,6 +137,7 @@ def open_run(
         started = hosts.on_first(lambda: attempt.started)
         hosts.together(lambda: _require_shared(directory, number, started))
     _announce(start, attempt, launch)
+    environment.warn_of_a_gpu_step(start.batch_sharding.mesh, launch.settings)
     return Opened(
         state=Held(start.state, resumed=step > 0),
         moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),

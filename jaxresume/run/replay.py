@@ -95,7 +95,7 @@ class Replay:
         return so_far
 
 
-_SAME_BATCHES = "the same batches (losses not compared, as settings or devices changed)"
+_SAME_BATCHES = "the same batches (losses not compared, as they may differ here)"
 _OTHER_BYTES = "the same records, other bytes"
 _OTHER_LOSS = "the same batches, BUT OTHER LOSSES"
 
@@ -114,6 +114,7 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) ->
         batches = batches and _same_batches(old.conditions, now)
         losses = (
             losses
+            and environment.repeats(now.environment)
             and not environment.changes(old.conditions.environment, now.environment, settings)
             and not settings.changes_since(old.conditions.settings)
             and _transform_changes(old) == _transform_changes(attempt)

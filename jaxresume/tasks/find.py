@@ -23,13 +23,18 @@ _BUILT_IN: dict[str, Callable[..., Task]] = {"gpt": gpt.make_task, "mlp": mlp.ma
 _NO_DATA = "data.train is missing from the config, and the task brings no data of its own."
 
 
-def load_task(config: Config) -> tuple[Task, dict[str, Any]]:
-    """The task, with `train` and `eval` opened as sources, and its function's defaults."""
+def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any]]:
+    """The task, with `train` and `eval` opened as sources, and its function's defaults.
+
+    `stand_in` takes the place of `data.train`.
+    """
     name, given = config.task.name, config.task.model_extra or {}
     make = _BUILT_IN.get(name) or _import(name)
     supplied = ["data"] if name in _BUILT_IN else []
     options = arguments.bind(make, given, "task", supplied=supplied)
-    train, held_out = (_open(source, config) for source in (config.data.train, config.data.eval))
+    train, held_out = (
+        _open(source, config) for source in (stand_in or config.data.train, config.data.eval)
+    )
     if supplied:
         if train is None:
             raise Refused(_NO_DATA)

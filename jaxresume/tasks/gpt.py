@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from pydantic import Field
 
-from jaxresume.config.schema import Count
+from jaxresume.config.schema import Count, DataConfig
 from jaxresume.errors import Refused
 from jaxresume.tasks.data import TaskData
 from jaxresume.training.task import Loss, Task
@@ -103,6 +103,11 @@ def make_task(
     shape = Shape(vocab_size, context or row[0] - 1, layers, heads, width, dropout)
     sample = _sample if vocab_size == _BYTES else None
     return Task(model=lambda rngs: GPT(shape, rngs), loss=_loss, sample=sample)
+
+
+def stand_in_data(config: DataConfig) -> dict[str, Any]:
+    """One record of the right shape, for compiling without the data."""
+    return {"tokens": np.zeros((1, config.sequence_length + 1), np.int32)}
 
 
 def _loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:

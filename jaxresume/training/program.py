@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.config.schema import Config
-from jaxresume.training import mesh, optimizer, randomness
+from jaxresume.training import hardware, mesh, optimizer, randomness
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import Blueprint
 from jaxresume.training.passes import Batch, Forward
@@ -37,7 +37,11 @@ class Program:
             config.optimizer, optimizer.schedule(config.optimizer, 1), task.optimizer
         )
         make = functools.partial(initial_state, self._forward, any_optimizer, config)
-        self._shardings = mesh.for_state(jax.eval_shape(make), grid)
+        shapes = jax.eval_shape(make)
+        self._shardings = mesh.for_state(shapes, grid)
+        self.abstract_state = jax.tree.map(
+            lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
+        )
         self.initial_state = self._jit(make, out_shardings=self._shardings)
         self.eval_step = self._jit(
             EvalStep(self._forward, config, self._reduce), out_shardings=self._everywhere
@@ -57,8 +61,7 @@ class Program:
 
     def metrics(self, batch: Batch) -> list[str]:
         """The names of what an evaluation gives."""
-        state = self.initial_state.eval_shape()
-        weights = [state[key] for key in WEIGHTS]
+        weights = [self.abstract_state[key] for key in WEIGHTS]
         return list(self.eval_step.eval_shape(*weights, batch, np.int32(0)))
 
     def model(self, state: State) -> Any:
@@ -68,11 +71,5 @@ class Program:
         return blueprint.assemble(state["params"], state["model_state"], key, training=False)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        flags: dict[str, Any] = {}
-        if self._platform == "gpu":
-            # Otherwise atomic additions and timed autotuning make each launch round differently.
-            flags["xla_gpu_deterministic_ops"] = True
-        if self._config.train.fixed_reduction:
-            # These run only for several devices, and change how the passes after them simplify.
-            flags["xla_disable_hlo_passes"] = "spmd-cleanup"
+        flags = hardware.compiler_options(self._config, self._platform)
         return jax.jit(function, compiler_options=flags, **options)

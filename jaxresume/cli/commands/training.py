@@ -1,13 +1,18 @@
-"""Commands that train."""
+"""Commands that train, and that get ready to."""
 
 import gc
 import os
 import signal
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxresume.cli.options import ConfigPath, Overrides
+from jaxresume import messages
+from jaxresume.cli.options import ConfigPath, Json, Overrides, show
+
+if TYPE_CHECKING:
+    from jaxresume.tools.plan.plan import Plan
 
 app = typer.Typer()
 
@@ -37,3 +42,33 @@ def train(
     gc.freeze()
     gc.enable()
     train(config, overrides or [], allow_change or [], (coordinator, num_processes, process_id))
+
+
+@app.command()
+def plan(
+    config: ConfigPath,
+    target: Annotated[str, typer.Option(metavar="SLICE", help="Such as v5e-16.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Compile the train step for a TPU slice, and see whether it fits."""
+    from jaxresume.tools.plan.plan import plan
+
+    found = plan(config, target, overrides or [])
+    show(found, as_json, _plan)
+    raise typer.Exit(not found.fits)
+
+
+def _plan(plan: "Plan") -> Iterator[str]:
+    mesh = "".join(f", {axis} {size}" for axis, size in (plan.mesh or {}).items())
+    yield f"target      {plan.target}: {plan.chips} chips{mesh}"
+    yield f"parameters  {plan.parameters:,}"
+    yield f"checkpoint  {messages.size(plan.checkpoint_bytes)}"
+    yield f"FLOPs       {plan.flops_per_step:.3g} a step"
+    if plan.bytes_per_chip:
+        used, there = (count / 2**30 for count in (plan.bytes_per_chip, plan.chip_bytes))
+        yield f"memory      {used:.2f} of {there:.0f} GiB on each chip"
+    if not plan.divides:
+        yield f"The batch or the mesh does not divide. {plan.problem}"
+    else:
+        yield "It divides, and it fits." if plan.fits else f"It does not fit. {plan.problem}"

@@ -1,13 +1,9 @@
 """The drill's launches, one after another, and its verdict."""
 
 import contextlib
-import json
-import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxresume.config.load import load
-from jaxresume.errors import Error, Refused, whole_number
+from jaxresume.errors import Refused, whole_number
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
+from jaxresume.tools import child
 from jaxresume.tools.compare import compare
 from jaxresume.tools.drill.trace import Cause, Fault, Trace, first_fault, first_fault_up_to_rounding
 
@@ -160,19 +157,12 @@ class _Launcher:
         config = {**self._config, "run_dir": str(self.folder / run)}
         config["checkpoint"] = {**config["checkpoint"], "every_steps": 3 if saves else None}
         order = {"config": config, "trace": str(path), "stop": stop, "step": step, "rename": rename}
-        environment = dict(os.environ)
+        environment: dict[str, str] = {}
         if self.devices:
             environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(self.devices)}
         if not cached:
             environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-        done = subprocess.run(
-            [sys.executable, "-m", "jaxresume.tools.drill.launch"],
-            input=json.dumps(order),
-            env=environment,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        done = child.run("jaxresume.tools.drill.launch", order, environment)
         trace = Trace.read(path)
         self._first = self._first or trace
         # A resume on other data is refused before its first step, and the trace shows why.
@@ -182,10 +172,7 @@ class _Launcher:
             and (done.returncode == _EXITS[stop] or trace.data != self._first.data)
         ):
             return trace
-        said = done.stderr.strip()
-        if done.returncode == Refused.exit_code:
-            raise Refused(said.rpartition("error: ")[2])
-        raise Error(f"A launch of the drill ended with code {done.returncode}:\n{said[-4000:]}")
+        raise child.failure(done, "A launch of the drill")
 
     def compare(self, run: str) -> Fault | None:
         found = compare(self.folder / "baseline", self.folder / run)

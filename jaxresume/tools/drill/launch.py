@@ -2,20 +2,19 @@
 
 import dataclasses
 import json
-import logging
 import os
 import signal
 import sys
 import time
 from typing import Any
 
-from jaxresume import messages, trainer
+from jaxresume import trainer
 from jaxresume.checkpoint import digest, leaves
 from jaxresume.cluster import connect
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.sources import evenly_spaced
-from jaxresume.errors import Error
 from jaxresume.run.drift import TRANSFORM
+from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
 from jaxresume.training import compilation_cache
 
@@ -83,10 +82,4 @@ def launch(
 
 
 if __name__ == "__main__":
-    messages.show_with(logging.StreamHandler())
-    logging.getLogger("absl").disabled = True
-    try:
-        launch(**json.load(sys.stdin))
-    except Error as error:
-        messages.log.error(error.full_text())
-        sys.exit(error.exit_code)
+    child.serve(launch)

@@ -1,0 +1,21 @@
+"""Optional dependencies, and the command that installs one that is missing."""
+
+import importlib
+from typing import Any
+
+from jaxresume.errors import Refused
+
+
+def install_command(extra: str) -> str:
+    return f"pip install '.[{extra}]' in jaxresume's folder"
+
+
+def missing(what: str, extra: str) -> Refused:
+    return Refused(f"{what}. Run {install_command(extra)}.")
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing(f"{purpose} needs {error.name}, which is not installed", extra) from None

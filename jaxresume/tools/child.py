@@ -1,0 +1,43 @@
+"""Run a part of a tool in a new interpreter, and pass on what goes wrong there."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxresume import messages
+from jaxresume.errors import Error, Refused
+
+Ended = subprocess.CompletedProcess[str]
+
+
+def run(module: str, arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Ended:
+    """`module` calls `serve`."""
+    return subprocess.run(
+        [sys.executable, "-m", module],
+        input=json.dumps(arguments),
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+
+
+def failure(ended: Ended, what: str) -> Error:
+    said = ended.stderr.strip()
+    if ended.returncode == Refused.exit_code:
+        return Refused(f"\n{said}".rpartition("\nerror: ")[2])
+    return Error(f"{what} ended with code {ended.returncode}:\n{said[-4000:]}")
+
+
+def serve(function: Callable[..., None]) -> None:
+    messages.show_with(logging.StreamHandler())
+    logging.getLogger("absl").disabled = True
+    try:
+        function(**json.load(sys.stdin))
+    except Error as error:
+        messages.log.error(error.full_text())
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Compile a config's train step for a TPU slice, without having one."""

@@ -1,0 +1,29 @@
+"""The floating-point operations in a function's matrix products and convolutions.
+
+XLA's own cost analysis counts a loop's body once, so it would miss all microbatches but one.
+"""
+
+import math
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+
+def count(jaxpr: Any) -> int:
+    return sum(map(_of, jaxpr.eqns))
+
+
+def _of(equation: Any) -> int:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        shape = equation.invars[0].aval.shape
+        terms = math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
+    elif name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        terms //= math.prod(params["lhs_dilation"])
+    else:
+        inner = [count(jaxpr) for jaxpr in jaxprs_in_params(params)]
+        times = params["length"] if name == "scan" else 1
+        return int(max(inner) if name == "cond" else times * sum(inner))
+    return int(2 * terms * equation.outvars[0].aval.size)

@@ -1,0 +1,78 @@
+"""What differs between accelerators: determinism, memory, and whether one is in use at all."""
+
+import os
+import re
+import shutil
+import subprocess
+from typing import Any
+
+import jax
+
+from jaxresume import extras
+from jaxresume.config.schema import Config
+from jaxresume.messages import log
+
+_DETERMINISTIC = "xla_gpu_deterministic_ops"
+_FIRST_DRIVER_FOR_CUDA_13 = 580
+
+
+def is_deterministic(config: Config, platform: str) -> bool:
+    """The user's own XLA_FLAGS go before the config."""
+    given = re.findall(rf"--{_DETERMINISTIC}(?:=(\w+))?", os.environ.get("XLA_FLAGS", ""))
+    wanted = given[-1].lower() not in ("false", "0") if given else config.train.deterministic
+    return wanted or platform != "gpu"
+
+
+def compiler_options(config: Config, platform: str) -> dict[str, Any]:
+    """Given for each function, so that XLA_FLAGS and the rest of the process are left alone."""
+    options: dict[str, Any] = {}
+    if platform == "gpu" and is_deterministic(config, platform):
+        # Otherwise atomic additions and timed autotuning make each launch round differently.
+        options[_DETERMINISTIC] = True
+    if config.train.fixed_reduction:
+        # These run only for several devices, and change how the passes after them simplify.
+        options["xla_disable_hlo_passes"] = "spmd-cleanup"
+    return options
+
+
+def warn_of_an_unused_gpu() -> None:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"] or hidden:
+        return
+    if found := _nvidia_gpu():
+        name, driver = found
+        extra = "cuda13" if driver >= _FIRST_DRIVER_FOR_CUDA_13 else "cuda12"
+        log.warning(
+            f"This machine has a GPU ({name}), but JAX is using the CPU. Run "
+            f"{extras.install_command(extra)}, or set JAX_PLATFORMS=cpu if you mean it."
+        )
+
+
+def _nvidia_gpu() -> tuple[str, int] | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        said = subprocess.run(query, capture_output=True, text=True, timeout=5).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None  # A driver that does not answer offers no GPU to use.
+    found = re.match(r"(.+), (\d+)\.", said)
+    return (found[1], int(found[2])) if found else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
+    return from_xla and "RESOURCE_EXHAUSTED" in str(error)
+
+
+def memory_advice(config: Config, devices: int) -> str:
+    size, batch = config.microbatch_size, config.data.batch_size
+    unit = 1 if config.train.fixed_reduction else devices
+    smaller = [count for count in range(unit, size // 2 + 1, unit) if batch % count == 0]
+    ways = [f"train.microbatch_size={smaller[-1]}, which keeps the batch"] if smaller else []
+    ways += ["train.precision=bfloat16"] * (config.train.precision == "float32")
+    ways += ["task.remat=true"] * (
+        config.task.name == "gpt" and not (config.task.model_extra or {}).get("remat")
+    )
+    ways += ["mesh.fsdp=-1"] * (devices > 1 and config.mesh.fsdp == 1)
+    return f"Try {'; or '.join(ways or ['a smaller model, or more devices'])}."
