@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
     from jaxresume.run.run import Run
+    from jaxresume.tools.restore import restore
     from jaxresume.trainer import train
     from jaxresume.training.task import Loss, Task
 
@@ -23,6 +24,7 @@ __all__ = [
     "Stream",
     "Task",
     "connect",
+    "restore",
     "train",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "Stream": "data.stream",
     "Task": "training.task",
     "connect": "cluster",
+    "restore": "tools.restore",
     "train": "trainer",
 }
 

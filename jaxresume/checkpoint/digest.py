@@ -45,6 +45,21 @@ def begin(leaf: Any) -> Callable[[], Digest]:
     return lambda: _finish(header, _copies(sums))
 
 
+class Running:
+    """The same digest, of an array that comes to the host in pieces, in row-major order."""
+
+    def __init__(self, header: str) -> None:
+        """`header` is the dtype and shape, such as `float32[2, 3]`."""
+        self._header, self._sums, self._seen = header, np.zeros(3, np.uint32), 0
+
+    def add(self, piece: np.ndarray[Any, Any]) -> None:
+        self._sums[:2] += _on_host(piece, self._seen)[:2]
+        self._seen += piece.nbytes // max(1, _bits(piece.dtype) // 8)
+
+    def text(self) -> str:
+        return _finish(self._header, [self._sums]).text
+
+
 def _copies(array: jax.Array) -> list[Any]:
     return [np.asarray(shard.data) for shard in array.addressable_shards]
 
@@ -72,10 +87,11 @@ def _bits(dtype: Any) -> int:
     return min(32, jax.dtypes.itemsize_bits(dtype))
 
 
-def _on_host(array: np.ndarray[Any, Any]) -> Any:
+def _on_host(array: np.ndarray[Any, Any], seen: int = 0) -> Any:
+    """`seen` is the number of words that came before these."""
     flat, bits = np.ascontiguousarray(array).reshape(-1), _bits(array.dtype)
     inexact = jnp.issubdtype(array.dtype, jnp.inexact)
-    sums, seen = np.zeros(3, np.uint32), 0
+    sums = np.zeros(3, np.uint32)
     for at in range(0, flat.size, _CHUNK):
         piece = flat[at : at + _CHUNK]
         words = piece.view(f"<u{max(1, bits // 8)}").astype(np.uint32) & np.uint32(2**bits - 1)

@@ -1,14 +1,15 @@
 """Every call into Orbax. It writes and reads one folder; what is believed is decided elsewhere."""
 
-import functools
 import json
+import posixpath
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import orbax.checkpoint.experimental.v1 as ocp
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint import entries, leaves
 from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
@@ -61,7 +62,7 @@ def _stored_tree(path: Path, targets: Mapping[str, Any]) -> Any:
 
     Its own `metadata()` would give that too, but it opens every array and swallows read errors.
     """
-    root: dict[Any, Any] = {}
+    nodes = {}
     stored = json.loads(files.read(path / STATE / "_METADATA") or b"")
     for entry in stored["tree_metadata"].values():
         keys = [
@@ -72,17 +73,14 @@ def _stored_tree(path: Path, targets: Mapping[str, Any]) -> Any:
             leaf = _EMPTY.get(value["value_type"])
         else:
             leaf = targets.get("/".join(map(str, keys)), ocp.PLACEHOLDER)
-        *parents, last = ["", *keys]
-        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = leaf
-    return _with_lists(root[""])
+        nodes[tuple(keys)] = leaf
+    return entries.nested(nodes)
 
 
-def _with_lists(node: Any) -> Any:
-    if not isinstance(node, dict) or not node:
-        return node
-    if 0 in node:
-        return [_with_lists(node[index]) for index in range(len(node))]
-    return {key: _with_lists(child) for key, child in node.items()}
+def kvstore(folder: Path) -> dict[str, Any]:
+    """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
+    spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
+    return {**spec, "path": posixpath.join(spec["path"], "")}
 
 
 def blames_the_bytes(error: BaseException) -> bool:

@@ -1,5 +1,112 @@
 """Commands for any Orbax checkpoint."""
 
+import os
+from typing import Annotated
+
 import typer
 
+from jaxresume.cli import checkpoint_tables as tables
+from jaxresume.cli.options import Json, show
+from jaxresume.errors import Refused
+
 app = typer.Typer()
+
+_PATH = "A run, a folder of steps or one step."
+_STEP = "A number, latest, best, min:METRIC or max:METRIC."
+
+Place = Annotated[str, typer.Argument(metavar="PATH", help=_PATH)]
+Step = Annotated[str, typer.Option("--step", metavar="STEP", help=_STEP)]
+Only = Annotated[
+    list[str] | None, typer.Option(metavar="SUBTREE", help="Such as params. May be repeated.")
+]
+
+
+@app.command()
+def checkpoints(path: Place, as_json: Json = False) -> None:
+    """List checkpoints, with why each was saved and is kept."""
+    _stay_on_cpu()
+    from jaxresume.tools.checkpoints import checkpoints
+
+    show(checkpoints(path), as_json, tables.checkpoints)
+
+
+@app.command()
+def inspect(
+    path: Place,
+    step: Step = "latest",
+    only: Only = None,
+    stats: Annotated[bool, typer.Option("--stats", help="Also read the values.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a checkpoint's tree and its iterator state."""
+    _stay_on_cpu()
+    from jaxresume.tools.inspect import inspect
+
+    show(inspect(path, step, only=only, statistics=stats), as_json, tables.inspection)
+
+
+@app.command()
+def verify(
+    path: Place,
+    step: Annotated[
+        str | None, typer.Option("--step", metavar="STEP", help=f"{_STEP} By default, all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check checkpoints for damage. Exit 1 if there is any."""
+    _stay_on_cpu()
+    from jaxresume.tools.verify import verify
+
+    result = verify(path, step)
+    show(result, as_json, tables.verification)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_PATH)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another, or the same.")],
+    step: Annotated[
+        list[str] | None,
+        typer.Option("--step", metavar="STEP", help=f"{_STEP} Once for both, or once for each."),
+    ] = None,
+    only: Only = None,
+    as_json: Json = False,
+) -> None:
+    """Show which leaves differ. Exit 1 if any do."""
+    steps = step or ["latest"]
+    if len(steps) > 2:
+        raise Refused("Give --step once for both checkpoints, or once for each.")
+    _stay_on_cpu()
+    from jaxresume.tools.diff import diff
+
+    result = diff(a, b, steps[0], steps[-1], only=only)
+    show(result, as_json, tables.diff)
+    raise typer.Exit(1 if result.differences else 0)
+
+
+@app.command()
+def restore(
+    path: Place,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="A .safetensors or .npz file, or an Orbax folder.")
+    ],
+    step: Step = "latest",
+    only: Only = None,
+    dtype: Annotated[
+        str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floats, say to bfloat16.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint's state, or a part of it, to a file."""
+    _stay_on_cpu()
+    from jaxresume.tools.export import export
+
+    result = export(path, out, step, only=only, dtype=dtype, overwrite=overwrite)
+    show(result, as_json, tables.export)
+
+
+def _stay_on_cpu() -> None:
+    """Before JAX is imported. A live run may hold the accelerator."""
+    os.environ["JAX_PLATFORMS"] = "cpu"

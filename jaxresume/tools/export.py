@@ -1,0 +1,90 @@
+"""A checkpoint, or a part of it, as a file or as a new Orbax checkpoint."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from jaxresume.checkpoint import contents, items, locate, plain
+from jaxresume.errors import Refused
+from jaxresume.storage import bucket, files
+from jaxresume.storage.files import Path, PathLike
+from jaxresume.tools import publish, writers
+from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.tools.selection import Only, float_type, select
+
+_WRITERS: dict[str, writers.Writer] = {
+    "safetensors": writers.safetensors,
+    "npz": writers.npz,
+    "orbax": plain.write,
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    path: str
+    out: str
+    format: str
+    leaves: int
+    bytes: int
+    checked: str  # "digests", or "readable" where there are none
+
+
+def export(
+    path: PathLike,
+    out: PathLike,
+    step: Step = "latest",
+    *,
+    only: Only = None,
+    dtype: Any = None,
+    overwrite: bool = False,
+) -> Export:
+    """`out` appears only once every leaf in it has been checked. Its suffix gives the format."""
+    target = files.resolve(out)
+    form = _format_of(target)
+    if dtype is not None:
+        dtype = float_type(dtype)
+        if form == "npz" and writers.npz_type(dtype) != dtype:
+            raise Refused(f"A .npz file cannot hold {dtype}. Write a .safetensors file.")
+
+    def attempt() -> Export:
+        source = choose(path, step)
+        _require_harmless(source, target, form)
+        with reading(source):
+            chosen = select(contents.sound(source), only, dtype)
+            layout = chosen.layout
+            if not layout.arrays:
+                raise Refused(f"What was chosen of {source} holds no arrays.")
+            with publish.publishing(target, overwrite) as draft:
+                _WRITERS[form](draft, layout, chosen.pieces())
+        checked = "digests" if chosen.contents.manifest else "readable"
+        return Export(str(source), str(target), form, len(layout.arrays), layout.nbytes, checked)
+
+    return despite_pruning(attempt)
+
+
+def _format_of(target: Path) -> str:
+    suffix = target.suffix.removeprefix(".").lower()
+    if suffix in _WRITERS:
+        return suffix
+    if suffix.isalpha() or suffix == "h5":
+        raise Refused(
+            f"Cannot write a .{suffix} file. End the name in .safetensors or .npz, or give it no "
+            "suffix for an Orbax checkpoint."
+        )
+    return "orbax"
+
+
+def _require_harmless(source: Path, target: Path, form: str) -> None:
+    """Even with leave to overwrite, a slip of the hand must not cost a run or a folder of files."""
+    real = (path if bucket.holds(path) else os.path.realpath(path) for path in (source, target))
+    theirs, ours = (f"{path}/" for path in real)
+    if ours.startswith(theirs) or theirs.startswith(ours):
+        raise Refused(f"{target} overlaps the checkpoint that is being read. Name another.")
+    if locate.run_of(target):
+        raise Refused(f"{target} is among a run's own checkpoints. Name a place outside them.")
+    inside = files.names(target)
+    if form != "orbax" and (inside or os.path.isdir(target)):
+        raise Refused(f"{target} is a folder. Name a file.")
+    is_bare = items.STEP_METADATA in inside or items.TREE_METADATA in inside
+    if inside and (not is_bare or locate.is_ours(target)):
+        raise Refused(f"{target} is a folder of other files, which is never overwritten.")

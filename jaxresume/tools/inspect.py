@@ -1,0 +1,89 @@
+"""The tree of one checkpoint, and on request what its values are like."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxresume.checkpoint import contents, orbax_io
+from jaxresume.checkpoint.entries import Array
+from jaxresume.storage.files import Path, PathLike
+from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.tools.selection import Only, names_in, under
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Over the finite values, or their magnitudes if they are complex."""
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    not_finite: int
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    statistics: Statistics | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    bytes: int
+    elements: int
+    leaves: list[Leaf]
+    strings: dict[str, str]
+    iterator: dict[str, Any] | None
+    items: dict[str, Any]  # any other JSON, by file
+
+
+def inspect(
+    path: PathLike, step: Step = "latest", *, only: Only = None, statistics: bool = False
+) -> Inspection:
+    """Without `statistics`, only metadata is read."""
+    return despite_pruning(lambda: _inspect(choose(path, step), only, statistics))
+
+
+def _inspect(step: Path, only: Only, statistics: bool) -> Inspection:
+    with reading(step):
+        found = contents.sound(step)
+        chosen = under(found.layout.paths(), names_in(only))
+        layout = found.layout.moved({keys: keys for keys in chosen})
+        leaves = []
+        for name, entry in layout.arrays.items():
+            values = _summed_up(found.pieces(name)) if statistics and not entry.key_impl else None
+            leaves.append(Leaf(name, *entry.as_seen(), entry.nbytes, values))
+    others = dict(found.items.documents)
+    iterator = others.pop(orbax_io.DATA_FILE) if found.manifest else None
+    elements = sum(math.prod(leaf.shape) for leaf in leaves)
+    return Inspection(str(step), layout.nbytes, elements, leaves, layout.texts, iterator, others)
+
+
+def _summed_up(pieces: Iterable[Array]) -> Statistics:
+    parts, not_finite = [], 0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for piece in pieces:
+            values = (np.abs(piece) if np.iscomplexobj(piece) else piece).astype(np.float64)
+            values = values[np.isfinite(values)]
+            not_finite += piece.size - values.size
+            if values.size:
+                parts.append((values.size, values.min(), values.max(), values.mean(), values.var()))
+        if not parts:
+            return Statistics(None, None, None, None, not_finite)
+        counts, lows, highs, means, variances = np.array(parts).T
+        mean = np.average(means, weights=counts)
+        std = np.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
+    return Statistics(float(lows.min()), float(highs.max()), finite(mean), finite(std), not_finite)
+
+
+def finite(value: Any) -> float | None:
+    """None for what JSON cannot hold."""
+    return float(value) if math.isfinite(value) else None
