@@ -21,7 +21,10 @@ _INDEX = 1
 _EMPTY: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": ()}
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
-_BAD_BYTES = re.compile(r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE|NOT_FOUND")
+_BAD_BYTES = re.compile(
+    r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE|NOT_FOUND|"
+    r"Error decoding|ZSTD_decompress"  # These come with no status.
+)
 _NO_ANSWER = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
     r"ABORTED|OS error|os_error_code"

@@ -322,3 +322,12 @@ def test_the_command_needs_no_accelerator(processes, finished, tmp_path):
     done = processes.jaxresume(*arguments, env={"JAX_PLATFORMS": "cuda"}).ends(0)
     assert (json.loads(done.out)["checked"], done.err) == ("digests", "")
     assert bits(safetensors.numpy.load_file(out)) == bits(saved_state(finished))
+
+
+def test_an_index_that_does_not_decompress_is_damage_to_verify_and_to_a_resume(run):
+    (index,) = run.glob("checkpoints/9/state/d/*")
+    content = index.read_bytes()
+    flip_a_bit(index, at=(content.index(b"\x28\xb5\x2f\xfd") + 0.5) / len(content))
+    assert not verify(run, 9).ok
+    loop(run, keep_last=2, keep_every_steps=4)
+    assert os.listdir(run / "damaged") == ["9"]
