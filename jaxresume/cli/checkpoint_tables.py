@@ -39,7 +39,7 @@ def checkpoints(found: list[Checkpoint]) -> Iterator[str]:
         for row in found
     ]
     heads = [">step", ">epoch", ">offset", "time (UTC)", ">size", "saved for", "kept for"]
-    yield from _table([*heads, "evaluation", "damage"], rows)
+    yield from _table([*heads, "metrics", "damage"], rows)
 
 
 def inspection(result: Inspection) -> Iterator[str]:
