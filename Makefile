@@ -31,6 +31,7 @@ test-fast: setup
 	$(PYTEST) -m "not full and not process"
 
 test-full: setup
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[full]'
 	$(PYTEST)
 
 soak: setup

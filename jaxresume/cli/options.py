@@ -1,6 +1,7 @@
 """The arguments that several commands share, and the two forms of a report."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
@@ -26,3 +27,8 @@ def show(result: T, as_json: bool, as_text: Callable[[T], Iterable[str]]) -> Non
 def printable(text: Any) -> str:
     """Users' text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in str(text))
+
+
+def stay_on_cpu() -> None:
+    """Before JAX is imported. A live run may hold the accelerator."""
+    os.environ["JAX_PLATFORMS"] = "cpu"

@@ -19,6 +19,7 @@ from jaxresume.run.journal import Line
 from jaxresume.storage import files, lock, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools import past
+from jaxresume.tools.verify import verify
 
 # Steps that have not been run are found by walking there, batch by batch.
 _MOST_STEPS_AHEAD = 1_000_000
@@ -41,6 +42,8 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
     try:
         saved = read.check(source, step)
         cursor = Cursor.from_state(read.iterator_state(source))
+        for problem in verify(source).checkpoints[0].problems:
+            raise Damaged(problem.what)
         gaps = [_gap(old, first, last) for first, last in ranges]
         cursor = replace(cursor, gaps=tuple(sorted([*cursor.gaps, *gaps])))
         with _empty_run(target, old, saved):
@@ -148,8 +151,6 @@ def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Curs
     for name in saved.files:
         transfer.copy_file(source / name, draft / name)
     manifest.check_files(draft, saved)
-    for name in saved.leaves:
-        read.restore(draft, saved, {name: 0}, {name: None})
     facts = {**saved.run, "finished": False}
     if cursor:
         files.write(draft / orbax_io.DATA_FILE, json.dumps(cursor.to_state()).encode())

@@ -62,7 +62,7 @@ def _nvidia_gpu() -> tuple[str, int] | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     from_xla = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
-    return from_xla and "RESOURCE_EXHAUSTED" in str(error)
+    return from_xla and bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
 
 
 def memory_advice(config: Config, devices: int) -> str:

@@ -1,12 +1,11 @@
 """Commands for any Orbax checkpoint."""
 
-import os
 from typing import Annotated
 
 import typer
 
 from jaxresume.cli import checkpoint_tables as tables
-from jaxresume.cli.options import Json, show
+from jaxresume.cli.options import Json, show, stay_on_cpu
 from jaxresume.errors import Refused
 
 app = typer.Typer()
@@ -24,7 +23,7 @@ Only = Annotated[
 @app.command()
 def checkpoints(path: Place, as_json: Json = False) -> None:
     """List checkpoints, with why each was saved and is kept."""
-    _stay_on_cpu()
+    stay_on_cpu()
     from jaxresume.tools.checkpoints import checkpoints
 
     show(checkpoints(path), as_json, tables.checkpoints)
@@ -39,7 +38,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a checkpoint's tree and its iterator state."""
-    _stay_on_cpu()
+    stay_on_cpu()
     from jaxresume.tools.inspect import inspect
 
     show(inspect(path, step, only=only, statistics=stats), as_json, tables.inspection)
@@ -54,7 +53,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check checkpoints for damage. Exit 1 if there is any."""
-    _stay_on_cpu()
+    stay_on_cpu()
     from jaxresume.tools.verify import verify
 
     result = verify(path, step)
@@ -77,7 +76,7 @@ def diff(
     steps = step or ["latest"]
     if len(steps) > 2:
         raise Refused("Give --step once for both checkpoints, or once for each.")
-    _stay_on_cpu()
+    stay_on_cpu()
     from jaxresume.tools.diff import diff
 
     result = diff(a, b, steps[0], steps[-1], only=only)
@@ -100,13 +99,8 @@ def restore(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's state, or a part of it, to a file."""
-    _stay_on_cpu()
+    stay_on_cpu()
     from jaxresume.tools.export import export
 
     result = export(path, out, step, only=only, dtype=dtype, overwrite=overwrite)
     show(result, as_json, tables.export)
-
-
-def _stay_on_cpu() -> None:
-    """Before JAX is imported. A live run may hold the accelerator."""
-    os.environ["JAX_PLATFORMS"] = "cpu"

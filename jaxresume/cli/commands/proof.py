@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxresume.cli.options import ConfigPath, Json, Overrides, RunPath, printable, show
+from jaxresume.cli.options import ConfigPath, Json, Overrides, RunPath, printable, show, stay_on_cpu
 from jaxresume.errors import Refused
 from jaxresume.messages import log, show_by_default
 
@@ -109,6 +109,7 @@ def records(
     as_json: Json = False,
 ) -> None:
     """List the records that made a step's batch."""
+    stay_on_cpu()
     from jaxresume.tools.records import records
 
     show(records(run, step, data), as_json, _records)
@@ -134,6 +135,7 @@ def fork(
     as_json: Json = False,
 ) -> None:
     """Start a new run from an old run's checkpoint."""
+    stay_on_cpu()
     from jaxresume.tools.fork import fork
 
     show(fork(run, new, step, skip_steps or []), as_json, _fork)
