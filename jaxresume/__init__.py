@@ -7,6 +7,7 @@ from jaxresume.errors import Preempted, Refused, SaveFailed
 
 if TYPE_CHECKING:
     from jaxresume.cluster import connect
+    from jaxresume.data.mixture import Mixture
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
     from jaxresume.run.run import Run
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "IndexSampler",
     "Loss",
+    "Mixture",
     "Preempted",
     "Refused",
     "Run",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "IndexSampler": "data.sampler",
     "Loss": "training.task",
+    "Mixture": "data.mixture",
     "Run": "run.run",
     "Stream": "data.stream",
     "Task": "training.task",

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxresume.config import yaml_text
-from jaxresume.config.schema import SECTIONS, Config
+from jaxresume.config.schema import SECTIONS, Config, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
 from jaxresume.storage import bucket, files
@@ -86,8 +86,7 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
     problems = error.errors()
     # A mistyped key also leaves the right one missing, which need not be said as well.
     unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-    for key, problem in {p["loc"][:2]: p for p in reversed(unknown or problems)}.items():
-        path = tuple(map(str, key))
+    for path, problem in {_key_of(p["loc"]): p for p in reversed(unknown or problems)}.items():
         dotted = ".".join(path)
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if unknown:
@@ -103,7 +102,14 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
         yield f"{place}: {message}" if place and path else message
 
 
+def _key_of(place: tuple[int | str, ...]) -> Key:
+    """Pydantic also names the branch of a union that it tried."""
+    return tuple(map(str, place[:2] + place[3:5] if place[2:3] == ("mixture",) else place[:2]))
+
+
 def _nearest(path: Key) -> str:
+    if len(path) > 2:
+        return suggest(path[-1], Member.model_fields)
     if "." in path[-1] and path[-1] in _KEYS:
         section, key = path[-1].split(".")
         return f"In a file, write it as `{key}:` indented under `{section}:`."

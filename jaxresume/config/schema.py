@@ -3,7 +3,15 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
 from jaxresume.errors import Refused
 from jaxresume.run import durations
@@ -53,20 +61,51 @@ class TaskConfig(Section):
     name: PathText
 
 
+class Member(Section):
+    """One source of a mixture."""
+
+    path: Source
+    weight: Rate = 1.0
+
+
+def _kind_of_data(value: Any) -> str:
+    members = value.values() if isinstance(value, dict) else ()
+    return "mixture" if any(isinstance(x, dict | Member) for x in members) else "source"
+
+
+TrainingData = Annotated[
+    Annotated[Source, Tag("source")] | Annotated[dict[str, Member], Tag("mixture")],
+    Discriminator(_kind_of_data),
+]
+
+
 class DataConfig(Section):
-    train: Source | None = None
+    train: TrainingData | None = None
     eval: Source | None = None
     batch_size: Count
     shuffle: bool = True
     tail: Literal["pad", "drop", "carry"] = "pad"
     sequence_length: Count = 128
+    packing: Literal["windows", "documents"] = "windows"
     prefetch: Whole = 2
     readers: Count = 1
+    reader_processes: bool = False
 
     @property
     def paths(self) -> list[str]:
         """Those of the training data."""
-        return [self.train] if isinstance(self.train, str) else list((self.train or {}).values())
+        return _paths(self.train)
+
+    @property
+    def mixture(self) -> dict[str, Member]:
+        members = self.train.items() if isinstance(self.train, dict) else ()
+        return {name: member for name, member in members if isinstance(member, Member)}
+
+
+def _paths(data: Any) -> list[str]:
+    if isinstance(data, dict):
+        return [path for part in data.values() for path in _paths(part)]
+    return _paths(data.path) if isinstance(data, Member) else [data] if data else []
 
 
 class TrainConfig(Section):

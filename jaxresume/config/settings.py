@@ -12,6 +12,7 @@ _COMPARED = (
     "task",
     "optimizer",
     "data.sequence_length",
+    "data.packing",
     "train.epochs",
     "train.steps",
     "train.microbatch_size",
@@ -32,7 +33,7 @@ def settings(config: Config, defaults: Mapping[str, Any], deterministic: bool = 
     return Settings(
         values,
         free=() if config.optimizer.follows_the_limit else _LIMITS,
-        fixed=("data.sequence_length",),
+        fixed=("data.sequence_length", "data.packing"),
         defaults=implied,
         same_on_any_device_count=config.train.fixed_reduction,
         deterministic=deterministic,

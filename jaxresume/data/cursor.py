@@ -1,7 +1,7 @@
 """Where a run is in its data, and how one batch moves it on. Pure arithmetic."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
 from jaxresume.errors import Refused, suggest, whole_number
@@ -15,6 +15,15 @@ Gap = tuple[Position, Position]  # the first example to pass over, and the first
 
 
 @dataclass(frozen=True)
+class Blend:
+    """A mixture's proportions since offset `since`, and what each source had given until then."""
+
+    since: int
+    quotas: dict[str, int]
+    drawn: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Cursor:
     """The next unread example. It is counted in examples, so it fits any batch size or host."""
 
@@ -22,6 +31,7 @@ class Cursor:
     offset: int = 0
     examples: int = 0  # consumed so far, padding left out
     gaps: tuple[Gap, ...] = ()  # those still ahead, in order
+    blend: Blend | None = None
 
     @property
     def position(self) -> Position:
@@ -37,6 +47,8 @@ class Cursor:
         state: dict[str, Any] = {"format": _FORMAT, **{key: getattr(self, key) for key in _COUNTS}}
         if self.gaps:
             state["gaps"] = [[list(start), list(end)] for start, end in self.gaps]
+        if self.blend:
+            state["blend"] = asdict(self.blend)
         return state
 
     @classmethod
@@ -50,7 +62,8 @@ class Cursor:
             whole_number(f"The cursor's {key}", state.get(key), 0) for key in _COUNTS
         )
         gaps = tuple((tuple(start), tuple(end)) for start, end in state.get("gaps", ()))
-        return cls(epoch, offset, examples, gaps)
+        blend = Blend(**state["blend"]) if "blend" in state else None
+        return cls(epoch, offset, examples, gaps, blend)
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,9 @@ class Batching:
         if self.tail == "pad":
             taken = min(taken, self.size - start.offset)
         epochs, offset = divmod(start.offset + taken, self.size)
-        return Cursor(start.epoch + epochs, offset, start.examples + taken, start.gaps)
+        return replace(
+            start, epoch=start.epoch + epochs, offset=offset, examples=start.examples + taken
+        )
 
     def steps_left(self, cursor: Cursor) -> int | None:
         """How many batches follow `cursor`, or None if there is no last epoch."""

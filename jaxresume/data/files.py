@@ -3,23 +3,30 @@
 import contextlib
 import glob
 import os
+import re
 import sys
 import sysconfig
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
+import grain
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data import idx, tables
+from jaxresume.data.mixture import Mixed, Mixture
 from jaxresume.data.sources import WHOLE_UP_TO, Arrays, TextWindows, Windows
-from jaxresume.errors import ReadFailed, Refused, whole_number
+from jaxresume.errors import ReadFailed, Refused, suggest, whole_number
 from jaxresume.storage import bucket, copies
 from jaxresume.storage.files import reading
 
+Packing = Literal["windows", "documents"]
+
 DEFAULT_SEQUENCE_LENGTH = 128
+_ARRAY_RECORD = re.compile(r"\.array_?record(-\d+-of-\d+)?$")
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _PACKED = {
     b"\x1f\x8b": "gzip",
@@ -30,11 +37,20 @@ _PACKED = {
 }
 
 
-def open_source(source: Any, sequence_length: int | None = None) -> Any:
+def open_source(
+    source: Any, sequence_length: int | None = None, packing: Packing = "windows"
+) -> Any:
     """A Grain random-access source for a dict of arrays, a path, or a source as it is."""
-    if isinstance(source, str | os.PathLike):
+    if packing not in get_args(Packing):
+        raise Refused(f"Unknown packing {packing!r}. {suggest(str(packing), get_args(Packing))}")
+    if isinstance(source, Mixture):
+        members = {n: open_source(s, sequence_length, packing) for n, s in source.sources.items()}
+        if any(isinstance(member, Mixed) for member in members.values()):
+            raise Refused("A mixture cannot hold a mixture. Multiply the weights out.")
+        source = Mixed(members, source.weights)
+    elif isinstance(source, str | os.PathLike):
         length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
-        source = _open_path(os.fspath(source), whole_number("sequence_length", length))
+        source = _open_path(os.fspath(source), whole_number("sequence_length", length), packing)
     elif isinstance(source, Mapping):
         source = Arrays({key: _column(value) for key, value in source.items()})
     elif isinstance(source, np.ndarray) or not all(
@@ -71,8 +87,12 @@ def _expand(name: str) -> Path:
     return Path(os.path.expanduser(name.replace("${stdlib}", sysconfig.get_path("stdlib"))))
 
 
-def _open_path(name: str, length: int) -> Arrays | Windows:
+def _open_path(name: str, length: int, packing: Packing) -> Any:
+    if packing == "documents":
+        raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
     if not bucket.holds(name):
+        if tables.is_dataset(_expand(name)):
+            return tables.open_dataset(_expand(name), name)
         return _open_files(name, _files(name), _expand(name).is_file(), length)
     with reading(name):
         alone = None if name.endswith("/") else bucket.find(name)
@@ -94,7 +114,13 @@ def _copied_from(name: str) -> Iterator[None]:
         raise
 
 
-def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Arrays | Windows:
+def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Any:
+    if shards := [file for file in files if _ARRAY_RECORD.search(file.name)]:
+        return _open_array_records(name, shards)
+    if any(file.suffix == ".arrow" for file in files):
+        raise Refused(f"{name} holds Arrow files. Name a dataset's own folder, on a local disk.")
+    if numbers := list(filter(idx.is_named_so, files)):
+        return _open_idx(name, numbers)
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     if not arrays:
         text = _Text(files)
@@ -116,6 +142,24 @@ def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Array
     return Windows(loaded, length, name) if loaded.ndim == 1 else Arrays({"tokens": loaded}, name)
 
 
+def _open_array_records(name: str, files: list[Path]) -> Any:
+    try:
+        return grain.sources.ArrayRecordDataSource([*map(str, files)])
+    except (RuntimeError, ValueError) as error:
+        raise Refused(f"Cannot open the ArrayRecord files of {name}: {error}") from error
+
+
+def _open_idx(name: str, files: list[Path]) -> Arrays:
+    loaded = [idx.load(file) for file in files]
+    columns = {"y" if array.ndim == 1 else "x": array for array in loaded}
+    if len(columns) < len(files):
+        raise Refused(
+            f"{name} holds {len(files)} IDX files. Name one of images and one of labels, with a "
+            "glob such as train-*, or as {x: ..., y: ...}."
+        )
+    return Arrays(columns, name)
+
+
 def _files(name: str) -> list[Path]:
     path = _expand(name)
     if path.is_file():
@@ -132,7 +176,9 @@ def _files(name: str) -> list[Path]:
 
 
 def _load(path: Path) -> Any:
-    """A .npy file mapped into memory, or the arrays of a .npz file."""
+    """A .npy file mapped into memory, or the arrays of a .npz file, or an IDX file's."""
+    if idx.is_named_so(path):
+        return idx.load(path)
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):

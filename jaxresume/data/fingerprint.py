@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxresume.data.mixture import Mixed
 from jaxresume.data.records import load_record
 from jaxresume.data.sources import Columns, evenly_spaced
 
@@ -20,6 +21,9 @@ Watched = Callable[[], contextlib.AbstractContextManager[object]]
 
 def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Fingerprint:
     """The size and a fixed sample of any source, and a hash of each column where it has them."""
+    if isinstance(source, Mixed):
+        members = {name: fingerprint(member, watched) for name, member in source.members.items()}
+        return {"records": len(source), "sources": members}
     sample = hashlib.sha256()
     for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
         with watched():
@@ -30,12 +34,26 @@ def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Finge
 
 def difference(before: Fingerprint, now: Fingerprint) -> str | None:
     """How two datasets differ, going by the measures that were taken of both."""
+    if "sources" in before or "sources" in now:
+        return _difference_of_mixtures(before.get("sources"), now.get("sources"))
     if before["records"] != now["records"]:
         return f"it had {before['records']} records and now has {now['records']}"
     differing = [key for key in before if key in now and before[key] != now[key]]
     if columns := [key.partition(":")[2] for key in differing if ":" in key]:
         return f"it has as many records as before, with other values in {', '.join(columns)}"
     return "it has as many records as before, with other content" if differing else None
+
+
+def _difference_of_mixtures(before: Fingerprint | None, now: Fingerprint | None) -> str | None:
+    """A new source is no difference in the data: its weight is a setting that has changed."""
+    if before is None or now is None:
+        return "it was a mixture and is none now" if before else "it has become a mixture"
+    for name in before:
+        if name not in now:
+            return f"the source {name} is gone (to retire a source, give it the weight 0)"
+        if how := difference(before[name], now[name]):
+            return f"as for the source {name}, {how}"
+    return None
 
 
 def _absorb(digest: "hashlib._Hash", value: Any) -> None:

@@ -1,28 +1,83 @@
-"""Read and transform records one by one, and stack them into a batch."""
+"""Read and transform records, and stack them into a batch."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxresume.data.blending import seed_of
 from jaxresume.data.hashing import keys
-from jaxresume.data.sources import Batch
+from jaxresume.data.mixture import Mixed
+from jaxresume.data.order import Numbers
+from jaxresume.data.sources import Batch, Columns
 from jaxresume.errors import Preempted, Refused
 
 Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
 
 
+class Identity(NamedTuple):
+    """A record within its own source, so that adding one to a mixture changes no other."""
+
+    seed: int
+    number: int
+    label: str
+
+
 def load_record(source: Any, number: int) -> Any:
-    return _naming(number, source.__getitem__, number)
+    return _naming(_label(source, number), source.__getitem__, number)
 
 
-def transform_record(transform: Transform, record: Any, seed: int, epoch: int, number: int) -> Any:
+def load_records(source: Any, numbers: list[int]) -> list[Any]:
+    """In one call, where the source can do that."""
+    if is_stored_by_column(source):
+        batch = read_columns(source, np.array(numbers))
+        return [{key: column[row] for key, column in batch.items()} for row in range(len(numbers))]
+    if hasattr(source, "__getitems__"):
+        with _blaming_one(source, numbers):
+            records = source.__getitems__(numbers)
+        if isinstance(records, list | tuple) and len(records) == len(numbers):
+            return list(records)
+    return [load_record(source, number) for number in numbers]
+
+
+def is_stored_by_column(source: Any) -> bool:
+    return isinstance(source, Columns) or (isinstance(source, Mixed) and source.by_columns)
+
+
+def read_columns(source: Columns | Mixed, numbers: Numbers) -> Batch:
+    with _blaming_one(source, numbers):
+        return source.read(numbers)
+
+
+@contextlib.contextmanager
+def _blaming_one(source: Any, numbers: Iterable[int]) -> Iterator[None]:
+    """After a read of many has failed, read them one by one until one names itself."""
+    try:
+        yield
+    except Exception as error:
+        for number in numbers:
+            load_record(source, int(number))
+        if isinstance(error, StopIteration):
+            raise RuntimeError("Reading a batch raised StopIteration.") from error
+        raise
+
+
+def identify(source: Any, seed: int, number: int) -> Identity:
+    if not isinstance(source, Mixed):
+        return Identity(seed, number, str(number))
+    name, own = source.locate(number)
+    return Identity(seed_of(seed, name), own, _label(source, number))
+
+
+def transform_record(transform: Transform, record: Any, epoch: int, who: Identity) -> Any:
     """Apply `transform` with a generator that depends on (seed, epoch, record) alone."""
-    generator = np.random.Generator(np.random.Philox(key=keys(2, "transform", seed, epoch, number)))
+    key = keys(2, "transform", who.seed, epoch, who.number)
+    generator = np.random.Generator(np.random.Philox(key=key))
     # On a copy: a transform that works in place would change what later epochs read, and a
     # resumed run would read the unchanged record instead.
-    return _naming(number, transform, copy.deepcopy(record), generator)
+    return _naming(who.label, transform, copy.deepcopy(record), generator)
 
 
 def stack(records: Sequence[Any], numbers: Sequence[int]) -> Batch:
@@ -51,14 +106,18 @@ def _column(key: str, values: Sequence[Any], numbers: Sequence[int]) -> Any:
     return np.stack(arrays)
 
 
-def _naming(number: int, function: Callable[..., Any], *arguments: Any) -> Any:
+def _label(source: Any, number: int) -> str:
+    return "{1} of {0}".format(*source.locate(number)) if isinstance(source, Mixed) else str(number)
+
+
+def _naming(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Preempted:
         raise
     except (StopIteration, SystemExit) as error:
         # Grain would take the first for the end of the data, and wait forever after the second.
-        raise RuntimeError(f"Record {number} raised {type(error).__name__}.") from error
+        raise RuntimeError(f"Record {label} raised {type(error).__name__}.") from error
     except Exception as error:
-        error.add_note(f"This happened while record {number} was being read.")
+        error.add_note(f"This happened while record {label} was being read.")
         raise

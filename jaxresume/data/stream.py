@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +9,15 @@ import grain
 import jax
 import numpy as np
 
+from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
-from jaxresume.data.files import open_source
+from jaxresume.data.files import Packing, open_source
+from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers, Order
-from jaxresume.data.records import Transform, load_record, stack, transform_record
+from jaxresume.data.readers import Readers
+from jaxresume.data.records import Transform
 from jaxresume.data.sampler import IndexSampler
-from jaxresume.data.sources import Batch, Columns
+from jaxresume.data.sources import Batch
 from jaxresume.errors import Refused, whole_number
 
 MASK = "example_mask"
@@ -35,7 +37,8 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
 
     Args:
         source: A dict of equally long arrays, any Grain random-access source of dict records, or
-            the path of a `.npz` file, `.npy` files or text (a file, a folder or a glob).
+            the path of a `.npz` file, `.npy` files or text (a file, a folder or a glob);
+            or a `Mixture` of those.
         batch_size: Examples in a batch, over all hosts.
         seed: Decides the order, and the generators given to `transform`.
         epochs: How often to go through the data; None is without end.
@@ -44,8 +47,10 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             "drop" leaves it out, "carry" fills it from the next epoch.
         transform: `(record, generator) -> record`, applied to each record.
         sequence_length: For text and flat token files, the inputs in one record; 128 by default.
+        packing: For a token store: "windows" of its tokens, or whole "documents".
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
+        reader_processes: Makes the readers processes, for transforms that hold the interpreter.
     """
 
     def __init__(
@@ -59,14 +64,21 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         tail: Tail = "pad",
         transform: Transform | None = None,
         sequence_length: int | None = None,
+        packing: Packing = "windows",
         prefetch: int = 2,
         readers: int = 1,
+        reader_processes: bool = False,
     ) -> None:
         super().__init__()
-        self._source = open_source(source, sequence_length)
-        self._sampler = IndexSampler(len(self._source), seed, bool(shuffle))
+        self._source = open_source(source, sequence_length, packing)
+        size = len(self._source)
+        if isinstance(self._source, Mixed):
+            if epochs is not None:
+                raise Refused("A mixture has no epochs of its own. Limit the run by steps.")
+            size, tail = blending.ENDLESS, "carry"
+        self._sampler = IndexSampler(size, seed, bool(shuffle))
         self._batching = Batching(
-            len(self._source),
+            size,
             whole_number("batch_size", batch_size),
             tail,
             None if epochs is None else whole_number("epochs", epochs),
@@ -74,6 +86,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         self._transform = transform
         self._prefetch = whole_number("prefetch", prefetch, minimum=0)
         self._readers = whole_number("readers", readers)
+        self._reader_processes = bool(reader_processes)
 
     def __iter__(self) -> Any:
         batch_size, hosts, host = self._batching.batch_size, 1, 0
@@ -94,7 +107,28 @@ class Pipeline:
     def __init__(self, stream: Stream) -> None:
         self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
         self.transform, self.prefetch = stream._transform, stream._prefetch
-        self.readers = stream._readers
+        self.readers, self.reader_processes = stream._readers, stream._reader_processes
+        self.mixture = self.source if isinstance(self.source, Mixed) else None
+
+    def order(self) -> Order | blending.BlendedOrder:
+        if self.mixture is None:
+            return Order(self.sampler, self.batching)
+        sampler = self.sampler
+        return blending.BlendedOrder(
+            self.mixture.sizes, sampler.seed, sampler.shuffle, self.batching
+        )
+
+    def adopt(self, cursor: Cursor) -> Cursor:
+        """A cursor from before, as this pipeline goes on from it."""
+        if self.mixture:
+            quotas = blending.quotas_of(self.mixture.weights)
+            return blending.adopt(cursor, quotas, self.sampler.seed)
+        if cursor.blend or cursor.offset >= self.batching.size:
+            raise Refused(
+                f"The cursor is at offset {cursor.offset}{' of a mixture' * bool(cursor.blend)}, "
+                f"but there are only {self.batching.size} records: it belongs to other data."
+            )
+        return cursor
 
     def without_end(self) -> "Pipeline":
         endless = copy.copy(self)
@@ -111,16 +145,21 @@ class _Batches(grain.DatasetIterator):  # type: ignore[misc]
     def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], Any]) -> None:
         super().__init__()
         self._pipeline, self._rows, self._finish = pipeline, rows, finish
-        self._order = Order(pipeline.sampler, pipeline.batching)
-        self._cursor = Cursor()
-        self._pool = ThreadPoolExecutor(pipeline.readers, "jaxresume-reader")
+        self._order, self._cursor = pipeline.order(), pipeline.adopt(Cursor())
+        self._readers = Readers(
+            pipeline.source,
+            pipeline.transform,
+            pipeline.sampler.seed,
+            pipeline.readers,
+            pipeline.reader_processes,
+        )
 
     def __next__(self) -> Any:
         span = self._pipeline.batching.span(self._cursor)
         if span is None:
             raise StopIteration
         epochs, records = self._order.of(span)
-        batch = self._read(epochs[self._rows], records[self._rows])
+        batch = self._readers.read(epochs[self._rows], records[self._rows])
         if MASK in batch:
             raise Refused(f"The records have a key {MASK!r}, which marks padding. Rename yours.")
         batch[MASK] = self._rows < span.examples
@@ -128,33 +167,12 @@ class _Batches(grain.DatasetIterator):  # type: ignore[misc]
         self._cursor = span.end
         return element
 
-    def _read(self, epochs: Numbers, records: Numbers) -> Batch:
-        source, transform = self._pipeline.source, self._pipeline.transform
-        if transform is None and isinstance(source, Columns):
-            return source.read(records)
-
-        def one(epoch: int, number: int) -> Any:
-            record = load_record(source, number)
-            if transform is None:
-                return record
-            return transform_record(transform, record, self._pipeline.sampler.seed, epoch, number)
-
-        each: Any = self._pool.map if self._pipeline.readers > 1 else map
-        numbers = records.tolist()
-        return stack(list(each(one, epochs.tolist(), numbers)), numbers)
-
     def get_state(self) -> dict[str, Any]:
         return self._cursor.to_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        cursor = Cursor.from_state(state)
-        if cursor.offset >= self._pipeline.batching.size:
-            raise Refused(
-                f"The cursor is at offset {cursor.offset}, but there are only "
-                f"{self._pipeline.batching.size} records: it belongs to other data."
-            )
-        self._cursor = cursor
+        self._cursor = self._pipeline.adopt(Cursor.from_state(state))
 
     def close(self) -> None:
         super().close()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._readers.close()

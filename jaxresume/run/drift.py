@@ -51,6 +51,15 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     return [pair for pair in pairs if not _same(pair.before, pair.now)]
 
 
+def weight_key(source: str) -> str:
+    return f"data.train.{source}.weight"
+
+
+def may_change(stream_key: str) -> bool:
+    """With consent. The other settings of a stream decide its order for good."""
+    return stream_key == BATCH_SIZE or stream_key.endswith(".weight")
+
+
 def covers(allowed: Iterable[str], key: str) -> bool:
     """Consent to `optimizer` is consent to `optimizer.learning_rate`."""
     return any(key == name or key.startswith(f"{name}.") for name in allowed)

@@ -14,7 +14,7 @@ from jaxresume.checkpoint import leaves
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.fingerprint import Watched, fingerprint
-from jaxresume.data.sources import Columns
+from jaxresume.data.records import is_stored_by_column
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
@@ -76,6 +76,7 @@ def open_run(
     else:
         start = resume.afresh(state, launch, options.init_from, options.init_only)
     hosts.require_same(start.outline)
+    start.cursor = pipeline.adopt(start.cursor)
 
     saved, step = start.saved, start.step
     history = History(directory, saved.get("attempt"), step)
@@ -220,12 +221,14 @@ def _look_back(directory: RunDirectory, history: History, start: Start) -> tuple
 
 
 def _launch(pipeline: Pipeline, options: Options, watched: Watched) -> Launch:
-    stream = {
+    stream: dict[str, Any] = {
         "seed": pipeline.sampler.seed,
         "data.shuffle": pipeline.sampler.shuffle,
         "data.tail": pipeline.batching.tail,
         drift.BATCH_SIZE: pipeline.batching.batch_size,
     }
+    if pipeline.mixture:
+        stream |= {drift.weight_key(name): x for name, x in pipeline.mixture.weights.items()}
     settings = options.settings
     known = [*stream, drift.TRANSFORM, *settings.values, *drift.flatten(settings.config)]
     for name in options.allow_change:
@@ -243,7 +246,7 @@ def _last_step(pipeline: Pipeline, options: Options, cursor: Cursor, step: int) 
 
 def _computes_records(pipeline: Pipeline) -> bool:
     """Whether code stands between the stored bytes and the batch, and may round otherwise."""
-    return pipeline.transform is not None or not isinstance(pipeline.source, Columns)
+    return pipeline.transform is not None or not is_stored_by_column(pipeline.source)
 
 
 def _check_first_batch(
@@ -284,10 +287,9 @@ def _announce(start: Start, attempt: Attempt, launch: Launch) -> None:
     if attempt.last_step == saved.step:
         log.info(f"this run has already finished, at step {saved.step}")
         return
-    log.info(
-        f"resuming from step {saved.step}: epoch {cursor.epoch}, "
-        f"example {cursor.offset} of {launch.data['records']}, on {devices}"
-    )
+    place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
+    place = f"example {cursor.offset} of the mixture" if cursor.blend else place
+    log.info(f"resuming from step {saved.step}: {place}, on {devices}")
     before = Conditions(**saved.run["conditions"])
     for change in resume.changes_since(before, launch):
         log.info(f"going on with the consented change {change}")

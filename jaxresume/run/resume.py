@@ -129,7 +129,7 @@ def _require_same_run(saved: Manifest, outline: Outline, launch: Launch, path: P
     before = Conditions(**saved.run["conditions"])
     stream = drift.changes(before.stream, launch.stream)
     settings = launch.settings.changes_since(before.settings)
-    problems = [str(change) for change in stream if change.key != drift.BATCH_SIZE]
+    problems = [str(change) for change in stream if not drift.may_change(change.key)]
     problems += [str(change) for change in settings if change.key in launch.settings.fixed]
     if how := fingerprint.difference(before.data, launch.data):
         problems.append(f"data.train: the training data has changed; {how}")

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor
+from jaxresume.data.order import Order
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.run.attempts import Attempt, RunDirectory
 from jaxresume.run.drift import BATCH_SIZE
@@ -16,14 +18,23 @@ class PastStep:
     attempt: Attempt
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """Of a mixture's sources."""
+        sources = self.attempt.conditions.data.get("sources", {})
+        return {name: source["records"] for name, source in sources.items()}
+
+    @property
     def batching(self) -> Batching:
-        stream, size = self.attempt.conditions.stream, self.attempt.conditions.data["records"]
+        stream, data = self.attempt.conditions.stream, self.attempt.conditions.data
+        size = blending.ENDLESS if self.sizes else data["records"]
         return Batching(size, stream[BATCH_SIZE], stream["data.tail"], epochs=None)
 
     @property
-    def sampler(self) -> IndexSampler:
-        stream = self.attempt.conditions.stream
-        return IndexSampler(self.batching.size, stream["seed"], stream["data.shuffle"])
+    def order(self) -> Order | blending.BlendedOrder:
+        seed, shuffle = (self.attempt.conditions.stream[key] for key in ("seed", "data.shuffle"))
+        if self.sizes:
+            return blending.BlendedOrder(self.sizes, seed, shuffle, self.batching)
+        return Order(IndexSampler(self.batching.size, seed, shuffle), self.batching)
 
     @property
     def start(self) -> Cursor:

@@ -1,12 +1,15 @@
 """Which records made the batch of a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxresume.data import fingerprint
+from jaxresume.data import blending, fingerprint
 from jaxresume.data.cursor import Span
 from jaxresume.data.files import open_source
-from jaxresume.data.order import Order, digest_of_records
+from jaxresume.data.mixture import locate
+from jaxresume.data.order import digest_of_records
+from jaxresume.data.sources import Columns
 from jaxresume.errors import Error, ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.attempts import Attempt, RunDirectory
@@ -24,8 +27,8 @@ class Records:
     rows: list[dict[str, Any]]  # for each of those: its number, its epoch, its text if it has one
 
 
-def records(run: PathLike, step: int, data: str | None = None) -> Records:
-    """`data` says where the training data is now, if it has moved. No task's code is run."""
+def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
+    """`data` says where the data is now: PATH, or NAME=PATH in a mixture. No task is run."""
     directory = RunDirectory.existing(run)
     found = past.find(directory, step)
     if found is None:
@@ -33,31 +36,39 @@ def records(run: PathLike, step: int, data: str | None = None) -> Records:
         has = f"steps 1 to {last}" if last else "no steps yet"
         raise Refused(f"There is no step {step} in the history of {directory.path}: it has {has}.")
     span = Span(found.start, found.batching.after_batch(found.start))
-    epochs, numbers = Order(found.sampler, found.batching).of(span)
+    epochs, numbers = found.order.of(span)
     if digest_of_records(numbers) != found.row["records"]:
         raise Error(
             f"The records worked out for step {step} are not those that the run noted for it. "
             f"Its history, or the file of attempt {found.attempt.number}, is damaged."
         )
-    source = _reopen(found.attempt, data)
-    real = list(zip(epochs.tolist(), numbers.tolist(), strict=True))[: span.examples]
-    rows = [
-        {"record": number, "epoch": epoch, **(source.about(number) if source else {})}
-        for epoch, number in real
-    ]
+    first_numbers = blending.first_numbers(found.sizes)
+    sources = {name: _reopen(found.attempt, name, data) for name in first_numbers or [None]}
+
+    def describe(epoch: int, number: int) -> dict[str, Any]:
+        name, own = locate(first_numbers, number) if first_numbers else (None, number)
+        about = sources[name].about(own) if isinstance(sources[name], Columns) else {}
+        return {**({"source": name} if name else {}), "record": own, "epoch": epoch, **about}
+
+    rows = list(map(describe, epochs.tolist(), numbers[: span.examples].tolist()))
     row = found.row
-    return Records(step, row["epoch"], row["batch"], row["loss"], [n for _, n in real], rows)
+    return Records(step, row["epoch"], row["batch"], row["loss"], [r["record"] for r in rows], rows)
 
 
-def _reopen(attempt: Attempt, given: str | None) -> Any:
+def _reopen(attempt: Attempt, name: str | None, moved: Sequence[str]) -> Any:
     """The data, if it still is what the run read. Without it there are still the numbers."""
-    section = attempt.config.get("data", {})
-    if not (named := given or section.get("train")):
+    section, read = attempt.config.get("data", {}), attempt.conditions.data
+    path, given = section.get("train"), next(iter(moved), None)
+    if name:
+        path, read = path and path[name]["path"], read["sources"][name]
+        given = dict(one.partition("=")[::2] for one in moved).get(name)
+    if not (given or path):
         return None
     try:
-        source = open_source(named, section.get("sequence_length"))
-        if how := fingerprint.difference(attempt.conditions.data, fingerprint.fingerprint(source)):
-            raise Refused(f"{source.name} is not the data that this run read: {how}.")
+        packing = section.get("packing", "windows")
+        source = open_source(given or path, section.get("sequence_length"), packing)
+        if how := fingerprint.difference(read, fingerprint.fingerprint(source)):
+            raise Refused(f"{given or path} is not the data that this run read: {how}.")
     except (Refused, ReadFailed) as error:
         if given:
             raise

@@ -104,7 +104,7 @@ def records(
     run: RunPath,
     step: Step,
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The training data, if it has moved.")
+        list[str] | None, typer.Option(metavar="[NAME=]PATH", help="The data, if it has moved.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -112,7 +112,7 @@ def records(
     stay_on_cpu()
     from jaxresume.tools.records import records
 
-    show(records(run, step, data), as_json, _records)
+    show(records(run, step, data or []), as_json, _records)
 
 
 def _records(found: "Records") -> Iterator[str]:

@@ -12,6 +12,7 @@ from jaxresume import trainer
 from jaxresume.checkpoint import digest, leaves
 from jaxresume.cluster import connect
 from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.mixture import Mixed
 from jaxresume.data.sources import evenly_spaced
 from jaxresume.run.drift import TRANSFORM
 from jaxresume.tools import child
@@ -35,6 +36,8 @@ def _shortened(source: Any, batches: float, batch_size: int) -> Any:
     """So that a few steps cross the end of an epoch, and meet a short last batch."""
     if source is None:
         return None
+    if isinstance(source, Mixed):
+        return source  # It has no epochs.
     return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
 
 
@@ -65,7 +68,7 @@ def launch(
     if rename:
         _die_before_renaming(rename)
     with open(trace, "w", buffering=1) as file:
-        data = {**fingerprint(task.train), "drilled": fingerprint(short.train)["sample"]}
+        data = {**fingerprint(task.train), "drilled": fingerprint(short.train).get("sample")}
         print(json.dumps(data), file=file)
         # With this consent, a batch that differs is traced instead of refused.
         training = trainer.Training(

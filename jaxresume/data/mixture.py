@@ -1,0 +1,99 @@
+"""Several sources with weights, and the same sources once they are opened."""
+
+import bisect
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxresume.data import blending
+from jaxresume.data.order import Numbers
+from jaxresume.data.sources import Batch, Columns
+from jaxresume.errors import Refused
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A source that draws from several, each with its own epochs and its own shuffle.
+
+    Attributes:
+        sources: By name, whatever a `Stream` takes. The names are part of the order.
+        weights: By name, each source's share of the examples. They need not add up to 1.
+    """
+
+    sources: Mapping[str, Any]
+    weights: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.sources, Mapping) and isinstance(self.weights, Mapping)
+        if not named or set(self.sources) != set(self.weights):
+            raise Refused("A mixture needs sources and weights under the same names, in two dicts.")
+        for name, weight in self.weights.items():
+            if not isinstance(name, str):
+                raise Refused(f"The name of a mixture's source must be text, not {name!r}.")
+            if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+                raise Refused(f"The weight of {name} must be 0 or more, not {weight!r}.")
+        if not any(self.weights.values()):
+            raise Refused("A mixture needs a source with a weight above 0.")
+
+
+class Mixed:
+    name = "the mixture"
+
+    def __init__(self, members: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+        self.members = {name: members[name] for name in sorted(members)}
+        self.weights = {name: float(weights[name]) for name in self.members}
+        self.sizes = {name: len(source) for name, source in self.members.items()}
+        self._first = blending.first_numbers(self.sizes)
+        self.by_columns = all(isinstance(source, Columns) for source in members.values())
+        self._types = _common_types(self.members) if self.by_columns else {}
+
+    def __len__(self) -> int:
+        return sum(self.sizes.values())
+
+    def locate(self, record: int) -> tuple[str, int]:
+        return locate(self._first, record)
+
+    def __getitem__(self, record: int) -> Any:
+        if self.by_columns:
+            return {key: column[0] for key, column in self.read(np.array([record])).items()}
+        name, own = self.locate(record)
+        return self.members[name][own]
+
+    def read(self, records: Numbers) -> Batch:
+        batch = {k: np.empty((len(records), *x.shape), x.dtype) for k, x in self._types.items()}
+        for name, source in self.members.items():
+            own = records - self._first[name]
+            if (rows := (own >= 0) & (own < self.sizes[name])).any():
+                for key, column in source.read(own[rows]).items():
+                    batch[key][rows] = column
+        return batch
+
+
+def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
+    name = list(first_numbers)[bisect.bisect(list(first_numbers.values()), record) - 1]
+    return name, record - first_numbers[name]
+
+
+def members_of(source: Any) -> list[Any]:
+    return list(source.members.values()) if isinstance(source, Mixed) else [source]
+
+
+def _common_types(members: Mapping[str, Columns]) -> Batch:
+    """Fixed at the start: a batch's type must not depend on which sources a host's rows hold."""
+    records = {name: source[0] for name, source in members.items()}
+    shapes = {name: {key: np.shape(x) for key, x in one.items()} for name, one in records.items()}
+    first, *others = shapes
+    for name in others:
+        if shapes[name] != shapes[first]:
+            raise Refused(
+                f"The records of a mixture must be alike, but {first} has {shapes[first]} and "
+                f"{name} has {shapes[name]}."
+            )
+    return {
+        key: np.empty(shape, np.result_type(*(one[key].dtype for one in records.values())))
+        for key, shape in shapes[first].items()
+    }

@@ -1,0 +1,70 @@
+"""Share a batch's records among threads or processes. Who reads a record changes nothing in it."""
+
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from jaxresume.data import records
+from jaxresume.data.order import Numbers
+from jaxresume.data.records import Identity, Transform
+from jaxresume.data.sources import Batch
+from jaxresume.data.worker import Worker
+
+
+@dataclass(frozen=True)
+class _Share:
+    numbers: list[int]
+    epochs: list[int]
+    identities: list[Identity]
+    loaded: list[Any] | None
+
+
+@dataclass(frozen=True)
+class _Work:
+    source: Any
+    transform: Transform | None
+
+    def __call__(self, share: _Share) -> list[Any]:
+        loaded = share.loaded or records.load_records(self.source, share.numbers)
+        if self.transform is None:
+            return loaded
+        each = zip(loaded, share.epochs, share.identities, strict=True)
+        return [records.transform_record(self.transform, *one) for one in each]
+
+
+class Readers:
+    def __init__(
+        self, source: Any, transform: Transform | None, seed: int, count: int, processes: bool
+    ) -> None:
+        self._source, self._seed = source, seed
+        # Columns are quick to read here, and a process would need its own copy of them.
+        self._by_column = records.is_stored_by_column(source)
+        self._only_gathers = self._by_column and transform is None
+        work = _Work(None if self._by_column else source, transform)
+        in_processes = processes and not self._only_gathers
+        self._workers = [Worker(work) for _ in range(count)] if in_processes else []
+        self._hands: Sequence[Any] = self._workers if in_processes else (work,) * count
+        self._pool = ThreadPoolExecutor(count, "jaxresume-reader")
+
+    def read(self, epochs: Numbers, numbers: Numbers) -> Batch:
+        if self._only_gathers:
+            return records.read_columns(self._source, numbers)
+        wanted = numbers.tolist()
+        loaded = records.load_records(self._source, wanted) if self._by_column else None
+        identities = [records.identify(self._source, self._seed, number) for number in wanted]
+        size = -(-len(wanted) // len(self._hands))
+        parts = [slice(at, at + size) for at in range(0, len(wanted), size)]
+        shares = [
+            _Share(wanted[part], epochs[part].tolist(), identities[part], loaded and loaded[part])
+            for part in parts
+        ]
+        each: Any = self._pool.map if len(shares) > 1 else map
+        done = each(lambda hand, share: hand(share), self._hands, shares)
+        return records.stack(list(itertools.chain.from_iterable(done)), wanted)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()

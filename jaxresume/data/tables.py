@@ -1,0 +1,71 @@
+"""A Hugging Face dataset, as `save_to_disk` leaves it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume import extras
+from jaxresume.data.sources import Batch, Columns, evenly_spaced
+from jaxresume.errors import Refused
+
+_SAMPLED = 64
+
+
+def is_dataset(folder: Path) -> bool:
+    alone = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return alone or (folder / "dataset_dict.json").is_file()
+
+
+def open_dataset(folder: Path, name: str) -> Any:
+    """By columns if each is numbers of one shape. Otherwise by records, for a transform."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+        raise Refused(f"{name} holds the splits {', '.join(splits)}. Name one: {name}/{splits[0]}")
+    datasets = extras.require("datasets", "datasets", "A Hugging Face dataset")
+    try:
+        # Without this dtype, bytes would be widened to 64 bits.
+        dataset = datasets.load_from_disk(str(folder)).with_format("numpy", dtype=None)
+    except (ValueError, KeyError, OSError) as error:
+        raise Refused(f"Cannot open the dataset {name}: {error}. Save it again.") from error
+    if len(dataset) == 0:
+        return dataset
+    sample = dataset[evenly_spaced(len(dataset), _SAMPLED)]
+    regular = all(
+        getattr(column, "dtype", np.dtype("O")).kind in "biuf" for column in sample.values()
+    )
+    return Table(dataset, sample, name) if regular else dataset
+
+
+class Table(Columns):
+    def __init__(self, dataset: Any, sample: Batch, name: str) -> None:
+        self._dataset = dataset
+        self._columns = {key: _Column(dataset, key, rows) for key, rows in sample.items()}
+        super().__init__(name, self._columns, small_file=False)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def _gather(self, records: NDArray[np.int64]) -> Batch:
+        batch = self._dataset[records.tolist()]
+        return {key: column.checked(batch[key]) for key, column in self._columns.items()}
+
+
+class _Column:
+    def __init__(self, dataset: Any, key: str, sample: NDArray[Any]) -> None:
+        self._alone, self._key = dataset.select_columns([key]), key
+        self.shape, self.dtype = (len(dataset), *sample.shape[1:]), sample.dtype
+        self.nbytes = len(dataset) * sample[0].nbytes
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        return self.checked(self._alone[rows][self._key])
+
+    def checked(self, values: NDArray[Any]) -> NDArray[Any]:
+        if (values.dtype, values.shape[1:]) != (self.dtype, self.shape[1:]):
+            raise Refused(
+                f"The dataset's column {self._key} is not {self.dtype}{list(self.shape[1:])} in "
+                "every record. Pad its rows to one length, and fill in missing values."
+            )
+        return values
