@@ -34,12 +34,26 @@ class ReadFailed(Error):
     """Storage did not answer. That says nothing about what is stored, so a retry may work."""
 
 
-class Preempted(SystemExit):
+class EarlyExit(SystemExit):
+    """Nothing is wrong, but the code after the loop must not take the run for finished."""
+
+    def __init__(self, exit_code: int, reason: str) -> None:
+        super().__init__(exit_code)
+        self.exit_code, self.reason = exit_code, reason
+
+
+class Preempted(EarlyExit):
     """The run stopped early, saved, and should be started again. Exits with code 75."""
 
     def __init__(self, reason: str = "preempted") -> None:
-        super().__init__(75)
-        self.reason = reason
+        super().__init__(75, reason)
+
+
+class Stopped(EarlyExit):
+    """The run was asked to stop, and saved. Exits with code 3: only a person restarts it."""
+
+    def __init__(self, reason: str = "jaxresume stop") -> None:
+        super().__init__(3, reason)
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

@@ -10,7 +10,7 @@ import jax
 from jaxresume import cluster, hosts, trainer
 from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
-from jaxresume.errors import LOST_PEER, Error, Preempted, Refused
+from jaxresume.errors import LOST_PEER, EarlyExit, Error, Refused
 from jaxresume.messages import log
 
 
@@ -26,7 +26,7 @@ def train(
     try:
         with show_progress(hosts.is_first()) as on_step:
             result = trainer.train(config, overrides, allow_change=allow_change, on_step=on_step)
-    except (Exception, Preempted) as error:
+    except (Exception, EarlyExit) as error:
         if hosts.count() > 1:
             _leave(error)
         raise
@@ -42,21 +42,21 @@ def _silence_gloo() -> None:
         os.dup2(nowhere.fileno(), 1)
 
 
-def _leave(error: Exception | Preempted) -> NoReturn:
+def _leave(error: Exception | EarlyExit) -> NoReturn:
     """Without joining threads, which may be waiting for a host that will never come."""
     lost = hosts.is_lost_peer(error) or getattr(error, "reason", None) == LOST_PEER
-    code = 75 if lost or isinstance(error, Preempted) else getattr(error, "exit_code", 1)
+    code = 75 if lost else getattr(error, "exit_code", 1)
     if lost:
         log.error(f"{LOST_PEER}; run the same command again on every host to resume.")
     elif isinstance(error, Error):
         log.error(error.full_text())
-    elif not isinstance(error, Preempted):
+    elif not isinstance(error, EarlyExit):
         traceback.print_exception(error)
     sys.stdout.flush()
     sys.stderr.flush()
     try:
         # Where all hosts are leaving, host 0 goes last: without it JAX aborts the others.
-        if not lost and (hosts.is_shared(error) or isinstance(error, Preempted | Refused)):
+        if not lost and (hosts.is_shared(error) or isinstance(error, EarlyExit | Refused)):
             jax.distributed.shutdown()
     finally:
         os._exit(code)

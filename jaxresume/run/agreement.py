@@ -26,10 +26,16 @@ class Flags(NamedTuple):
     timer: bool = False
     saving: bool = False
     failed: bool = False
+    stop_request: bool = False
 
     @property
     def stop(self) -> str | None:
-        reasons = {"SIGTERM": self.sigterm, "Ctrl-C": self.ctrl_c, "max_time": self.deadline}
+        reasons = {
+            "stop": self.stop_request,
+            "SIGTERM": self.sigterm,
+            "Ctrl-C": self.ctrl_c,
+            "max_time": self.deadline,
+        }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
 

@@ -13,7 +13,7 @@ from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path, PathLike
 
-Outcome = Literal["finished", "preempted", "left", "refused", "diverged", "failed"]
+Outcome = Literal["finished", "preempted", "stopped", "left", "refused", "diverged", "failed"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,9 @@ class RunDirectory:
 
     def saves(self, number: int) -> Path:
         return self._folder(number) / "saves"
+
+    def requests(self, number: int) -> Path:
+        return self._folder(number) / "requests"
 
     def has_ever_saved(self) -> bool:
         return bool(files.names(self.damaged)) or any(

@@ -44,6 +44,10 @@ class History:
     def row(self, step: int) -> Line:
         return next(self.rows(step, step), {})
 
+    def reach(self) -> dict[int, int | None]:
+        """Each attempt's last step that survives; None for all. One left out has none."""
+        return {stretch.attempt: stretch.last for stretch in reversed(list(self._stretches(0)))}
+
     def _stretches(self, back_to: int) -> Iterator[_Stretch]:
         """Newest first, from checkpoint to checkpoint. What lies off that path is superseded."""
         number, last = self._attempt, self._step

@@ -7,15 +7,17 @@ import collections
 import json
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxresume.messages import log
-from jaxresume.storage import documents, files
+from jaxresume.storage import bucket, documents, files
 from jaxresume.storage.files import Path
 
 Line = dict[str, Any]
 
 _STEPS_PER_FILE = 1000
+_READ_AT_ONCE = 8
 _SUFFIX = ".jsonl"
 _HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -77,16 +79,21 @@ def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line
     """The lines of steps `first` to `last`, reading no file that lies outside them."""
     start = _first_step(first)
     alone = last is not None and _first_step(last) == start
-    for number in [start] if alone else files.numbered(folder, _SUFFIX):
-        if number >= start and (last is None or number <= last):
-            for line in _lines(folder / f"{number}{_SUFFIX}"):
-                if line["step"] >= first and (last is None or line["step"] <= last):
-                    yield line
+    paths = [
+        folder / f"{number}{_SUFFIX}"
+        for number in ([start] if alone else files.numbered(folder, _SUFFIX))
+        if number >= start and (last is None or number <= last)
+    ]
+    for path, content in zip(paths, _contents(paths), strict=True):
+        for line in _lines(path, content):
+            if line["step"] >= first and (last is None or line["step"] <= last):
+                yield line
 
 
 def read_last(folder: Path) -> Line | None:
     for number in reversed(files.numbered(folder, _SUFFIX)):
-        if lines := _lines(folder / f"{number}{_SUFFIX}"):
+        path = folder / f"{number}{_SUFFIX}"
+        if lines := _lines(path, files.read(path)):
             return lines[-1]
     return None
 
@@ -95,9 +102,20 @@ def _first_step(step: int) -> int:
     return step - step % _STEPS_PER_FILE
 
 
-def _lines(path: Path) -> list[Line]:
+def _contents(paths: list[Path]) -> Iterator[bytes | None]:
+    """Several at a time from a bucket, where each costs a round trip."""
+    if len(paths) < 2 or not bucket.holds(paths[0]):
+        yield from map(files.read, paths)
+        return
+    for start in range(0, len(paths), _READ_AT_ONCE):
+        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
+            contents = pool.map(files.read, paths[start : start + _READ_AT_ONCE])
+        yield from contents
+
+
+def _lines(path: Path, content: bytes | None) -> list[Line]:
     # What follows the last newline was torn by a crash, or is being written right now.
-    texts = (files.read(path) or b"").split(b"\n")[:-1]
+    texts = (content or b"").split(b"\n")[:-1]
     if not texts:
         return []
     try:

@@ -16,7 +16,16 @@ from jaxresume.checkpoint import snapshot
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import LOST_PEER, Diverged, Error, Preempted, Refused, SaveFailed
+from jaxresume.errors import (
+    LOST_PEER,
+    Diverged,
+    EarlyExit,
+    Error,
+    Preempted,
+    Refused,
+    SaveFailed,
+    Stopped,
+)
 from jaxresume.messages import log
 from jaxresume.run.agreement import Flags
 from jaxresume.run.attempts import Outcome
@@ -102,16 +111,18 @@ class Loop:
     def _vote(self, share: Any = None) -> Any:
         self._agreement.hear()
         stop, limit = self._signals.stop, self._options.max_time
+        inbox = self._owner.inbox if self._owner else None
         flags = Flags(
             sigterm=stop == "SIGTERM",
             ctrl_c=stop == "Ctrl-C",
             # The deadline lets each attempt make one step, so that a run always gets somewhere.
             deadline=self.at != self._opened.moment
             and time.time() >= self._options.launched + (limit or math.inf),
-            request=self._signals.save,
+            request=self._signals.save or bool(inbox and inbox.wants_save),
             timer=self._triggers.timer_is_up(time.monotonic() - self._saver.begun_at),
             saving=self._saver.busy,
             failed=self._trouble() is not None,
+            stop_request=bool(inbox and inbox.wants_stop),
         )
         return self._agreement.vote(flags, share)
 
@@ -157,6 +168,8 @@ class Loop:
             return
         self._wait_for_save()
         self._signals.save = False
+        if self._owner:
+            self._owner.take_requests()
         parts = hosts.gather(self._opened.feed.next_digest(_PATIENCE_SECONDS))
         facts = {
             **self._opened.constants,
@@ -235,7 +248,8 @@ class Loop:
                 self._save([reason])
             self._drain()
             log.info(f"stopped at step {self.at.step}; run the same command again to resume")
-            raise Preempted(reason)
+            # A request outranks a signal, even one that came first: it means not to restart.
+            raise Stopped() if self._agreement.known.stop_request else Preempted(reason)
 
     def log(self, values: dict[str, Any]) -> None:
         if self._logged is None:
@@ -262,7 +276,7 @@ class Loop:
             try:
                 chore()
             except Exception as late:
-                if failure is None or isinstance(failure, Preempted):
+                if failure is None or isinstance(failure, EarlyExit):
                     failure = late
                 elif str(late) not in str(failure):
                     log.error(str(late))
@@ -275,7 +289,7 @@ class Loop:
         try:
             self._end(*_outcome(failure, self._finished))
         except Error as late:
-            if failure is None or isinstance(failure, Preempted):
+            if failure is None or isinstance(failure, EarlyExit):
                 raise
             log.debug(f"How the attempt ended could not be recorded: {late}")
         if failure is not None and failure is not error:
@@ -291,8 +305,8 @@ def _outcome(error: BaseException | None, finished: bool) -> tuple[Outcome, str]
         return "finished", ""
     if error is None:
         return "left", "the loop was left early"
-    if isinstance(error, Preempted):
-        return "preempted", error.reason
+    if isinstance(error, EarlyExit):
+        return "stopped" if isinstance(error, Stopped) else "preempted", error.reason
     if isinstance(error, Refused):
         return "diverged" if isinstance(error, Diverged) else "refused", str(error)
     return "failed", str(error) if isinstance(error, Error) else repr(error)

@@ -124,6 +124,7 @@ def open_run(
             transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
         )
         owner = Owner(directory, lock or _lock_new(directory, cleanup), attempt, options.retention)
+        cleanup.callback(owner.inbox.close)
         if not idle:
             owner.begin(start.damaged, leaves.total_bytes(start.state))
         owner.take_stock(history)

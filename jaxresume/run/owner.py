@@ -13,6 +13,7 @@ from jaxresume.messages import log
 from jaxresume.run import journal
 from jaxresume.run.attempts import Attempt, Outcome, RunDirectory
 from jaxresume.run.history import History
+from jaxresume.run.inbox import Inbox
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock
 
@@ -25,6 +26,8 @@ class Owner:
         self._lock, self._attempt, self._retention = lock, attempt, retention
         self.history = journal.Writer(directory.history(attempt.number))
         self._saves = journal.Writer(directory.saves(attempt.number))
+        self.inbox = Inbox(directory, attempt.number)
+        self._answering: list[str] = []
         self._recorded = self._ended = False
         self._stock: dict[int, Stock] = {}
         self._scores: dict[int, Mapping[str, float | None]] = {}
@@ -38,6 +41,7 @@ class Owner:
         for step, what in damaged.items():
             place = self._folder.set_aside(step, self._directory.damaged)
             log.warning(f"Checkpoint {step} is damaged: {what}. It is set aside as {place}.")
+        self.inbox.open()  # First, or a reader could find the attempt and take it for dead.
         self._directory.begin(self._attempt)
         self._recorded = True
 
@@ -63,6 +67,10 @@ class Owner:
             raise SaveFailed("The attempt has ended.")
         self._lock.check()
 
+    def take_requests(self) -> None:
+        """The save that begins now answers all that have asked for one."""
+        self._answering = self.inbox.take_saves()
+
     def begin_save(self, step: int) -> None:
         self.check()
         self._folder.begin(step)
@@ -74,7 +82,8 @@ class Owner:
         seconds = time.monotonic() - begun_at
         times = {"pause": round(pause, 4), "seconds": round(seconds, 4), "time": time.time()}
         self._stock[step] = stock_of(described)
-        self._saves.add({"step": step, "reasons": reasons, **times})
+        answers = {"requests": self._answering} if self._answering else {}
+        self._saves.add({"step": step, "reasons": reasons, **times, **answers})
         self._saves.sync()
         size = messages.size(sum(file["size"] for file in described.files.values()))
         log.info(f"saved step {step} ({', '.join(reasons)}): {size} in {seconds:.2f}s")

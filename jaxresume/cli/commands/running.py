@@ -2,12 +2,25 @@
 
 import json
 import sys
+from typing import Annotated
 
 import typer
 
-from jaxresume.cli.options import Json, RunPath
+from jaxresume.cli.options import Json, RunPath, show
 
 app = typer.Typer()
+
+Wait = Annotated[bool, typer.Option(help="Wait for the answer.")]
+Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
+
+
+@app.command()
+def status(run: RunPath, as_json: Json = False) -> None:
+    """Say how a run stands, and where its time went."""
+    from jaxresume.cli import tables
+    from jaxresume.tools.status import status
+
+    show(status(run), as_json, tables.status)
 
 
 @app.command()
@@ -19,3 +32,33 @@ def history(run: RunPath, as_json: Json = False) -> None:
     rows = history(run)
     lines = map(json.dumps, rows) if as_json else tables.history(rows)
     sys.stdout.writelines(f"{line}\n" for line in lines)
+
+
+@app.command()
+def report(
+    run: RunPath,
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "report.html",
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page on a run."""
+    from jaxresume.tools.report import report
+
+    show(report(run, out), as_json, lambda written: [f"wrote {written.out}"])
+
+
+@app.command()
+def save(run: RunPath, wait: Wait = True, timeout: Timeout = "10m", as_json: Json = False) -> None:
+    """Ask a live run to save and go on."""
+    from jaxresume.cli import tables
+    from jaxresume.tools.requests import save
+
+    show(save(run, wait=wait, timeout=timeout), as_json, tables.answer)
+
+
+@app.command()
+def stop(run: RunPath, wait: Wait = True, timeout: Timeout = "10m", as_json: Json = False) -> None:
+    """Ask a live run to save and exit with code 3."""
+    from jaxresume.cli import tables
+    from jaxresume.tools.requests import stop
+
+    show(stop(run, wait=wait, timeout=timeout), as_json, tables.answer)

@@ -1,0 +1,49 @@
+"""A history of any length, thinned to what a chart can show without losing a spike."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxresume.run.journal import Line
+
+COLUMNS = 800
+
+
+class Point(NamedTuple):
+    step: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps_per_column: int
+    extremes: list[Point]  # each column's lowest and highest loss, in step order
+    means: list[Point]
+    evaluations: list[Point]  # thinned like the extremes
+    not_finite: list[int]  # each column's first step that was skipped or has no loss
+
+
+def thin(rows: Iterable[Line], last_step: int, columns: int = COLUMNS) -> Curve:
+    width = max(1, math.ceil(last_step / columns))
+    curve = Curve(width, [], [], [], [])
+    for _, group in itertools.groupby(rows, key=lambda row: (row["step"] - 1) // width):
+        column = list(group)
+        losses = [(row["loss"], row["step"]) for row in column if row.get("loss") is not None]
+        scores = [(row["eval"].get("loss"), row["step"]) for row in column if "eval" in row]
+        curve.extremes.extend(_extremes(losses))
+        curve.evaluations.extend(_extremes([score for score in scores if score[0] is not None]))
+        if losses:
+            mean = sum(loss / len(losses) for loss, _ in losses)
+            curve.means.append(Point((losses[0][1] + losses[-1][1]) / 2, mean))
+        bad = (row["step"] for row in column if row.get("skipped") or row.get("loss", 0) is None)
+        curve.not_finite.extend(itertools.islice(bad, 1))
+    if not curve.extremes:  # A loop that logs no loss has had no trouble with it.
+        curve.not_finite.clear()
+    return curve
+
+
+def _extremes(losses: list[tuple[float, int]]) -> list[Point]:
+    ends = {min(losses), max(losses)} if losses else set()
+    return sorted(Point(step, loss) for loss, step in ends)

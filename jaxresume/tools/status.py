@@ -1,0 +1,92 @@
+"""How a run stands: alive or not, how far it has come, and where its time went."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxresume.checkpoint import manifest
+from jaxresume.messages import log
+from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.history import History
+from jaxresume.storage import lock
+from jaxresume.storage.documents import Document
+from jaxresume.storage.files import PathLike
+from jaxresume.tools import goodput
+from jaxresume.tools.goodput import Goodput
+from jaxresume.tools.survey import Summary, Surveyed, forked_from, survey
+
+State = Literal["alive", "stopped", "failed", "finished"]
+
+
+@dataclass(frozen=True)
+class Status:
+    """docs/running.md describes each field. Scripts rely on their names."""
+
+    run: str
+    state: State
+    outcome: str | None
+    holder: str | None
+    step: int
+    last_step: int | None
+    epoch: int | None
+    loss: float | None
+    checkpoint_step: int | None
+    checkpoint_age: float | None
+    forked_from: Document | None
+    goodput: Goodput
+    attempts: list[Summary]
+
+
+def status(run: PathLike) -> Status:
+    directory = RunDirectory.existing(run)
+    return status_of(directory, survey(directory))
+
+
+def status_of(directory: RunDirectory, surveyed: Sequence[Surveyed]) -> Status:
+    holder = lock.holder(directory.path)
+    checkpoint = max(directory.checkpoints.steps(), default=None)
+    latest = surveyed[-1] if surveyed else None
+    outcome = latest.summary.outcome if latest else None
+    step = latest.summary.to_step if latest else checkpoint or 0
+    # `run.finish()` may end a run short of its limit.
+    last_step = step if outcome == "finished" else latest.attempt.last_step if latest else None
+    row = History(directory, latest.attempt.number).row(step) if latest else {}
+    return Status(
+        run=str(directory.path),
+        state=_state(holder is not None, outcome),
+        outcome=outcome,
+        holder=holder,
+        step=step,
+        last_step=last_step,
+        epoch=row.get("epoch"),
+        loss=row.get("loss"),
+        checkpoint_step=checkpoint,
+        checkpoint_age=None if checkpoint is None else _age(directory, checkpoint),
+        forked_from=forked_from(directory),
+        goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
+        attempts=[one.summary for one in surveyed],
+    )
+
+
+def own(surveyed: Sequence[Surveyed]) -> list[Surveyed]:
+    """A fork's time begins with its own first launch."""
+    return [one for one in surveyed if one.summary.outcome != "inherited"]
+
+
+def _state(locked: bool, outcome: str | None) -> State:
+    if locked or outcome == "alive":
+        return "alive"
+    if outcome == "finished":
+        return "finished"
+    return "failed" if outcome in ("failed", "refused", "diverged") else "stopped"
+
+
+def _age(directory: RunDirectory, step: int) -> float | None:
+    try:
+        saved = manifest.read(directory.checkpoints.of(step))
+    except manifest.Damaged as damage:
+        if step in directory.checkpoints.steps():  # Or else a live run has just pruned it.
+            log.warning(f"Checkpoint {step} is damaged: {damage}.")
+        return None
+    return max(0.0, time.time() - float(saved.run["time"]))
