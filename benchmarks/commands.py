@@ -16,7 +16,7 @@ from jaxresume.run import journal
 from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
 
 STEPS, ATTEMPTS, SAVE_EVERY, LOST = 1_000_000, 10, 1000, 700
-SPIKE = 654_321
+STEP_SECONDS, SPIKE = 0.25, 654_321
 ROUNDS = 3
 
 
@@ -38,7 +38,7 @@ def row(step: int, now: float) -> journal.Line:
 
 def make_run(path: str) -> None:
     os.makedirs(path)
-    run, now, share = RunDirectory(path), time.time() - STEPS, STEPS // ATTEMPTS
+    run, now, share = RunDirectory(path), time.time() - STEPS * STEP_SECONDS, STEPS // ATTEMPTS
     run.create()
     conditions = Conditions({}, {}, {}, {"devices": 8, "device": "made up"})
     for number in range(1, ATTEMPTS + 1):
@@ -47,7 +47,7 @@ def make_run(path: str) -> None:
         run.begin(Attempt(number, start, origin, now - 90, now, "", STEPS, conditions, [], {}))
         history, saves = journal.Writer(run.history(number)), journal.Writer(run.saves(number))
         for step in range(start + 1, min(start + share + LOST, STEPS) + 1):
-            now += 0.25
+            now += STEP_SECONDS
             replayed = {"replay": "identical"} if start and step <= start + LOST else {}
             history.add(row(step, now) | replayed)
             if step % SAVE_EVERY == 0:

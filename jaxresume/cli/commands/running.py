@@ -1,5 +1,6 @@
 """Commands that watch a run, or ask something of it."""
 
+import itertools
 import json
 import sys
 from typing import Annotated
@@ -31,7 +32,9 @@ def history(run: RunPath, as_json: Json = False) -> None:
 
     rows = history(run)
     lines = map(json.dumps, rows) if as_json else tables.history(rows)
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+    # Under PYTHONUNBUFFERED, usual in containers, each write is a system call.
+    while some := list(itertools.islice(lines, 1000)):
+        sys.stdout.write("\n".join(some) + "\n")
 
 
 @app.command()

@@ -10,7 +10,7 @@ from jaxresume.tools.report.curve import Curve, Point
 from jaxresume.tools.report.markup import Markup, tag
 from jaxresume.tools.survey import Summary
 
-_WIDTH, _LEFT, _RIGHT = 1000, 64, 976
+_WIDTH, _LEFT, _RIGHT = 1000, 60, 964
 _TOP, _BOTTOM = 22, 250
 _LANE = 22
 # Losses further apart than this factor get a logarithmic axis.
