@@ -5,7 +5,7 @@ import pytest
 from jaxresume.tools.requests import save, stop
 from tests.support.runs import lines, saves, steps
 
-pytestmark = pytest.mark.process
+pytestmark = [pytest.mark.process, pytest.mark.full]
 
 
 def test_all_hosts_save_and_then_exit_3(start, run_dir):

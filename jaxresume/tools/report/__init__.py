@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxresume.errors import Refused
+from jaxresume.errors import Refused, SaveFailed
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.history import History
 from jaxresume.storage import files
@@ -35,8 +35,11 @@ def report(run: PathLike, out: PathLike) -> Written:
         directory.checkpoints.steps(),
     )
     content = text.encode(errors="backslashreplace")
-    files.make_folder(target.parent, parents=True)
-    files.write(target, content)
+    try:
+        files.make_folder(target.parent, parents=True)
+        files.write(target, content)
+    except SaveFailed as error:  # Its own advice is about checkpoints.
+        raise Refused(f"Cannot write {target}: {error.__cause__}. Choose another place.") from error
     return Written(str(target), status.step, len(content))
 
 
