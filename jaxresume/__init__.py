@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxresume.errors import Preempted, Refused, SaveFailed
+from jaxresume.errors import Preempted, Refused, SaveFailed, Stopped
 
 if TYPE_CHECKING:
     from jaxresume.cluster import connect
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxresume.run.run import Run
     from jaxresume.tools.restore import restore
     from jaxresume.trainer import train
+    from jaxresume.training.linen import linen
     from jaxresume.training.task import Loss, Task
 
 __all__ = [
@@ -23,9 +24,11 @@ __all__ = [
     "Refused",
     "Run",
     "SaveFailed",
+    "Stopped",
     "Stream",
     "Task",
     "connect",
+    "linen",
     "restore",
     "train",
 ]
@@ -39,6 +42,7 @@ _HOMES = {
     "Stream": "data.stream",
     "Task": "training.task",
     "connect": "cluster",
+    "linen": "training.linen",
     "restore": "tools.restore",
     "train": "trainer",
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxresume import hosts, messages
+from jaxresume import hosts, messages, profiling
 from jaxresume.cluster import connect
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
@@ -19,11 +19,14 @@ from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, suggest
 from jaxresume.messages import log
+from jaxresume.run import tensorboard
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
-from jaxresume.run.options import Progress
+from jaxresume.run.options import Progress, Tracker
 from jaxresume.run.run import Run
+from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
+from jaxresume.tasks import own_code
 from jaxresume.tasks.find import load_task
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.passes import Batch
@@ -75,13 +78,15 @@ class Job:
     config: Config
     task: Task
     task_defaults: dict[str, Any]
+    tracker: Tracker | None
 
 
 def prepare(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> Job:
     config = load(source, overrides)
     task, defaults = load_task(config)
     _check_fit(task, config)
-    return Job(config, task, defaults)
+    tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
+    return Job(config, task, defaults, tracker)
 
 
 class Training:
@@ -96,6 +101,7 @@ class Training:
     ) -> None:
         config, task, limit = job.config, job.task, job.config.train.max_time
         hosts.require_same(_what_hosts_share(config, task))
+        self._config = config
         self.program = program = Program(task, config, jax.devices())
         self._held_out = hosts.together(lambda: _evaluation_stream(task, config, program))
         defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
@@ -118,6 +124,10 @@ class Training:
             init_from=config.init_from,
             init_only=WEIGHTS,
             on_step=on_step,
+            patience=config.eval.patience,
+            min_delta=config.eval.min_delta,
+            tensorboard=config.log.tensorboard,
+            tracker=job.tracker,
         )
 
     def steps(self) -> Iterator[tuple[Batch, dict[str, jax.Array]]]:
@@ -125,10 +135,12 @@ class Training:
         run = self.run
         assert run.last_step is not None
         train_step = self.program.train_step(run.last_step)
-        for batch in run:
-            run.state, metrics = train_step(run.state, batch)
-            run.log(**metrics)
-            yield batch, metrics
+        with contextlib.closing(_profile_window(self._config)) as profile:
+            for batch in run:
+                profile.before(run.step, run.state)
+                run.state, metrics = train_step(run.state, batch)
+                run.log(**metrics)
+                yield batch, metrics
 
     def _evaluate(self, state: State) -> dict[str, float]:
         assert self._held_out is not None
@@ -148,11 +160,21 @@ def _memory_explained(config: Config) -> Iterator[None]:
         ) from error
 
 
+def _profile_window(config: Config) -> profiling.Window:
+    first = config.log.profile_at if hosts.is_first() else None
+    steps = range(first, first + config.log.profile_steps) if first else range(0)
+    return profiling.Window(steps, files.resolve(config.run_dir) / tensorboard.FOLDER)
+
+
 def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
     """Beyond what `Run` compares. Each host may keep its copy of the data where it likes."""
     if hosts.count() == 1:
         return {}
-    own: Any = {"run_dir": True, "task": {"name"}, "data": {"train", "eval", "prefetch", "readers"}}
+    own: Any = {
+        "run_dir": True,
+        "task": {"name"},
+        "data": {"train", "eval", "prefetch", "readers", "reader_processes"},
+    }
     held_out = hosts.together(lambda: None if task.eval is None else fingerprint(task.eval))
     return {**flatten(config.model_dump(exclude=own)), "the evaluation data": held_out}
 
@@ -160,7 +182,11 @@ def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
 def _stream(config: Config) -> Callable[..., Stream]:
     data = config.data
     return functools.partial(
-        Stream, batch_size=data.batch_size, prefetch=data.prefetch, readers=data.readers
+        Stream,
+        batch_size=data.batch_size,
+        prefetch=data.prefetch,
+        readers=data.readers,
+        reader_processes=data.reader_processes,
     )
 
 
@@ -178,12 +204,14 @@ def _training_stream(task: Task, config: Config) -> Stream:
 def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream | None:
     if task.eval is None:
         return None
-    stream = _stream(config)(task.eval, epochs=1, shuffle=False)
+    stream = _stream(config)(task.eval, epochs=1, shuffle=False, transform=task.eval_transform)
     with contextlib.closing(Feed(Pipeline(stream), program.batch_sharding, Cursor())) as feed:
         # What is wrong with this data should not wait until the first epoch has ended.
         batch = feed.peek().batch
     wanted = config.checkpoint.best_metric
-    if config.checkpoint.keep_best and wanted not in (names := program.metrics(batch)):
+    if (config.checkpoint.keep_best or config.eval.patience) and wanted not in (
+        names := program.metrics(batch)
+    ):
         raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
     return stream
 

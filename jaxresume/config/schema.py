@@ -115,6 +115,7 @@ class TrainConfig(Section):
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     fixed_reduction: bool = False
     deterministic: bool = True
+    ema_decay: Annotated[Rate, Field(gt=0, lt=1)] | None = None
     max_skipped_steps: Count | None = 20
     max_time: Seconds | None = None
     hang_timeout: Seconds | None = None
@@ -159,6 +160,15 @@ class CheckpointConfig(Section):
 class EvalConfig(Section):
     every_steps: Count | None = None
     prompt: str | None = None
+    patience: Count | None = None
+    min_delta: Rate = 0.0
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    tracker: PathText | None = None
+    profile_at: Count | None = None
+    profile_steps: Count = 5
 
 
 class Config(Section):
@@ -172,11 +182,16 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.train.epochs is None and self.train.steps is None:
             raise ValueError("The run needs a limit: set train.epochs or train.steps")
+        if self.data.mixture and self.train.epochs:
+            raise ValueError(
+                "A mixture has no epochs of its own: set train.steps, not train.epochs"
+            )
         if self.data.batch_size % self.microbatch_size:
             raise ValueError(
                 f"train.microbatch_size {self.microbatch_size} must divide data.batch_size "

@@ -17,6 +17,7 @@ _COMPARED = (
     "train.steps",
     "train.microbatch_size",
     "train.precision",
+    "train.ema_decay",
     "train.fixed_reduction",
 )
 _LIMITS = ("train.epochs", "train.steps")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxresume.checkpoint.folder import Folder
-from jaxresume.errors import Refused
+from jaxresume.errors import Diverged, EarlyExit, Error, Refused, Stopped
 from jaxresume.messages import log
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
@@ -58,6 +58,12 @@ class RunDirectory:
 
     def exists(self) -> bool:
         return self._about() is not None
+
+    def identity(self) -> str:
+        """Given once, when the run is made. If it is lost, one is derived from the path."""
+        return str(
+            (self._about() or {}).get("id") or uuid.uuid5(uuid.NAMESPACE_URL, str(self.path)).hex
+        )
 
     def forked_from(self) -> Document | None:
         return (self._about() or {}).get("forked_from")
@@ -142,3 +148,15 @@ class RunDirectory:
         except (KeyError, TypeError):
             log.warning(f"{self._folder(number)}/attempt.json is damaged. Going on without it.")
             return None
+
+
+def outcome_of(error: BaseException | None, finished: bool) -> tuple[Outcome, str]:
+    if finished:
+        return "finished", ""
+    if error is None:
+        return "left", "the loop was left early"
+    if isinstance(error, EarlyExit):
+        return "stopped" if isinstance(error, Stopped) else "preempted", error.reason
+    if isinstance(error, Refused):
+        return "diverged" if isinstance(error, Diverged) else "refused", str(error)
+    return "failed", str(error) if isinstance(error, Error) else repr(error)

@@ -6,9 +6,9 @@ So any step is found by its number, and a store that cannot append rewrites only
 import collections
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxresume.messages import log
 from jaxresume.storage import bucket, documents, files
@@ -23,11 +23,26 @@ _HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
+class Form(NamedTuple):
+    """How lines are stored. The name and the header go by a file's first step."""
+
+    name: Callable[[int], str]
+    header: Callable[[int], bytes]
+    encode: Callable[[Line], bytes]
+
+
+_JSON = Form(
+    lambda first: f"{first}{_SUFFIX}",
+    lambda _: _HEADER,
+    lambda line: _encode(line).encode() + b"\n",
+)
+
+
 class Writer:
     """One thread adds at a time, and never waits for a sync; any thread may sync meanwhile."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, form: Form = _JSON) -> None:
+        self._folder, self._form = folder, form
         self._first = -1
         # Lines go to the last. Those before it are full, and are being closed in the background.
         self._files: collections.deque[files.Appender] = collections.deque()
@@ -36,16 +51,16 @@ class Writer:
 
     def add(self, line: Line) -> None:
         self._raise_failure()
-        first = _first_step(line["step"])
+        first = file_of(line["step"])
         if not self._files or first != self._first:
             files.make_folder(self._folder)
-            file = files.Appender(self._folder / f"{first}{_SUFFIX}")
+            file = files.Appender(self._folder / self._form.name(first))
             self._files.append(file)
             self._first = first
-            file.add(_HEADER)
+            file.add(self._form.header(first))
             if len(self._files) > 1:
                 threading.Thread(target=self._retire, name="jaxresume-journal").start()
-        self._files[-1].add(_encode(line).encode() + b"\n")
+        self._files[-1].add(self._form.encode(line))
 
     def sync(self) -> None:
         with self._flushing:
@@ -77,8 +92,8 @@ class Writer:
 
 def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line]:
     """The lines of steps `first` to `last`, reading no file that lies outside them."""
-    start = _first_step(first)
-    alone = last is not None and _first_step(last) == start
+    start = file_of(first)
+    alone = last is not None and file_of(last) == start
     paths = [
         folder / f"{number}{_SUFFIX}"
         for number in ([start] if alone else files.numbered(folder, _SUFFIX))
@@ -98,7 +113,8 @@ def read_last(folder: Path) -> Line | None:
     return None
 
 
-def _first_step(step: int) -> int:
+def file_of(step: int) -> int:
+    """The first step of the file that holds `step`."""
     return step - step % _STEPS_PER_FILE
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxresume.checkpoint import snapshot
 from jaxresume.data.cursor import Span
 from jaxresume.data.digest import as_text
-from jaxresume.errors import Diverged
+from jaxresume.errors import Diverged, Refused
 from jaxresume.messages import log
 from jaxresume.run import journal
 from jaxresume.run.agreement import digest_of
@@ -179,6 +180,23 @@ class Ledger:
             log.info(
                 f"epoch {row['epoch']} done at step {entry.step}: loss {row['epoch_loss']:.4f}"
             )
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+        if not is_number or np.size(value) != 1:
+            found = f"has the shape {value.shape}" if is_number else f"is a {type(value).__name__}"
+            raise Refused(f"{name} {found}, and only single numbers can be recorded.")
+    return dict(values)
+
+
+def marker_for(values: Mapping[str, Any], state: Any) -> jax.Array | None:
+    """If no logged value is on the device, something to wait for once the state is donated."""
+    if any(isinstance(value, jax.Array) for value in values.values()):
+        return None
+    arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
+    return snapshot.copy(min(arrays, key=lambda array: array.size)) if arrays else None
 
 
 def as_numbers(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxresume import hosts, messages
 from jaxresume.checkpoint import snapshot
@@ -18,21 +17,19 @@ from jaxresume.data.digest import as_text
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import (
     LOST_PEER,
-    Diverged,
     EarlyExit,
     Error,
     Preempted,
-    Refused,
     SaveFailed,
     Stopped,
 )
 from jaxresume.messages import log
 from jaxresume.run.agreement import Flags
-from jaxresume.run.attempts import Outcome
+from jaxresume.run.attempts import Outcome, outcome_of
 from jaxresume.run.feed import Fed, Feed
-from jaxresume.run.ledger import Entry, as_numbers
+from jaxresume.run.ledger import Entry, as_numbers, marker_for, scalars
 from jaxresume.run.opening import Opened
-from jaxresume.run.options import Options, Progress
+from jaxresume.run.options import Options
 from jaxresume.run.signals import Signals
 from jaxresume.run.triggers import Moment
 from jaxresume.run.watchdog import Watchdog
@@ -58,6 +55,7 @@ class Loop:
         self._agreement, self._triggers = opened.agreement, options.triggers
         self._watchdog = Watchdog(options.hang_timeout, lambda why: self._end("failed", why))
         self.at, self.last_step = opened.moment, opened.last_step
+        self._tracking, self._standing = opened.tracking, opened.standing
         self._entry: Entry | None = None
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
         self._evaluation_changed_state: Callable[[], bool] | None = None  # set while one runs
@@ -88,11 +86,13 @@ class Loop:
         fed, step = next(self._opened.feed), self.at.step + 1
         self.at = Moment(step, fed.span.start.epoch, fed.span.end.epoch, step == self.last_step)
         self._logged = {}
+        if (tokens := fed.batch.get("tokens")) is not None and tokens.ndim == 2:
+            self._tracking.tokens_per_example = tokens.shape[1] - 1
         return fed
 
     def _record(self, fed: Fed) -> None:
         step, values, self._logged = self.at.step, self._logged or {}, None
-        marker = None if any(map(_on_device, values.values())) else _marker(self._state.tree)
+        marker = marker_for(values, self._state.tree)
         self._settle(step - _AHEAD)
         digest = self._vote(fed.share)
         self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
@@ -104,9 +104,7 @@ class Loop:
         self._ledger.settle(through)
         self._watchdog.beat()
         for row, totals in self._ledger.unreported():
-            if on_step := self._options.on_step:
-                known = (row["epoch"], row["examples"], row["loss"], totals.skipped)
-                on_step(Progress(row["step"], self.last_step, *known, row.get("metrics", {})))
+            self._tracking.step(row, totals.skipped, self.last_step)
 
     def _vote(self, share: Any = None) -> Any:
         self._agreement.hear()
@@ -178,6 +176,7 @@ class Loop:
             "epoch": at.epoch,
             "evaluated": self._evaluated_at == at.step,
             "finished": self._finish_asked,
+            "standing": asdict(self._standing),
             "next_batch": None if None in parts else as_text(sum(parts)),
         }
 
@@ -210,23 +209,34 @@ class Loop:
         self._stop_if_told()
         asked_before, self._evaluation_changed_state = self._finish_asked, self._state.watch()
         try:
-            metrics = as_numbers(_scalars(evaluate(self._state.tree)))
+            metrics = as_numbers(scalars(evaluate(self._state.tree)))
             changed = self._evaluation_changed_state()
         finally:
             self._evaluation_changed_state = None
         self._evaluated_at = step
         self._watchdog.beat()
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
+        self._tracking.evaluation(step, metrics)
+        if hosts.on_first(lambda: self._loses_patience(metrics)):
+            self._finish()
         finishes = self._finish_asked and not asked_before
         marks = {"finished": finishes, "eval_changed_state": changed}
+        fields = {"eval": metrics, "standing": asdict(self._standing)}
 
         def note() -> bool:
-            self._ledger.note(step, eval=metrics, **{key: True for key in marks if marks[key]})
+            self._ledger.note(step, **fields, **{key: True for key in marks if marks[key]})
             return self._owner is not None and self._owner.score(step, metrics)
 
         if reasons := ["best"] * hosts.on_first(note) + ["last"] * finishes:
             self._save(reasons)
         self._ask()
+
+    def _loses_patience(self, metrics: Mapping[str, float | None]) -> bool:
+        patience = self._options.patience
+        self._standing = now = patience.after(self._standing, metrics)
+        if spent := patience.is_spent(now) and not self.at.last:
+            log.info(f"stopping early: no better {patience.metric} in {now.waited} evaluations")
+        return spent
 
     def batches(self, stream: Stream) -> Iterator[Batch]:
         feed = Feed(Pipeline(stream), self._opened.batch_sharding, Cursor())
@@ -254,11 +264,14 @@ class Loop:
     def log(self, values: dict[str, Any]) -> None:
         if self._logged is None:
             raise RuntimeError("run.log() belongs in the loop's body, where there is a step.")
-        self._logged.update(snapshot.copy(_scalars(values)))
+        self._logged.update(snapshot.copy(scalars(values)))
 
     def finish(self) -> None:
         if self._logged is None and not self._evaluation_changed_state:
             raise RuntimeError("run.finish() belongs in the loop's body, or in an evaluation.")
+        self._finish()
+
+    def _finish(self) -> None:
         self._finish_asked = True
         self.at, self.last_step = replace(self.at, last=True), self.at.step
 
@@ -287,7 +300,7 @@ class Loop:
             hint = " run.finish() needs no break." if self._finish_asked and not failure else ""
             log.warning(f"The loop ended with {unsaved} unsaved; a resume will redo that.{hint}")
         try:
-            self._end(*_outcome(failure, self._finished))
+            self._end(*outcome_of(failure, self._finished))
         except Error as late:
             if failure is None or isinstance(failure, EarlyExit):
                 raise
@@ -298,34 +311,3 @@ class Loop:
     def _end(self, outcome: Outcome, reason: str) -> None:
         if self._owner:
             self._owner.end(outcome, self.at.step, reason)
-
-
-def _outcome(error: BaseException | None, finished: bool) -> tuple[Outcome, str]:
-    if finished:
-        return "finished", ""
-    if error is None:
-        return "left", "the loop was left early"
-    if isinstance(error, EarlyExit):
-        return "stopped" if isinstance(error, Stopped) else "preempted", error.reason
-    if isinstance(error, Refused):
-        return "diverged" if isinstance(error, Diverged) else "refused", str(error)
-    return "failed", str(error) if isinstance(error, Error) else repr(error)
-
-
-def _scalars(values: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in values.items():
-        is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
-        if not is_number or np.size(value) != 1:
-            found = f"has the shape {value.shape}" if is_number else f"is a {type(value).__name__}"
-            raise Refused(f"{name} {found}, and only single numbers can be recorded.")
-    return dict(values)
-
-
-def _on_device(value: Any) -> bool:
-    return isinstance(value, jax.Array)
-
-
-def _marker(state: Any) -> jax.Array | None:
-    """Something to wait for later, when the state itself will have been donated."""
-    arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
-    return snapshot.copy(min(arrays, key=lambda array: array.size)) if arrays else None

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,11 +13,10 @@ from jaxresume.checkpoint import leaves
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.fingerprint import Watched, fingerprint
-from jaxresume.data.records import is_stored_by_column
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
-from jaxresume.run import drift, environment, placement, resume
+from jaxresume.run import arrival, drift, environment, placement, resume
 from jaxresume.run.agreement import Agreement
 from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
 from jaxresume.run.feed import Feed
@@ -27,10 +25,12 @@ from jaxresume.run.journal import Line
 from jaxresume.run.ledger import Ledger, Scribe, Totals
 from jaxresume.run.options import Options
 from jaxresume.run.owner import Owner
+from jaxresume.run.patience import Standing
 from jaxresume.run.replay import Replay
 from jaxresume.run.resume import Launch, Start
 from jaxresume.run.saver import Saver
 from jaxresume.run.state import Held
+from jaxresume.run.tracking import Tracking
 from jaxresume.run.triggers import Moment
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock, describe_process
@@ -47,6 +47,7 @@ class Opened:
     moment: Moment
     last_step: int | None
     evaluated: bool
+    standing: Standing
     batch_sharding: NamedSharding
     constants: dict[str, Any]  # what each of its checkpoints says of the run
     agreement: Agreement
@@ -54,6 +55,7 @@ class Opened:
     ledger: Ledger
     saver: Saver
     owner: Owner | None
+    tracking: Tracking
 
 
 def open_run(
@@ -99,7 +101,7 @@ def open_run(
     if last_step != step:
         with watched():
             digest = as_text(sum(hosts.gather(hosts.together(lambda: feed.peek().digest))))
-        _check_first_batch(digest, start, conditions, pipeline, options.allow_change)
+        arrival.check_first_batch(digest, start, conditions, pipeline, options.allow_change)
 
     attempt = Attempt(
         number=number,
@@ -116,6 +118,7 @@ def open_run(
     )
     # A finished run that is owed nothing is only restored, and no attempt is recorded.
     idle = last_step == step and evaluated and was_finished and not start.damaged
+    tracking = Tracking(options)
 
     def take_over() -> tuple[Owner | None, Scribe | None]:
         if not hosts.is_first():
@@ -124,13 +127,14 @@ def open_run(
             directory,
             attempt,
             launch.settings,
-            computes_records=_computes_records(pipeline),
+            computes_records=arrival.computes_records(pipeline),
             transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
         )
         owner = Owner(directory, lock or _lock_new(directory, cleanup), attempt, options.retention)
         cleanup.callback(owner.inbox.close)
         if not idle:
             owner.begin(start.damaged, leaves.total_bytes(start.state))
+            tracking.open(directory, attempt, history, evaluated, cleanup)
         owner.take_stock(history)
         return owner, Scribe(owner.history, replay)
 
@@ -138,13 +142,14 @@ def open_run(
     if not idle and hosts.count() > 1:
         started = hosts.on_first(lambda: attempt.started)
         hosts.together(lambda: _require_shared(directory, number, started))
-    _announce(start, attempt, launch)
+    arrival.announce(start, attempt, launch)
     environment.warn_of_a_gpu_step(start.batch_sharding.mesh, launch.settings)
     return Opened(
         state=Held(start.state, resumed=step > 0),
         moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),
         last_step=last_step,
         evaluated=evaluated,
+        standing=Standing(**(row.get("standing") if done else None) or saved.get("standing", {})),
         batch_sharding=start.batch_sharding,
         constants={
             "attempt": number,
@@ -159,6 +164,7 @@ def open_run(
         ledger=Ledger(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
         saver=Saver(directory.checkpoints, owner, step),
         owner=owner,
+        tracking=tracking,
     )
 
 
@@ -243,63 +249,3 @@ def _last_step(pipeline: Pipeline, options: Options, cursor: Cursor, step: int) 
     left = pipeline.batching.steps_left(cursor)
     limits = [options.steps, None if left is None else step + left]
     return min((max(step, limit) for limit in limits if limit is not None), default=None)
-
-
-def _computes_records(pipeline: Pipeline) -> bool:
-    """Whether code stands between the stored bytes and the batch, and may round otherwise."""
-    return pipeline.transform is not None or not is_stored_by_column(pipeline.source)
-
-
-def _check_first_batch(
-    digest: str, start: Start, now: Conditions, pipeline: Pipeline, allow_change: Sequence[str]
-) -> None:
-    """Hold the first batch against the one that the checkpoint saw coming."""
-    saved = start.checkpoint
-    if saved is None or saved.run["next_batch"] in (None, digest):
-        return
-    before = Conditions(**saved.run["conditions"])
-    since = start.changes[len(saved.run["changes"]) :]
-    if before.stream != now.stream or any(change["key"] == drift.TRANSFORM for change in since):
-        return
-    what = f"The batch of step {saved.step + 1} is not the one that this run had read for it"
-    if drift.covers(allow_change, drift.TRANSFORM):
-        change = drift.Change(drift.TRANSFORM, saved.run["next_batch"], digest)
-        start.changes.append({**asdict(change), "step": saved.step})
-    elif _computes_records(pipeline) and not environment.same_host_platform(
-        before.environment, now.environment
-    ):
-        log.warning(f"{what}. Another processor or NumPy may be why; the records are the same.")
-    else:
-        raise Refused(
-            f"{what}: a transform or the data has changed, or a transform draws from a generator "
-            "other than the one it is given. Change it back, or go on with the new batches by "
-            f"adding --allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
-        )
-
-
-def _announce(start: Start, attempt: Attempt, launch: Launch) -> None:
-    saved, cursor = start.checkpoint, start.cursor
-    devices = "{devices} x {device}".format(**attempt.conditions.environment)
-    devices += f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
-    if saved is None:
-        steps = "no last step" if attempt.last_step is None else f"{attempt.last_step} steps"
-        log.info(f"starting a new run: {launch.data['records']} records, {steps}, on {devices}")
-        return
-    if attempt.last_step == saved.step:
-        log.info(f"this run has already finished, at step {saved.step}")
-        return
-    place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
-    place = f"example {cursor.offset} of the mixture" if cursor.blend else place
-    log.info(f"resuming from step {saved.step}: {place}, on {devices}")
-    before = Conditions(**saved.run["conditions"])
-    for change in resume.changes_since(before, launch):
-        log.info(f"going on with the consented change {change}")
-    if moved := environment.changes(
-        before.environment, attempt.conditions.environment, launch.settings
-    ):
-        listed = "; ".join(map(str, moved))
-        log.warning(f"Rounding may differ from here on, though the order will not: {listed}")
-    if saved.not_finite:
-        log.warning(
-            f"Checkpoint {saved.step} holds values that are not finite: {saved.not_finite[0]}"
-        )

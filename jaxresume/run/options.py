@@ -1,6 +1,7 @@
 """`Run`'s arguments, checked."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
 from jaxresume.run import drift, durations
 from jaxresume.run.drift import Settings
+from jaxresume.run.patience import Patience
 from jaxresume.run.triggers import Triggers
 from jaxresume.storage.files import PathLike
 
@@ -23,6 +25,21 @@ class Progress:
     loss: float | None
     skipped_steps: int
     metrics: Mapping[str, float | None]
+    examples_per_second: float | None = None
+    tokens_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What a tracker is told as an attempt begins."""
+
+    id: str  # the same in every attempt
+    path: str
+    step: int  # the step that was restored, or 0
+    config: Mapping[str, Any]
+
+
+Tracker = Callable[[RunInfo], AbstractContextManager[Callable[[int, dict[str, float]], object]]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +54,12 @@ class Options:
     max_time: float | None
     hang_timeout: float | None
     max_skipped_steps: int | None
-    init_from: PathLike | None
+    init_from: PathLike | Callable[[Any], Any] | None
     init_only: Sequence[str] | None
     on_step: Callable[[Progress], None] | None
+    patience: Patience
+    tensorboard: bool
+    tracker: Tracker | None
     launched: float
 
 

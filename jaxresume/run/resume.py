@@ -1,7 +1,7 @@
 """Find where a run goes on from, and refuse if it would not be the same run. Writes nothing."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -54,11 +54,16 @@ class Start:
 
 
 def afresh(
-    state: Any, launch: Launch, init_from: PathLike | None, init_only: Sequence[str] | None
+    state: Any,
+    launch: Launch,
+    init_from: PathLike | Callable[[Tree], Tree] | None,
+    init_only: Sequence[str] | None,
 ) -> Start:
     placed = placement.fresh(state, launch.batch_sharding)
     state, outline = placed.state, placement.outline(placed.state)
-    if init_from is not None:
+    if callable(init_from):
+        state = init_from(state)
+    elif init_from is not None:
         path = hosts.together(lambda: locate.newest(init_from))
         hosts.require_same({"init_from": str(path)})
         if init_only is None:

@@ -17,7 +17,16 @@ from jaxresume.run.drift import Settings
 from jaxresume.run.durations import Duration
 from jaxresume.run.loop import Batch, Loop
 from jaxresume.run.opening import open_run
-from jaxresume.run.options import Options, Progress, as_settings, count, direction, duration
+from jaxresume.run.options import (
+    Options,
+    Progress,
+    Tracker,
+    as_settings,
+    count,
+    direction,
+    duration,
+)
+from jaxresume.run.patience import Patience
 from jaxresume.run.signals import Signals
 from jaxresume.run.triggers import Triggers
 from jaxresume.run.watchdog import Watchdog
@@ -58,14 +67,20 @@ class Run:
         max_time: Duration | None = None,
         hang_timeout: Duration | None = None,
         max_skipped_steps: int | None = 20,
-        init_from: PathLike | None = None,
+        init_from: PathLike | Callable[[Any], Any] | None = None,
         init_only: Sequence[str] | None = None,
         on_step: Callable[[Progress], None] | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        tensorboard: bool = False,
+        tracker: Tracker | None = None,
     ) -> None:
         if not isinstance(stream, Stream):
             raise Refused(f"A Run needs a jaxresume.Stream, not a {type(stream).__name__}.")
-        if keep_best and evaluate is None:
-            raise Refused("keep_best goes by an evaluation, and this run has none. Give it one.")
+        if (keep_best or patience) and evaluate is None:
+            what = "keep_best" if keep_best else "patience"
+            raise Refused(f"{what} goes by an evaluation, and this run has none. Give it one.")
+        mode = direction(best_metric, best_mode)
         self._given = state
         self._directory, self._pipeline = RunDirectory(directory), Pipeline(stream)
         self._options = Options(
@@ -82,7 +97,7 @@ class Run:
                 count("keep_every_steps", keep_every_steps),
                 whole_number("keep_best", keep_best, minimum=0),
                 best_metric,
-                direction(best_metric, best_mode),
+                mode,
             ),
             settings=as_settings(settings),
             allow_change=[allow_change] if isinstance(allow_change, str) else list(allow_change),
@@ -94,6 +109,9 @@ class Run:
             init_from=init_from,
             init_only=init_only,
             on_step=on_step,
+            patience=Patience(count("patience", patience), abs(min_delta), best_metric, mode),
+            tensorboard=tensorboard,
+            tracker=tracker,
             launched=time.time(),
         )
         self._loop: Loop | None = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Columns
 from jaxresume.errors import Refused
 
@@ -12,19 +13,26 @@ from jaxresume.errors import Refused
 @dataclass(frozen=True)
 class TaskData:
     task: str
-    train: Columns
+    train: Any  # by columns, or a mixture of such
     eval: Columns | None
 
+    def __post_init__(self) -> None:
+        if not all(isinstance(source, Columns) for source in self._sources()):
+            raise Refused(
+                f"The task {self.task} needs arrays of numbers, and these records have to be "
+                "decoded first. Do that in the transform of a task of your own."
+            )
+
     def row_shape(self, key: str) -> tuple[int, ...]:
-        shapes = {source.name: self._first(source, key).shape for source in self._sources()}
-        if len(set(shapes.values())) > 1:
-            found = " but ".join(f"{shape} in {name}" for name, shape in shapes.items())
+        shapes = {self._first(source, key).shape: source.name for source in self._sources()}
+        if len(shapes) > 1:
+            found = " but ".join(f"{shape} in {name}" for shape, name in shapes.items())
             raise Refused(f"A record's {key} has the shape {found}. They must be the same.")
-        return tuple(shapes[self.train.name])
+        return tuple(next(iter(shapes)))
 
     def largest(self, key: str) -> int:
         self._require_integers(key)
-        return int(self.train.stored[key][:].max())
+        return max(int(source.stored[key][:].max()) for source in members_of(self.train))
 
     def require(self, key: str, allowed: range, why: str) -> None:
         """JAX would clip an index that is out of range, and train on."""
@@ -38,7 +46,7 @@ class TaskData:
                 raise Refused(f"{key} in {source.name} must hold integers, not {dtype}.")
 
     def _sources(self) -> list[Columns]:
-        return [source for source in (self.train, self.eval) if source is not None]
+        return [source for source in (*members_of(self.train), self.eval) if source is not None]
 
     def _first(self, source: Columns, key: str) -> np.ndarray[Any, Any]:
         record = source[0]

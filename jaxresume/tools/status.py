@@ -14,7 +14,7 @@ from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
 from jaxresume.tools import goodput
 from jaxresume.tools.goodput import Goodput
-from jaxresume.tools.survey import Summary, Surveyed, forked_from, survey
+from jaxresume.tools.survey import Summary, Surveyed, survey
 
 State = Literal["alive", "stopped", "failed", "finished"]
 
@@ -63,7 +63,7 @@ def status_of(directory: RunDirectory, surveyed: Sequence[Surveyed]) -> Status:
         loss=row.get("loss"),
         checkpoint_step=checkpoint,
         checkpoint_age=None if checkpoint is None else _age(directory, checkpoint),
-        forked_from=forked_from(directory),
+        forked_from=directory.forked_from(),
         goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
         attempts=[one.summary for one in surveyed],
     )

@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from jaxresume.messages import log
 from jaxresume.run import inbox, journal
 from jaxresume.run.attempts import Attempt, RunDirectory
 from jaxresume.run.history import History
 from jaxresume.run.journal import Line
-from jaxresume.storage import documents
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 from jaxresume.tools.goodput import Interval, Times
@@ -52,7 +50,7 @@ class Surveyed:
 def survey(directory: RunDirectory) -> list[Surveyed]:
     attempts = directory.attempts()
     reach = History(directory, attempts[-1].number).reach() if attempts else {}
-    fork_step = (forked_from(directory) or {}).get("step", 0)
+    fork_step = (directory.forked_from() or {}).get("step", 0)
     surveyed, furthest = [], 0
     for attempt in attempts:
         if attempt.step < fork_step:
@@ -63,14 +61,6 @@ def survey(directory: RunDirectory) -> list[Surveyed]:
         surveyed.append(_survey_one(directory, attempt, ending, kept, furthest))
         furthest = max(furthest, surveyed[-1].summary.to_step)
     return surveyed
-
-
-def forked_from(directory: RunDirectory) -> Document | None:
-    try:
-        return (documents.read(directory.path / "run.json") or {}).get("forked_from")
-    except documents.Malformed as error:
-        log.warning(f"{error} Going on without it.")
-        return None
 
 
 def _ending(directory: RunDirectory, number: int, latest: bool) -> Document:

@@ -13,7 +13,7 @@ from jaxresume.training import randomness
 from jaxresume.training.model import Tree
 from jaxresume.training.passes import Batch, Forward, Sums
 from jaxresume.training.reduction import Reduction
-from jaxresume.training.step import WEIGHTS, State
+from jaxresume.training.step import State, weights_to_use
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class EvalStep:
 
 
 def evaluate(step: Callable[..., Sums], state: State, batches: Iterable[Batch]) -> dict[str, float]:
-    weights = [state[key] for key in WEIGHTS]
+    weights = weights_to_use(state)
     results = (step(*weights, batch, np.int32(number)) for number, batch in enumerate(batches))
     # Added on the host in float64, since float32 stops counting at 2**24.
     totals: collections.defaultdict[str, Any] = collections.defaultdict(lambda: np.zeros(2))

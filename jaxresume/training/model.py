@@ -23,6 +23,8 @@ class Blueprint:
     """A model's structure without its values."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Any], dtype: Any = jnp.float32) -> None:
+        if hasattr(build, "init_with_output"):
+            raise Refused("Give a Linen module as model=jr.linen(module, example_input).")
         self._build, self._dtype = build, dtype
         try:
             jax.eval_shape(self._study)

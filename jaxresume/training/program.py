@@ -15,7 +15,7 @@ from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import Blueprint
 from jaxresume.training.passes import Batch, Forward
 from jaxresume.training.reduction import Fixed, InTurn, Reduction
-from jaxresume.training.step import WEIGHTS, State, TrainStep, initial_state
+from jaxresume.training.step import State, TrainStep, initial_state, weights_to_use
 from jaxresume.training.task import Task
 
 
@@ -61,14 +61,14 @@ class Program:
 
     def metrics(self, batch: Batch) -> list[str]:
         """The names of what an evaluation gives."""
-        weights = [self.abstract_state[key] for key in WEIGHTS]
+        weights = weights_to_use(self.abstract_state)
         return list(self.eval_step.eval_shape(*weights, batch, np.int32(0)))
 
     def model(self, state: State) -> Any:
         """The model with these weights, in float32 and set up for inference."""
         key = randomness.for_init(self._config.seed)
         blueprint = Blueprint(self._task.model)
-        return blueprint.assemble(state["params"], state["model_state"], key, training=False)
+        return blueprint.assemble(*weights_to_use(state), key, training=False)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         flags = hardware.compiler_options(self._config, self._platform)

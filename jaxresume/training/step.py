@@ -1,5 +1,6 @@
 """The training state, and the pure function that takes it one step on."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,8 @@ def initial_state(forward: Forward, optimizer: Any, config: Config) -> State:
         "step": jnp.int32(0),
         "updates": jnp.int32(0),
     }
+    if config.train.ema_decay:
+        state["ema"] = jax.tree.map(jnp.zeros_like, params)
     if config.train.precision == "float16":
         state["loss_scale"] = {"scale": jnp.float32(_FIRST_SCALE), "good_steps": jnp.int32(0)}
     return state
@@ -60,6 +63,8 @@ class TrainStep:
             "optimizer": optimizer,
             "updates": state["updates"] + 1,
         }
+        if decay := self.config.train.ema_decay:
+            updated["ema"] = _averaged(state["ema"], updated["params"], decay, updated["updates"])
         finite = jnp.isfinite(sums["loss"].total) & jnp.isfinite(norm)
         finite &= _stays_finite(*([tree[key] for key in WEIGHTS] for tree in (state, updated)))
         new_state = {**choose(finite, updated, {key: state[key] for key in updated}), "step": step}
@@ -99,6 +104,19 @@ class TrainStep:
             sums,
             model_state,
         )
+
+
+def weights_to_use(state: State) -> tuple[Tree, Tree]:
+    """For evaluation and inference: the averaged weights, where there are any."""
+    return state.get("ema", state["params"]), state["model_state"]
+
+
+def _averaged(ema: Tree, params: Tree, decay: float, updates: jax.Array) -> Tree:
+    """Corrected for its start, as Adam's moments are: after one update it is the weights."""
+    rate = (1 - decay) / -jnp.expm1(updates * math.log(decay))
+    return jax.tree.map(
+        lambda mean, new: (mean + rate * (new - mean)).astype(new.dtype), ema, params
+    )
 
 
 def _stays_finite(before: Tree, after: Tree) -> jax.Array:

@@ -29,13 +29,14 @@ class Loss:
 class Task:
     """
     Attributes:
-        model: Builds the model from `nnx.Rngs`.
+        model: Builds the model from `nnx.Rngs`. For a Linen module, see `jr.linen`.
         loss: `(model, batch, rngs) -> Loss`. It may change the model's own variables.
         train: The training data, for a config without `data.train`: whatever `Stream` takes.
         eval: Likewise, for `data.eval`.
         optimizer: An Optax optimizer, or a function from the config's schedule to one.
         transform: `(record, generator) -> record`, for training records only.
         sample: `(model, prompt) -> text`, which `eval.prompt` calls for when the run ends.
+        eval_transform: Like `transform`, for evaluation records.
     """
 
     model: Callable[[nnx.Rngs], Any]
@@ -45,3 +46,4 @@ class Task:
     optimizer: Any = None
     transform: Transform | None = None
     sample: Callable[[Any, str], str] | None = None
+    eval_transform: Transform | None = None

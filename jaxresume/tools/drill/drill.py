@@ -28,6 +28,8 @@ _SHORT_RUN = (
     "checkpoint.keep_every_steps=null",
     "checkpoint.keep_last=2",
     "eval.every_steps=null",
+    "eval.patience=null",
+    "log={}",
 )
 _EXITS = {None: 0, "SIGTERM": 75, "SIGKILL": -signal.SIGKILL}
 

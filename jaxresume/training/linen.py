@@ -1,0 +1,70 @@
+"""A Flax Linen module as a task's model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxresume.errors import Refused
+
+# The names by which Linen modules ask for their mode, and each one's value in training.
+_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+def linen(module: Any, *example: Any) -> Callable[[nnx.Rngs], Any]:
+    """A `Task.model` for `module`, which is initialised on the `example` arguments.
+
+    The loss calls the model as it would the module. Keys, mutable collections, and an argument
+    named `train`, `training`, `is_training` or `deterministic` are taken care of.
+    """
+    if isinstance(module, type) or not hasattr(module, "init_with_output"):
+        raise Refused(f"jr.linen takes an instance of a flax.linen.Module, not {module!r}.")
+    return lambda rngs: _Bound(module, example, rngs)
+
+
+class _Bound(nnx.Module):
+    """Each parameter and each other collection is an attribute, so leaves keep Linen's names."""
+
+    def __init__(self, module: Any, example: tuple[Any, ...], rngs: nnx.Rngs) -> None:
+        self._module, self._rngs = nnx.static(module), rngs.fork()
+        self.deterministic = False  # `train()` and `eval()` set this.
+        others = dict(module.init(rngs(), *example, **self._mode()))
+        params = others.pop("params", {})
+        if clash := {*params} & {*others, *dir(self)}:
+            raise Refused(f"The module has a parameter or a layer named {min(clash)}. Rename it.")
+        self._params, self._collections = tuple(params), tuple(others)
+        for kind, group in ((nnx.Param, params), (nnx.Variable, others)):
+            for name, tree in group.items():
+                setattr(self, name, nnx.data(jax.tree.map(kind, tree)))
+
+    def __call__(self, *arguments: Any, rngs: Any = None, **options: Any) -> Any:
+        variables = {"params": self._values(self._params), **self._values(self._collections)}
+        result, changed = self._module.apply(
+            variables,
+            *arguments,
+            # Linen derives every stream that it is not given from this one.
+            rngs={"params": (rngs or self._rngs)()},
+            mutable=[] if self.deterministic else list(self._collections),
+            **({} if "method" in options else self._mode()) | options,
+        )
+        for name, tree in changed.items():
+            jax.tree.map(_assign, getattr(self, name), tree, is_leaf=_is_variable)
+        return result
+
+    def _mode(self) -> dict[str, bool]:
+        asked = inspect.signature(self._module.__call__).parameters
+        return {name: _MODES[name] != self.deterministic for name in _MODES if name in asked}
+
+    def _values(self, names: tuple[str, ...]) -> dict[str, Any]:
+        held = {name: getattr(self, name) for name in names}
+        return dict(jax.tree.map(lambda variable: variable[...], held, is_leaf=_is_variable))
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _assign(variable: Any, value: jax.Array) -> None:
+    variable[...] = value
