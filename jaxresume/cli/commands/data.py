@@ -1,0 +1,110 @@
+"""Commands that get data ready."""
+
+import contextlib
+import enum
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxresume import messages
+from jaxresume.cli.options import Json, show
+
+if TYPE_CHECKING:
+    from jaxresume.tools.prepare.prepare import Prepared
+    from jaxresume.tools.prepare.shards import Progress
+
+app = typer.Typer()
+
+_LINE_EVERY_SECONDS = 10
+
+
+class Unit(enum.Enum):
+    LINE = "line"
+    PARAGRAPH = "paragraph"
+    FILE = "file"
+
+
+@app.command()
+def prepare(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet: files, folders or globs."),
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the token store.")],
+    tokenizer: Annotated[
+        str, typer.Option(metavar="NAME", help="A Hugging Face model, folder or tokenizer.json.")
+    ] = "bytes",
+    end_of_text: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="For a tokenizer that names none.")
+    ] = None,
+    field: Annotated[
+        str, typer.Option(metavar="NAME", help="Where JSONL and Parquet have the text.")
+    ] = "text",
+    document: Annotated[Unit, typer.Option(help="What a document is in a text file.")] = Unit.LINE,
+    eval_fraction: Annotated[
+        float, typer.Option(metavar="F", help="Hold out this share of documents, in DIR/eval.")
+    ] = 0.0,
+    as_json: Json = False,
+) -> None:
+    """Turn text into tokens to train on. If it is stopped, run it again."""
+    from jaxresume.tools.prepare.prepare import prepare
+
+    with _show_progress() as on_progress:
+        prepared = prepare(
+            inputs,
+            out,
+            tokenizer=tokenizer,
+            end_of_text=end_of_text,
+            field=field,
+            document=document.value,
+            eval_fraction=eval_fraction,
+            on_progress=on_progress,
+        )
+    show(prepared, as_json, _prepared)
+
+
+def _prepared(prepared: "Prepared") -> Iterator[str]:
+    for key, part in (("data.train", prepared.train), ("data.eval", prepared.eval)):
+        if part:
+            yield f"{key:13}{part.path}: {part.documents:,} documents, {part.tokens:,} tokens"
+    yield f"tokenizer    {prepared.tokenizer}, with a vocabulary of {prepared.vocab_size:,}"
+    yield f"fingerprint  {prepared.fingerprint}"
+
+
+@contextlib.contextmanager
+def _show_progress() -> Iterator[Callable[["Progress"], None]]:
+    """A bar on a terminal, and a plain line now and then elsewhere."""
+    from rich import progress
+    from rich.console import Console
+
+    from jaxresume.cli.progress import _AboveTheBar
+
+    console = Console(file=sys.stderr, highlight=False, markup=False)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        due = 0.0
+
+        def say(now: "Progress") -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _LINE_EVERY_SECONDS
+                messages.log.info(_so_far(now))
+
+        yield say
+        return
+    text = progress.TextColumn("{task.description}")
+    columns = (progress.BarColumn(bar_width=None), text, progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=console, expand=True, transient=True) as bar:
+        console.show_cursor()  # A kill gives no chance to bring it back.
+        messages.show_with(_AboveTheBar(console))
+        task = bar.add_task("taking checksums of the input", total=None)
+        yield lambda now: bar.update(
+            task, completed=now.bytes_read, total=now.bytes_in_all, description=_so_far(now)
+        )
+
+
+def _so_far(now: "Progress") -> str:
+    read = f"{messages.size(now.bytes_read)} of {messages.size(now.bytes_in_all)}"
+    return f"{read}  {now.documents:,} documents  {now.tokens:,} tokens"

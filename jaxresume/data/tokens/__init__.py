@@ -1,0 +1,1 @@
+"""Token stores, and the records that are cut or packed from them."""

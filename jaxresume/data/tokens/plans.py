@@ -1,0 +1,58 @@
+"""Packing plans are made once on each machine, and kept in the user's cache."""
+
+import dataclasses
+import fcntl
+import os
+from pathlib import Path
+
+import numpy as np
+
+from jaxresume.data.tokens.packing import Plan, make_plan
+from jaxresume.data.tokens.store import ENDS, Store, sha256
+from jaxresume.messages import log
+
+_VERSION = 1
+_ARRAYS = [field.name for field in dataclasses.fields(Plan)]
+_CHECKSUMS = "checksums"
+
+
+def plan_for(store: Store, width: int) -> Plan:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "plans")
+    folder = cache / f"{store.fingerprint}-{width}-v{_VERSION}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / "lock", "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of one machine share the work.
+            if not _is_whole(folder):
+                _save(_make(store, width), folder)
+            mapped = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS)
+            return Plan(*map(np.asarray, mapped))
+    except OSError as error:
+        log.warning(
+            f"Could not keep the packing plan in {cache}: {error.strerror or error}. It is made "
+            "again at each start, until there is room there or XDG_CACHE_HOME is set."
+        )
+        return _make(store, width)
+
+
+def _make(store: Store, width: int) -> Plan:
+    store.verify(ENDS)  # A damaged copy must not leave its plan to the sound ones.
+    return make_plan(store.ends, width)
+
+
+def _save(plan: Plan, folder: Path) -> None:
+    for name in _ARRAYS:
+        # By a rename, since another process may have the old file mapped.
+        np.save(folder / "draft.npy", getattr(plan, name))
+        os.replace(folder / "draft.npy", folder / f"{name}.npy")
+    (folder / _CHECKSUMS).write_bytes(_checksums(folder))
+
+
+def _is_whole(folder: Path) -> bool:
+    kept = folder / _CHECKSUMS
+    return kept.is_file() and kept.read_bytes() == _checksums(folder)
+
+
+def _checksums(folder: Path) -> bytes:
+    paths = filter(Path.is_file, (folder / f"{name}.npy" for name in _ARRAYS))
+    return "".join(f"{sha256(path)}  {path.name}\n" for path in paths).encode()

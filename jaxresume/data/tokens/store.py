@@ -1,0 +1,167 @@
+"""The files of a token store. They are a stored format: see docs/tokens.md."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.errors import Refused
+from jaxresume.storage import bucket, copies, documents, files
+
+MANIFEST = "token-store.json"
+REQUEST = "prepare.json"
+TOKENS = "tokens.bin"
+ENDS = "ends.bin"
+TOKENIZER = "tokenizer.json"
+TRAIN, EVAL = "train", "eval"
+END_DTYPE = np.dtype("<i8")
+
+
+@dataclass(frozen=True)
+class Store:
+    """A finished store on a local disk. It is pickled without its contents."""
+
+    name: str
+    manifest: Mapping[str, Any]
+    paths: Mapping[str, Path]
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.manifest["fingerprint"])
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        text = None
+        if path := self.paths.get(TOKENIZER):
+            with files.reading(path):
+                text = path.read_bytes().decode()
+        return Tokenizer(**self.manifest["tokenizer"], json=text)
+
+    @functools.cached_property
+    def tokens(self) -> NDArray[Any]:
+        return self._mapped(TOKENS, self.tokenizer.dtype)
+
+    @functools.cached_property
+    def ends(self) -> NDArray[np.int64]:
+        """Document d is `tokens[ends[d - 1]:ends[d]]`."""
+        return self._mapped(ENDS, END_DTYPE)
+
+    def verify(self, file: str) -> None:
+        if sha256(self.paths[file]) != self.manifest["files"][file]["sha256"]:
+            raise _damaged(self.name, f"{file} does not match its checksum")
+
+    def _mapped(self, file: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+        with files.reading(self.paths[file]):
+            return np.asarray(np.memmap(self.paths[file], dtype, "r"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.name, self.manifest, self.paths)
+
+
+def is_store(name: str) -> bool:
+    """True also while it is unfinished, and for a folder with a train and an eval part."""
+    return any(_exists(name, file) for file in (MANIFEST, REQUEST, f"{TRAIN}/{MANIFEST}"))
+
+
+def find(name: str, verify_up_to: int) -> Store:
+    """The store that `name` means. Files of up to `verify_up_to` bytes are checked in full."""
+    folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
+    manifest = _read_manifest(name, folder)
+    store = Store(name, manifest, _local(name, folder, manifest["files"]))
+    for file, described in manifest["files"].items():
+        if described["bytes"] <= verify_up_to or file == TOKENIZER:
+            store.verify(file)
+    return store
+
+
+def describe(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The manifest for the complete files in `folder`."""
+    names = [TOKENS, ENDS, *([TOKENIZER] if tokenizer.json else [])]
+    with files.reading(folder):
+        sizes = {name: (folder / name).stat().st_size for name in names}
+    manifest = {
+        "finished": True,
+        "documents": sizes[ENDS] // END_DTYPE.itemsize,
+        "tokens": sizes[TOKENS] // tokenizer.dtype.itemsize,
+        "tokenizer": {key: value for key, value in vars(tokenizer).items() if key != "json"},
+        "files": {name: {"bytes": sizes[name], "sha256": sha256(folder / name)} for name in names},
+    }
+    return {**manifest, "fingerprint": _fingerprint(manifest)}
+
+
+def sha256(path: Path) -> str:
+    with files.reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fingerprint(manifest: Mapping[str, Any]) -> str:
+    parts = [manifest["tokenizer"][key] for key in ("fingerprint", "vocab_size", "end_of_text")]
+    parts += [manifest["files"][file]["sha256"] for file in (TOKENS, ENDS)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _read_manifest(name: str, folder: str) -> dict[str, Any]:
+    manifest = documents.read(files.Path(_place(folder, MANIFEST)))
+    if manifest is None and not _exists(folder, REQUEST):
+        raise Refused(f"{name} is no token store. Make one with `jaxresume prepare`.")
+    if manifest is None or manifest.get("finished") is False:
+        raise Refused(
+            f"The token store {name} is not finished. If `jaxresume prepare` is still running, "
+            "wait for it; if not, run the same prepare command again, and it will go on."
+        )
+    try:
+        sound = (
+            manifest["fingerprint"] == _fingerprint(manifest)
+            and manifest["files"].keys() <= {TOKENS, ENDS, TOKENIZER}
+            and all(each.keys() >= {"bytes", "sha256"} for each in manifest["files"].values())
+        )
+    except (KeyError, TypeError, AttributeError):
+        sound = False
+    if not sound:
+        raise _damaged(name, f"{MANIFEST} is not as it was written")
+    return manifest
+
+
+def _local(name: str, folder: str, expected: Mapping[str, Any]) -> dict[str, Path]:
+    """The files on this machine, once each is known to be there at its full size."""
+    places = {file: _place(folder, file) for file in expected}
+    with files.reading(folder):
+        if bucket.holds(folder):
+            objects = {file: found for file, url in places.items() if (found := bucket.find(url))}
+            sizes = {file: found.size for file, found in objects.items()}
+        else:
+            sizes = {file: os.path.getsize(at) for file, at in places.items() if os.path.isfile(at)}
+    for file, described in expected.items():
+        if file not in sizes:
+            raise _damaged(name, f"{file} is missing")
+        if sizes[file] != described["bytes"]:
+            raise _damaged(name, f"{file} has {sizes[file]} bytes, not {described['bytes']}")
+    if bucket.holds(folder):
+        return dict(zip(objects, copies.fetch(list(objects.values())), strict=True))
+    return {file: Path(place).absolute() for file, place in places.items()}
+
+
+def _place(folder: str, file: str) -> str:
+    return os.path.join(os.path.expanduser(folder), file)
+
+
+def _exists(folder: str, file: str) -> bool:
+    if not bucket.holds(folder):
+        return os.path.isfile(_place(folder, file))
+    with files.reading(folder):
+        return bucket.find(_place(folder, file)) is not None
+
+
+def _damaged(name: str, how: str) -> Refused:
+    return Refused(
+        f"The token store {name} is damaged: {how}. Copy it again, or delete it and prepare it "
+        "again: the same text gives the same store."
+    )

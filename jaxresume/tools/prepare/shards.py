@@ -1,0 +1,125 @@
+"""Tokenize the inputs a shard at a time. A shard is finished once a bookmark says so."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.storage import documents, files
+from jaxresume.tools.prepare.inputs import Input
+from jaxresume.tools.prepare.request import Request
+from jaxresume.tools.prepare.texts import read_documents
+from jaxresume.tools.prepare.writer import Size, Writer
+
+BOOKMARK = "bookmark.json"
+SHARD_TOKENS = 2**22
+_BATCH_CHARACTERS = 2**18
+_BATCH_DOCUMENTS = 4096
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """How far the work has come, with the size of each part of the store."""
+
+    sizes: Sequence[Size]
+    sizes_before_input: Sequence[Size]
+    input: int = 0
+    read: int = 0  # documents of that input, the empty ones too
+    refused: bool = False  # That input was bad, so it and the later ones may change.
+
+    def write(self, out: Path) -> None:
+        documents.write(files.Path(out / BOOKMARK), dataclasses.asdict(self))
+
+    @classmethod
+    def read_from(cls, out: Path) -> "Bookmark | None":
+        if (found := documents.read(files.Path(out / BOOKMARK))) is None:
+            return None
+        for key in ("sizes", "sizes_before_input"):
+            found[key] = [Size(**size) for size in found[key]]
+        return cls(**found)
+
+
+@dataclass(frozen=True)
+class Progress:
+    bytes_read: int
+    bytes_in_all: int
+    documents: int
+    tokens: int
+
+
+def write_shards(
+    request: Request,
+    out: Path,
+    writers: Sequence[Writer],
+    at: Bookmark,
+    on_progress: Callable[[Progress], None],
+) -> None:
+    def finish_shard(bookmark: Bookmark) -> None:
+        for writer in writers:
+            writer.sync()
+        bookmark.write(out)
+
+    starts = [0, *itertools.accumulate(source.size for source in request.inputs)]
+    finished = total(at.sizes).tokens
+    try:
+        for source in request.inputs[at.input :]:
+            empty = 0
+            for batch, offset in _batches(source, request, skip=at.read):
+                texts = [text for text in batch if text.strip()]
+                empty += len(batch) - len(texts)
+                for writer, part in zip(writers, _split(texts, request.eval_fraction), strict=True):
+                    writer.add(part)
+                sizes = [writer.size for writer in writers]
+                at = Bookmark(sizes, at.sizes_before_input, at.input, at.read + len(batch))
+                size = total(at.sizes)
+                if size.tokens >= finished + SHARD_TOKENS:
+                    finish_shard(at)
+                    finished = size.tokens
+                on_progress(Progress(starts[at.input] + offset, starts[-1], **vars(size)))
+            if empty:
+                log.warning(f"{source.name}: left out {empty:,} of its records, which are empty")
+            at = Bookmark(at.sizes, at.sizes, at.input + 1)
+    except Refused:
+        finish_shard(Bookmark(at.sizes_before_input, at.sizes_before_input, at.input, refused=True))
+        raise
+    finish_shard(at)
+
+
+def total(sizes: Sequence[Size]) -> Size:
+    return Size(sum(size.documents for size in sizes), sum(size.tokens for size in sizes))
+
+
+def _batches(source: Input, request: Request, skip: int) -> Iterator[tuple[list[str], int]]:
+    """Each with the number of the file's bytes that have been read."""
+    with files.reading(source.path), source.path.open("rb") as file:
+        texts = read_documents(file, source, request.field, request.unit)
+        for batch in _grouped(itertools.islice(texts, skip, None)):
+            yield batch, source.size if file.closed else file.tell()
+
+
+def _grouped(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _split(texts: list[str], eval_fraction: float) -> Sequence[list[str]]:
+    """By content, so that the copies of a document are never on both sides."""
+    if not eval_fraction:
+        return [texts]
+    parts: tuple[list[str], list[str]] = ([], [])
+    for text in texts:
+        draw = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+        parts[draw < eval_fraction * 2**64].append(text)
+    return parts

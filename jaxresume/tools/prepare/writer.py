@@ -1,0 +1,59 @@
+"""Add documents to an unfinished store, and finish it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxresume.data.tokens import store
+from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.errors import Refused
+from jaxresume.storage import documents, files
+
+
+@dataclass(frozen=True)
+class Size:
+    documents: int = 0
+    tokens: int = 0
+
+
+class Writer:
+    """Goes on from `size`, and drops whatever an earlier process wrote beyond it."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, size: Size) -> None:
+        self.size = size
+        self._folder, self._tokenizer = folder, tokenizer
+        files.make_folder(files.Path(folder))
+        documents.write(files.Path(folder / store.MANIFEST), {"finished": False})
+        if tokenizer.json:
+            files.write(files.Path(folder / store.TOKENIZER), tokenizer.json.encode())
+        self._cut(store.TOKENS, size.tokens * tokenizer.dtype.itemsize)
+        self._cut(store.ENDS, size.documents * store.END_DTYPE.itemsize)
+
+    def add(self, texts: Sequence[str]) -> None:
+        if not texts:
+            return
+        tokens, lengths = self._tokenizer.encode_documents(texts)
+        ends = (self.size.tokens + np.cumsum(lengths)).astype(store.END_DTYPE)
+        for name, array in ((store.TOKENS, tokens), (store.ENDS, ends)):
+            with open(self._folder / name, "ab") as file:
+                file.write(array.data)
+        self.size = Size(self.size.documents + len(texts), int(ends[-1]))
+
+    def sync(self) -> None:
+        files.sync_below(files.Path(self._folder))
+
+    def finish(self) -> None:
+        manifest = store.describe(self._folder, self._tokenizer)
+        documents.write(files.Path(self._folder / store.MANIFEST), manifest)
+
+    def _cut(self, name: str, count: int) -> None:
+        with open(self._folder / name, "ab") as file:
+            if (found := os.fstat(file.fileno()).st_size) < count:
+                raise Refused(
+                    f"{file.name} has {found} bytes, but {count} were written to it. "
+                    "Delete the unfinished store, and prepare it again."
+                )
+            file.truncate(count)
