@@ -16,17 +16,19 @@ from jaxresume.config.schema import Config
 from jaxresume.config.settings import settings
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.mixture import members_of
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run import tensorboard
+from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
 from jaxresume.run.options import Progress, Tracker
 from jaxresume.run.run import Run
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
-from jaxresume.tasks import own_code
+from jaxresume.tasks import gpt2, own_code
 from jaxresume.tasks.find import load_task
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.passes import Batch
@@ -82,11 +84,33 @@ class Job:
 
 
 def prepare(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> Job:
-    config = load(source, overrides)
+    config = _with_shape(load(source, overrides))
     task, defaults = load_task(config)
     _check_fit(task, config)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
     return Job(config, task, defaults, tracker)
+
+
+def _with_shape(config: Config) -> Config:
+    """A resume takes a pretrained model's shape from the run, so it needs no network."""
+    if config.init_from is None or config.task.name != "gpt":
+        return config
+    directory = RunDirectory(config.run_dir)
+    latest = directory.latest() if directory.checkpoints.steps() else None
+    return gpt2.with_shape(config, latest.config.get("task") if latest else None)
+
+
+def _init_from(config: Config, task: Task) -> str | Callable[[State], State] | None:
+    if not gpt2.starts_from_one(config):
+        return config.init_from
+
+    def pretrained(state: State) -> State:
+        name, tokenizer = config.init_from or "", members_of(task.train)[0].tokenizer
+        params = hosts.together(lambda: gpt2.load_weights(name, state["params"], tokenizer))
+        log.info(f"starting from the weights of {name}")
+        return {**state, "params": params}
+
+    return pretrained
 
 
 class Training:
@@ -121,7 +145,7 @@ class Training:
             max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
             hang_timeout=config.train.hang_timeout,
             max_skipped_steps=config.train.max_skipped_steps,
-            init_from=config.init_from,
+            init_from=_init_from(config, task),
             init_only=WEIGHTS,
             on_step=on_step,
             patience=config.eval.patience,
@@ -219,6 +243,12 @@ def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream |
 def _check_fit(task: Task, config: Config) -> None:
     if config.eval.prompt is not None and task.sample is None:
         raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
+    if (
+        (config.task.model_extra or {}).get("attention") == "cudnn"
+        and config.task.name == "gpt"
+        and (jax.default_backend() != "gpu" or config.train.precision == "float32")
+    ):
+        raise Refused("task.attention=cudnn needs an NVIDIA GPU and a 16-bit train.precision.")
     if task.eval is None and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
     if task.optimizer is not None:

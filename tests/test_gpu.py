@@ -27,12 +27,14 @@ def _needs_a_gpu():
             pytest.skip("JAX finds no GPU here")
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_kill_and_resume_is_bit_for_bit(processes, tmp_path, run_dir, precision):
+@pytest.mark.parametrize(
+    "more", ["train.precision=float32", "train.precision=bfloat16", "train.precision=bfloat16 task.attention=cudnn task.remat=true"]
+)
+def test_kill_and_resume_is_bit_for_bit(processes, tmp_path, run_dir, more):
     def train(directory, *faults):
         # Compiled anew each time, as on a new machine: a cache would hide autotuning.
         env = {**ON_GPU, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        overrides = (f"train.precision={precision}", f"run_dir={directory}")
+        overrides = (*more.split(), f"run_dir={directory}")
         return processes.train(*GPT, *overrides, env=env, faults=faults)
 
     baseline = train(tmp_path / "baseline")
@@ -53,3 +55,21 @@ def test_from_gpu_to_cpu_and_back_the_order_is_the_same(processes, tmp_path, run
     for row, expected in zip(history(run_dir), history(tmp_path / "baseline"), strict=True):
         assert row["batch"] == expected["batch"]
         assert row["loss"] == pytest.approx(expected["loss"], rel=1e-2)
+
+
+def test_the_loop_goes_on_while_a_save_is_written(processes, run_dir):
+    """About 300 MB of state. No clock decides: steps must finish between a save's two ends."""
+    larger = ("task.layers=8", "task.width=512", "train.steps=400", "checkpoint.every_steps=100")
+    processes.train(*GPT, *larger, "data.eval=null", f"run_dir={run_dir}", env=ON_GPU).ends(0)
+    times = [row["time"] for row in lines(run_dir, "history")]
+    for save in lines(run_dir, "saves")[:-1]:
+        meanwhile = sum(time < save["time"] for time in times[save["step"] :])
+        print(f"pause {save['pause']} s, durable after {save['seconds']} s, {meanwhile} steps meanwhile")
+        assert meanwhile > 3
+
+
+def test_out_of_memory_suggests_a_microbatch_size(processes, run_dir):
+    huge = ("data.sequence_length=8192", "data.batch_size=256", "train.microbatch_size=null")
+    err = processes.train(*GPT, *huge, f"run_dir={run_dir}", env=ON_GPU).ends(1).err
+    assert "train.microbatch_size=128" in err
+    assert "Traceback" not in err

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from jaxresume.data import idx, tables
 from jaxresume.data.mixture import Mixed, Mixture
 from jaxresume.data.sources import WHOLE_UP_TO, Arrays, TextWindows, Windows
+from jaxresume.data.tokens import source as tokens
 from jaxresume.errors import ReadFailed, Refused, suggest, whole_number
 from jaxresume.storage import bucket, copies
 from jaxresume.storage.files import reading
@@ -88,6 +89,8 @@ def _expand(name: str) -> Path:
 
 
 def _open_path(name: str, length: int, packing: Packing) -> Any:
+    if tokens.is_store(place := name if bucket.holds(name) else str(_expand(name))):
+        return tokens.open_store(place, length, packing)
     if packing == "documents":
         raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
     if not bucket.holds(name):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 
 Batch = dict[str, NDArray[Any]]
@@ -35,6 +36,8 @@ class Sliceable(Protocol):
 
 class Columns(ABC):
     """A Grain source whose records are stored by column, so that a batch is one gather."""
+
+    tokenizer: Tokenizer | None = None  # of `tokens`, where it is known
 
     def __init__(self, name: str, stored: Mapping[str, Sliceable], small_file: bool) -> None:
         self.name = name
@@ -136,6 +139,8 @@ class Windows(Columns):
 
 class TextWindows(Windows):
     """The same, where the tokens are the bytes of a text."""
+
+    tokenizer = BYTES
 
     def about(self, record: int) -> dict[str, Any]:
         return {"text": self[record]["tokens"].tobytes().decode(errors="replace")}

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Columns
+from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 
 
@@ -29,6 +30,17 @@ class TaskData:
             found = " but ".join(f"{shape} in {name}" for shape, name in shapes.items())
             raise Refused(f"A record's {key} has the shape {found}. They must be the same.")
         return tuple(next(iter(shapes)))
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that made all the tokens, as far as the sources know."""
+        known = [(s.name, s.tokenizer) for s in self._sources() if s.tokenizer]
+        for name, tokenizer in known:
+            if tokenizer.fingerprint != known[0][1].fingerprint:
+                raise Refused(
+                    f"{known[0][0]} was tokenized with {known[0][1].name}, but {name} with "
+                    f"{tokenizer.name}. Prepare all of them with one tokenizer."
+                )
+        return known[0][1] if known else None
 
     def largest(self, key: str) -> int:
         self._require_integers(key)

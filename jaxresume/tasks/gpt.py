@@ -1,8 +1,9 @@
 """GPT-2's architecture, predicting each next token of the array `tokens`."""
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,15 @@ from flax import nnx
 from pydantic import Field
 
 from jaxresume.config.schema import Count, DataConfig
+from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.tasks.data import TaskData
 from jaxresume.training.task import Loss, Task
 
-_BYTES = 256
+Attention = Literal["xla", "cudnn"]
+
+_PACKED = ("segments", "positions")
+_SAMPLED_BYTES, _SAMPLED_TOKENS, _TEMPERATURE = 400, 60, 0.8
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Shape:
     heads: int
     width: int
     dropout: float
+    attention: Attention = "xla"
+    remat: bool = False
 
 
 def _linear(inputs: int, outputs: int, rngs: nnx.Rngs, deviation: float = 0.02) -> nnx.Linear:
@@ -42,7 +49,7 @@ class Block(nnx.Module):
         width = shape.width
         # Each block adds two terms to the residual stream, so they start smaller with depth.
         residual = 0.02 / math.sqrt(2 * shape.layers)
-        self.heads = shape.heads
+        self.heads, self.attention = shape.heads, shape.attention
         self.attention_norm = _norm(width, rngs)
         self.qkv = _linear(width, 3 * width, rngs)
         self.attention_out = _linear(width, width, rngs, residual)
@@ -51,19 +58,24 @@ class Block(nnx.Module):
         self.mlp_out = _linear(4 * width, width, rngs, residual)
         self.dropout = nnx.Dropout(shape.dropout)
 
-    def __call__(self, x: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
-        """`x` is [batch, time, width]."""
+    def __call__(self, x: jax.Array, mask: jax.Array | None, keys: list[Any]) -> jax.Array:
+        """`x` is [batch, time, width]. With keys instead of `Rngs` it is pure, for `remat`."""
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
-        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
-        x += self.dropout(self.attention_out(attended.reshape(x.shape)), rngs=rngs)
+        query, key, value = jnp.split(qkv, 3, axis=2)
+        # cuDNN takes only 16 bits, and the trained model is handed over in 32.
+        kernel: Attention = self.attention if qkv.dtype.itemsize == 2 else "xla"
+        attended = jax.nn.dot_product_attention(
+            query, key, value, mask=mask, is_causal=True, implementation=kernel
+        )
+        x += self.dropout(self.attention_out(attended.reshape(x.shape)), rngs=keys[0])
         hidden = jax.nn.gelu(self.mlp_in(self.mlp_norm(x)), approximate=True)
-        return x + self.dropout(self.mlp_out(hidden), rngs=rngs)
+        return x + self.dropout(self.mlp_out(hidden), rngs=keys[1])
 
 
 class GPT(nnx.Module):
     def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
         normal = nnx.initializers.normal
-        self.context = shape.context
+        self.context, self.remat = shape.context, shape.remat
         self.tokens = nnx.Embed(
             shape.vocab_size, shape.width, embedding_init=normal(0.02), rngs=rngs
         )
@@ -74,12 +86,25 @@ class GPT(nnx.Module):
         self.blocks = nnx.List([Block(shape, rngs) for _ in range(shape.layers)])
         self.norm = _norm(shape.width, rngs)
 
-    def __call__(self, tokens: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
-        """From tokens [batch, time] to logits [batch, time, vocabulary]."""
-        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        x = self.dropout(x, rngs=rngs)
+    def __call__(
+        self,
+        tokens: jax.Array,
+        rngs: nnx.Rngs | None = None,
+        *,
+        segments: jax.Array | None = None,
+        positions: jax.Array | None = None,
+    ) -> jax.Array:
+        """From tokens [batch, time] to logits [batch, time, vocabulary].
+
+        A token attends only to those of its own segment.
+        """
+        positions = jnp.arange(tokens.shape[1]) if positions is None else positions
+        mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None]
+        x = self.dropout(self.tokens(tokens) + self.positions(positions), rngs=rngs)
         for block in self.blocks:
-            x = block(x, rngs)
+            keys = [rngs.dropout() if rngs else None for _ in range(2)]
+            apply = functools.partial(block, mask=mask, keys=keys)
+            x = (jax.checkpoint(apply) if self.remat else apply)(x)
         return self.tokens.attend(self.norm(x)).astype(jnp.float32)
 
 
@@ -89,8 +114,10 @@ def make_task(
     heads: Count = 4,
     width: Count = 128,
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
-    vocab_size: Count = _BYTES,
+    vocab_size: Count | None = None,
     context: Count | None = None,
+    attention: Attention = "xla",
+    remat: bool = False,
 ) -> Task:
     row = data.row_shape("tokens")
     if len(row) != 1 or row[0] < 2:
@@ -99,36 +126,55 @@ def make_task(
         raise Refused(f"task.heads {heads} must divide task.width {width}.")
     if context is not None and context < row[0] - 1:
         raise Refused(f"task.context {context} is too short for records of {row[0] - 1} inputs.")
+    tokenizer = data.tokenizer()
+    vocab_size = vocab_size or (tokenizer or BYTES).vocab_size
+    # Text read as bytes may get by with fewer than 256, which the next check sees to.
+    if tokenizer and tokenizer is not BYTES and tokenizer.vocab_size > vocab_size:
+        raise Refused(
+            f"The data's tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, and the "
+            f"model only {vocab_size} (task.vocab_size). Raise that, or prepare the data with the "
+            "model's own tokenizer."
+        )
     data.require("tokens", range(vocab_size), f"task.vocab_size is {vocab_size}")
-    shape = Shape(vocab_size, context or row[0] - 1, layers, heads, width, dropout)
-    sample = _sample if vocab_size == _BYTES else None
+    shape = Shape(
+        vocab_size, context or row[0] - 1, layers, heads, width, dropout, attention, remat
+    )
+    tokenizer = tokenizer or (BYTES if vocab_size == BYTES.vocab_size else None)
+    sample = functools.partial(_sample, tokenizer) if tokenizer else None
     return Task(model=lambda rngs: GPT(shape, rngs), loss=_loss, sample=sample)
 
 
 def stand_in_data(config: DataConfig) -> dict[str, Any]:
     """One record of the right shape, for compiling without the data."""
-    return {"tokens": np.zeros((1, config.sequence_length + 1), np.int32)}
+    columns = ("tokens", *(_PACKED if config.packing == "documents" else ()))
+    return dict.fromkeys(columns, np.zeros((1, config.sequence_length + 1), np.int32))
 
 
 def _loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
-    tokens = batch["tokens"].astype(jnp.int32)
-    logits, targets = model(tokens[:, :-1], rngs), tokens[:, 1:]
+    tokens, weights = batch["tokens"].astype(jnp.int32), None
+    packed = {key: batch[key][:, :-1].astype(jnp.int32) for key in _PACKED if key in batch}
+    if "segments" in packed:
+        following = batch["segments"][:, 1:]
+        weights = (packed["segments"] == following) & (following != 0)
+    logits, targets = model(tokens[:, :-1], rngs, **packed), tokens[:, 1:]
     values = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    return Loss(values, metrics={"accuracy": logits.argmax(-1) == targets})
+    return Loss(values, weights, {"accuracy": logits.argmax(-1) == targets})
 
 
-def _sample(model: Any, prompt: str, count: int = 400, temperature: float = 0.8) -> str:
+def _sample(tokenizer: Tokenizer, model: Any, prompt: str) -> str:
     graph, state = nnx.split(model)
 
     @jax.jit
     def draw(state: Any, window: jax.Array, last: int, number: int) -> jax.Array:
-        logits = nnx.merge(graph, state)(window[None])[0, last]
+        logits = nnx.merge(graph, state)(window[None])[0, last, : tokenizer.vocab_size]
         key = jax.random.fold_in(jax.random.key(0), number)
-        return jax.random.categorical(key, logits / temperature)
+        return jax.random.categorical(key, logits / _TEMPERATURE)
 
-    text = bytearray(prompt.encode() or b"\n")
+    text = tokenizer.encode(prompt or "\n")
+    count = _SAMPLED_TOKENS if tokenizer.json else _SAMPLED_BYTES
+    size = min(model.context, len(text) + count)
     for number in range(count):
-        recent = text[-model.context :]
-        window = np.frombuffer(recent.ljust(model.context), np.uint8).astype(np.int32)
+        recent = text[-size:]
+        window = np.pad(np.array(recent, np.int32), (0, size - len(recent)))
         text.append(int(draw(state, window, len(recent) - 1, number)))
-    return text.decode(errors="replace")
+    return tokenizer.decode(text)

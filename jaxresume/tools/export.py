@@ -9,6 +9,7 @@ from jaxresume.errors import Refused
 from jaxresume.storage import bucket, files
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools import publish, writers
+from jaxresume.tools import transformers as hub
 from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.tools.selection import Only, float_type, select
 
@@ -37,10 +38,11 @@ def export(
     only: Only = None,
     dtype: Any = None,
     overwrite: bool = False,
+    transformers: bool = False,
 ) -> Export:
     """`out` appears only once every leaf in it has been checked. Its suffix gives the format."""
     target = files.resolve(out)
-    form = _format_of(target)
+    form = "transformers" if transformers else _format_of(target)
     if dtype is not None:
         dtype = float_type(dtype)
         if form == "npz" and writers.npz_type(dtype) != dtype:
@@ -50,12 +52,16 @@ def export(
         source = choose(path, step)
         _require_harmless(source, target, form)
         with reading(source):
-            chosen = select(contents.sound(source), only, dtype)
+            found = contents.sound(source)
+            chosen = select(found, only or (hub.weights_of(found) if transformers else None), dtype)
             layout = chosen.layout
             if not layout.arrays:
                 raise Refused(f"What was chosen of {source} holds no arrays.")
             with publish.publishing(target, overwrite) as draft:
-                _WRITERS[form](draft, layout, chosen.pieces())
+                if transformers:
+                    hub.write(draft, chosen)
+                else:
+                    _WRITERS[form](draft, layout, chosen.pieces())
         checked = "digests" if chosen.contents.manifest else "readable"
         return Export(str(source), str(target), form, len(layout.arrays), layout.nbytes, checked)
 
@@ -83,6 +89,10 @@ def _require_harmless(source: Path, target: Path, form: str) -> None:
     if locate.run_of(target):
         raise Refused(f"{target} is among a run's own checkpoints. Name a place outside them.")
     inside = files.names(target)
+    if form == "transformers":
+        if set(inside) - set(hub.FILES):
+            raise Refused(f"{target} is a folder of other files, which is never overwritten.")
+        return
     if form != "orbax" and (inside or os.path.isdir(target)):
         raise Refused(f"{target} is a folder. Name a file.")
     is_bare = items.STEP_METADATA in inside or items.TREE_METADATA in inside

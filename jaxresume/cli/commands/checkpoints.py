@@ -96,11 +96,16 @@ def restore(
         str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floats, say to bfloat16.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    transformers: Annotated[
+        bool, typer.Option("--transformers", help="Write a gpt as a Hugging Face folder.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's state, or a part of it, to a file."""
     stay_on_cpu()
     from jaxresume.tools.export import export
 
-    result = export(path, out, step, only=only, dtype=dtype, overwrite=overwrite)
+    result = export(
+        path, out, step, only=only, dtype=dtype, overwrite=overwrite, transformers=transformers
+    )
     show(result, as_json, tables.export)

@@ -12,6 +12,7 @@ from jax.experimental import topologies
 from jaxresume.checkpoint import leaves
 from jaxresume.config.load import load
 from jaxresume.errors import Refused
+from jaxresume.tasks import gpt2
 from jaxresume.tools import child
 from jaxresume.tools.plan import abstract, flops, slices
 from jaxresume.tools.plan.plan import Plan
@@ -21,7 +22,7 @@ _TOO_LARGE = re.compile(r"(?:Used|HLO temporaries \()\s*([\d.]+)([KMGT])")
 
 
 def compile_for(values: dict[str, Any], target: str) -> Plan:
-    config, tpu = load(values), slices.find(target)
+    config, tpu = gpt2.with_shape(load(values)), slices.find(target)
     task = abstract.offline_task(config)
     alone = abstract.abstract_step(task, abstract.on_one_device(config), jax.devices("cpu")[:1])
     plan = Plan(
