@@ -23,6 +23,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck tpu_scripts/*.sh tpu_scripts/lib/*.sh examples/slurm.sbatch
 
 test: setup
 	$(PYTEST) -m "not full"

@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# The launcher's agent on each worker, unpacked beside the job. A worker is Linux.
+set -euo pipefail
+cd "$(dirname "$0")"
+job=$PWD
+
+# Prints the number of the last attempt, and "running" or its exit code. An attempt that has left
+# no code and no longer holds the lock was killed.
+status() {
+    local result=running
+    [[ -s attempt ]] || { echo "0 none" && return; }
+    if flock --nonblock --shared lock true; then result=137; fi
+    [[ ! -s exit-code ]] || result=$(<exit-code)
+    echo "$(<attempt) $result"
+}
+
+# start ATTEMPT IDLE DELETE-COMMAND TRAIN-ARGUMENT...
+start() {
+    [[ $(status) != "$1 "* ]] || return 0
+    exec 9>>lock
+    if ! flock --nonblock 9; then
+        # What is left of the last attempt still holds the chips.
+        kill -KILL -- "-$(<group)" || true
+        flock --wait 60 9
+    fi
+    rm -rf exit-code checkout work
+    mkdir checkout work
+    tar -xf checkout.tar -C checkout
+    tar -xf work.tar -C work
+    echo "$1" >attempt
+    # nohup as well, since systemd sends a login's processes SIGHUP along with SIGTERM at shutdown.
+    setsid --wait nohup bash worker.sh detach "$@" </dev/null >>log 2>&1
+}
+
+# It forks only here, in the new session, so that the connection cannot close a moment too early.
+detach() {
+    echo $$ >group
+    supervise "$@" &
+}
+
+supervise() {
+    local attempt=$1 idle=$2 delete=$3 config=$4 code=0
+    shift 4
+    [[ $config == gs://* ]] || config=$job/$config
+    [[ ! -f requirements.txt ]] || export JAXRESUME_REQUIREMENTS=$job/requirements.txt
+    trap : TERM # A shutdown signals training too, and this shell has to outlast its save.
+    (cd work && exec bash "$job/checkout/tpu_scripts/train.sh" "$config" "$@") || code=$?
+    trap - TERM
+    echo "$code" >exit-code
+    exec 9>&-
+
+    [[ $idle != never ]] || return 0
+    sleep "$idle"
+    if [[ $(<attempt) == "$attempt" ]]; then
+        echo "No launcher has come for $idle, so this TPU deletes itself."
+        bash -c "$delete --async"
+    fi
+}
+
+# A worker's host name ends in w-NUMBER.
+signed() { sed --unbuffered "s/^/[w${HOSTNAME##*-w-}] /"; }
+
+# The lines that no launcher has shown yet.
+news() {
+    local shown=0 lines
+    [[ -f log ]] || return 0
+    [[ ! -s shown ]] || shown=$(<shown)
+    lines=$(wc -l <log)
+    head -n "$lines" log | tail -n "+$((shown + 1))" | signed
+    echo "$lines" >shown
+}
+
+# log TAIL-ARGUMENT...
+log() { tail "$@" log | signed; }
+
+"$@"

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# On a TPU VM: install Python and this checkout, then start the run or resume it.
+#
+#   tpu_scripts/train.sh CONFIG RUN_DIR [key=value ...] [--allow-change KEY]...
+#
+# Run it on every worker of the slice. It becomes `jaxresume train`, with that command's signals
+# and exit codes. JAXRESUME_REQUIREMENTS may name a file of further packages to install.
+set -euo pipefail
+scripts=$(cd "$(dirname "$0")" && pwd)
+source "$scripts/lib/common.sh"
+
+readonly UV_VERSION=0.13.15 PYTHON_VERSION=3.12 TIMED_SAVE=5m
+readonly tools=$HOME/.jaxresume/tools venv=$HOME/.jaxresume/venv
+
+# The Python of a TPU VM may be too old for JAX, but it can fetch uv, and uv a newer Python.
+install() {
+    local uv=$tools/bin/uv checkout=${scripts%/*} own=${JAXRESUME_REQUIREMENTS-}
+    [[ -z $own || $own == /* ]] || own=$PWD/$own
+    [[ -x $uv ]] || python3 -m pip install --quiet --upgrade --target "$tools" "uv==$UV_VERSION" || return
+    [[ -x $venv/bin/python ]] || "$uv" venv --quiet --python "$PYTHON_VERSION" "$venv" || return
+    "$uv" pip install --quiet --directory "$checkout" --python "$venv/bin/python" \
+        --constraint constraints.txt --reinstall-package jaxresume \
+        '.[tpu]' ${own:+--requirement "$own"}
+}
+
+case ${1-} in -h | --help) usage && exit ;; esac
+(($# >= 2)) || die 2 "Give a config and a run directory. See --help."
+set -- "$1" "run_dir=$2" "${@:3}"
+
+say "installing into $venv"
+# uv fails with code 2, which would say that a retry cannot help.
+install || die 1 "The installation failed, for the reason above."
+
+timed=$("$venv/bin/python" "$scripts/lib/has_timed_save.py" "$@")
+if [[ $timed == no ]]; then
+    say "adding checkpoint.every=$TIMED_SAVE, since a preemption may come with no signal"
+    set -- "$@" "checkpoint.every=$TIMED_SAVE"
+fi
+PYTHONUNBUFFERED=1 exec "$venv/bin/jaxresume" train "$@"
