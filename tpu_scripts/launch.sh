@@ -32,7 +32,9 @@ readonly PATIENCE=10
 zone=''     # where the run's queued resource is, while there may be one
 training='' # set while the workers may be training
 accepted='' # set once the cloud is known to take these requests
-saved=0 failures=0
+ended=0     # the last attempt on this TPU that has had its outcome, though a worker may hang on
+saved=0     # the step of the newest checkpoint seen
+failures=0  # attempts that have ended since then
 
 main() {
     read_options "$@"
@@ -72,6 +74,7 @@ attach() {
 # Goes round the types and zones until one of them gives a TPU.
 acquire() {
     local type place refusals=0
+    ended=0
     while true; do
         refusals=$((refusals + 1))
         for type in "${types[@]}"; do
@@ -124,10 +127,12 @@ follow() {
             show_news || say "the log could not be read this time"
             outcome=$(judge "$attempt" <<<"$report")
             if [[ $outcome == split ]] && ((++strays >= PATIENCE)); then
-                outcome=$(judge "$attempt" <<<"${report//running/hung}")
+                report=${report//running/hung}
+                outcome=$(judge "$attempt" <<<"$report")
             fi
             if [[ $outcome != running && $outcome != split ]]; then
                 say "the workers' exit codes:$(awk '{ printf " %s", $2 }' <<<"$report")"
+                ended=$attempt
                 return
             fi
         elif ((++misses >= PATIENCE)); then
@@ -150,7 +155,7 @@ join_or_start() {
     local report last
     report=$(statuses) || return
     last=$(sort -n <<<"$report" | awk 'END { print $1 }')
-    if ! grep -qx "$last running" <<<"$report"; then
+    if ((last == ended)) || ! grep -qx "$last running" <<<"$report"; then
         last=$((last + 1))
         say "starting attempt $last on this TPU"
         start "$last" || return

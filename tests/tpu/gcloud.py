@@ -71,8 +71,8 @@ def project(value, path):
         if key == "basename":
             value = value.rpartition("/")[2]
         elif value:
-            value = value[int(key)] if key.isdigit() else value.get(key, "")
-    return value
+            value = value[int(key)] if key.isdigit() else value.get(key)
+    return value or ""
 
 
 def create(cloud, words, flags):

@@ -27,7 +27,7 @@ def training(cloud, *arguments, **options):
         (["exit 0", "sleep 0.3; exit 0"], 0),
         (["exit 75", "exit 3"], 3),
         (["kill -KILL $$", "exit 2"], 2),
-        (["exit 2", "hold"], 2),
+        pytest.param(["exit 2", "hold"], 2, marks=pytest.mark.full),
     ],
 )
 def test_a_final_exit_code_ends_the_launch_and_the_tpu(cloud, workers, code):
@@ -38,6 +38,7 @@ def test_a_final_exit_code_ends_the_launch_and_the_tpu(cloud, workers, code):
     assert cloud.is_empty()
 
 
+@pytest.mark.full
 def test_a_worker_that_hangs_is_killed_before_the_next_attempt(cloud):
     hang = 'exec 7>"$HOME/chips"; flock 7; hold'
     cloud.attempts_do(by_worker("exit 0", hang), 'flock --nonblock "$HOME/chips" true || exit 2')
@@ -121,9 +122,10 @@ def test_a_tpu_that_no_launcher_comes_back_to_deletes_itself(cloud):
     until(cloud.is_empty)
 
 
+@pytest.mark.full
 def test_the_idle_timer_of_one_attempt_spares_the_next(cloud):
-    cloud.attempts_do("exit 75", "sleep 3")
-    cloud.launch("--idle=3s", poll=0.3).ends(0)
+    cloud.attempts_do("exit 75", "sleep 6")
+    cloud.launch("--idle=5s", poll=0.3).ends(0)
     assert ["async" in flags for flags in cloud.calls("delete")] == [False]
 
 
@@ -160,6 +162,7 @@ def test_nothing_is_requested_unless_the_zone_and_the_bucket_can_be_listed(cloud
     assert not cloud.calls("create")
 
 
+@pytest.mark.full
 def test_a_tpu_that_cannot_be_deleted_is_no_success(cloud):
     cloud.set(outages={"delete": 100})
     cloud.attempts_do("exit 0")

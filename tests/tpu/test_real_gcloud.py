@@ -64,13 +64,16 @@ def test_every_command_line_is_accepted(cloud, offline):
         assert PARSED in offline("gcloud", *command).stderr, command
 
 
-@pytest.mark.parametrize("mistake", ["--preemptible", "--valid-until-duration=soon"])
-def test_a_wrong_command_line_is_not(cloud, offline, mistake):
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("--preemptible", "unrecognized arguments"), ("--valid-until-duration=soon", "'soon' must")],
+)
+def test_a_wrong_command_line_is_not(cloud, offline, mistake, message):
     out = cloud.launch("--project=p", f"--create-flag={mistake}", "--dry-run").ends(0).out
     (create,) = (shlex.split(line) for line in out.splitlines() if " create " in line)
     err = offline(*create).stderr
     assert PARSED not in err
-    assert mistake.partition("=")[0] in err
+    assert message in err
 
 
 def test_the_launcher_understands_what_it_prints(cloud, bucket, anonymous, processes, tmp_path):
