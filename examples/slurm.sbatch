@@ -28,7 +28,7 @@ if ((code == 75 || code > 128)); then
     if ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
         scontrol requeue "$SLURM_JOB_ID" || echo "The job was not requeued. Submit it again." >&2
     else
-        echo "Not requeued after $most_restarts restarts. Submit it again if the log looks well." >&2
+        echo "Not requeued after $most_restarts restarts. Submit it again if all is well." >&2
     fi
 fi
 exit "$code"

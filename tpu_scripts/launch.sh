@@ -87,7 +87,7 @@ acquire() {
             done
         done
         if [[ -z $accepted ]] || ((refusals >= PATIENCE)); then
-            die 1 "Every request was refused, for the reasons above. Check the types, zones and quota."
+            die 1 "Every request was refused, as shown above. Check the types, zones and quota."
         fi
         sleep "$poll"
     done
@@ -203,7 +203,7 @@ count_failure() {
 
 give_way() {
     training=''
-    finish 3 "$name was deleted by a person, or for being idle. The same command would resume the run."
+    finish 3 "$name was deleted by a person, or for being idle. The same command would resume."
 }
 
 finish() {
@@ -217,7 +217,8 @@ leave() {
     rm -rf "$folder"
     if [[ $zone && $training ]]; then
         say "$name in $zone is left running, and costs money. The same command attaches to it." \
-            "To delete it: $(quote "$scripts/teardown.sh" "$run_dir" --zone "$zone" ${project:+--project "$project"})"
+            "To delete it: $(quote "$scripts/teardown.sh" "$run_dir" --zone "$zone" \
+                ${project:+--project "$project"})"
     elif [[ $zone && -z $dry_run ]]; then
         release
     fi

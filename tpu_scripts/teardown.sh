@@ -10,7 +10,7 @@ source "$scripts/lib/cloud.sh"
 parse "$@"
 name_tpu
 for zone in "${zones[@]}"; do
-    look || die 1 "Cannot list the TPUs in $zone. Check the zone, the project and your login."
+    must_look
     if [[ $dry_run ]]; then delete; else release; fi
 done
 [[ $dry_run ]] || say "The run has no TPU in ${zones[*]} now."

@@ -16,7 +16,8 @@ readonly tools=$HOME/.jaxresume/tools venv=$HOME/.jaxresume/venv
 install() {
     local uv=$tools/bin/uv checkout=${scripts%/*} own=${JAXRESUME_REQUIREMENTS-}
     [[ -z $own || $own == /* ]] || own=$PWD/$own
-    [[ -x $uv ]] || python3 -m pip install --quiet --upgrade --target "$tools" "uv==$UV_VERSION" || return
+    [[ -x $uv ]] ||
+        python3 -m pip install --quiet --upgrade --target "$tools" "uv==$UV_VERSION" || return
     [[ -x $venv/bin/python ]] || "$uv" venv --quiet --python "$PYTHON_VERSION" "$venv" || return
     "$uv" pip install --quiet --directory "$checkout" --python "$venv/bin/python" \
         --constraint constraints.txt --reinstall-package jaxresume \

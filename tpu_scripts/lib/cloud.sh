@@ -19,8 +19,8 @@ name_tpu() {
     run_dir=$run
     while [[ $run_dir == */ ]]; do run_dir=${run_dir%/}; done
     [[ $run_dir == gs://?*/?* && $run_dir != *[\#?*[]* ]] ||
-        die 2 "The run directory must be gs://BUCKET/PATH, with none of # ? * [ in it, not '$run'." \
-            "A TPU's own disk is lost with it."
+        die 2 "The run directory must be gs://BUCKET/PATH, with none of # ? * [ in it, not" \
+            "'$run'. A TPU's own disk is lost with it."
     ((${#zones[@]})) || die 2 "Say where the TPU is to be: --zone us-west4-a."
     [[ $dry_run ]] || command -v gcloud >/dev/null ||
         die 2 "gcloud is not on PATH. Install the Google Cloud CLI, then run: gcloud auth login"
@@ -28,7 +28,9 @@ name_tpu() {
     owner=$(slug "${USER:-$(id -un)}")
 }
 
-slug() { printf %s "$1" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -c a-z0-9 - | cut -c-24; }
+slug() {
+    printf %s "$1" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -c a-z0-9 - | cut -c-24
+}
 
 # Sets state (empty if `zone` has no such resource), initiator, maker and failure. It lists instead
 # of describing, so that "there is none" is an answer and never has to be told from an error.
@@ -43,6 +45,10 @@ look() {
             "label jaxresume_owner is '$maker'. Ask its owner, or choose another run directory."
 }
 
+must_look() {
+    look || abandon 1 "Cannot list the TPUs in $zone. Check the zone, the project and your login."
+}
+
 # Like `die`, but no clean-up will touch the resource.
 abandon() {
     zone=''
@@ -52,7 +58,7 @@ abandon() {
 # Sets zone to the first that has the run's resource, or to nothing.
 find_tpu() {
     for zone in "${zones[@]}"; do
-        look || abandon 1 "Cannot list the TPUs in $zone. Check the zone, the project and your login."
+        must_look
         [[ -z $state ]] || return 0
     done
     zone=''
@@ -61,7 +67,8 @@ find_tpu() {
 # request TYPE RUNTIME [FLAG]...
 request() {
     cloud compute tpus queued-resources create "$name" --zone="$zone" --node-id="$name" \
-        --accelerator-type="$1" --runtime-version="$2" --labels=jaxresume_owner="$owner" "${@:3}" >&2
+        --accelerator-type="$1" --runtime-version="$2" --labels=jaxresume_owner="$owner" \
+        "${@:3}" >&2
 }
 
 delete() { cloud compute tpus queued-resources delete "$name" --zone="$zone" --force; }
@@ -82,7 +89,8 @@ release() {
         fi
         sleep "$poll"
     done
-    abandon 1 "$name could not be deleted, and MAY STILL COST MONEY. Delete it with: $(delete_command)"
+    abandon 1 "$name could not be deleted, and MAY STILL COST MONEY." \
+        "Delete it with: $(delete_command)"
 }
 
 # gcloud narrates each connection, which is of interest only when one fails.

@@ -13,7 +13,7 @@ read_options() {
     local type sent_config=$config
     for type in "${types[@]}"; do
         [[ $runtime || $(runtime_for "$type") ]] ||
-            die 2 "$type is none of v4, v5e, v5p and v6e. If it is a TPU, name its image with --runtime."
+            die 2 "$type is none of v4, v5e, v5p and v6e. For others, name an image with --runtime."
     done
     if [[ $config != gs://* ]]; then
         require_file "The config" "$config"
@@ -52,13 +52,13 @@ option() {
         --requirements) require_file "The requirements file" "$2" && requirements=$2 ;;
         --include)
             [[ -e $2 && $2 != /* && /$2/ != */../* ]] ||
-                die 2 "--include takes the relative path of something in the working directory, not '$2'."
+                die 2 "--include takes a relative path in the working directory, not '$2'."
             includes+=("$2")
             ;;
         --create-flag)
             case ${2%%=*} in
                 --labels | --node-* | --zone | --project)
-                    die 2 "--create-flag cannot set ${2%%=*}: the launcher would not find its TPU again."
+                    die 2 "--create-flag cannot set ${2%%=*}: the launcher would lose its TPU."
                     ;;
             esac
             create_flags+=("$2")
