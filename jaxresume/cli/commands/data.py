@@ -52,6 +52,7 @@ def prepare(
     """Turn text into tokens to train on. If it is stopped, run it again."""
     from jaxresume.tools.prepare.prepare import prepare
 
+    messages.show_by_default(first_host=True)
     with _show_progress() as on_progress:
         prepared = prepare(
             inputs,

@@ -1,0 +1,158 @@
+"""Reruns, kills and the held-out split."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from jaxresume.data.tokens.source import is_store, open_store
+from jaxresume.errors import Refused
+from jaxresume.tools.prepare import shards
+from jaxresume.tools.prepare.prepare import prepare
+from tests.tokens.stores import contents, jsonl, make_store, texts_in, word_tokenizer, write
+
+NUMBERS = [f"number {number}" for number in range(2000)]
+
+# The real command with small shards. It halts just before the n-th rename, which is what commits.
+HALTING = """
+import itertools, os, signal, sys
+from jaxresume.cli.main import main
+from jaxresume.tools.prepare import shards
+
+shards.SHARD_TOKENS, shards._BATCH_DOCUMENTS = 5000, 100
+count, halt = itertools.count(1), int(sys.argv.pop(1))
+
+def audit(event, arguments):
+    if event == "os.rename" and str(arguments[0]).endswith(".draft") and next(count) == halt:
+        print("halted", flush=True)
+        signal.pause()
+
+sys.addaudithook(audit)
+main()
+"""
+
+
+def two_files(folder):
+    first = write(folder / "a.txt", "\n".join(NUMBERS[:700]))
+    return [first, write(folder / "b.jsonl", jsonl(NUMBERS[700:]))]
+
+
+@pytest.mark.process
+# Before the request; before the first shard; in each file; between the manifests of the two parts.
+@pytest.mark.parametrize(("halt", "kept"), [(1, 0), (4, 0), (5, 500), (7, 1500), (10, 2000)])
+def test_after_a_kill_it_goes_on_to_the_same_bytes(tmp_path, processes, logged, halt, kept):
+    inputs, out = two_files(tmp_path), str(tmp_path / "out")
+    expected = prepare(inputs, str(tmp_path / "whole"), eval_fraction=0.2)
+    command = ["prepare", *inputs, "--out", out, "--eval-fraction", 0.2]
+    process = processes.python("-c", HALTING, halt, *command)
+    process.until(lambda: "halted" in process.out)
+    if halt == 5:
+        with pytest.raises(Refused, match=f"being prepared by process {process.popen.pid}"):
+            prepare(inputs, out, eval_fraction=0.2)
+    process.send(signal.SIGKILL).ends(-signal.SIGKILL)
+    if halt > 1:
+        for name in (out, f"{out}/train"):
+            assert is_store(name)
+            with pytest.raises(Refused, match=r"not finished.*same prepare command"):
+                open_store(name, 8)
+        before = contents(out)
+        with pytest.raises(Refused, match="another number of input files"):
+            prepare(inputs[:1], out, eval_fraction=0.2)
+        assert contents(out) == before
+    assert prepare(inputs, out, eval_fraction=0.2).fingerprint == expected.fingerprint
+    assert logged == ([f"going on after {kept:,} documents"] if kept else [])
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+@pytest.mark.process
+def test_the_command_reports_and_exits_with_2_on_bad_input(tmp_path, processes):
+    name, out = write(tmp_path / "a.txt", "ab\n\ncde\n"), tmp_path / "out"
+    done = processes.jaxresume("prepare", name, "--out", out, "--json", fresh=True).ends(0)
+    found = json.loads(done.out)
+    assert (found["documents"], found["tokens"]) == (2, 7)
+    assert found["fingerprint"] == prepare([name], str(out)).fingerprint
+    assert "2 documents" in done.err
+    write(Path(name), b"a\n\xff")
+    failed = processes.jaxresume("prepare", name, "--out", tmp_path / "b", fresh=True).ends(2)
+    assert failed.err.startswith(f"error: {name}, line 2:")
+
+
+def test_a_finished_store_is_left_alone(tmp_path):
+    inputs, out = two_files(tmp_path), tmp_path / "out"
+    first = prepare(inputs, str(out))
+    stamps = {path: path.stat().st_mtime_ns for path in (out, *out.iterdir())}
+    moved = shutil.copy(inputs[0], tmp_path / "moved.txt")
+    assert prepare([str(moved), inputs[1]], str(out)) == first
+    changes = {
+        "--field text, not body": {"field": "body"},
+        "--document line, not file": {"document": "file"},
+        "--eval-fraction 0.0, not 0.5": {"eval_fraction": 0.5},
+        "another tokenizer": {"tokenizer": word_tokenizer(tmp_path / "words.json")},
+    }
+    for message, options in changes.items():
+        with pytest.raises(Refused, match=message):
+            prepare(inputs, str(out), **options)
+    write(Path(inputs[1]), jsonl(NUMBERS[700:]).replace("1999", "1990"))
+    with pytest.raises(Refused, match=r"other content .*b\.jsonl"):
+        prepare(inputs, str(out))
+    assert stamps == {path: path.stat().st_mtime_ns for path in (out, *out.iterdir())}
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path):
+    inputs = two_files(tmp_path)
+    with pytest.raises(Refused, match="holds other files"):
+        prepare(inputs, str(tmp_path))
+    assert sorted(os.listdir(tmp_path)) == ["a.txt", "b.jsonl"]
+
+
+def test_a_mended_file_is_read_again_and_the_ones_before_it_are_not(tmp_path, monkeypatch, logged):
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
+    monkeypatch.setattr(shards, "_BATCH_DOCUMENTS", 100)
+    inputs, out = two_files(tmp_path), str(tmp_path / "out")
+    write(Path(inputs[1]), jsonl(["to be deleted"] * 500) + "oops")
+    with pytest.raises(Refused, match="line 501"):
+        prepare(inputs, out)
+    two_files(tmp_path)
+    with pytest.raises(Refused, match="other content"):
+        prepare(inputs[::-1], out)
+
+    def interrupt(now):
+        if now.documents > 1000:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(inputs, out, on_progress=interrupt)
+    assert logged == ["going on after 700 documents"]
+    with pytest.raises(Refused, match="other content"):
+        prepare([inputs[0], write(tmp_path / "c.txt", "c")], out)
+    prepare(inputs, out)
+    assert texts_in(out) == NUMBERS
+
+
+def test_the_fingerprint_follows_the_documents_alone(tmp_path):
+    def fingerprint(name, texts):
+        return prepare([write(tmp_path / name, jsonl(texts))], f"{tmp_path / name}.out").fingerprint
+
+    same = prepare(two_files(tmp_path), str(tmp_path / "out")).fingerprint
+    assert fingerprint("one.jsonl", NUMBERS) == same
+    assert fingerprint("other.jsonl", NUMBERS[::-1]) != same
+
+
+def test_the_split_keeps_every_document_and_its_copies_together(tmp_path):
+    out = make_store(tmp_path, NUMBERS * 2, eval_fraction=0.1)
+    train, held_out = texts_in(f"{out}/train"), texts_in(f"{out}/eval")
+    assert sorted(train + held_out) == sorted(NUMBERS * 2)
+    assert not set(train) & set(held_out)
+    assert 320 < len(held_out) < 480
+    assert open_store(out, 8).content == open_store(f"{out}/train", 8).content
+    assert open_store(out, 8).content != open_store(f"{out}/eval", 8).content
+
+
+@pytest.mark.parametrize(("fraction", "message"), [(1e-9, "no document for eval"), (1, "below 1")])
+def test_a_split_with_an_empty_side_is_refused(tmp_path, fraction, message):
+    with pytest.raises(Refused, match=message):
+        make_store(tmp_path, eval_fraction=fraction)
+    assert not is_store(str(tmp_path / "store"))
