@@ -31,7 +31,7 @@ class Unit(enum.Enum):
 def prepare(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet: files, folders or globs."),
+        typer.Argument(metavar="INPUT", help="Text, JSONL or Parquet: files, folders or globs."),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the token store.")],
     tokenizer: Annotated[
