@@ -31,7 +31,7 @@ class Unit(enum.Enum):
 def prepare(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Text, JSONL or Parquet: files, folders or globs."),
+        typer.Argument(metavar="INPUT", help="Text, JSONL or Parquet: files, folders or globs."),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the token store.")],
     tokenizer: Annotated[
@@ -52,6 +52,7 @@ def prepare(
     """Turn text into tokens to train on. If it is stopped, run it again."""
     from jaxresume.tools.prepare.prepare import prepare
 
+    messages.show_by_default(first_host=True)
     with _show_progress() as on_progress:
         prepared = prepare(
             inputs,
