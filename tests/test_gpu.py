@@ -28,7 +28,12 @@ def _needs_a_gpu():
 
 
 @pytest.mark.parametrize(
-    "more", ["train.precision=float32", "train.precision=bfloat16", "train.precision=bfloat16 task.attention=cudnn task.remat=true"]
+    "more",
+    [
+        "train.precision=float32",
+        "train.precision=bfloat16",
+        "train.precision=bfloat16 task.attention=cudnn task.remat=true",
+    ],
 )
 def test_kill_and_resume_is_bit_for_bit(processes, tmp_path, run_dir, more):
     def train(directory, *faults):
@@ -64,7 +69,9 @@ def test_the_loop_goes_on_while_a_save_is_written(processes, run_dir):
     times = [row["time"] for row in lines(run_dir, "history")]
     for save in lines(run_dir, "saves")[:-1]:
         meanwhile = sum(time < save["time"] for time in times[save["step"] :])
-        print(f"pause {save['pause']} s, durable after {save['seconds']} s, {meanwhile} steps meanwhile")
+        print(
+            f"pause {save['pause']} s, durable after {save['seconds']} s, {meanwhile} steps meanwhile"
+        )
         assert meanwhile > 3
 
 

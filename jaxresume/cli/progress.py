@@ -33,7 +33,7 @@ def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
     with bar:
         # A second Ctrl-C ends the process with no chance to bring a hidden cursor back.
         console.show_cursor()
-        messages.show_with(_AboveTheBar(console))
+        messages.show_with(AboveTheBar(console))
         yield _Paced(_BAR_EVERY_SECONDS, draw)
 
 
@@ -67,7 +67,7 @@ class _Paced:
         self._show(now, "  ".join(parts))
 
 
-class _AboveTheBar(logging.Handler):
+class AboveTheBar(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console

@@ -33,7 +33,7 @@ def test_remat_changes_no_gradient():
     def gradients(remat):
         model = GPT(Shape(16, 8, 2, 2, 16, 0.2, remat=remat), nnx.Rngs(0))
         grad = nnx.grad(lambda m: (m(jnp.arange(8)[None], nnx.Rngs(1)) ** 2).sum())
-        assert ("remat" in str(jax.make_jaxpr(lambda: grad(model))())) == remat
+        assert ("remat" in str(jax.make_jaxpr(grad)(model))) == remat
         return np.concatenate([x.ravel() for x in jax.tree.leaves(nnx.jit(grad)(model))])
 
     assert np.allclose(gradients(True), gradients(False), atol=1e-5)

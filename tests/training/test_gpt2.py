@@ -32,7 +32,9 @@ def exported(tmp_path_factory):
 
 def test_what_goes_out_comes_in_again_and_a_resume_needs_it_no_more(exported, tmp_path):
     model = shutil.copytree(exported[0], tmp_path / "model")
-    again = config(tmp_path, "run", {"name": "gpt"}, init_from=model, optimizer={"learning_rate": 0})
+    again = config(
+        tmp_path, "run", {"name": "gpt"}, init_from=model, optimizer={"learning_rate": 0}
+    )
     assert bits(jr.train(again).state["params"]) == bits(exported[1])
     shutil.rmtree(model)
     assert jr.train(again, ["train.steps=3"]).step == 3

@@ -81,7 +81,7 @@ def _show_progress() -> Iterator[Callable[["Progress"], None]]:
     from rich import progress
     from rich.console import Console
 
-    from jaxresume.cli.progress import _AboveTheBar
+    from jaxresume.cli.progress import AboveTheBar
 
     console = Console(file=sys.stderr, highlight=False, markup=False)
     if not (sys.stderr.isatty() and console.is_interactive):
@@ -99,7 +99,7 @@ def _show_progress() -> Iterator[Callable[["Progress"], None]]:
     columns = (progress.BarColumn(bar_width=None), text, progress.TimeRemainingColumn())
     with progress.Progress(*columns, console=console, expand=True, transient=True) as bar:
         console.show_cursor()  # A kill gives no chance to bring it back.
-        messages.show_with(_AboveTheBar(console))
+        messages.show_with(AboveTheBar(console))
         task = bar.add_task("taking checksums of the input", total=None)
         yield lambda now: bar.update(
             task, completed=now.bytes_read, total=now.bytes_in_all, description=_so_far(now)

@@ -12,6 +12,7 @@ from jaxresume.data.tokens.packing import Numbers
 from jaxresume.data.tokens.plans import plan_for
 from jaxresume.data.tokens.store import Store, find
 from jaxresume.data.tokens.store import is_store as is_store
+from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused, suggest, whole_number
 
 Packing = Literal["windows", "documents"]
@@ -24,6 +25,8 @@ class Tokens(Columns):
     """What both ways of making records have in common."""
 
     packing: Packing
+
+    tokenizer: Tokenizer
 
     def __init__(self, store: Store, length: int) -> None:
         super().__init__(store.name, {"tokens": store.tokens}, small_file=False)
