@@ -1,13 +1,13 @@
 # A small ResNet on Fashion-MNIST (Zalando Research, MIT licence).
 # On Debian and Ubuntu the data comes with: apt-get install dataset-fashion-mnist
 run_dir: runs/fashion_mnist
-task: {name: resnet, widths: [16, 32, 64], crop: 1}
+task: {name: resnet, widths: [16, 32, 64, 96], crop: 1}
 data:
   train: /usr/share/datasets/fashion-mnist/train-*
   eval: /usr/share/datasets/fashion-mnist/t10k-*
   batch_size: 64
 train:
-  epochs: 10
+  epochs: 6
 optimizer:
   name: adamw
   learning_rate: 8e-3

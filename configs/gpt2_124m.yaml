@@ -29,3 +29,5 @@ checkpoint:
   keep_every_steps: 5000
 eval:
   every_steps: 500
+log:
+  tensorboard: true

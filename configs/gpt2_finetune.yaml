@@ -26,3 +26,5 @@ checkpoint:
 eval:
   every_steps: 100
   patience: 3
+log:
+  tensorboard: true

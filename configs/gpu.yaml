@@ -27,3 +27,5 @@ checkpoint:
   every_epochs: null
 eval:
   every_steps: 500
+log:
+  tensorboard: true

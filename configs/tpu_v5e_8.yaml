@@ -28,3 +28,5 @@ checkpoint:
   every_epochs: null
 eval:
   every_steps: 500
+log:
+  tensorboard: true

@@ -243,12 +243,8 @@ def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream |
 def _check_fit(task: Task, config: Config) -> None:
     if config.eval.prompt is not None and task.sample is None:
         raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
-    if (
-        (config.task.model_extra or {}).get("attention") == "cudnn"
-        and config.task.name == "gpt"
-        and (jax.default_backend() != "gpu" or config.train.precision == "float32")
-    ):
-        raise Refused("task.attention=cudnn needs an NVIDIA GPU and a 16-bit train.precision.")
+    if config.task.name == "gpt" and (config.task.model_extra or {}).get("attention") == "cudnn":
+        hardware.require_cudnn(config)
     if task.eval is None and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
     if task.optimizer is not None:

@@ -16,7 +16,7 @@ DATA = "/usr/share/datasets/fashion-mnist"
 @pytest.mark.skipif(not os.path.isdir(DATA), reason="needs Debian's dataset-fashion-mnist")
 def test_92_percent_after_three_kills(processes, run_dir):
     began = time.monotonic()
-    for step in (1100, 3000, 6100, None):
+    for step in (1100, 2500, 4100, None):
         faults = [["step", step, "SIGKILL"]] if step else None
         process = processes.train("configs/fashion_mnist.yaml", f"run_dir={run_dir}", faults=faults)
         assert process.popen.wait(3600) == (-signal.SIGKILL if step else 0), process.err

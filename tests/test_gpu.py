@@ -32,7 +32,7 @@ def _needs_a_gpu():
     [
         "train.precision=float32",
         "train.precision=bfloat16",
-        "train.precision=bfloat16 task.attention=cudnn task.remat=true",
+        "train.precision=bfloat16 task.remat=true",
     ],
 )
 def test_kill_and_resume_is_bit_for_bit(processes, tmp_path, run_dir, more):
@@ -69,9 +69,7 @@ def test_the_loop_goes_on_while_a_save_is_written(processes, run_dir):
     times = [row["time"] for row in lines(run_dir, "history")]
     for save in lines(run_dir, "saves")[:-1]:
         meanwhile = sum(time < save["time"] for time in times[save["step"] :])
-        print(
-            f"pause {save['pause']} s, durable after {save['seconds']} s, {meanwhile} steps meanwhile"
-        )
+        print(save, f"{meanwhile} steps meanwhile")
         assert meanwhile > 3
 
 
@@ -80,3 +78,12 @@ def test_out_of_memory_suggests_a_microbatch_size(processes, run_dir):
     err = processes.train(*GPT, *huge, f"run_dir={run_dir}", env=ON_GPU).ends(1).err
     assert "train.microbatch_size=128" in err
     assert "Traceback" not in err
+
+
+def test_cudnn_attention_gives_the_losses_of_the_plain_one(processes, tmp_path, run_dir):
+    fast = (*GPT, "train.precision=bfloat16", "train.deterministic=false", "train.steps=10")
+    plain = processes.train(*fast, f"run_dir={tmp_path}/plain", env=ON_GPU)
+    processes.train(*fast, "task.attention=cudnn", f"run_dir={run_dir}", env=ON_GPU).ends(0)
+    plain.ends(0)
+    losses = [[row["loss"] for row in history(run)] for run in (run_dir, tmp_path / "plain")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-2)

@@ -61,7 +61,7 @@ class ResNet(nnx.Module):
 
 def make_task(
     data: TaskData,
-    widths: tuple[Count, ...] = (16, 32, 64),
+    widths: tuple[Count, ...] = (16, 32, 64, 96),
     blocks: Count = 1,
     crop: Whole = 2,
     flip: bool = True,

@@ -10,6 +10,7 @@ import jax
 
 from jaxresume import extras
 from jaxresume.config.schema import Config
+from jaxresume.errors import Refused
 from jaxresume.messages import log
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
@@ -33,6 +34,15 @@ def compiler_options(config: Config, platform: str) -> dict[str, Any]:
         # These run only for several devices, and change how the passes after them simplify.
         options["xla_disable_hlo_passes"] = "spmd-cleanup"
     return options
+
+
+def require_cudnn(config: Config) -> None:
+    # In deterministic mode, XLA fails to compile its backward pass (seen with JAX 0.11.2).
+    if config.train.precision == "float32" or is_deterministic(config, jax.default_backend()):
+        raise Refused(
+            "task.attention=cudnn needs an NVIDIA GPU, a 16-bit train.precision and "
+            "train.deterministic=false. Leave it out to keep resumes bit for bit."
+        )
 
 
 def warn_of_an_unused_gpu() -> None:

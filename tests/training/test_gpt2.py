@@ -1,4 +1,4 @@
-"""GPT-2 in and out. The tests against `transformers` download a model, and need the extra `full`."""
+"""GPT-2 in and out. The test against `transformers` downloads a model."""
 
 import json
 import shutil
