@@ -31,13 +31,18 @@ test: setup
 test-fast: setup
 	$(PYTEST) -m "not full and not process"
 
-test-full: setup
+# The TPU compiler and PyTorch: several GB.
+$(VENV)/.full: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[full]'
+	@touch $@
+
+test-full: $(VENV)/.full
 	$(PYTEST)
 
 soak: setup
 	$(BIN)/python -m pytest --capture=no -m full tests/recovery/test_soak.py
 
-bench: setup
-	$(BIN)/python benchmarks/stream.py
-	$(BIN)/python benchmarks/fixed_reduction.py
+BENCHMARKS ?= throughput stream saves relaunch sigterm agreement goodput fixed_reduction prepare export commands
+
+bench: $(VENV)/.full
+	@for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -1,25 +1,47 @@
 """Records a second from a memory-mapped array of 1024-token rows, in batches of 256."""
 
-import statistics
+import importlib.util
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import grain
+import measure
 import numpy as np
 
 import jaxresume as jr
 
 ROWS, TOKENS, BATCH = 100_000, 1024, 256
-ROUNDS, SECONDS = 7, 0.7
+ROUNDS, SECONDS = 11, 0.5
 
 
 def stock_grain(path: Path) -> Iterator[Any]:
     dataset = grain.MapDataset.source(np.load(path, mmap_mode="r")).shuffle(seed=0).repeat()
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     return iter(dataset.batch(BATCH).to_iter_dataset(options))
+
+
+class Rows:
+    def __init__(self, path: Path) -> None:
+        self.rows = np.asarray(np.load(path, mmap_mode="r"))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, numbers: list[int]) -> Any:
+        return self.rows[numbers]
+
+
+def stateful_loader(path: Path) -> Iterator[Any]:
+    import torch
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(Rows(path), BATCH, shuffle=True, collate_fn=torch.from_numpy)
+    while True:
+        yield from loader
 
 
 def bare_gather(path: Path) -> Iterator[Any]:
@@ -38,26 +60,45 @@ def records_per_second(batches: Iterator[Any]) -> float:
     return count / elapsed
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "tokens.npy"
-        np.save(path, np.random.default_rng(0).integers(0, 50257, (ROWS, TOKENS), np.uint16))
-        contenders = {
-            "stock Grain, num_threads=0": stock_grain(path),
-            "jaxresume.Stream": iter(jr.Stream(path, batch_size=BATCH)),
-            "bare NumPy gather": bare_gather(path),
-        }
-        rounds = [
-            {name: records_per_second(batches) for name, batches in contenders.items()}
-            for _ in range(ROUNDS + 1)
-        ][1:]
-    stock = statistics.median(rates["stock Grain, num_threads=0"] for rates in rounds)
-    for name in contenders:
-        rates = [one[name] for one in rounds]
-        median = statistics.median(rates)
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"{name:28}{median:12,.0f} records/s  {median / stock:5.1f} x  ({spread})")
+def first_batch(path: Path, example: int) -> float:
+    began = time.perf_counter()
+    batches = iter(jr.Stream(path, batch_size=BATCH, prefetch=0))
+    epoch, offset = divmod(example, ROWS)
+    batches.set_state({"format": 1, "epoch": epoch, "offset": offset, "examples": example})
+    next(batches)
+    return (time.perf_counter() - began) * 1000
+
+
+def peak_of_first_batch(path: Path, example: int) -> float:
+    tracemalloc.start()
+    first_batch(path, example)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def main(path: Path) -> None:
+    np.save(path, np.random.default_rng(0).integers(0, 50257, (ROWS, TOKENS), np.uint16))
+    sources = {
+        "jaxresume.Stream": iter(jr.Stream(path, batch_size=BATCH)),
+        "stock Grain, num_threads=0": stock_grain(path),
+        "bare NumPy gather": bare_gather(path),
+    }
+    if importlib.util.find_spec("torchdata"):
+        sources["StatefulDataLoader, batched reads"] = stateful_loader(path)
+    else:
+        print("torchdata is not installed, so it is left out.")
+    rates = {name: lambda it=it: records_per_second(it) for name, it in sources.items()}
+    results = measure.in_turns(rates, ROUNDS)
+    measure.report("Stream", "records/s", results, ">= 20", ">= 0.5", ">= 1.0")
+
+    places = {"at example 10^9": 10**9 + 777, "at example 0": 0}
+    times = {name: lambda at=at: first_batch(path, at) for name, at in places.items()}
+    measure.report("First batch after a resume", "ms", measure.in_turns(times, 51), "<= 1.2")
+    peaks = {name: lambda at=at: peak_of_first_batch(path, at) for name, at in places.items()}
+    measure.report("Its peak of allocated memory", "MB", measure.in_turns(peaks, 5))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder) / "tokens.npy")

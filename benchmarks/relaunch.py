@@ -1,0 +1,54 @@
+"""From launch to the first step after 100,000 steps; and the same with ten times less of a past."""
+
+import itertools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gpts
+import launches
+import measure
+
+from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.history import History
+
+STEPS, ROUNDS = 100_000, 9
+
+
+def main(folder: Path) -> None:
+    def config(name: str, rows: int = 10 * gpts.ROWS, every: int = 1000) -> dict[str, Any]:
+        values = gpts.config(folder, "1ms", rows, every_steps=every, keep_last=None)
+        return {**values, "run_dir": str(folder / name)}
+
+    runs = {"long": config("long"), "short": config("short", gpts.ROWS), "stock": config("stock")}
+    launches.until(launches.OURS, runs["long"], STEPS)
+    launches.until(launches.OURS, runs["short"], STEPS // 10)
+    launches.until(launches.STOCK, runs["stock"], 1000)  # It keeps no history.
+    memory: dict[str, list[float]] = {name: [] for name in runs}
+
+    def relaunch(name: str) -> float:
+        command = launches.STOCK if name == "stock" else launches.OURS
+        seconds, megabytes = launches.first_step(command, runs[name])
+        memory[name].append(megabytes)
+        return seconds
+
+    rows = History(RunDirectory(folder / "long"), attempt=1).rows()
+    times = [row["time"] for row in rows if row["step"] % 1000 == 0]
+    paces = [later - earlier for earlier, later in itertools.pairwise(times)]
+    results = measure.in_turns({name: lambda name=name: relaunch(name) for name in runs}, ROUNDS)
+
+    pair = {"jaxresume": results["long"], "stock Grain and Orbax": results["stock"]}
+    measure.report(f"Relaunch to the first step, after {STEPS:,} steps", "s", pair, "<= 1.1")
+    names = {"long": "500,000 records, 100 checkpoints", "short": "a tenth of each"}
+    for title, unit, values in (("time", "s", results), ("memory", "MB", memory)):
+        pair = {names[name]: values[name][-ROUNDS:] for name in names}
+        measure.report(
+            f"Relaunch, {title}: ten times the records, steps and checkpoints", unit, pair
+        )
+    pair = {"the run's last tenth": paces[-9:], "its first tenth": paces[:9]}
+    measure.report("A step, over one run of 100,000", "ms", pair)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
