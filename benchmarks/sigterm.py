@@ -16,6 +16,7 @@ import measure
 
 import jaxresume as jr
 from jaxresume import trainer
+from jaxresume.job import prepare
 from jaxresume.run import journal
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.training import compilation_cache
@@ -23,7 +24,7 @@ from jaxresume.training import compilation_cache
 
 @compilation_cache.enabled()
 def main(folder: Path) -> None:
-    job, chance = trainer.prepare(gpts.config(folder, "50ms"), ()), random.Random(0)
+    job, chance = prepare(gpts.config(folder, "50ms"), ()), random.Random(0)
 
     def latest_save() -> journal.Line:
         directory = RunDirectory(job.config.run_dir)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,25 +12,20 @@ import jax
 
 from jaxresume import hosts, messages, profiling
 from jaxresume.cluster import connect
-from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import settings
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
-from jaxresume.data.mixture import members_of
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, suggest
-from jaxresume.messages import log
+from jaxresume.job import Job, prepare
 from jaxresume.run import tensorboard
-from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
-from jaxresume.run.options import Progress, Tracker
+from jaxresume.run.options import Progress
 from jaxresume.run.run import Run
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
-from jaxresume.tasks import gpt2, own_code
-from jaxresume.tasks.find import load_task
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.passes import Batch
 from jaxresume.training.program import Program
@@ -73,46 +69,6 @@ def train(
     return Result(run.step, run.state, model, sample)
 
 
-@dataclass(frozen=True)
-class Job:
-    """A checked config, and its task with the data opened."""
-
-    config: Config
-    task: Task
-    task_defaults: dict[str, Any]
-    tracker: Tracker | None
-
-
-def prepare(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> Job:
-    config = _with_shape(load(source, overrides))
-    task, defaults = load_task(config)
-    _check_fit(task, config)
-    tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
-    return Job(config, task, defaults, tracker)
-
-
-def _with_shape(config: Config) -> Config:
-    """A resume takes a pretrained model's shape from the run, so it needs no network."""
-    if config.init_from is None or config.task.name != "gpt":
-        return config
-    directory = RunDirectory(config.run_dir)
-    latest = directory.latest() if directory.checkpoints.steps() else None
-    return gpt2.with_shape(config, latest.config.get("task") if latest else None)
-
-
-def _init_from(config: Config, task: Task) -> str | Callable[[State], State] | None:
-    if not gpt2.starts_from_one(config):
-        return config.init_from
-
-    def pretrained(state: State) -> State:
-        name, tokenizer = config.init_from or "", members_of(task.train)[0].tokenizer
-        params = hosts.together(lambda: gpt2.load_weights(name, state["params"], tokenizer))
-        log.info(f"starting from the weights of {name}")
-        return {**state, "params": params}
-
-    return pretrained
-
-
 class Training:
     """A job's compiled program and its `Run`, which has yet to be entered."""
 
@@ -129,15 +85,15 @@ class Training:
         self.program = program = Program(task, config, jax.devices())
         self._held_out = hosts.together(lambda: _evaluation_stream(task, config, program))
         defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
+        deterministic = hardware.is_deterministic(config, jax.default_backend())
+        held_out = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
         self.run = Run(
             config.run_dir,
             program.initial_state,
             _training_stream(task, config),
             steps=config.train.steps,
             **config.checkpoint.model_dump(),
-            settings=settings(
-                config, defaults, hardware.is_deterministic(config, jax.default_backend())
-            ),
+            settings=settings(config, defaults, deterministic, held_out),
             allow_change=allow_change,
             batch_sharding=program.batch_sharding,
             evaluate=None if self._held_out is None else self._evaluate,
@@ -145,7 +101,7 @@ class Training:
             max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
             hang_timeout=config.train.hang_timeout,
             max_skipped_steps=config.train.max_skipped_steps,
-            init_from=_init_from(config, task),
+            init_from=job.init_from,
             init_only=WEIGHTS,
             on_step=on_step,
             patience=config.eval.patience,
@@ -238,25 +194,3 @@ def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream |
     ):
         raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
     return stream
-
-
-def _check_fit(task: Task, config: Config) -> None:
-    if config.eval.prompt is not None and task.sample is None:
-        raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
-    if config.task.name == "gpt" and (config.task.model_extra or {}).get("attention") == "cudnn":
-        hardware.require_cudnn(config)
-    if task.eval is None and config.eval.every_steps:
-        log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
-    if task.optimizer is not None:
-        used = {"clip_norm"}
-        if not hasattr(task.optimizer, "update"):
-            used |= {
-                "learning_rate",
-                "schedule",
-                "warmup_steps",
-                "decay_steps",
-                "final_learning_rate",
-            }
-        if unused := sorted(config.optimizer.model_fields_set - used):
-            keys = ", ".join(f"optimizer.{key}" for key in unused)
-            log.warning(f"The task brings its own optimizer, so this has no effect: {keys}.")

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir()) / f"jaxresume-tests-{os.getuid()}")
+
+# A shell's background job ignores Ctrl-C, and so would every script that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -8,12 +8,15 @@ import pytest
 
 from tests.support.runs import history, lines
 
-DATA = "/usr/share/datasets/fashion-mnist"
+needs_fashion_mnist = pytest.mark.skipif(
+    not os.path.isdir("/usr/share/datasets/fashion-mnist"),
+    reason="needs Debian's dataset-fashion-mnist",
+)
 
 
 @pytest.mark.full
 @pytest.mark.process
-@pytest.mark.skipif(not os.path.isdir(DATA), reason="needs Debian's dataset-fashion-mnist")
+@needs_fashion_mnist
 def test_92_percent_after_three_kills(processes, run_dir):
     began = time.monotonic()
     for step in (1100, 2500, 4100, None):

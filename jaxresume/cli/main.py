@@ -27,6 +27,12 @@ def _about() -> None:
     """Training that resumes exactly, however it was stopped."""
 
 
+def _unless_late_for_orbax(what: "sys.UnraisableHookArgs") -> None:
+    """After a save has failed, TensorStore's other writes report to an event loop that is gone."""
+    if str(what.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(what)
+
+
 def main() -> None:
     messages.show_with(logging.StreamHandler())
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -34,6 +40,7 @@ def main() -> None:
     # Orbax, Grain and gcsfs narrate through these. What matters reaches us as an exception.
     for name in ("absl", "gcsfs"):
         logging.getLogger(name).disabled = True
+    sys.unraisablehook = _unless_late_for_orbax
     try:
         app(prog_name="jaxresume")
     except Error as error:

@@ -20,7 +20,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def show(result: T, as_json: bool, as_text: Callable[[T], Iterable[str]]) -> None:
     """`result` is made of dataclasses and JSON's own types."""
-    lines = [json.dumps(result, default=vars, allow_nan=False)] if as_json else as_text(result)
+    # JSON has no infinity, so that becomes text.
+    lines = (
+        [json.dumps(json.loads(json.dumps(result, default=vars), parse_constant=str))]
+        if as_json
+        else as_text(result)
+    )
     sys.stdout.writelines(f"{line}\n" for line in lines)
 
 

@@ -23,7 +23,12 @@ _COMPARED = (
 _LIMITS = ("train.epochs", "train.steps")
 
 
-def settings(config: Config, defaults: Mapping[str, Any], deterministic: bool = True) -> Settings:
+def settings(
+    config: Config,
+    defaults: Mapping[str, Any],
+    deterministic: bool = True,
+    evaluation_data: str = "",
+) -> Settings:
     """`defaults` holds those of the task's and the optimizer's own arguments, by section."""
     written = flatten(config.model_dump())
     implied = flatten(defaults)
@@ -37,6 +42,7 @@ def settings(config: Config, defaults: Mapping[str, Any], deterministic: bool = 
         fixed=("data.sequence_length", "data.packing"),
         defaults=implied,
         same_on_any_device_count=config.train.fixed_reduction,
+        evaluation_data=evaluation_data,
         deterministic=deterministic,
         config=as_json(config.model_dump(), "config"),
     )

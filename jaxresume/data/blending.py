@@ -25,7 +25,8 @@ _PLACES_AT_ONCE = 4096
 
 def quotas_of(weights: Mapping[str, float]) -> dict[str, int]:
     """The weights as the smallest whole numbers, rounded only if those would be very large."""
-    exact = {name: Fraction(weight).limit_denominator(10**9) for name, weight in weights.items()}
+    top = max(weights.values())
+    exact = {name: Fraction(x / top).limit_denominator(10**7) for name, x in weights.items()}
     total = sum(exact.values())
     block = min(_LARGEST_BLOCK, math.lcm(*((x / total).denominator for x in exact.values())))
     return {

@@ -26,6 +26,7 @@ class Settings:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys newer than the run
     config: dict[str, Any] = field(default_factory=dict)  # kept with the attempt, not compared
     same_on_any_device_count: bool = False
+    evaluation_data: str = ""  # a fingerprint, where it is known and matters
     deterministic: bool | None = None  # of the step; None where it is the caller's own
 
     def changes_since(self, before: Mapping[str, Any]) -> list["Change"]:

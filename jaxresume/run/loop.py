@@ -233,6 +233,9 @@ class Loop:
 
     def _loses_patience(self, metrics: Mapping[str, float | None]) -> bool:
         patience = self._options.patience
+        # An evaluation that only the limit brought about would not be there in a longer run.
+        if not self._triggers.evaluates(replace(self.at, last=False)):
+            return False
         self._standing = now = patience.after(self._standing, metrics)
         if spent := patience.is_spent(now) and not self.at.last:
             log.info(f"stopping early: no better {patience.metric} in {now.waited} evaluations")

@@ -143,6 +143,8 @@ def open_run(
         started = hosts.on_first(lambda: attempt.started)
         hosts.together(lambda: _require_shared(directory, number, started))
     arrival.announce(start, attempt, launch)
+    if by_hand:
+        log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
     environment.warn_of_a_gpu_step(start.batch_sharding.mesh, launch.settings)
     return Opened(
         state=Held(start.state, resumed=step > 0),

@@ -17,6 +17,9 @@ from jaxresume.run.inbox import Inbox
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock
 
+# Orbax reports a failed write while others are still under way, and those make the draft anew.
+_STRAGGLERS_SECONDS = 0.5
+
 
 class Owner:
     def __init__(
@@ -90,9 +93,11 @@ class Owner:
 
     def discard_draft(self) -> None:
         """It may be what filled the disk. If it has to stay, the next attempt clears it."""
-        with contextlib.suppress(SaveFailed):
-            self.check()
-            self._folder.clear_leftovers()
+        for pause in (0, _STRAGGLERS_SECONDS):
+            time.sleep(pause)
+            with contextlib.suppress(SaveFailed):
+                self.check()
+                self._folder.clear_leftovers()
 
     def score(self, step: int, metrics: Mapping[str, float | None]) -> bool:
         """Note an evaluation, and say whether its weights are among the best."""

@@ -21,6 +21,7 @@ class Patience:
     min_delta: float
     metric: str
     mode: str
+    data: str = ""  # what is evaluated on: a score on other data is no yardstick
 
     def after(self, standing: Standing, metrics: Mapping[str, float | None]) -> Standing:
         if self.evaluations and self.metric not in metrics:
@@ -28,7 +29,7 @@ class Patience:
                 f"patience goes by {self.metric!r}, but the evaluation gives only "
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
-        goal, value = f"{self.mode}:{self.metric}", metrics.get(self.metric)
+        goal, value = f"{self.mode}:{self.metric}:{self.data}", metrics.get(self.metric)
         standing = standing if standing.goal == goal else Standing(goal)
         sign, best = 1 if self.mode == "max" else -1, standing.best
         if value is not None and (best is None or sign * (value - best) > self.min_delta):

@@ -80,7 +80,7 @@ class Run:
         if (keep_best or patience) and evaluate is None:
             what = "keep_best" if keep_best else "patience"
             raise Refused(f"{what} goes by an evaluation, and this run has none. Give it one.")
-        mode = direction(best_metric, best_mode)
+        mode, settings = direction(best_metric, best_mode), as_settings(settings)
         self._given = state
         self._directory, self._pipeline = RunDirectory(directory), Pipeline(stream)
         self._options = Options(
@@ -99,7 +99,7 @@ class Run:
                 best_metric,
                 mode,
             ),
-            settings=as_settings(settings),
+            settings=settings,
             allow_change=[allow_change] if isinstance(allow_change, str) else list(allow_change),
             batch_sharding=batch_sharding,
             evaluate=evaluate,
@@ -109,7 +109,13 @@ class Run:
             init_from=init_from,
             init_only=init_only,
             on_step=on_step,
-            patience=Patience(count("patience", patience), abs(min_delta), best_metric, mode),
+            patience=Patience(
+                count("patience", patience),
+                abs(min_delta),
+                best_metric,
+                mode,
+                settings.evaluation_data,
+            ),
             tensorboard=tensorboard,
             tracker=tracker,
             launched=time.time(),

@@ -18,6 +18,9 @@ def count_classes(data: TaskData, given: int | None) -> int:
         raise Refused("x holds no values for a record: its rows are empty.")
     if math.prod(data.row_shape("y")) != 1:
         raise Refused("y must hold one label for each record, not a vector. Take its argmax.")
+    if len(types := data.types("x")) > 1 and "uint8" in types:
+        found = " but ".join(f"{dtype} in {name}" for dtype, name in types.items())
+        raise Refused(f"x is {found}. Only uint8 is scaled to 0..1, so give them all one type.")
     classes = given or max(1, data.largest("y") + 1)
     data.require("y", range(classes), f"there are {classes} classes (task.classes)")
     return classes

@@ -42,6 +42,10 @@ class TaskData:
                 )
         return known[0][1] if known else None
 
+    def types(self, key: str) -> dict[str, str]:
+        """Each dtype that the column has, with a source in which it has it."""
+        return {self._first(source, key).dtype.name: source.name for source in self._sources()}
+
     def largest(self, key: str) -> int:
         self._require_integers(key)
         return max(int(source.stored[key][:].max()) for source in members_of(self.train))

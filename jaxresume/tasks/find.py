@@ -1,6 +1,7 @@
 """From `task.name` to a `Task` with its data."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxresume.config.schema import Config
 from jaxresume.data.files import open_source
 from jaxresume.data.mixture import Mixed, Mixture, members_of
 from jaxresume.data.sources import Columns, narrowed
+from jaxresume.data.tokens.store import held_out_part
 from jaxresume.errors import Refused, suggest
 from jaxresume.tasks import gpt, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
@@ -32,7 +34,8 @@ def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any
     supplied = ["data"] if name in _BUILT_IN else []
     options = arguments.bind(make, given, "task", supplied=supplied)
     train, held_out = (
-        _open(source, config) for source in (stand_in or _training_data(config), config.data.eval)
+        _open(source, config)
+        for source in (stand_in or _training_data(config), _held_out(config.data.eval))
     )
     if supplied:
         if train is None:
@@ -42,7 +45,7 @@ def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
     train = _open(task.train, config) if train is None else train
-    held_out = _open(task.eval, config) if held_out is None else held_out
+    held_out = _open(_held_out(task.eval), config) if held_out is None else held_out
     if train is None:
         raise Refused(_NO_DATA)
     if isinstance(held_out, Mixed):
@@ -59,6 +62,10 @@ def _training_data(config: Config) -> Any:
         paths = {name: member.path for name, member in members.items()}
         return Mixture(paths, {name: member.weight for name, member in members.items()})
     return config.data.train
+
+
+def _held_out(source: Any) -> Any:
+    return held_out_part(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
 
 
 def _open(source: Any, config: Config) -> Any:

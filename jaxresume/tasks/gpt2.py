@@ -72,11 +72,16 @@ def with_shape(config: Config, known: Mapping[str, Any] | None = None) -> Config
         if not starts_from_one(config):
             return config
         known = _shape(config.init_from or "")
-        if wrong := [key for key in SHAPE if given.get(key, known[key]) != known[key]]:
-            listed = ", ".join(f"task.{key} {known[key]}, not {given[key]}" for key in wrong)
-            raise Refused(f"{config.init_from} has {listed}. Leave those keys out.")
+        require_shape(config, known)
     task = {**{key: known[key] for key in SHAPE if key in known}, **given}
     return config.model_copy(update={"task": type(config.task)(**task)})
+
+
+def require_shape(config: Config, known: Mapping[str, Any]) -> None:
+    given = config.task.model_dump()
+    if wrong := [key for key in known if given.get(key, known[key]) != known[key]]:
+        listed = ", ".join(f"task.{key} {known[key]}, not {given[key]}" for key in wrong)
+        raise Refused(f"{config.init_from} has {listed}. Leave those keys out.")
 
 
 def _shape(name: str) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from jaxresume.checkpoint import manifest, orbax_io, read
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.data.cursor import Cursor, Gap
+from jaxresume.data.cursor import Cursor
 from jaxresume.errors import ReadFailed, Refused
+from jaxresume.messages import log
 from jaxresume.run import journal
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.history import History
@@ -44,13 +45,12 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
         cursor = Cursor.from_state(read.iterator_state(source))
         for problem in verify(source).checkpoints[0].problems:
             raise Damaged(problem.what)
-        gaps = [_gap(old, first, last) for first, last in ranges]
-        cursor = replace(cursor, gaps=tuple(sorted([*cursor.gaps, *gaps])))
+        cursor = _with_gaps(old, cursor, ranges)
         with _empty_run(target, old, saved):
             # First of all, so that `train` never takes half a fork for a new run.
             target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
             _copy_history(old, target, saved)
-            _copy_checkpoint(source, target.checkpoints, saved, cursor if gaps else None)
+            _copy_checkpoint(source, target.checkpoints, saved, cursor if ranges else None)
     except (Damaged, ReadFailed) as error:
         _require_kept(old, step)  # A live run may have pruned it meanwhile.
         if isinstance(error, ReadFailed):
@@ -77,11 +77,32 @@ def _require_kept(run: RunDirectory, step: int) -> None:
         raise Refused(f"{run.path} has no checkpoint of step {step}. {kept}")
 
 
-def _gap(run: RunDirectory, first: int, last: int) -> Gap:
-    return _batch_of(run, first)[0], _batch_of(run, last)[1]
+def _with_gaps(run: RunDirectory, cursor: Cursor, ranges: list[tuple[int, int]]) -> Cursor:
+    gaps, blends, latest = list(cursor.gaps), [], run.latest()
+    for first, last in ranges:
+        if latest and latest.last_step and first > latest.last_step:
+            log.warning(
+                f"The run ends at step {latest.last_step}, before the skipped step {first}."
+            )
+        start, end = _batch_of(run, first)[0], _batch_of(run, last)[1]
+        gaps.append((start.position, end.position))
+        blends += [start.blend, end.blend]
+    # An offset of a mixture means the same records only under the same weights.
+    if blends and blends[0] and blends[0].since == cursor.offset:
+        cursor = replace(cursor, blend=blends[0])
+    if any(blend != cursor.blend for blend in blends):
+        raise Refused(
+            "The mixture's weights changed between that checkpoint and the skipped steps, so the "
+            "fork would meet their records elsewhere. Fork from the step of the change, or later."
+        )
+    cursor = replace(cursor, gaps=tuple(sorted(gaps)))
+    # If this passes an epoch's end, the checkpoint's step now ends it, and is owed an evaluation.
+    while cursor.gaps and cursor.gaps[0][0] <= cursor.position:
+        cursor = cursor.past_gap()
+    return cursor
 
 
-def _batch_of(run: RunDirectory, step: int) -> Gap:
+def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
     """Past the history's end, the batch that the run would come to as it is set up now."""
     known = min(step, past.last_step(run))
     if step > known + _MOST_STEPS_AHEAD:
@@ -93,7 +114,7 @@ def _batch_of(run: RunDirectory, step: int) -> Gap:
         span = batching.span(start)
         assert span is not None
         start = span.end
-    return start.position, batching.after_batch(start).position
+    return start, batching.after_batch(start)
 
 
 def _empty_run(

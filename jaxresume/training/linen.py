@@ -32,6 +32,8 @@ class _Bound(nnx.Module):
         self.deterministic = False  # `train()` and `eval()` set this.
         others = dict(module.init(rngs(), *example, **self._mode()))
         params = others.pop("params", {})
+        # What `sow` collects is a tuple that grows with each call, and no part of the state.
+        others = {name: tree for name, tree in others.items() if not _is_sown(tree)}
         if clash := {*params} & {*others, *dir(self)}:
             raise Refused(f"The module has a parameter or a layer named {min(clash)}. Rename it.")
         self._params, self._collections = tuple(params), tuple(others)
@@ -60,6 +62,11 @@ class _Bound(nnx.Module):
     def _values(self, names: tuple[str, ...]) -> dict[str, Any]:
         held = {name: getattr(self, name) for name in names}
         return dict(jax.tree.map(lambda variable: variable[...], held, is_leaf=_is_variable))
+
+
+def _is_sown(collection: Any) -> bool:
+    leaves = jax.tree.leaves(collection, is_leaf=lambda node: type(node) is tuple)
+    return all(type(leaf) is tuple for leaf in leaves)
 
 
 def _is_variable(node: Any) -> bool:

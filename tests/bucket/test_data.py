@@ -60,7 +60,7 @@ def test_a_copy_is_used_again_until_the_object_changes(bucket, tmp_path, said):
 def test_a_download_that_fails_leaves_no_copy(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "_PART_BYTES", 100)
     bucket.put("x.npy", npy(np.arange(99.0)))
-    bucket.fault("^read x.npy", 403, after=3)
+    bucket.fault("^read x.npy$", 403, after=3)
     with pytest.raises(ReadFailed, match=f"Could not copy {bucket.url}/x.npy .* HTTP 403"):
         open_source(f"{bucket.url}/x.npy")
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["lock"]

@@ -53,6 +53,7 @@ def test_no_host_falls_on_a_pattern():
 def test_weights_become_small_whole_numbers():
     assert quotas_of({"a": 0.7, "b": 0.3, "c": 0}) == {"a": 7, "b": 3, "c": 0}
     assert quotas_of({"a": 1 / 3, "b": 2 / 3}) == {"a": 1, "b": 2}
+    assert quotas_of({"a": 1e-10, "b": 3e-10}) == {"a": 1, "b": 3}
     assert quotas_of({"a": 1e-12, "b": 1})["a"] == 1
     assert sum(quotas_of({"a": np.pi, "b": np.e}).values()) == 2**16
 
@@ -93,6 +94,16 @@ def test_skipped_batches_of_a_mixture_stay_skipped(run_dir, tmp_path):
     with pytest.raises(jr.Refused, match="still ahead"):
         loop(tmp_path / "new", stream({"a": 1, "b": 1}), steps=4, allow_change=["data.train"])
     assert loop(tmp_path / "new", mixed, steps=4).seen == [seen[2], seen[5]]
+
+
+def test_batches_are_skipped_only_under_the_weights_that_they_came_with(run_dir, tmp_path):
+    options = {"steps": 8, "every_steps": 2, "keep_last": None, "allow_change": ["data.train"]}
+    loop(run_dir, stream({"a": 3, "b": 1}), stop_at=4, **options)
+    seen = loop(run_dir, stream({"a": 1, "b": 3}), **options).seen
+    with pytest.raises(jr.Refused, match="weights changed between"):
+        fork(run_dir, tmp_path / "new", 2, ["6:7"])
+    fork(run_dir, tmp_path / "new", 4, ["6:7"])
+    assert loop(tmp_path / "new", stream({"a": 1, "b": 3}), **options).seen[:2] == seen[::3]
 
 
 def test_a_transform_draws_the_same_whatever_else_is_mixed_in():

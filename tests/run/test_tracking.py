@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import jaxresume as jr
 from jaxresume.run import journal
+from jaxresume.run.drift import Settings
 from tests.support.loops import loop, make_stream
 from tests.support.runs import ROOT, assert_same_run, history, steps
 
@@ -32,6 +33,17 @@ def test_patience_runs_out_at_the_same_step_wherever_the_stop_fell(run_dir, tmp_
     assert_same_run(run_dir, tmp_path / "baseline")
     assert steps(run_dir) == steps(tmp_path / "baseline") == [6, 7]
     assert loop(run_dir, **options).seen == []
+
+
+def test_an_extended_run_loses_patience_when_a_longer_one_does(run_dir):
+    options = {"evaluate": lambda _: {"loss": 1.0}, "eval_every_steps": 2, "patience": 2}
+    loop(run_dir, steps=3, **options)
+    assert loop(run_dir, **options).step == 6
+
+
+def test_other_evaluation_data_starts_the_count_anew(run_dir):
+    loop(run_dir, **PATIENT, settings=Settings({}, evaluation_data="a"), stop_at=7)
+    assert loop(run_dir, **PATIENT, settings=Settings({}, evaluation_data="b")).step == 9
 
 
 def test_patience_needs_its_metric(run_dir):

@@ -6,6 +6,7 @@ from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.drill.trace import Seen, Trace, first_fault, first_fault_up_to_rounding
 from tests.support.configs import write_config
 from tests.support.runs import ROOT, on_disk
+from tests.test_fashion_mnist import needs_fashion_mnist
 
 process, full = pytest.mark.process, pytest.mark.full
 
@@ -24,7 +25,9 @@ def test_a_sound_config_passes_and_its_run_is_untouched(processes, job, tmp_path
 
 @process
 @full
-@pytest.mark.parametrize("name", ["demo", "own_task"])
+@pytest.mark.parametrize(
+    "name", ["demo", "own_task", pytest.param("fashion_mnist", marks=needs_fashion_mnist)]
+)
 def test_the_shipped_cpu_configs_pass(processes, name):
     assert processes.jaxresume("drill", f"configs/{name}.yaml").ends(0).out.startswith("PASSED")
 

@@ -118,6 +118,21 @@ def test_skipped_batches_stay_skipped_through_resumes(tmp_path, run_dir, tail, o
     assert loop(tmp_path / "newer", stream).seen == every[5:6] + every[9:10] + every[11:]
 
 
+def test_a_fork_that_skips_the_rest_of_an_epoch_is_owed_its_evaluation(tmp_path, run_dir):
+    options = {**KEEP, "evaluate": lambda state: {"w": state["w"][0]}}
+    loop(run_dir, **options)
+    fork(run_dir, tmp_path / "new", 2, ["3"])
+    loop(tmp_path / "new", **options)
+    assert [row["step"] for row in history(tmp_path / "new") if "eval" in row] == [2, 5, 8]
+
+
+def test_an_infinite_setting_is_still_json(tmp_path):
+    for name, clip in (("a", 1.0), ("b", float("inf"))):
+        loop(tmp_path / name, settings={"clip": clip}, steps=1)
+    out = command("compare", tmp_path / "a", tmp_path / "b", "--json").stdout
+    assert json.loads(out)["config"] == {"clip": [1.0, "Infinity"]}
+
+
 def test_a_fork_of_a_run_that_was_finished_by_hand_goes_on(tmp_path, run_dir):
     loop(run_dir, each=lambda run: run.step == 4 and run.finish())
     fork(run_dir, tmp_path / "new", 4)

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
+from jaxresume.job import prepare
+from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.export import export
 from tests.support.runs import bits
 
@@ -57,6 +59,21 @@ def test_what_does_not_fit_is_refused(exported, tmp_path, change, overrides, wor
     with pytest.raises(jr.Refused, match=words):
         jr.train(config(tmp_path, "run", {"name": "gpt"}, init_from=model), overrides)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_gpt_takes_its_heads_from_the_checkpoint_that_it_starts_from(exported, tmp_path):
+    values = config(tmp_path, "run", {"name": "gpt"}, init_from=exported[0].parent / "run")
+    assert prepare(values, ()).config.task.model_extra["heads"] == 2
+    with pytest.raises(jr.Refused, match=r"has task\.heads 2, not 4"):
+        prepare(values, ["task.heads=4"])
+
+
+@pytest.mark.full
+@pytest.mark.process
+def test_a_drill_of_a_pretrained_model_on_a_mixture(exported, tmp_path):
+    values = config(tmp_path, "run", {"name": "gpt"}, init_from=exported[0])
+    values["data"]["train"] = {name: {"path": str(TEXT)} for name in "ab"}
+    assert drill(values).passed
 
 
 @pytest.mark.full

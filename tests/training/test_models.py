@@ -5,8 +5,13 @@ import runpy
 import jax
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
+from typer.testing import CliRunner
 
 import jaxresume as jr
+from jaxresume.cli.main import app
+from jaxresume.job import prepare
 from tests.support.configs import mlp_config, train_until
 from tests.support.runs import ROOT, assert_same_run, history, saved_state
 
@@ -54,3 +59,33 @@ def test_a_window_of_steps_is_profiled_and_speed_is_told(tmp_path, run_dir, capl
     assert "the profile of steps 3-4" in caplog.text
     assert len(list(run_dir.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
     assert told[-1].examples_per_second > 0
+
+
+def test_what_a_linen_module_sows_is_no_state():
+    class Sower(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "size", x.sum())
+            return nn.Dense(1)(x)
+
+    model = jr.linen(Sower(), np.ones((1, 2)))(nnx.Rngs(0))
+    assert model(np.ones((3, 2))).shape == (3, 1)
+    assert "losses" not in nnx.state(model)
+
+
+def test_pixels_on_two_scales_are_refused(tmp_path):
+    np.savez(tmp_path / "bytes.npz", x=np.ones((4, 6), "uint8"), y=np.arange(4) % 3)
+    with pytest.raises(jr.Refused, match="Only uint8 is scaled"):
+        jr.train(mlp_config(tmp_path), [f"data.eval={tmp_path}/bytes.npz"])
+
+
+def test_a_split_store_is_evaluated_on_its_held_out_part(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"line {number}\n" for number in range(500)))
+    store = str(tmp_path / "store")
+    done = CliRunner().invoke(
+        app, ["prepare", f"{tmp_path}/a.txt", f"--out={store}", "--eval-fraction=0.2"]
+    )
+    assert done.exit_code == 0
+    data = {"train": store, "eval": store, "batch_size": 4, "sequence_length": 8}
+    task = prepare({**mlp_config(tmp_path), "task": {"name": "gpt"}, "data": data}, ()).task
+    assert len(task.eval) < len(task.train) / 2

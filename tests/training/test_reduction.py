@@ -5,7 +5,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.config.load import load
-from jaxresume.tasks import gpt, mlp
+from jaxresume.tasks import classifier, gpt, mlp
 from jaxresume.training.program import Program
 from tests.support import task as with_batch_norm
 from tests.support.runs import bits
@@ -18,7 +18,7 @@ def transformer():
 
 
 def perceptron():
-    return jr.Task(lambda rngs: mlp.MLP([6, 64, 64, 4], 0.2, rngs), mlp._loss)
+    return jr.Task(lambda rngs: mlp.MLP([6, 64, 64, 4], 0.2, rngs), classifier.loss)
 
 
 def program_on(devices, task, *overrides):

@@ -68,6 +68,8 @@ def _plan(plan: "Plan") -> Iterator[str]:
     if plan.bytes_per_chip:
         used, there = (count / 2**30 for count in (plan.bytes_per_chip, plan.chip_bytes))
         yield f"memory      {used:.2f} of {there:.0f} GiB on each chip"
+    if plan.assumption:
+        yield plan.assumption
     if not plan.divides:
         yield f"The batch or the mesh does not divide. {plan.problem}"
     else:

@@ -71,6 +71,11 @@ def is_store(name: str) -> bool:
     return any(_exists(name, file) for file in (MANIFEST, REQUEST, f"{TRAIN}/{MANIFEST}"))
 
 
+def held_out_part(name: str) -> str:
+    """What `name` means as evaluation data: of a store with a split, never the training part."""
+    return os.path.join(name, EVAL) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
+
+
 def find(name: str, verify_up_to: int) -> Store:
     """The store that `name` means. Files of up to `verify_up_to` bytes are checked in full."""
     folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name

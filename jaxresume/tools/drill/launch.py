@@ -14,6 +14,7 @@ from jaxresume.cluster import connect
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.sources import evenly_spaced
+from jaxresume.job import prepare
 from jaxresume.run.drift import TRANSFORM
 from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
@@ -60,7 +61,7 @@ def launch(
 ) -> None:
     """Sends itself the signal `stop` after `step`, or SIGKILL when a save comes to `rename`."""
     connect(num_processes=1)
-    job = trainer.prepare(config, ())
+    job = prepare(config, ())
     size, task = job.config.data.batch_size, job.task
     short = dataclasses.replace(
         task, train=_shortened(task.train, 4.5, size), eval=_shortened(task.eval, 1.5, size)

@@ -27,12 +27,23 @@ class AbstractStep:
     batch: dict[str, jax.ShapeDtypeStruct]
 
 
+def _stands_in(config: Config) -> bool:
+    named = config.data.paths
+    return config.task.name == "gpt" and not (named and all(map(os.path.exists, named)))
+
+
+def assumption(config: Config) -> str | None:
+    if not _stands_in(config) or (config.task.model_extra or {}).get("vocab_size"):
+        return None
+    return "The data was not read, so this is for 256 tokens. For more, set task.vocab_size."
+
+
 def offline_task(config: Config) -> Task:
     """The task, from no data but what is on this machine."""
     named = config.data.paths
     data = config.data.model_copy(update={"eval": None})
     config = config.model_copy(update={"data": data})
-    if config.task.name == "gpt" and not (named and all(map(os.path.exists, named))):
+    if _stands_in(config):
         return load_task(config, gpt.stand_in_data(data))[0]
     if remote := next(filter(bucket.holds, named), None):
         raise Refused(

@@ -32,6 +32,7 @@ def compile_for(values: dict[str, Any], target: str) -> Plan:
         checkpoint_bytes=leaves.total_bytes(alone.state),
         flops_per_step=flops.count(alone.function.trace(alone.state, alone.batch).jaxpr.jaxpr),
         chip_bytes=tpu.memory,
+        assumption=abstract.assumption(config),
     )
     try:
         step = abstract.abstract_step(task, config, _devices(tpu))

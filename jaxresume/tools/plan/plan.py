@@ -23,6 +23,7 @@ class Plan:
     checkpoint_bytes: int
     flops_per_step: int  # in matrix products and convolutions, over all chips
     chip_bytes: int
+    assumption: str | None = None
     divides: bool = False
     mesh: dict[str, int] | None = None
     bytes_per_chip: int | None = None
