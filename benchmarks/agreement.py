@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import measure
 import numpy as np
@@ -13,33 +14,33 @@ from jax.experimental import multihost_utils
 import jaxresume as jr
 from jaxresume.run.agreement import Agreement, Flags
 
-STEPS, STEP_SECONDS = 200, 0.002
+STEPS, STEP_SECONDS = 100, 0.005
 
 
 def host(port: int, number: int) -> None:
     jr.connect(f"127.0.0.1:{port}", 2, number)
     agreement = Agreement()
 
-    def vote() -> None:
-        """With the batch's digest, whose preparation a run leaves to its prefetch thread."""
-        share = agreement.share(time.monotonic_ns())
+    def vote(share: Any) -> None:
         agreement.hear()
         agreement.vote(Flags(), share)
 
     def cost(exchange: Callable[[], object]) -> float:
         spent = 0.0
         for _ in range(STEPS):
-            time.sleep(STEP_SECONDS)  # The accelerator is at work.
+            # The accelerator is at work. A step ends on all hosts at once, with its all-reduce.
+            time.sleep(STEP_SECONDS - time.monotonic() % STEP_SECONDS)
             spent += measure.seconds(exchange)
         agreement.hear()
         return spent / STEPS * 1000
 
-    contenders = {
-        "jaxresume": lambda: cost(vote),
-        "broadcast_one_to_all": lambda: cost(
-            lambda: multihost_utils.broadcast_one_to_all(np.False_)
-        ),
+    ready = agreement.share(0)
+    exchanges = {
+        "jaxresume": lambda: vote(ready),
+        "broadcast_one_to_all": lambda: multihost_utils.broadcast_one_to_all(np.False_),
+        "with the prefetch thread's part": lambda: vote(agreement.share(time.monotonic_ns())),
     }
+    contenders = {name: lambda one=one: cost(one) for name, one in exchanges.items()}
     results = measure.in_turns(contenders, 9)
     if number == 0:
         measure.report("Agreement on each step, 2 hosts", "ms", results, "<= 0.3")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 SIZES = {
-    "50ms": {"layers": 4, "heads": 4, "width": 128, "batch": 8, "length": 64},
-    "1ms": {"layers": 1, "heads": 2, "width": 16, "batch": 16, "length": 8},
+    "50ms": {"layers": 4, "heads": 4, "width": 128, "batch": 12, "length": 64},
+    "1ms": {"layers": 1, "heads": 2, "width": 16, "batch": 32, "length": 8},
 }
 ROWS = 50_000
 

@@ -23,7 +23,7 @@ from jaxresume.run import tensorboard
 from jaxresume.run.drift import flatten
 from jaxresume.run.feed import Feed
 from jaxresume.run.options import Progress
-from jaxresume.run.run import Run
+from jaxresume.run.run import Run, log_as_they_are
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
@@ -119,7 +119,7 @@ class Training:
             for batch in run:
                 profile.before(run.step, run.state)
                 run.state, metrics = train_step(run.state, batch)
-                run.log(**metrics)
+                log_as_they_are(run, metrics)
                 yield batch, metrics
 
     def _evaluate(self, state: State) -> dict[str, float]:

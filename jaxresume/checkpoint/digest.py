@@ -41,8 +41,16 @@ def begin(leaf: Any) -> Callable[[], Digest]:
         return lambda: _finish(header, [_on_host(np.zeros(0))])
     if array.size < _SMALL and array.is_fully_replicated:
         return lambda: _finish(header, [_on_host(copy) for copy in _copies(array)])
+    if array.is_fully_replicated:
+        each = [_on_devices(shard.data, whole=True) for shard in array.addressable_shards]
+        return lambda: _finish(header, [*map(np.asarray, each)])
     sums = _on_devices(array)
     return lambda: _finish(header, _copies(sums))
+
+
+def needs_collectives(leaf: Any) -> bool:
+    """If not, any thread may begin its digest."""
+    return isinstance(leaf, jax.Array) and (is_key(leaf) or not leaf.is_fully_replicated)
 
 
 class Running:
@@ -103,11 +111,12 @@ def _on_host(array: np.ndarray[Any, Any], seen: int = 0) -> Any:
     return sums
 
 
-@jax.jit
-def _on_devices(array: jax.Array) -> jax.Array:
-    not_finite = jnp.any(~jnp.isfinite(array)).astype(jnp.uint32)
+@jax.jit(static_argnames="whole")
+def _on_devices(array: jax.Array, whole: bool = False) -> jax.Array:
+    """`whole` says that the array lies on one device."""
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)
+    not_finite = (~jnp.isfinite(array)).astype(jnp.uint32)
     if array.dtype != bool:
         array = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{_bits(array.dtype)}"))
     # Built from one iota for each axis: flattening a sharded array would gather it.
@@ -116,5 +125,14 @@ def _on_devices(array: jax.Array) -> jax.Array:
         stride = np.uint32(math.prod(array.shape[axis + 1 :]) % 2**32)
         shape = [size if other == axis else 1 for other, size in enumerate(array.shape)]
         index += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    sums = [part.sum(dtype=jnp.uint32) for part in _hashes(array.astype(jnp.uint32), index)]
-    return jnp.stack([*sums, not_finite])
+    terms = (*_hashes(array.astype(jnp.uint32), index), not_finite)
+    if not whole:
+        return jnp.stack([*(term.sum(dtype=jnp.uint32) for term in terms[:2]), terms[2].max()])
+
+    def add(a: Any, b: Any) -> Any:
+        return a[0] + b[0], a[1] + b[1], a[2] | b[2]
+
+    # One pass over the array instead of three. Between shards, XLA would gather for this form.
+    if not_finite.shape != array.shape:  # 64-bit numbers have become two words each
+        terms = (*terms[:2], jnp.broadcast_to(not_finite[..., None], array.shape))
+    return jnp.stack(jax.lax.reduce(terms, (np.uint32(0),) * 3, add, range(array.ndim)))

@@ -91,20 +91,16 @@ def for_saving(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
-def for_loading(leaf: Leaf, sharding: jax.sharding.Sharding | None) -> Any:
-    """What to ask Orbax for."""
-    if leaf.kind in ("array", "weak"):
-        return jax.ShapeDtypeStruct(tuple(leaf.shape), dtype_of(leaf), sharding=sharding)
-    stand_in = np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape)
-    return stand_in.item() if leaf.kind == "python" else stand_in
-
-
 def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None) -> Any:
     if leaf.kind not in ("array", "weak"):
         array = np.zeros(leaf.shape, leaf.dtype) if loaded is None else np.asarray(loaded)
-        return {"numpy": array, "numpy scalar": array[()]}.get(leaf.kind, loaded)
+        return (
+            array.item() if leaf.kind == "python" else array if leaf.kind == "numpy" else array[()]
+        )
     if loaded is None:
         loaded = jnp.zeros(leaf.shape, dtype_of(leaf), device=sharding)
+    elif leaf.key_impl:
+        loaded = jax.random.wrap_key_data(loaded, impl=leaf.key_impl)
     if leaf.kind == "array":
         return loaded
     # A weak type promotes differently, so losing it would change the arithmetic that follows.

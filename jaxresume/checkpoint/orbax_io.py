@@ -1,24 +1,18 @@
-"""Every call into Orbax. It writes and reads one folder; what is believed is decided elsewhere."""
+"""Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
 
-import json
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import orbax.checkpoint.experimental.v1 as ocp
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from jaxresume.checkpoint import entries, leaves
-from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 STATE = "state"
 DATA = "data"
 DATA_FILE = f"{DATA}/data.json"
-
-_INDEX = 1
-_EMPTY: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": ()}
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -48,36 +42,6 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
         response = ocp.save_checkpointables_async(path, {STATE: state, DATA: data})
     wait: Callable[[], None] = response.result
     return wait
-
-
-def load(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored leaves that `targets` names, in the shapes, types and shardings that it gives."""
-    context = _context()
-    # Each host reads by itself, so that one whose read fails leaves no other at a barrier.
-    context.multiprocessing.active_processes = {ocp.multihost.process_index()}
-    with context:
-        tree = ocp.load(path, _stored_tree(path, targets), checkpointable_name=STATE)
-    return {name: leaf for name, leaf in leaves.named(tree).items() if name in targets}
-
-
-def _stored_tree(path: Path, targets: Mapping[str, Any]) -> Any:
-    """Orbax insists on the stored structure, down to the nodes that hold nothing.
-
-    Its own `metadata()` would give that too, but it opens every array and swallows read errors.
-    """
-    nodes = {}
-    stored = json.loads(files.read(path / STATE / "_METADATA") or b"")
-    for entry in stored["tree_metadata"].values():
-        keys = [
-            int(k["key"]) if k["key_type"] == _INDEX else k["key"] for k in entry["key_metadata"]
-        ]
-        value = entry["value_metadata"]
-        if value["skip_deserialize"]:
-            leaf = _EMPTY.get(value["value_type"])
-        else:
-            leaf = targets.get("/".join(map(str, keys)), ocp.PLACEHOLDER)
-        nodes[tuple(keys)] = leaf
-    return entries.nested(nodes)
 
 
 def kvstore(folder: Path) -> dict[str, Any]:

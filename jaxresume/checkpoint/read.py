@@ -1,20 +1,23 @@
 """Read a checkpoint, and believe it only once it has been checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
 from jaxresume import hosts
-from jaxresume.checkpoint import digest, leaves, manifest, orbax_io
+from jaxresume.checkpoint import contents, digest, leaves, manifest, orbax_io
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.errors import ReadFailed
+from jaxresume.checkpoint.manifest import Damaged, Leaf, Manifest
+from jaxresume.checkpoint.zarr_io import Stored
 from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
-Shardings = Mapping[str, jax.sharding.Sharding | None]
+Shardings = Mapping[str, Sharding | None]
+
+_READ_AHEAD_BYTES = 2**30
 
 
 def check(path: Path, step: int | None = None) -> Manifest:
@@ -33,8 +36,7 @@ def iterator_state(path: Path) -> dict[str, Any]:
 def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -> Tree:
     """The leaves that `like` names, in its structure, each verified against its digest."""
     wanted = {name: described.leaves[name] for name in leaves.named(like)}
-    targets = {name: leaves.for_loading(leaf, shardings[name]) for name, leaf in wanted.items()}
-    loaded = hosts.together(lambda: _load(path, targets), least=Damaged)
+    loaded = hosts.together(lambda: _load(path, wanted, shardings), least=Damaged)
     state = leaves.map_named(
         lambda name, _: leaves.as_it_was(wanted[name], loaded.pop(name, None), shardings[name]),
         like,
@@ -43,18 +45,46 @@ def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -
     return state
 
 
-def _load(path: Path, targets: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        return orbax_io.load(path, targets)
-    except ReadFailed:
-        raise
-    except Exception as error:
-        if orbax_io.blames_the_bytes(error):
-            raise Damaged(f"its arrays do not decode ({orbax_io.cause(error)})") from error
-        raise ReadFailed(
-            f"Could not read {path}: {orbax_io.cause(error)}. That is no sign of damage, so "
-            "nothing was changed. Try again when it can be read."
-        ) from error
+def _load(path: Path, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[str, Any]:
+    """Each host reads its own shards by itself, so one that fails leaves no other at a barrier."""
+    found = contents.read(path)
+    if unreadable := wanted.keys() & found.unreadable.keys():
+        raise Damaged(found.unreadable[min(unreadable)])
+    loaded: dict[str, Any] = {}
+    reading: dict[str, Callable[[], Any]] = {}
+    names, ahead = [name for name in wanted if name in found.stored], 0
+    for name in names:
+        entry, on_devices = found.layout.arrays[name], wanted[name].kind in ("array", "weak")
+        sharding = shardings[name] or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        stored = found.stored[name]
+        reading[name] = (
+            _begin(stored, entry.shape, sharding) if on_devices else stored.begin_read(())
+        )
+        ahead += entry.nbytes
+        if ahead > _READ_AHEAD_BYTES or name == names[-1]:
+            for waiting in list(reading):
+                try:
+                    loaded[waiting] = reading.pop(waiting)()
+                except Damaged as damage:
+                    raise Damaged(f"{waiting} {damage}") from damage
+            ahead = 0
+    return loaded
+
+
+def _begin(stored: Stored, shape: tuple[int, ...], sharding: Sharding) -> Callable[[], jax.Array]:
+    """Devices that hold the same shard share one read."""
+    regions = {
+        str(x): x for x in sharding.addressable_devices_indices_map(shape).values() if x is not None
+    }
+    reads = {key: stored.begin_read(region) for key, region in regions.items()}
+
+    def place() -> jax.Array:
+        shards = {key: wait() for key, wait in reads.items()}
+        where = sharding.addressable_devices_indices_map(shape)
+        arrays = [jax.device_put(shards[str(region)], device) for device, region in where.items()]
+        return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+
+    return place
 
 
 def verify(values: Mapping[str, Any], described: Manifest) -> None:

@@ -18,24 +18,42 @@ class Write:
     """Made on the loop's thread, after which the state may be donated; finished on any other."""
 
     def __init__(
-        self, path: Path, step: int, state: Tree, data: dict[str, Any], prepare: Callable[[], None]
+        self,
+        path: Path,
+        step: int,
+        state: Tree,
+        data: dict[str, Any],
+        prepare: Callable[[], None],
+        spare: Tree = None,
     ) -> None:
-        """`prepare` is called before anything is written to `path`."""
-        self._path, self._step, self._prepare = path, step, prepare
-        self._leaves = {name: leaves.describe(name, x) for name, x in leaves.named(state).items()}
+        """`prepare` is called before anything is written. `spare` is the last write's."""
+        self._path, self._step, self._data, self._prepare = path, step, data, prepare
+        named = leaves.named(state)
+        self._leaves = {name: leaves.describe(name, leaf) for name, leaf in named.items()}
         # On many hosts Orbax's save begins with collectives, which only this thread may launch.
         copied = hosts.count() == 1 and snapshot.fits(state)
-        if copied:
-            state = snapshot.copy(state)
-        self._digests = {name: digest.begin(leaf) for name, leaf in leaves.named(state).items()}
-        self._unwritten = (jax.tree.map(leaves.for_saving, state), data)
-        self._wait = None if copied else self._hand_to_orbax()
+        self._state = snapshot.copy(state, spare) if copied else state
+        self.spare = snapshot.as_spare(self._state) if copied else None
+        self._values = dict(zip(named, jax.tree.leaves(self._state), strict=True))
+        self._digests = {
+            name: digest.begin(leaf)
+            for name, leaf in self._values.items()
+            if digest.needs_collectives(leaf)
+        }
+        self._wait: Callable[[], None] | None = None
+        if not copied:
+            self._take_digests()
+            self._wait = self._hand_to_orbax()
 
     def wait(self) -> None:
         """Until every host's files are written."""
         wait = self._wait or self._hand_to_orbax()
-        with self._explained():
-            wait()
+        try:
+            if self._values:  # A snapshot stays as it is, so this can overlap with the writing.
+                self._take_digests()
+        finally:
+            with self._explained():
+                wait()
 
     def manifest(self, run: dict[str, Any]) -> Manifest:
         return Manifest(
@@ -47,16 +65,19 @@ class Write:
             run=run,
         )
 
-    def _hand_to_orbax(self) -> Callable[[], None]:
-        """Blocks until the arrays are on the host. After that, none of them is needed here."""
-        self._digested = {name: finish() for name, finish in self._digests.items()}
+    def _take_digests(self) -> None:
+        begun = {n: self._digests.get(n) or digest.begin(x) for n, x in self._values.items()}
+        self._digested = {name: finish() for name, finish in begun.items()}
+        self._digests, self._values = {}, {}
         copies = hosts.gather([value.text[:8] for value in self._digested.values()])
         hosts.together(lambda: self._require_one_value(copies))
+
+    def _hand_to_orbax(self) -> Callable[[], None]:
+        """Blocks until the arrays are on the host."""
         hosts.together(self._prepare)
+        state, self._state = jax.tree.map(leaves.for_saving, self._state), None
         with self._explained():
-            wait = orbax_io.begin_save(self._path, *self._unwritten)
-        del self._digests, self._unwritten
-        return wait
+            return orbax_io.begin_save(self._path, state, self._data)
 
     def _require_one_value(self, copies: list[list[str]]) -> None:
         for (name, value), *texts in zip(self._digested.items(), *copies, strict=True):

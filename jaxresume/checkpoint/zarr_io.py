@@ -1,12 +1,12 @@
 """The arrays of an Orbax pytree, straight from TensorStore: in pieces, and on no device.
 
-Orbax itself loads whole leaves, wants the stored structure for each call, and hides read errors
-in `metadata()`.
+Orbax itself loads whole leaves, takes three times as long, wants the stored structure for each
+call, and hides read errors in `metadata()`.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ import tensorstore as ts
 from jaxresume.checkpoint import entries, orbax_io
 from jaxresume.checkpoint.entries import Array, Entry
 from jaxresume.checkpoint.manifest import Damaged
-from jaxresume.errors import ReadFailed, SaveFailed
+from jaxresume.errors import Error, ReadFailed, SaveFailed
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
@@ -36,6 +36,17 @@ class Stored:
         with _reading(self.path):
             array = self.opening.result()
         return tuple(array.shape), array.dtype.numpy_dtype
+
+    def begin_read(self, region: tuple[slice, ...]) -> Callable[[], Array]:
+        """Call the result to wait for the values."""
+        with _reading(self.path):
+            reading = self.opening.result()[region].read()
+
+        def wait() -> Array:
+            with _reading(self.path):
+                return np.asarray(reading.result())
+
+        return wait
 
     def pieces(self) -> Iterator[Array]:
         with _reading(self.path):
@@ -68,7 +79,9 @@ def open_all(
     }
     with _reading(path):
         root = ts.KvStore.open(where).result()
-        places = {name: root / f"{name}/" for name in names}
+        places = {
+            name: root / f"{name}/" if name else root for name in names
+        }  # A bare array has no name.
         return {
             name: Stored(path, spec, place, ts.open(spec, kvstore=place, read=True))
             for name, place in places.items()
@@ -108,7 +121,9 @@ def _room_for(array: Any) -> int:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:  # TensorStore raises no other type.
+    except Error:
+        raise
+    except Exception as error:
         if orbax_io.blames_the_bytes(error) or _NO_SUCH_FILE in str(error):
             raise Damaged(f"does not read ({orbax_io.cause(error)})") from error
         raise ReadFailed(

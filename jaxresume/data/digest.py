@@ -17,12 +17,30 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 def row_digests(batch: Mapping[str, NDArray[Any]], rows: NDArray[np.int64]) -> Words:
     """One term for each row; `rows` gives their places in the global batch."""
-    total = (rows.astype(np.uint64) + np.uint64(1)) * _GOLDEN
+    total = _place_terms(rows.tobytes())
     for name, column in batch.items():
-        words = _words(column)
-        weights = _weights(name, column.dtype, column.shape[1:], words.shape[1])
-        total += np.einsum("rw,w->r", words, weights[1:], dtype=np.uint64) + weights[0]
+        if column.dtype == bool and column.ndim == 1:  # A mask is nearly always the last one again.
+            total = total + _mask_terms(name, column.tobytes())
+        else:
+            total = total + _terms(name, column)
     return mix(total)
+
+
+def _terms(name: str, column: NDArray[Any]) -> Words:
+    words = _words(column)
+    weights = _weights(name, column.dtype, column.shape[1:], words.shape[1])
+    terms: Words = np.einsum("rw,w->r", words, weights[1:], dtype=np.uint64) + weights[0]
+    return terms
+
+
+@functools.lru_cache(maxsize=8)
+def _mask_terms(name: str, mask: bytes) -> Words:
+    return _terms(name, np.frombuffer(mask, bool))
+
+
+@functools.lru_cache(maxsize=8)
+def _place_terms(rows: bytes) -> Words:
+    return (np.frombuffer(rows, np.uint64) + np.uint64(1)) * _GOLDEN
 
 
 def as_text(total: int) -> str:

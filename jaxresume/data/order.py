@@ -26,6 +26,8 @@ class Order:
     def of(self, span: Span) -> tuple[Numbers, Numbers]:
         """The epoch and the record number of each row of the global batch."""
         pieces = list(self._pieces(span.start))
+        if len(pieces) == 1:
+            return np.full(self._batching.batch_size, pieces[0][0]), pieces[0][1]
         epochs = np.repeat([epoch for epoch, _ in pieces], [len(piece) for _, piece in pieces])
         return epochs, np.concatenate([piece for _, piece in pieces])
 

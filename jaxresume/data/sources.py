@@ -156,7 +156,11 @@ def require_within(values: NDArray[Any], allowed: range, what: str, why: str) ->
 
 def narrowed(dtype: np.dtype[Any]) -> tuple[range, str] | None:
     """For a 64-bit integer type, the values that survive JAX's cut to 32 bits, and why."""
-    if dtype.kind not in "iu" or jax.dtypes.canonicalize_dtype(dtype.name) == dtype.name:
+    if (
+        dtype.itemsize < 8
+        or dtype.kind not in "iu"
+        or jax.dtypes.canonicalize_dtype(dtype.name) == dtype.name
+    ):
         return None
     return (
         range(-(2**31), 2**31) if dtype.kind == "i" else range(2**32),

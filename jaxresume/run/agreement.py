@@ -16,6 +16,9 @@ from jaxresume import hosts
 
 # A 64-bit digest travels as 16-bit pieces, so that their sums over hosts fit 32 bits.
 _SHIFTS = (0, 16, 32, 48)
+# On a CPU, XLA runs a computation of under 1,000 operations in the caller's thread, which would
+# then wait for the other hosts.
+_PADDING = (0,) * 1024
 
 
 class Flags(NamedTuple):
@@ -47,7 +50,9 @@ class Agreement:
         self._alone = hosts.count() == 1
         self._pending: jax.Array | None = None
         self._mesh = Mesh(jax.devices(), ("devices",))
-        self._flags = functools.cache(self._spread)
+        self._by_device = NamedSharding(self._mesh, PartitionSpec("devices"))
+        self._own_row = jax.devices().index(jax.local_devices()[0])
+        self._flags = functools.cache(lambda flags: self._spread((*flags, *_PADDING)))
         self._no_digest = None if self._alone else self.share(0)
         self._add = jax.jit(_add, out_shardings=NamedSharding(self._mesh, PartitionSpec()))
 
@@ -70,24 +75,22 @@ class Agreement:
         """Wait for the last vote."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            self.known = Flags(*(np.asarray(pending)[len(_SHIFTS) :] > 0).tolist())
+            self.known = Flags(
+                *(np.asarray(pending)[len(_SHIFTS) :][: len(self.known)] > 0).tolist()
+            )
 
     def _spread(self, values: tuple[int, ...]) -> jax.Array:
         """A row for each device, of which this host fills one."""
-        rows = np.zeros((jax.local_device_count(), 1, len(values)), np.uint32)
-        rows[0] = values
-        return jax.make_array_from_single_device_arrays(
-            (self._mesh.size, len(values)),
-            NamedSharding(self._mesh, PartitionSpec("devices")),
-            jax.device_put(list(rows), jax.local_devices()),
-        )
+        rows = np.zeros((self._mesh.size, len(values)), np.uint32)
+        rows[self._own_row] = values
+        return jax.make_array_from_callback(rows.shape, self._by_device, rows.__getitem__)
 
 
 def digest_of(total: int | jax.Array) -> int:
     if isinstance(total, int):
         return total
     return sum(
-        piece << shift for piece, shift in zip(np.asarray(total).tolist(), _SHIFTS, strict=False)
+        piece << shift for piece, shift in zip(np.asarray(total)[:4].tolist(), _SHIFTS, strict=True)
     )
 
 

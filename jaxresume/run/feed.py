@@ -85,24 +85,24 @@ class Feed:
         return Fed(batch, read.span, digest, self._share(digest), digest_of_records(read.records))
 
     def _place(self, key: str, column: Any) -> jax.Array:
-        if column.dtype != bool and not jnp.issubdtype(column.dtype, jnp.number):
+        if column.dtype.kind not in "biuf" and not jnp.issubdtype(column.dtype, jnp.number):
             raise Refused(
                 f"{key} in the records has the type {column.dtype}, and a device takes only "
                 "numbers. Encode it, or leave it out, in a transform."
             )
         if limit := narrowed(column.dtype):
             require_within(column, limit[0], f"{key} in this batch", limit[1])
-        sharding = _for_rank(self._sharding, column.ndim)
+        sharding, shape = _for_rank(self._sharding, column.ndim), (self._size, *column.shape[1:])
         if sharding.is_fully_addressable:
-            placed: jax.Array = jax.device_put(column, sharding)
-            return placed
+            # `device_put` does the same, and takes three times as long over a small batch.
+            return jax.make_array_from_callback(shape, sharding, column.__getitem__)
 
         def shard(index: Any) -> Any:
             first, stop, _ = index[0].indices(self._size)
             at = int(np.searchsorted(self._rows, first))
             return column[(slice(at, at + stop - first), *index[1:])]
 
-        return jax.make_array_from_callback((self._size, *column.shape[1:]), sharding, shard)
+        return jax.make_array_from_callback(shape, sharding, shard)
 
 
 def _for_rank(sharding: NamedSharding, rank: int) -> NamedSharding:

@@ -264,10 +264,10 @@ class Loop:
             # A request outranks a signal, even one that came first: it means not to restart.
             raise Stopped() if self._agreement.known.stop_request else Preempted(reason)
 
-    def log(self, values: dict[str, Any]) -> None:
+    def log(self, values: dict[str, Any], copy: bool = True) -> None:
         if self._logged is None:
             raise RuntimeError("run.log() belongs in the loop's body, where there is a step.")
-        self._logged.update(snapshot.copy(scalars(values)))
+        self._logged.update(snapshot.copy(scalars(values)) if copy else values)
 
     def finish(self) -> None:
         if self._logged is None and not self._evaluation_changed_state:

@@ -215,3 +215,8 @@ class Run:
         if self._loop is None:
             raise RuntimeError("This Run has not been entered: use `with jr.Run(...) as run:`.")
         return self._loop
+
+
+def log_as_they_are(run: Run, values: dict[str, jax.Array]) -> None:
+    """`run.log` with no check and no copy, for scalars that nothing will donate."""
+    run._entered.log(values, copy=False)

@@ -18,6 +18,7 @@ class Saver:
     def __init__(self, folder: Folder, owner: Owner | None, step: int) -> None:
         self._folder, self._owner = folder, owner
         self._thread: threading.Thread | None = None
+        self._spare: Tree = None
         self.begun = self.committed = step
         self.begun_at = time.monotonic()
         self.failure: Exception | None = None
@@ -39,7 +40,8 @@ class Saver:
             if self._owner:
                 self._owner.begin_save(step)
 
-        write = Write(self._folder.draft(step), step, state, cursor.to_state(), prepare)
+        draft, spare, self._spare = self._folder.draft(step), self._spare, None
+        write = Write(draft, step, state, cursor.to_state(), prepare, spare)
         self.begun, self.begun_at = step, time.monotonic()
         self._thread = threading.Thread(
             target=self._finish,
@@ -52,6 +54,7 @@ class Saver:
     def _finish(self, write: Write, describe: Describe, pause: float) -> None:
         try:
             write.wait()
+            self._spare = write.spare
             if self._owner:
                 self._owner.commit(write.manifest(describe()), pause, self.begun_at)
             self.committed = self.begun

@@ -23,6 +23,7 @@ _NAME = re.compile(r"events\.out\.tfevents\.\d{6}\.(\d{10})")
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _SESSION_START = b"\x08\x01"
 _LARGEST_FLOAT = 3.4e38
+_BURST_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -39,7 +40,29 @@ def mirror(
     with contextlib.closing(journal.Writer(folder, form)) as writer:
         for line in past(first):
             writer.add(line)
-        yield writer.add
+        yield from _in_bursts(writer)
+
+
+def _in_bursts(writer: journal.Writer) -> Iterator[Callable[[Line], None]]:
+    """Between two steps the caches are cold, so lines cost several times less in a row."""
+    waiting: list[Line] = []
+    due = 0.0
+
+    def flush() -> None:
+        while waiting:
+            writer.add(waiting.pop(0))
+
+    def add(line: Line) -> None:
+        nonlocal due
+        waiting.append(line)
+        if line["time"] >= due:
+            due = line["time"] + _BURST_SECONDS
+            flush()
+
+    try:
+        yield add
+    finally:
+        flush()
 
 
 def _header(first: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.checkpoint import orbax_io
+from jaxresume.checkpoint import zarr_io
 from jaxresume.errors import ReadFailed
 from tests.support.loops import loop
 from tests.support.runs import (
@@ -129,7 +129,7 @@ def test_a_failed_read_is_not_damage(made, run, monkeypatch, error):
     def failing(*_, **__):
         raise error
 
-    monkeypatch.setattr(orbax_io.ocp, "load", failing)
+    monkeypatch.setattr(zarr_io.ts, "open", failing)
     before = on_disk(run)
     with pytest.raises(ReadFailed, match="no sign of damage"):
         loop(run)

@@ -9,8 +9,9 @@ import pytest
 from flax import nnx
 
 import jaxresume as jr
+from jaxresume.checkpoint import snapshot
 from tests.support.loops import loop, make_state, make_stream, step
-from tests.support.runs import bits, history, steps
+from tests.support.runs import bits, history, saved_state, steps
 
 
 def test_a_loop_that_works_on_its_own_copy_is_warned_and_then_refused(run_dir, caplog):
@@ -110,3 +111,15 @@ def test_a_leaf_that_is_infinite_on_purpose_does_not_turn_keep_best_off(run_dir)
 
     loop(run_dir, state=state, evaluate=evaluate, eval_every_steps=1, keep_best=1, keep_last=1)
     assert steps(run_dir) == [2, 9]
+
+
+def test_a_snapshot_reuses_the_last_ones_memory_and_each_save_is_its_own(run_dir, monkeypatch):
+    monkeypatch.setattr(snapshot, "_WORTH_KEEPING_BYTES", 0)
+    state, spare = make_state(), snapshot.copy(make_state())
+    address = spare["w"].unsafe_buffer_pointer()
+    assert snapshot.copy(state, spare)["w"].unsafe_buffer_pointer() == address
+    seen = {}
+    loop(
+        run_dir, every_steps=1, keep_last=None, each=lambda r: seen.update({r.step: bits(r.state)})
+    )
+    assert {step: bits(saved_state(run_dir, step)) for step in range(1, 10)} == seen

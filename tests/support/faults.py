@@ -59,9 +59,9 @@ def install(point, match, action):
         monotonic, log, ahead = time.monotonic, Loop.log, [0]
         time.monotonic = lambda: monotonic() + ahead[0]
 
-        def jump(loop, values):
+        def jump(loop, values, **options):
             ahead[0] = action * (loop.at.step >= match)
-            log(loop, values)
+            log(loop, values, **options)
 
         Loop.log = jump
     elif point == "compilation":
