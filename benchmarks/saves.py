@@ -21,7 +21,7 @@ import jaxresume as jr
 from jaxresume.checkpoint import leaves, read
 from jaxresume.storage import files
 
-LEAVES, ROUNDS = 450, 9
+LEAVES, ROUNDS = 450, 15
 # Steps between saves. The loop is held after each save until that is durable.
 APART = 4
 

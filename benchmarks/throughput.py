@@ -68,7 +68,7 @@ def main(rows: list[str]) -> None:
         results, _ = compare("50ms", 1, 41, fed=False)
         measure.report("Throughput, steps of about 50 ms", "steps/s", results, ">= 0.97")
     if "1ms" in rows:
-        results, _ = compare("1ms", 0.5, 25, fed=True)
+        results, _ = compare("1ms", 0.5, 41, fed=True)
         measure.report("Throughput, steps of about 1 ms", "steps/s", results, ">= 1.0")
     if "saving" in rows:
         # The timer also runs while the bare loop has its turn, so a turn has one save or more.

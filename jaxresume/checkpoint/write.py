@@ -42,15 +42,20 @@ class Write:
         }
         self._wait: Callable[[], None] | None = None
         if not copied:
-            self._take_digests()
+            self._begin_digests()
+            self._finish_digests()
             self._wait = self._hand_to_orbax()
 
     def wait(self) -> None:
         """Until every host's files are written."""
+        if self._wait is None:
+            # Orbax's start holds the interpreter, so the loop is left alone until the copy is made.
+            jax.block_until_ready(self._state)
+            self._begin_digests()
         wait = self._wait or self._hand_to_orbax()
         try:
-            if self._values:  # A snapshot stays as it is, so this can overlap with the writing.
-                self._take_digests()
+            if self._digests:  # A snapshot stays as it is, so this can overlap with the writing.
+                self._finish_digests()
         finally:
             with self._explained():
                 wait()
@@ -65,10 +70,15 @@ class Write:
             run=run,
         )
 
-    def _take_digests(self) -> None:
-        begun = {n: self._digests.get(n) or digest.begin(x) for n, x in self._values.items()}
-        self._digested = {name: finish() for name, finish in begun.items()}
-        self._digests, self._values = {}, {}
+    def _begin_digests(self) -> None:
+        self._digests = {
+            n: self._digests.get(n) or digest.begin(x) for n, x in self._values.items()
+        }
+        self._values = {}
+
+    def _finish_digests(self) -> None:
+        self._digested = {name: finish() for name, finish in self._digests.items()}
+        self._digests = {}
         copies = hosts.gather([value.text[:8] for value in self._digested.values()])
         hosts.together(lambda: self._require_one_value(copies))
 

@@ -96,9 +96,11 @@ class Ledger:
             if entry is None:
                 return
             arrays = entry.arrays()
-            if entry.step > through and not all(array.is_ready() for array in arrays):
+            pending = [array for array in arrays if not array.is_ready()]
+            if pending and entry.step > through:
                 return
-            for array in arrays:
+            # Each wait lets go of the interpreter. One is needed anyway, to raise a step's error.
+            for array in pending or arrays[:1]:
                 array.block_until_ready()
             with self._lock:
                 if self.failure is None and self._open and self._open[0] is entry:
