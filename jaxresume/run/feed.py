@@ -16,7 +16,7 @@ from jaxresume.data.cursor import Cursor, Span
 from jaxresume.data.digest import row_digests
 from jaxresume.data.order import Numbers, digest_of_records
 from jaxresume.data.sources import narrowed, require_within
-from jaxresume.data.stream import Pipeline, Read
+from jaxresume.data.stream import MASK, Pipeline, Read
 from jaxresume.errors import Refused
 
 _CLOSING_SECONDS = 2
@@ -47,6 +47,7 @@ class Feed:
         self._coming: collections.deque[int] = collections.deque()
         self._arrived = threading.Condition()
         self._held: Fed | None = None
+        self._full: jax.Array | None = None
         self._iterator = pipeline.iterator(self._rows, self._prepare, max(1, pipeline.prefetch))
         self._iterator.set_state(cursor.to_state())
 
@@ -54,15 +55,20 @@ class Feed:
         return self
 
     def __next__(self) -> Fed:
-        fed: Fed = self._held or next(self._iterator)
-        self._held = None
+        fed, self._held = self.peek(), None
         with self._arrived:
             self._coming.popleft()
         return fed
 
     def peek(self) -> Fed:
-        self._held = self._held or next(self._iterator)
-        return self._held
+        fed: Fed = self._held or next(self._iterator)
+        if MASK not in fed.batch:
+            # All full batches share one mask, for as long as no step has donated it.
+            if self._full is None or self._full.is_deleted():
+                self._full = self._place(MASK, np.ones(len(self._rows), bool))
+            fed.batch[MASK] = self._full
+        self._held = fed
+        return fed
 
     def next_digest(self, patience: float) -> int | None:
         """The digest of the batch to come, unless it takes longer than `patience` seconds."""
@@ -77,7 +83,8 @@ class Feed:
         closing.join(_CLOSING_SECONDS)
 
     def _prepare(self, read: Read) -> Fed:
-        batch = {key: self._place(key, column) for key, column in read.batch.items()}
+        shared = MASK if read.span.examples == self._size else None
+        batch = {key: self._place(key, x) for key, x in read.batch.items() if key != shared}
         digest = int(row_digests(read.batch, self._rows)[self._answered_for].sum())
         with self._arrived:
             self._coming.append(digest)

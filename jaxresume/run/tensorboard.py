@@ -15,7 +15,7 @@ import google_crc32c
 
 from jaxresume.run import journal
 from jaxresume.run.journal import Line
-from jaxresume.storage import files
+from jaxresume.storage import bucket, files
 from jaxresume.storage.files import Path
 
 FOLDER = "tensorboard"
@@ -32,8 +32,9 @@ def mirror(
 ) -> Iterator[Callable[[Line], None]]:
     """Lines have `step`, `time` and `values`. `past(first)` gives those from there to `step`."""
     found = {name: int(m[1]) for name in files.names(folder) if (m := _NAME.fullmatch(name))}
-    # A file is closed in the background, so a crash may have cut short the last two.
-    first = min(journal.file_of(step), sorted([0, 0, *found.values()])[-2])
+    # A crash may have cut the last file short; in a bucket, where uploads lag, the last two.
+    doubtful = sorted([0, 0, *found.values()])[-2 if bucket.holds(folder) else -1]
+    first = min(journal.file_of(step), doubtful)
     for name in sorted((name for name in found if found[name] >= first), reverse=True):
         files.remove(folder / name)
     form = journal.Form(lambda at: f"events.out.tfevents.{attempt:06}.{at:010}", _header, _scalars)

@@ -36,7 +36,7 @@ def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
     return rate
 
 
-def build(config: OptimizerConfig, rate: Schedule, own: Any = None) -> Any:
+def build(config: OptimizerConfig, rate: Schedule, own: Any = None, trial: bool = True) -> Any:
     """`own` is the task's optimizer, if it has one."""
     if own is not None:
         return own if hasattr(own, "update") else own(rate)
@@ -57,7 +57,8 @@ def build(config: OptimizerConfig, rate: Schedule, own: Any = None) -> Any:
     try:
         built = make(learning_rate=rate, **options)
         # Optax checks nothing until the first update, by when the run would have begun.
-        jax.eval_shape(lambda x: built.update(x, built.init(x), x), [jnp.ones((2, 2))])
+        if trial:
+            jax.eval_shape(lambda x: built.update(x, built.init(x), x), [jnp.ones((2, 2))])
     except (TypeError, ValueError) as error:
         given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
         raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error

@@ -52,7 +52,7 @@ class Program:
         rate = optimizer.schedule(config.optimizer, last_step)
         step = TrainStep(
             self._forward,
-            optimizer.build(config.optimizer, rate, own),
+            optimizer.build(config.optimizer, rate, own, trial=False),
             None if hasattr(own, "update") else rate,
             config,
             self._reduce,

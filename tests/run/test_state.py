@@ -123,3 +123,12 @@ def test_a_snapshot_reuses_the_last_ones_memory_and_each_save_is_its_own(run_dir
         run_dir, every_steps=1, keep_last=None, each=lambda r: seen.update({r.step: bits(r.state)})
     )
     assert {step: bits(saved_state(run_dir, step)) for step in range(1, 10)} == seen
+
+
+def test_a_step_may_donate_its_batch(run_dir):
+    keep = jax.jit(lambda batch: jax.tree.map(jnp.flip, batch), donate_argnums=0)
+    with jr.Run(run_dir, keep({"example_mask": jnp.ones(4, bool)}), make_stream(), steps=5) as run:
+        for batch in run:
+            run.state = {**run.state, "example_mask": keep(batch)["example_mask"]}
+            assert batch["example_mask"].is_deleted()
+    assert run.state["example_mask"].all()
