@@ -45,4 +45,4 @@ soak: setup
 BENCHMARKS ?= throughput stream saves relaunch sigterm agreement goodput fixed_reduction prepare export commands
 
 bench: $(VENV)/.full
-	@for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+	@for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done

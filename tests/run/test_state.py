@@ -3,6 +3,7 @@
 import contextlib
 import signal
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest

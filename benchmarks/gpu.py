@@ -1,0 +1,67 @@
+"""On a GPU: what deterministic mode costs GPT-2's 124M model, and what the trainer does."""
+
+import contextlib
+import itertools
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import measure
+import numpy as np
+
+from jaxresume.job import prepare
+from jaxresume.trainer import Training
+
+BATCH, LENGTH, STEPS = 16, 1024, 20
+MODES = {
+    "deterministic, the default": [],
+    "train.deterministic=false": ["train.deterministic=false"],
+    "and task.attention=cudnn": ["train.deterministic=false", "task.attention=cudnn"],
+}
+
+
+def tokens_per_second(steps: Iterator[Any]) -> float:
+    began = time.perf_counter()
+    *_, last = itertools.islice(steps, STEPS)
+    jax.block_until_ready(last)
+    return STEPS * BATCH * LENGTH / (time.perf_counter() - began)
+
+
+def bare_loop(training: Training, batch: Any) -> Iterator[Any]:
+    state, step = training.program.initial_state(), training.program.train_step(10**6)
+    while True:
+        state, metrics = step(state, batch)
+        yield metrics
+
+
+def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    np.save(folder / "a.npy", np.random.default_rng(0).integers(0, 50257, 10**7, np.uint16))
+    config = {
+        "task": {"name": "gpt", "layers": 12, "heads": 12, "width": 768, "vocab_size": 50304},
+        "data": {"train": folder / "a.npy", "batch_size": BATCH, "sequence_length": LENGTH},
+        "train": {"steps": 10**6, "precision": "bfloat16"},
+        "log": {"tensorboard": True},
+    }
+    trainings = {
+        name: Training(prepare({**config, "run_dir": folder / name}, overrides), 0)
+        for name, overrides in MODES.items()
+    }
+    loops = {}
+    for name, training in trainings.items():
+        cleanup.enter_context(training.run)
+        loops[name] = training.steps()
+    default = next(iter(MODES))
+    loops["the default in a bare loop"] = bare_loop(trainings[default], next(loops[default])[0])
+    rates = {name: lambda it=it: tokens_per_second(it) for name, it in loops.items()}
+    title = f"GPT-2 124M on {jax.devices()[0].device_kind}"
+    measure.report(title, "tokens/s", measure.in_turns(rates, 7), "", "", ">= 0.97")
+
+
+if __name__ == "__main__":
+    logging.getLogger("jaxresume").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        main(Path(scratch), stack)
