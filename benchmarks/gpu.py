@@ -1,4 +1,4 @@
-"""On a GPU: what deterministic mode costs GPT-2's 124M model, and what the trainer does."""
+"""On a GPU: what deterministic mode costs the model of configs/gpu.yaml, and what the trainer does."""
 
 import contextlib
 import itertools
@@ -15,8 +15,9 @@ import numpy as np
 
 from jaxresume.job import prepare
 from jaxresume.trainer import Training
+from jaxresume.training import compilation_cache
 
-BATCH, LENGTH, STEPS = 16, 1024, 20
+BATCH, LENGTH, STEPS = 32, 512, 10
 MODES = {
     "deterministic, the default": [],
     "train.deterministic=false": ["train.deterministic=false"],
@@ -38,10 +39,11 @@ def bare_loop(training: Training, batch: Any) -> Iterator[Any]:
         yield metrics
 
 
+@compilation_cache.enabled()
 def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
     np.save(folder / "a.npy", np.random.default_rng(0).integers(0, 50257, 10**7, np.uint16))
     config = {
-        "task": {"name": "gpt", "layers": 12, "heads": 12, "width": 768, "vocab_size": 50304},
+        "task": {"name": "gpt", "layers": 6, "heads": 6, "width": 384, "vocab_size": 50304},
         "data": {"train": folder / "a.npy", "batch_size": BATCH, "sequence_length": LENGTH},
         "train": {"steps": 10**6, "precision": "bfloat16"},
         "log": {"tensorboard": True},
@@ -53,11 +55,15 @@ def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
     loops = {}
     for name, training in trainings.items():
         cleanup.enter_context(training.run)
-        loops[name] = training.steps()
+        loops[name] = steps = training.steps()
+        first, second = (
+            measure.seconds(lambda s=steps: jax.block_until_ready(next(s))) for _ in "12"
+        )
+        print(f"{name}: compiled in {first:.0f} s, a step in {second:.3f} s", flush=True)
     default = next(iter(MODES))
     loops["the default in a bare loop"] = bare_loop(trainings[default], next(loops[default])[0])
     rates = {name: lambda it=it: tokens_per_second(it) for name, it in loops.items()}
-    title = f"GPT-2 124M on {jax.devices()[0].device_kind}"
+    title = f"A GPT of 30M parameters on {jax.devices()[0].device_kind}"
     measure.report(title, "tokens/s", measure.in_turns(rates, 7), "", "", ">= 0.97")
 
 
