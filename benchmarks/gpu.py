@@ -1,4 +1,4 @@
-"""On a GPU: what deterministic mode costs the model of configs/gpu.yaml, and what the trainer does."""
+"""On a GPU: what deterministic mode, and the trainer, cost the model of configs/gpu.yaml."""
 
 import contextlib
 import itertools

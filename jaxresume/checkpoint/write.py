@@ -49,8 +49,6 @@ class Write:
     def wait(self) -> None:
         """Until every host's files are written."""
         if self._wait is None:
-            # Orbax's start holds the interpreter, so the loop is left alone until the copy is made.
-            jax.block_until_ready(self._state)
             self._begin_digests()
         wait = self._wait or self._hand_to_orbax()
         try:

@@ -97,6 +97,7 @@ class Loop:
         digest = self._vote(fed.share)
         self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
         self._ledger.add(self._entry)
+        self._saver.let_start()
         self._settle(step - _AHEAD)  # A loop that waited for this step itself gets its row now.
         self._fail_if_told()
 

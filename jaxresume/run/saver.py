@@ -13,12 +13,16 @@ from jaxresume.run.owner import Owner
 
 Describe = Callable[[], dict[str, Any]]
 
+# The longest that a save holds back for the loop's next step.
+_COURTESY_SECONDS = 0.05
+
 
 class Saver:
     def __init__(self, folder: Folder, owner: Owner | None, step: int) -> None:
         self._folder, self._owner = folder, owner
         self._thread: threading.Thread | None = None
         self._spare: Tree = None
+        self._free_to_start = threading.Event()
         self.begun = self.committed = step
         self.begun_at = time.monotonic()
         self.failure: Exception | None = None
@@ -27,7 +31,13 @@ class Saver:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
+    def let_start(self) -> None:
+        """Orbax's start holds the interpreter, which hurts least once the device has work again."""
+        if not self._free_to_start.is_set():
+            self._free_to_start.set()
+
     def wait(self, timeout: float | None = None) -> None:
+        self.let_start()
         if self._thread:
             self._thread.join(timeout)
 
@@ -43,6 +53,7 @@ class Saver:
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
         write = Write(draft, step, state, cursor.to_state(), prepare, spare)
         self.begun, self.begun_at = step, time.monotonic()
+        self._free_to_start.clear()
         self._thread = threading.Thread(
             target=self._finish,
             args=(write, describe, self.begun_at - since),
@@ -52,6 +63,7 @@ class Saver:
         self._thread.start()
 
     def _finish(self, write: Write, describe: Describe, pause: float) -> None:
+        self._free_to_start.wait(_COURTESY_SECONDS)
         try:
             write.wait()
             self._spare = write.spare
