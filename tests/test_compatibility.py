@@ -8,11 +8,15 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxresume as jr
+from jaxresume.checkpoint import manifest
+from jaxresume.storage import files
 from tests.support.configs import mlp_config, train_until
 from tests.support.runs import history, steps
 
@@ -33,6 +37,25 @@ def test_a_stored_run_resumes(fixture, tmp_path, monkeypatch, caplog):
         assert row["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
 
 
+def test_a_stored_cursor_of_a_forked_mixture_goes_on_with_the_same_records():
+    sources = {"a": {"id": np.arange(7)}, "b": {"id": 100 + np.arange(5000)}}
+    batches = iter(jr.Stream(jr.Mixture(sources, {"a": 1, "b": 3}), batch_size=4, seed=1))
+    blend = {"since": 8, "quotas": {"a": 1, "b": 3}, "drawn": {"a": 4, "b": 4}}
+    place = {"epoch": 0, "offset": 12, "examples": 12, "gaps": [[[0, 16], [0, 24]]]}
+    batches.set_state({"format": 1, **place, "blend": blend})
+    assert [next(batches)["id"].tolist() for _ in range(2)] == [
+        [3593, 2757, 1, 3981],
+        [3454, 5, 2428, 4673],
+    ]
+    assert batches.get_state() == {
+        "format": 1,
+        "epoch": 0,
+        "offset": 28,
+        "examples": 20,
+        "blend": blend,
+    }
+
+
 def write_fixture(target):
     """A run whose second attempt died some steps after checkpoint 7."""
     target.mkdir(parents=True)
@@ -47,6 +70,19 @@ def write_fixture(target):
     with contextlib.suppress(ZeroDivisionError):
         jr.train(config, on_step=lambda progress: 1 / (progress.step - 10))
     assert steps("run")[-1] == 7
+    Path("run/lock").unlink()
+    for step in (files.resolve(f"run/checkpoints/{step}") for step in steps("run")):
+        saved = manifest.read(step)
+        (step / "commit_success.txt").write_text("committed")  # Orbax names the absolute path.
+        manifest.write(
+            step,
+            replace(
+                saved,
+                files={
+                    name: x for name, x in manifest.list_files(step).items() if name in saved.files
+                },
+            ),
+        )
 
 
 if __name__ == "__main__":

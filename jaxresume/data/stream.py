@@ -1,6 +1,8 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
+import atexit
 import copy
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +23,15 @@ from jaxresume.data.sources import Batch
 from jaxresume.errors import Refused, whole_number
 
 MASK = "example_mask"
+
+_unclosed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Grain would do it once its own imports are torn down, and print a traceback."""
+    for batches in list(_unclosed):
+        batches.close()
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,9 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         if batch_size % hosts:
             raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
         rows = np.arange(batch_size).reshape(hosts, -1)[host]
-        return Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
+        batches = Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
+        _unclosed.add(batches)
+        return batches
 
     def __str__(self) -> str:
         return f"Stream({self._batching}, {self._sampler})"

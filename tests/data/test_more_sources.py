@@ -138,3 +138,9 @@ def test_readers_outlast_sigterm_and_not_sigkill(processes, tmp_path, run_dir):
     processes.train(config).ends(0)
     processes.train(config, f"run_dir={tmp_path}/baseline").ends(0)
     assert_same_run(run_dir, tmp_path / "baseline")
+
+
+@pytest.mark.process
+def test_an_iterator_that_is_left_open_lets_the_program_end_quietly(processes):
+    program = "import jaxresume as jr; it = iter(jr.Stream({'x': [1, 2]}, batch_size=1)); next(it)"
+    assert processes.python("-c", program).ends(0).err == ""
