@@ -1,8 +1,7 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
-import atexit
 import copy
-import weakref
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,15 +22,6 @@ from jaxresume.data.sources import Batch
 from jaxresume.errors import Refused, whole_number
 
 MASK = "example_mask"
-
-_unclosed: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Grain would do it once its own imports are torn down, and print a traceback."""
-    for batches in list(_unclosed):
-        batches.close()
 
 
 @dataclass(frozen=True)
@@ -106,9 +96,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         if batch_size % hosts:
             raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
         rows = np.arange(batch_size).reshape(hosts, -1)[host]
-        batches = Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
-        _unclosed.add(batches)
-        return batches
+        return Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
 
     def __str__(self) -> str:
         return f"Stream({self._batching}, {self._sampler})"
@@ -151,10 +139,21 @@ class Pipeline:
     def iterator(self, rows: Numbers, finish: Callable[[Read], Any], prefetch: int) -> Any:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""
         batches = _Batches(self, rows, finish)
-        return grain.experimental.ThreadPrefetchDatasetIterator(batches, prefetch)
+        return _Prefetched(batches, prefetch)
 
 
-class _Batches(grain.DatasetIterator):  # type: ignore[misc]
+class _QuietAtExit:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Grain would close an iterator after its own imports are gone, and print a traceback."""
+        if not is_finalizing():
+            super().__del__()  # type: ignore[misc]
+
+
+class _Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
+    pass
+
+
+class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
     def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], Any]) -> None:
         super().__init__()
         self._pipeline, self._rows, self._finish = pipeline, rows, finish
