@@ -54,7 +54,7 @@ def test_under_fixed_reduction_every_bit_is_the_same_too(start, train, run_dir, 
 def test_fsdp_resumes_bit_for_bit_and_restores_into_another_mesh(start, train, run_dir, tmp_path):
     fsdp = ("mesh.fsdp=-1", "train.microbatch_size=8")
     start(2, *fsdp, f"run_dir={tmp_path}/baseline", devices=2).ends(0)
-    start(2, *fsdp, devices=2, faults=[["step", 13, "SIGKILL"]]).ends(KILLED, 75, -signal.SIGABRT)
+    start(2, *fsdp, devices=2, faults=[["step", 14, "SIGKILL"]]).ends(KILLED, 75, -signal.SIGABRT)
     assert "run again: identical" in start(2, *fsdp, devices=2).ends(0)[0].err
     assert_same_run(run_dir, tmp_path / "baseline")
     leaves = json.loads((run_dir / "checkpoints/21/manifest.json").read_text())["leaves"]
