@@ -56,6 +56,7 @@ def train(
     Raises `Preempted` if it is stopped early, `Refused` if it cannot go on, and `SaveFailed`.
     """
     began = time.monotonic()
+    hardware.pin_cpu_threads(config, overrides)
     connect()
     messages.show_by_default(hosts.is_first())
     job = hosts.together(lambda: prepare(config, overrides))

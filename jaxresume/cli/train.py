@@ -12,6 +12,7 @@ from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
 from jaxresume.errors import LOST_PEER, EarlyExit, Error, Refused
 from jaxresume.messages import log
+from jaxresume.training import hardware
 
 
 def train(
@@ -20,6 +21,7 @@ def train(
     allow_change: list[str],
     place: tuple[str | None, int | None, int | None],
 ) -> None:
+    hardware.pin_cpu_threads(config, overrides)
     cluster.connect(*place)
     if hosts.count() > 1 and jax.default_backend() == "cpu":
         _silence_gloo()

@@ -1,17 +1,23 @@
 """What differs between accelerators: determinism, memory, and whether one is in use at all."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 
 from jaxresume import extras
+from jaxresume.config.load import load
 from jaxresume.config.schema import Config
-from jaxresume.errors import Refused
+from jaxresume.errors import Error, Refused
 from jaxresume.messages import log
+from jaxresume.storage import bucket
+from jaxresume.storage.files import PathLike
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
 _FIRST_DRIVER_FOR_CUDA_13 = 580
@@ -34,6 +40,21 @@ def compiler_options(config: Config, platform: str) -> dict[str, Any]:
         # These run only for several devices, and change how the passes after them simplify.
         options["xla_disable_hlo_passes"] = "spmd-cleanup"
     return options
+
+
+def pin_cpu_threads(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> None:
+    """Before JAX starts, under `fixed_reduction`.
+
+    XLA divides a sum among its threads, and has one for each core or each simulated device,
+    whichever are more. So the count is raised to what eight devices would make it.
+    """
+    if xla_bridge.backends_are_initialized() or "PJRT_NPROC" in os.environ:
+        return
+    # A pipe can be read only once. What is wrong with a config is reported when it is prepared.
+    if isinstance(source, Mapping) or os.path.isfile(source) or bucket.holds(source):
+        with contextlib.suppress(Error):
+            if load(source, overrides).train.fixed_reduction:
+                os.environ["PJRT_NPROC"] = str(max(8, os.cpu_count() or 1))
 
 
 def require_cudnn(config: Config) -> None:

@@ -18,7 +18,7 @@ from jaxresume.job import prepare
 from jaxresume.run.drift import TRANSFORM
 from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
-from jaxresume.training import compilation_cache
+from jaxresume.training import compilation_cache, hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,7 @@ def launch(
     config: dict[str, Any], trace: str, stop: str | None, step: int | None, rename: str | None
 ) -> None:
     """Sends itself the signal `stop` after `step`, or SIGKILL when a save comes to `rename`."""
+    hardware.pin_cpu_threads(config, ())
     connect(num_processes=1)
     job = prepare(config, ())
     size, task = job.config.data.batch_size, job.task
