@@ -9,35 +9,14 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 
-from etils.epath import Path as Path
-
-from jaxresume.errors import ReadFailed, Refused, SaveFailed
-from jaxresume.storage import bucket, client
+from jaxresume.errors import ReadFailed, SaveFailed
+from jaxresume.storage import bucket
 from jaxresume.storage.growing import GrowingObject
-
-PathLike = str | os.PathLike[str]
+from jaxresume.storage.paths import Path as Path
+from jaxresume.storage.paths import PathLike as PathLike
+from jaxresume.storage.paths import resolve as resolve
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-
-
-def resolve(path: PathLike) -> Path:
-    """An absolute path, which Orbax insists on."""
-    name = os.fspath(path)
-    if bucket.holds(name):
-        key = bucket.split(name)[1]
-        # Orbax reads the path as a URL, and gcsfs as a glob.
-        if set(key) & set("#?*[") or ".." in key.split("/"):
-            raise Refused(f"Cannot use the path {name!r}: leave out # ? * [ and '..'.")
-        client.prepare_for_orbax()
-        return Path(name)
-    if name.startswith("gs:/"):
-        raise Refused(f"Cannot use the path {name!r}: write gs://, in a str (pathlib drops a /).")
-    if not name or "://" in name:
-        raise Refused(f"Cannot use the path {name!r}: give a local folder, or gs://bucket/path.")
-    local = Path(os.path.abspath(os.path.expanduser(name)))
-    if "://" in os.fspath(local):
-        raise Refused(f"Cannot use the path {name!r}: Orbax takes it for {local}. Link to it.")
-    return local
 
 
 @contextlib.contextmanager
