@@ -48,6 +48,7 @@ Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Numeric]
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 Source = PathText | dict[str, PathText]
+Format = Literal["auto", "bytes", "uint16", "uint32"]
 
 
 class Section(BaseModel):
@@ -66,6 +67,7 @@ class Member(Section):
 
     path: Source
     weight: Rate = 1.0
+    format: Format | None = None  # None takes data.format
 
 
 def _kind_of_data(value: Any) -> str:
@@ -87,6 +89,7 @@ class DataConfig(Section):
     tail: Literal["pad", "drop", "carry"] = "pad"
     sequence_length: Count = 128
     packing: Literal["windows", "documents"] = "windows"
+    format: Format = "auto"
     prefetch: Whole = 2
     readers: Count = 1
     reader_processes: bool = False

@@ -14,9 +14,10 @@ from typing import Any, Literal, get_args
 
 import grain
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxresume.data import idx, tables
+from jaxresume.data import formats, idx, tables, token_headers
+from jaxresume.data.formats import Format
+from jaxresume.data.joined import JoinedFiles
 from jaxresume.data.mixture import Mixed, Mixture
 from jaxresume.data.sources import WHOLE_UP_TO, Arrays, TextWindows, Windows
 from jaxresume.data.tokens import source as tokens
@@ -29,29 +30,29 @@ Packing = Literal["windows", "documents"]
 DEFAULT_SEQUENCE_LENGTH = 128
 _ARRAY_RECORD = re.compile(r"\.array_?record(-\d+-of-\d+)?$")
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_PACKED = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-    b"PAR1": "Parquet",
-    b"\x93NUMPY": "NumPy",
-}
 
 
 def open_source(
-    source: Any, sequence_length: int | None = None, packing: Packing = "windows"
+    source: Any,
+    sequence_length: int | None = None,
+    packing: Packing = "windows",
+    format: Format = "auto",
 ) -> Any:
     """A Grain random-access source for a dict of arrays, a path, or a source as it is."""
-    if packing not in get_args(Packing):
-        raise Refused(f"Unknown packing {packing!r}. {suggest(str(packing), get_args(Packing))}")
+    one_of("packing", packing, get_args(Packing))
+    one_of("format", format, get_args(Format))
     if isinstance(source, Mixture):
-        members = {n: open_source(s, sequence_length, packing) for n, s in source.sources.items()}
+        members = {
+            name: open_source(member, sequence_length, packing, source.formats.get(name, format))
+            for name, member in source.sources.items()
+        }
         if any(isinstance(member, Mixed) for member in members.values()):
             raise Refused("A mixture cannot hold a mixture. Multiply the weights out.")
         source = Mixed(members, source.weights)
     elif isinstance(source, str | os.PathLike):
         length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
-        source = _open_path(os.fspath(source), whole_number("sequence_length", length), packing)
+        length = whole_number("sequence_length", length)
+        source = _open_path(os.fspath(source), length, packing, format)
     elif isinstance(source, Mapping):
         source = Arrays({key: _column(value) for key, value in source.items()})
     elif isinstance(source, np.ndarray) or not all(
@@ -68,6 +69,11 @@ def open_source(
     if len(source) == sys.maxsize:
         raise Refused("The source has no end. Leave out its repeat(): a Stream repeats by itself.")
     return source
+
+
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise Refused(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
 
 
 def _column(value: Any) -> Any:
@@ -88,7 +94,7 @@ def _expand(name: str) -> Path:
     return Path(os.path.expanduser(name.replace("${stdlib}", sysconfig.get_path("stdlib"))))
 
 
-def _open_path(name: str, length: int, packing: Packing) -> Any:
+def _open_path(name: str, length: int, packing: Packing, format: Format) -> Any:
     if tokens.is_store(place := name if bucket.holds(name) else str(_expand(name))):
         return tokens.open_store(place, length, packing)
     if packing == "documents":
@@ -96,7 +102,7 @@ def _open_path(name: str, length: int, packing: Packing) -> Any:
     if not bucket.holds(name):
         if tables.is_dataset(_expand(name)):
             return tables.open_dataset(_expand(name), name)
-        return _open_files(name, _files(name), _expand(name).is_file(), length)
+        return _open_files(name, _files(name), _expand(name).is_file(), length, format)
     with reading(name):
         alone = None if name.endswith("/") else bucket.find(name)
         objects = [alone] if alone else copies.matching(name)
@@ -104,7 +110,7 @@ def _open_path(name: str, length: int, packing: Packing) -> Any:
         raise Refused(f"No such file or folder: {name}.")
     arrays = [found for found in objects if found.url.lower().endswith(_ARRAY_SUFFIXES)]
     with _copied_from(name):
-        return _open_files(name, copies.fetch(arrays or objects), alone is not None, length)
+        return _open_files(name, copies.fetch(arrays or objects), alone is not None, length, format)
 
 
 @contextlib.contextmanager
@@ -117,7 +123,7 @@ def _copied_from(name: str) -> Iterator[None]:
         raise
 
 
-def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Any:
+def _open_files(name: str, files: list[Path], alone: bool, length: int, format: Format) -> Any:
     if shards := [file for file in files if _ARRAY_RECORD.search(file.name)]:
         return _open_array_records(name, shards)
     if any(file.suffix == ".arrow" for file in files):
@@ -126,8 +132,7 @@ def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Any:
         return _open_idx(name, numbers)
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     if not arrays:
-        text = _Text(files)
-        return TextWindows(text[:] if text.nbytes <= WHOLE_UP_TO else text, length, name)
+        return _open_without_header(name, files, length, format)
     if not alone and all(file.suffix == ".npy" for file in arrays):
         columns = {file.stem: _load(file) for file in arrays}
         if len(columns) == len(arrays):
@@ -145,6 +150,16 @@ def _open_files(name: str, files: list[Path], alone: bool, length: int) -> Any:
     return Windows(loaded, length, name) if loaded.ndim == 1 else Arrays({"tokens": loaded}, name)
 
 
+def _open_without_header(name: str, files: list[Path], length: int, format: Format) -> Windows:
+    """Text, or bare token ids."""
+    concerns = formats.examine(files, format)
+    joined = JoinedFiles(files, formats.TOKEN_TYPES.get(format, np.dtype(np.uint8)))
+    kind = Windows if format in formats.TOKEN_TYPES else TextWindows
+    source = kind(joined[:] if joined.nbytes <= WHOLE_UP_TO else joined, length, name)
+    source.concerns = concerns
+    return source
+
+
 def _open_array_records(name: str, files: list[Path]) -> Any:
     try:
         return grain.sources.ArrayRecordDataSource([*map(str, files)])
@@ -153,6 +168,8 @@ def _open_array_records(name: str, files: list[Path]) -> Any:
 
 
 def _open_idx(name: str, files: list[Path]) -> Arrays:
+    for problem in filter(None, map(token_headers.megatron_problem, files)):
+        raise Refused(problem)
     loaded = [idx.load(file) for file in files]
     columns = {"y" if array.ndim == 1 else "x": array for array in loaded}
     if len(columns) < len(files):
@@ -198,45 +215,3 @@ def _load(path: Path) -> Any:
         raise Refused(
             f"Cannot use {path}: {cause}. Write numeric arrays with numpy.save or numpy.savez."
         ) from error
-
-
-class _Text:
-    """The bytes of several files, end to end, read on demand."""
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        self._starts = np.cumsum([0, *map(self._size, files)])
-        self.nbytes = int(self._starts[-1])
-        self.shape: tuple[int, ...] = (self.nbytes,)
-
-    def __getitem__(self, rows: slice) -> NDArray[np.uint8]:
-        at, stop, _ = rows.indices(self.nbytes)
-        data = bytearray()
-        while at < stop:
-            number = int(np.searchsorted(self._starts, at, side="right")) - 1
-            count = min(stop, int(self._starts[number + 1])) - at
-            piece = _read(self._files[number], at - int(self._starts[number]), count)
-            if len(piece) < count:
-                raise Refused(f"{self._files[number]} became shorter while it was being read.")
-            data += piece
-            at += count
-        return np.frombuffer(data, np.uint8)
-
-    @staticmethod
-    def _size(file: Path) -> int:
-        head = _read(file, 0, 8)
-        for magic, kind in _PACKED.items():
-            if head.startswith(magic):
-                raise Refused(f"{file} is a {kind} file, not text. Unpack or convert it first.")
-        return file.stat().st_size
-
-
-def _read(file: Path, at: int, count: int) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            stream.seek(at)
-            return stream.read(count)
-    except OSError as error:
-        raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error

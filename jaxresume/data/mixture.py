@@ -4,7 +4,7 @@ import bisect
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,19 @@ class Mixture:
     Attributes:
         sources: By name, whatever a `Stream` takes. The names are part of the order.
         weights: By name, each source's share of the examples. They need not add up to 1.
+        formats: By name, a `format` for those sources whose own is not that of the `Stream`.
     """
 
     sources: Mapping[str, Any]
     weights: Mapping[str, float]
+    formats: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         named = isinstance(self.sources, Mapping) and isinstance(self.weights, Mapping)
         if not named or set(self.sources) != set(self.weights):
             raise Refused("A mixture needs sources and weights under the same names, in two dicts.")
+        if not isinstance(self.formats, Mapping) or not set(self.formats) <= set(self.sources):
+            raise Refused("A mixture's formats must be a dict by the names of its sources.")
         for name, weight in self.weights.items():
             if not isinstance(name, str):
                 raise Refused(f"The name of a mixture's source must be text, not {name!r}.")

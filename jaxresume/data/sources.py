@@ -4,6 +4,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
@@ -34,6 +35,15 @@ class Sliceable(Protocol):
     def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
 
 
+@dataclass
+class Concerns:
+    """What suggests that a source's files are not what they are read as."""
+
+    doubt: str | None = None  # refuses a new run
+    warnings: list[str] = field(default_factory=list)
+    shown: bool = False
+
+
 class Columns(ABC):
     """A Grain source whose records are stored by column, so that a batch is one gather."""
 
@@ -42,6 +52,7 @@ class Columns(ABC):
     def __init__(self, name: str, stored: Mapping[str, Sliceable], small_file: bool) -> None:
         self.name = name
         self.stored = stored
+        self.concerns = Concerns()
         self._small_file = small_file
         self._bounds: list[tuple[str, range, str]] = []
 

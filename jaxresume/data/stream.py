@@ -13,6 +13,7 @@ import numpy as np
 from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, open_source
+from jaxresume.data.formats import Format, warn_of_unknown_format
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers, Order
 from jaxresume.data.readers import Readers
@@ -49,6 +50,8 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         transform: `(record, generator) -> record`, applied to each record.
         sequence_length: For text and flat token files, the inputs in one record; 128 by default.
         packing: For a token store: "windows" of its tokens, or whole "documents".
+        format: What files without a header hold: "bytes", or token ids as "uint16" or "uint32".
+            "auto" takes them for text, and a new `Run` refuses those that are not.
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
         reader_processes: Makes the readers processes, for transforms that hold the interpreter.
@@ -66,12 +69,13 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         transform: Transform | None = None,
         sequence_length: int | None = None,
         packing: Packing = "windows",
+        format: Format = "auto",
         prefetch: int = 2,
         readers: int = 1,
         reader_processes: bool = False,
     ) -> None:
         super().__init__()
-        self._source = open_source(source, sequence_length, packing)
+        self._source = open_source(source, sequence_length, packing, format)
         size = len(self._source)
         if isinstance(self._source, Mixed):
             if epochs is not None:
@@ -95,6 +99,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             hosts, host = jax.process_count(), jax.process_index()
         if batch_size % hosts:
             raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
+        warn_of_unknown_format(self._source)
         rows = np.arange(batch_size).reshape(hosts, -1)[host]
         return Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
 

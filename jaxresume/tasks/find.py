@@ -59,8 +59,11 @@ def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any
 
 def _training_data(config: Config) -> Any:
     if members := config.data.mixture:
-        paths = {name: member.path for name, member in members.items()}
-        return Mixture(paths, {name: member.weight for name, member in members.items()})
+        return Mixture(
+            {name: member.path for name, member in members.items()},
+            {name: member.weight for name, member in members.items()},
+            {name: member.format for name, member in members.items() if member.format},
+        )
     return config.data.train
 
 
@@ -69,8 +72,9 @@ def _held_out(source: Any) -> Any:
 
 
 def _open(source: Any, config: Config) -> Any:
-    data = config.data
-    return None if source is None else open_source(source, data.sequence_length, data.packing)
+    if source is None:
+        return None
+    return open_source(source, config.data.sequence_length, config.data.packing, config.data.format)
 
 
 def _require_32_bits(data: Any) -> None:

@@ -59,14 +59,16 @@ def _reopen(attempt: Attempt, name: str | None, moved: Sequence[str]) -> Any:
     """The data, if it still is what the run read. Without it there are still the numbers."""
     section, read = attempt.config.get("data", {}), attempt.conditions.data
     path, given = section.get("train"), next(iter(moved), None)
+    format = section.get("format", "auto")
     if name:
+        format = (path and path[name].get("format")) or format
         path, read = path and path[name]["path"], read["sources"][name]
         given = dict(one.partition("=")[::2] for one in moved).get(name)
     if not (given or path):
         return None
     try:
         packing = section.get("packing", "windows")
-        source = open_source(given or path, section.get("sequence_length"), packing)
+        source = open_source(given or path, section.get("sequence_length"), packing, format)
         if how := fingerprint.difference(read, fingerprint.fingerprint(source)):
             raise Refused(f"{given or path} is not the data that this run read: {how}.")
     except (Refused, ReadFailed) as error:

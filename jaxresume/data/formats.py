@@ -1,0 +1,222 @@
+"""Check that files without a header hold what they are read as: text, or bare token ids.
+
+A doubt about a file refuses a new run. A run that has begun on that file goes on, with a warning.
+"""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxresume.data import token_headers
+from jaxresume.data.joined import read_part
+from jaxresume.data.mixture import members_of
+from jaxresume.data.signatures import HEAD_BYTES as HEAD_BYTES
+from jaxresume.data.signatures import archive_name as archive_name
+from jaxresume.data.signatures import binary_format_name as binary_format_name
+from jaxresume.data.sources import Columns, Concerns
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+
+Format = Literal["auto", "bytes", "uint16", "uint32"]
+TOKEN_TYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+
+_SAMPLE_BYTES = 8192
+# No run has ever read these as text, so they are refused when they are opened.
+_NEVER_TEXT = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"PAR1", b"\x93NUMPY")
+# Formats whose first bytes say too little.
+_BY_SUFFIX = {
+    ".br": "Brotli",
+    ".z": "compress (.Z)",
+    ".lzma": "lzma",
+    ".zlib": "zlib",
+    ".zz": "zlib",
+    ".pkl": "pickle",
+    ".pickle": "pickle",
+    ".tfrecord": "TFRecord",
+    ".tfrecords": "TFRecord",
+    ".safetensors": "safetensors",
+}
+_STRUCTURED = {
+    ".jsonl": "JSON lines",
+    ".ndjson": "JSON lines",
+    ".json": "JSON",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+}
+# UTF-32's little-endian mark begins with UTF-16's.
+_WIDE_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+# Control bytes other than white space, backspace and escape. They make up about a tenth of
+# compressed data, and a twentieth or more of token ids.
+_CONTROL_BYTES = bytes({*range(32)} - {*b"\b\t\n\v\f\r\x1b"})
+_CONTROL_SHARE_OF_TEXT = 0.02
+_TO_READ_BYTES = "To train on its bytes as they are, set data.format: bytes."
+
+
+def require_known_format(source: Any) -> None:
+    """For a new run: refuse an opened source or mixture whose format is in doubt."""
+    for concerns in _concerns_of(source):
+        if concerns.doubt:
+            raise Refused(concerns.doubt)
+    warn_of_unknown_format(source)
+
+
+def warn_of_unknown_format(source: Any) -> None:
+    """For a run that goes on: give the same doubts as warnings, once for each source."""
+    for concerns in _concerns_of(source):
+        if not concerns.shown:
+            concerns.shown = True
+            if concerns.doubt:
+                log.warning(f"{concerns.doubt} It is read as bytes here; a new run refuses it.")
+            for warning in concerns.warnings:
+                log.warning(warning)
+
+
+def _concerns_of(source: Any) -> Iterator[Concerns]:
+    return (member.concerns for member in members_of(source) if isinstance(member, Columns))
+
+
+def examine(files: Sequence[Path], format: Format) -> Concerns:
+    """Look at the start and the middle of each file. Raises `Refused` where no run can read it."""
+    concerns, warnings = Concerns(), []
+    for file in files if format != "bytes" else ():
+        sample = _Sample.of(file)
+        if format in TOKEN_TYPES:
+            _require_bare_tokens(sample, format)
+            warnings.append(_warning_about_tokens(sample, format))
+        elif sample.head.startswith(_NEVER_TEXT):
+            raise Refused(_doubt_about_text(sample) or f"{file} is not text. {_TO_READ_BYTES}")
+        elif doubt := _doubt_about_text(sample):
+            concerns.doubt = concerns.doubt or doubt
+        else:
+            warnings.append(_warning_about_text(sample))
+    # One for each kind, since a folder may hold thousands of such files.
+    first_of_kind = dict(reversed(list(filter(None, warnings))))
+    concerns.warnings = list(first_of_kind.values())
+    return concerns
+
+
+@dataclass(frozen=True)
+class _Sample:
+    file: Path
+    size: int
+    head: bytes
+    middle: bytes
+
+    @classmethod
+    def of(cls, file: Path) -> "_Sample":
+        head = read_part(file, 0, _SAMPLE_BYTES)
+        size = file.stat().st_size
+        middle = read_part(file, size // 2, _SAMPLE_BYTES) if size > _SAMPLE_BYTES else b""
+        return cls(file, size, head, middle)
+
+    @property
+    def is_binary(self) -> bool:
+        both = self.head + self.middle
+        controls = len(both) - len(both.translate(None, _CONTROL_BYTES))
+        return controls > max(1, len(both) * _CONTROL_SHARE_OF_TEXT)
+
+    @property
+    def is_utf8(self) -> bool:
+        # A piece may begin and end inside a character.
+        pieces = (self.head, self.middle.lstrip(bytes(range(0x80, 0xC0))))
+        try:
+            for piece in pieces:
+                codecs.getincrementaldecoder("utf-8")().decode(piece)
+        except UnicodeDecodeError:
+            return False
+        return True
+
+    @property
+    def binary_format(self) -> str | None:
+        by_suffix = _BY_SUFFIX.get(self.file.suffix.lower())
+        is_text = self.is_utf8 and not self.is_binary
+        return binary_format_name(self.head) or (None if is_text else by_suffix)
+
+
+def _doubt_about_text(sample: _Sample) -> str | None:
+    file, head = sample.file, sample.head
+    if problem := token_headers.llmc_problem(file, head) or token_headers.megatron_problem(file):
+        return problem
+    if kind := sample.binary_format:
+        return (
+            f"{file} is in the {kind} format, not text. Unpack or convert it first; `jaxresume "
+            f"prepare` reads gzip, zstd, xz, bzip2 and Parquet. {_TO_READ_BYTES}"
+        )
+    if encoding := next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), ""):
+        return (
+            f"{file} is {encoding} text, and text is read as UTF-8. Convert it with `iconv -f "
+            f"{encoding} -t UTF-8`, or use `jaxresume prepare`. {_TO_READ_BYTES}"
+        )
+    if head.startswith(b"version https://git-lfs."):
+        return f"{file} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
+    if sample.is_binary or (file.suffix.lower() == ".bin" and not sample.is_utf8):
+        return (
+            f"{file} is not text, and has no header that says what it is. If it holds token ids, "
+            "set data.format (in Python: format=) to uint16, as for nanoGPT's files, or to uint32. "
+            "If it is UTF-16 or UTF-32 text, convert it to UTF-8. If it is not data, leave it out "
+            f"with a glob. {_TO_READ_BYTES}"
+        )
+    return None
+
+
+def _warning_about_text(sample: _Sample) -> tuple[str, str] | None:
+    """The kind of the warning, and its text."""
+    kind = _STRUCTURED.get(sample.file.suffix.lower())
+    if kind := kind or ("JSON lines" if _begins_with_json_line(sample.head) else None):
+        return kind, (
+            f"{sample.file} is {kind}, and is read as plain text, so its syntax becomes tokens "
+            "too. To train on one field, make a token store with `jaxresume prepare --field NAME`. "
+            f"{_TO_READ_BYTES}"
+        )
+    if not sample.is_utf8:
+        return "encoding", (
+            f"{sample.file} is not UTF-8; it may be Latin-1 or Windows-1252. Its bytes are the "
+            "tokens, but prompts and samples are UTF-8. Convert it with `iconv`. "
+            f"{_TO_READ_BYTES}"
+        )
+    return None
+
+
+def _begins_with_json_line(head: bytes) -> bool:
+    try:
+        return isinstance(json.loads(head.partition(b"\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _require_bare_tokens(sample: _Sample, format: str) -> None:
+    file, width = sample.file, TOKEN_TYPES[format].itemsize
+    problem = token_headers.llmc_problem(file, sample.head)
+    if problem := problem or token_headers.megatron_problem(file, format):
+        raise Refused(problem)
+    start = f"data.format is {format}, but {file}"
+    if kind := sample.binary_format:
+        raise Refused(f"{start} is in the {kind} format. Unpack it, or leave it out with a glob.")
+    if sample.size and sample.is_utf8 and not sample.is_binary and file.suffix.lower() != ".bin":
+        raise Refused(f"{start} is text. Leave it out with a glob, or use `jaxresume prepare`.")
+    if sample.size % width:
+        raise Refused(
+            f"{start} has {sample.size} bytes, which is no multiple of {width}. It is cut short, "
+            "or it has another format."
+        )
+
+
+def _warning_about_tokens(sample: _Sample, format: str) -> tuple[str, str] | None:
+    tokens = np.frombuffer(sample.head, TOKEN_TYPES[format])
+    # The upper halves of 32-bit ids are below 4 in a vocabulary of up to 262,144.
+    if format == "uint16" and len(tokens) >= 64 and tokens[1::2].max() < 4 < tokens[::2].max():
+        return "width", (
+            f"data.format is uint16, but every second token of {sample.file} is 0 or close to it. "
+            "It probably holds uint32."
+        )
+    return None

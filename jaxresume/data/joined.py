@@ -1,0 +1,49 @@
+"""Several files without headers as one flat array, read on demand."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxresume.errors import ReadFailed, Refused
+
+
+class JoinedFiles:
+    """The values in `files`, end to end. Each file holds a whole number of them."""
+
+    def __init__(self, files: Sequence[Path], dtype: np.dtype[Any]) -> None:
+        self._files, self.dtype = files, dtype
+        self._starts = np.cumsum([0, *map(_size, files)])
+        self.nbytes = int(self._starts[-1])
+        self.shape: tuple[int, ...] = (self.nbytes // dtype.itemsize,)
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        at, stop = (index * self.dtype.itemsize for index in rows.indices(self.shape[0])[:2])
+        data = bytearray()
+        while at < stop:
+            number = int(np.searchsorted(self._starts, at, side="right")) - 1
+            count = min(stop, int(self._starts[number + 1])) - at
+            piece = read_part(self._files[number], at - int(self._starts[number]), count)
+            if len(piece) < count:
+                raise Refused(f"{self._files[number]} became shorter while it was being read.")
+            data += piece
+            at += count
+        return np.frombuffer(data, self.dtype)
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError as error:
+        raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error
+
+
+def read_part(file: Path, at: int, count: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(at)
+            return stream.read(count)
+    except OSError as error:
+        raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error
