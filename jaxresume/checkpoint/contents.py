@@ -63,8 +63,10 @@ def sound(path: Path) -> Contents:
     return found
 
 
-def read(path: Path) -> Contents:
-    saved = manifest.read(path) if locate.is_ours(path) else None
+def read(path: Path, saved: Manifest | None = None) -> Contents:
+    """`saved` is the manifest of a draft, which has no file for it yet."""
+    if saved is None and locate.is_ours(path):
+        saved = manifest.read(path)
     listed = items.read(path)
     if not saved and not listed.trees:
         if not listed.documents:
