@@ -17,10 +17,15 @@ import pytest
 import jaxresume as jr
 from jaxresume.checkpoint import manifest
 from jaxresume.storage import files
+from jaxresume.tools.export import export
+from jaxresume.tools.fork import fork
+from jaxresume.tools.verify import verify
+from tests.support import sharded_loop
 from tests.support.configs import mlp_config, train_until
-from tests.support.runs import history, steps
+from tests.support.runs import assert_same_run, bits, history, on_disk, steps
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
+UNMERGED = Path(__file__).parent / "fixtures/unmerged"
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
@@ -35,6 +40,38 @@ def test_a_stored_run_resumes(fixture, tmp_path, monkeypatch, caplog):
     for row, wanted in zip(history("run"), expected, strict=True):
         assert (row["batch"], row["examples"]) == (wanted["batch"], wanted["examples"])
         assert row["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    run = tmp_path_factory.mktemp("sharded") / "run"
+    sharded_loop.loop(run)
+    return run
+
+
+@pytest.mark.parametrize(("name", "step"), [("one-host", 2), ("two-hosts", 3)])
+def test_a_run_whose_stores_were_never_merged_goes_on(name, step, sharded, tmp_path):
+    """Version 0.1.0 wrote these under `lr[0.1]`, with tests/support/sharded_loop.py."""
+    run = shutil.copytree(UNMERGED / name, tmp_path / "lr[0.1]")
+    before = on_disk(run)
+    assert verify(run).ok
+    export(run, tmp_path / "exported")
+    assert bits(jr.restore(tmp_path / "exported")) == bits(jr.restore(run))
+    fork(run, tmp_path / "fork", step)
+    assert on_disk(run) == before
+    for folder in (run, tmp_path / "fork"):
+        sharded_loop.loop(folder)
+        assert not (folder / "damaged").exists()
+        assert json.loads((folder / "attempts/2/attempt.json").read_text())["step"] == step
+        assert_same_run(folder, sharded)
+
+
+@pytest.mark.parametrize("lost", ["ocdbt.process_1", "ocdbt.process_1/d"])
+def test_a_lost_store_of_one_process_is_damage_even_with_no_manifest(lost, tmp_path):
+    state = shutil.copytree(UNMERGED / "two-hosts/checkpoints/3/state", tmp_path / "state")
+    assert verify(state).ok
+    shutil.rmtree(state / lost)
+    assert not verify(state).ok
 
 
 def test_a_stored_cursor_of_a_forked_mixture_goes_on_with_the_same_records():

@@ -2,23 +2,18 @@
 
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 
-from jaxresume.checkpoint import digest, items, leaves, locate, manifest, zarr_io
+from jaxresume.checkpoint import digest, entries, items, leaves, locate, manifest, nodes, zarr_io
 from jaxresume.checkpoint.entries import Array, Entry, Keys, Layout, name_of
 from jaxresume.checkpoint.items import TREE_METADATA, Items
 from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.nodes import Node
 from jaxresume.errors import Refused
 from jaxresume.storage.files import Path
-
-LIST_KEY, DICT_KEY = 1, 2
-STRINGS = "_strings.json"
-KEY_TYPES = "array_metadatas/process_0"
-_HOLLOW: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 
 
 @dataclass(frozen=True)
@@ -29,12 +24,13 @@ class Contents:
     layout: Layout
     unreadable: dict[str, str]  # leaves that the layout lacks, and what is wrong with each
     stored: dict[str, zarr_io.Stored]
+    loaded: dict[str, Array] = field(default_factory=dict)  # the arrays of a msgpack file
 
     def pieces(self, name: str) -> Iterator[Array]:
         """Damage may show only after the last piece, so believe none of them until then."""
         running = digest.Running(str(self.manifest.leaves[name])) if self.manifest else None
         try:
-            for piece in self.stored[name].pieces() if name in self.stored else ():
+            for piece in self._unchecked_pieces(name):
                 if running:
                     running.add(piece)
                 yield piece
@@ -43,14 +39,12 @@ class Contents:
         if running and self.manifest and running.text() != self.manifest.digests[name]:
             raise Damaged(f"{name} does not match its digest")
 
-
-@dataclass(frozen=True)
-class _Node:
-    keys: Keys
-    value_type: str
-    constant: Any = None
-    stored: zarr_io.Stored | None = None
-    key_impl: str | None = None
+    def _unchecked_pieces(self, name: str) -> Iterator[Array]:
+        if name in self.stored:
+            yield from self.stored[name].pieces()
+        elif name in self.loaded:
+            array = self.loaded[name]
+            yield from (array[(*region, ...)] for region in entries.regions(array.shape))
 
 
 def sound(path: Path) -> Contents:
@@ -73,7 +67,7 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
             raise Damaged(f"{TREE_METADATA} is missing")
         raise Refused(f"{path} holds JSON items only, and no pytree.")
     described = saved.leaves if saved else {}
-    arrays, constants, unreadable, stored = {}, {}, {}, {}
+    arrays, constants, unreadable, stored, loaded = {}, {}, {}, {}, {}
     for name, node in _nodes(path, listed).items():
         if node.stored:
             try:
@@ -81,10 +75,11 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
             except Damaged as damage:
                 unreadable[name] = f"{name} {damage}"
                 continue
-            arrays[name] = Entry(
-                node.keys, shape, dtype, node.key_impl, node.value_type == "scalar"
-            )
+            arrays[name] = Entry(node.keys, shape, dtype, node.key_impl, node.scalar)
             stored[name] = node.stored
+        elif node.loaded is not None:
+            loaded[name] = node.loaded
+            arrays[name] = Entry(node.keys, node.loaded.shape, node.loaded.dtype, None, node.scalar)
         elif name in described:
             arrays[name] = _empty_array(node.keys, described[name])
         else:
@@ -94,65 +89,25 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
     for name in arrays.keys() & described.keys():
         if not _is_as_described(arrays[name], described[name]):
             unreadable[name] = f"{name} is {arrays.pop(name)} instead of {described[name]}"
-    return Contents(path, saved, listed, Layout(arrays, constants), unreadable, stored)
+    return Contents(path, saved, listed, Layout(arrays, constants), unreadable, stored, loaded)
 
 
-def _nodes(path: Path, listed: Items) -> dict[str, _Node]:
+def _nodes(path: Path, listed: Items) -> dict[str, Node]:
     """Of several pytrees, each goes under its item's name."""
-    nodes: dict[str, _Node] = {}
+    named: dict[str, Node] = {}
     for tree in listed.trees:
-        prefix = tuple(tree.split("/")) if len(listed.trees) > 1 else ()
         try:
-            found = list(_nodes_of(path, tree, prefix, listed))
+            found = list(nodes.read(path, tree, listed))
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(
                 f"{posixpath.join(tree, TREE_METADATA)} is garbled ({error!r})"
             ) from error
+        if len(listed.trees) > 1:
+            found = [replace(node, keys=(*tree.split("/"), *node.keys)) for node in found]
         for node in found:
-            if nodes.setdefault(name := name_of(node.keys), node) is not node:
+            if named.setdefault(name := name_of(node.keys), node) is not node:
                 raise Refused(f"Two leaves of {path} have the name {name}. Load it with Orbax.")
-    return nodes
-
-
-def _nodes_of(path: Path, tree: str, prefix: Keys, listed: Items) -> Iterator[_Node]:
-    def has(name: str) -> bool:
-        return posixpath.join(tree, name) in listed.sizes
-
-    def document(name: str) -> dict[str, Any]:
-        return items.read_object(path, posixpath.join(tree, name))
-
-    about = document(TREE_METADATA)
-    values = {_keys(node): node["value_metadata"] for node in about["tree_metadata"].values()}
-    names = {keys: ".".join(map(str, keys)) for keys in values}
-    kinds = {keys: value["value_type"] for keys, value in values.items()}
-    if any(values[keys]["skip_deserialize"] and kinds[keys] not in _HOLLOW for keys in values):
-        raise Refused(
-            f"{path} keeps leaves in Orbax's old msgpack file. Load it and save it again."
-        )
-    strings = document(STRINGS) if "string" in kinds.values() else {}
-    arrays = document(KEY_TYPES)["array_metadatas"] if has(KEY_TYPES) else []
-    key_impls = {
-        array["param_name"]: (array.get("ext_metadata") or {}).get("random_key_impl")
-        for array in (each["array_metadata"] for each in arrays)
-    }
-    stored = zarr_io.open_all(
-        path / tree,
-        [names[keys] for keys, kind in kinds.items() if kind not in (*_HOLLOW, "string")],
-        ocdbt=has("manifest.ocdbt") or bool(about.get("use_ocdbt")),
-        zarr3=bool(about.get("use_zarr3")),
-        every_chunk=bool(about.get("store_array_data_equal_to_fill_value")),
-    )
-    for keys, kind in kinds.items():
-        name = names[keys]
-        if kind in (*_HOLLOW, "string"):
-            yield _Node(prefix + keys, kind, strings[name] if kind == "string" else _HOLLOW[kind])
-        else:
-            yield _Node(prefix + keys, kind, None, stored[name], key_impls.get(name))
-
-
-def _keys(node: dict[str, Any]) -> Keys:
-    keys = node["key_metadata"]
-    return tuple(int(k["key"]) if k["key_type"] == LIST_KEY else k["key"] for k in keys)
+    return named
 
 
 def _empty_array(keys: Keys, leaf: manifest.Leaf) -> Entry:

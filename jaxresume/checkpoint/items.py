@@ -1,12 +1,14 @@
 """The files of any Orbax checkpoint: which folders hold pytrees, and what its JSON says."""
 
 import json
+import os
 import posixpath
 from dataclasses import dataclass
 from typing import Any
 
+from jaxresume.checkpoint import msgpack_file, orbax_io
 from jaxresume.checkpoint.manifest import Damaged
-from jaxresume.storage import files
+from jaxresume.storage import bucket, files
 from jaxresume.storage.files import Path
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -23,17 +25,25 @@ class Items:
     documents: dict[str, Any]  # the JSON items, such as an iterator's state, by file
     time: float | None
     metrics: dict[str, Any]
+    is_file: bool = False  # The whole checkpoint is one msgpack file.
+
+    def files_in(self, tree: str) -> list[str]:
+        prefix = posixpath.join(tree, "")
+        return [name.removeprefix(prefix) for name in self.sizes if name.startswith(prefix)]
 
 
 def read(path: Path) -> Items:
     sizes = files.sizes(path)
+    if not sizes and msgpack_file.is_file(path):
+        return Items({path.name: _size_of(path)}, [""], {}, None, {}, is_file=True)
     about = read_object(path, STEP_METADATA) if STEP_METADATA in sizes else {}
     handlers = about.get("item_handlers") or {}
     if not isinstance(handlers, dict):
         handlers = {"": handlers}
     trees = [posixpath.dirname(name) for name in sizes if posixpath.basename(name) == TREE_METADATA]
+    trees += _trees_without_metadata(path, sizes, trees, handlers)
     for item, handler in handlers.items():
-        if ("PyTree" in handler or "StandardCheckpoint" in handler) and item not in trees:
+        if _saves_pytrees(handler) and item not in trees:
             raise Damaged(f"{posixpath.join(item, TREE_METADATA)} is missing")
         if "Json" in handler and item and not any(_is_json(name, item) for name in sizes):
             raise Damaged(f"the item {item} is missing")
@@ -63,6 +73,34 @@ def read_object(path: Path, name: str) -> dict[str, Any]:
     if not isinstance(found := read_json(path, name), dict):
         raise Damaged(f"{name} is not a JSON object")
     return found
+
+
+def _saves_pytrees(handler: str) -> bool:
+    return "PyTree" in handler or "StandardCheckpoint" in handler
+
+
+def _trees_without_metadata(
+    path: Path, sizes: dict[str, int], trees: list[str], handlers: dict[str, str]
+) -> list[str]:
+    """Orbax 0.2 kept a tree's structure only in its msgpack file."""
+    if handlers or "" in trees:
+        return []
+    found = set()
+    for folder, file in (posixpath.split(name) for name in sizes if name.count("/") <= 1):
+        # Arrays with neither file beside them are a tree that has lost its structure.
+        if file == orbax_io.INDEX or (
+            file == msgpack_file.NAME and msgpack_file.is_in(path / folder)
+        ):
+            found.add(folder)
+    return [""] if "" in found and not trees else sorted(found - {"", *trees})
+
+
+def _size_of(file: Path) -> int:
+    with files.reading(file):
+        if not bucket.holds(file):
+            return os.path.getsize(file)
+        found = bucket.find(os.fspath(file))
+    return found.size if found else 0
 
 
 def _is_json(name: str, item: str) -> bool:

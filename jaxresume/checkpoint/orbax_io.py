@@ -1,18 +1,26 @@
 """Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
 
+import glob
+import os
 import posixpath
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Self
 
 import orbax.checkpoint.experimental.v1 as ocp
+from etils import epath
+from etils.epath import gpath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
+from jaxresume.storage import bucket, paths
 from jaxresume.storage.files import Path
 
 STATE = "state"
 DATA = "data"
 DATA_FILE = f"{DATA}/data.json"
+# Each process writes its arrays to a store of its own. Orbax then merges their indexes into one.
+_PROCESS_STORE = "ocdbt.process_"
+INDEX = "manifest.ocdbt"
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -23,6 +31,18 @@ _NO_ANSWER = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
     r"ABORTED|OS error|os_error_code"
 )
+
+
+@epath.register_path_cls
+class _LiteralPath(gpath.PosixGPath):
+    """A local path whose own name is never a pattern.
+
+    Orbax finds each process's store with `glob`, and etils joins the folder's name to the pattern
+    unescaped. Under `lr[0.1]` it would find none, and skip the merge.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:  # type: ignore[override]
+        return (self / name for name in glob.glob(pattern, root_dir=os.fspath(self)))
 
 
 def _context() -> Any:
@@ -38,14 +58,24 @@ def _context() -> Any:
 
 def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], None]:
     """Copy `state` to the host and write it in the background. Call the result to wait for that."""
+    paths.require_fit_for_arrays(path)
+    place = path if bucket.holds(path) else _LiteralPath(path)
     with _context():
-        response = ocp.save_checkpointables_async(path, {STATE: state, DATA: data})
+        response = ocp.save_checkpointables_async(place, {STATE: state, DATA: data})
     wait: Callable[[], None] = response.result
     return wait
 
 
+def unmerged_stores(names: Collection[str]) -> list[str]:
+    """The stores of the processes among the `names` in a pytree's folder, if no merge was made."""
+    if INDEX in names or "d" in names:  # A merge writes both. With one alone, the other was lost.
+        return []
+    return sorted(name for name in names if name.startswith(_PROCESS_STORE))
+
+
 def kvstore(folder: Path) -> dict[str, Any]:
     """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
+    paths.require_fit_for_arrays(folder)
     spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
     return {**spec, "path": posixpath.join(spec["path"], "")}
 

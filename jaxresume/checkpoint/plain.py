@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from jaxresume.checkpoint import contents, items, zarr_io
+from jaxresume.checkpoint import items, nodes, zarr_io
 from jaxresume.checkpoint.entries import Keys, Layout, Pieces
 from jaxresume.errors import Refused
 from jaxresume.storage import files
@@ -49,17 +49,17 @@ def _metadata(layout: Layout) -> dict[str, Any]:
     arrays, constants = layout.arrays.values(), layout.constants.items()
     kinds = {entry.keys: "scalar" if entry.scalar else "np.ndarray" for entry in arrays}
     kinds.update({keys: _CONSTANTS[type(value)] for keys, value in constants})
-    nodes = {str(tuple(map(str, keys))): _node(keys, kind) for keys, kind in kinds.items()}
+    tree = {str(tuple(map(str, keys))): _node(keys, kind) for keys, kind in kinds.items()}
     documents: dict[str, Any] = {
         items.TREE_METADATA: {
-            "tree_metadata": nodes,
+            "tree_metadata": tree,
             "use_ocdbt": False,
             "use_zarr3": True,
             "store_array_data_equal_to_fill_value": True,
         }
     }
     if strings := {_stored_name(keys): x for keys, x in constants if isinstance(x, str)}:
-        documents[contents.STRINGS] = strings
+        documents[nodes.STRINGS] = strings
     if any(entry.key_impl for entry in arrays):
         described = (
             {
@@ -70,14 +70,14 @@ def _metadata(layout: Layout) -> dict[str, Any]:
             }
             for entry in arrays
         )
-        documents[contents.KEY_TYPES] = {
+        documents[nodes.KEY_TYPES] = {
             "array_metadatas": [{"array_metadata": array} for array in described]
         }
     return documents
 
 
 def _node(keys: Keys, kind: str) -> dict[str, Any]:
-    types = {int: contents.LIST_KEY, str: contents.DICT_KEY}
+    types = {int: nodes.LIST_KEY, str: nodes.DICT_KEY}
     stored = kind in ("np.ndarray", "scalar", "string")
     return {
         "key_metadata": [{"key": str(key), "key_type": types[type(key)]} for key in keys],

@@ -6,7 +6,8 @@ call, and hides read errors in `metadata()`.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from jaxresume.errors import Error, ReadFailed, SaveFailed
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
+_OPENING_AT_ONCE = 256  # An array that is being opened takes twice the memory of an open one.
+_IN_MEMORY = "in-memory/"
 _NO_SUCH_FILE = "os_error_code='2'"
 
 
@@ -61,37 +64,73 @@ class Stored:
 
 
 def open_all(
-    path: Path, names: list[str], *, ocdbt: bool, zarr3: bool, every_chunk: bool
+    path: Path,
+    names: list[str],
+    *,
+    ocdbt: bool,
+    zarr3: bool,
+    every_chunk: bool,
+    unmerged: Sequence[str] = (),
 ) -> dict[str, Stored]:
-    """Unless `every_chunk` was written, one that is absent stands for zeros."""
-    where = orbax_io.kvstore(path)
-    if ocdbt:
-        where = {
-            "driver": "ocdbt",
-            "base": where,
-            "cache_pool": {"total_bytes_limit": _INDEX_CACHE_BYTES},
-        }
+    """Unless `every_chunk` was written, one that is absent stands for zeros.
+
+    `unmerged` names the stores of the processes, where Orbax left them with no common index.
+    """
     spec = {
         "driver": "zarr3" if zarr3 else "zarr",
         "recheck_cached_data": False,
         "recheck_cached_metadata": False,
         "fill_missing_data_reads": not every_chunk,
     }
+    parsed, context = ts.Spec(spec), ts.Context()
+    where = orbax_io.kvstore(path)
+    stored: list[Stored] = []
     with _reading(path):
-        root = ts.KvStore.open(where).result()
-        places = {
-            name: root / f"{name}/" if name else root for name in names
-        }  # A bare array has no name.
-        return {
-            name: Stored(path, spec, place, ts.open(spec, kvstore=place, read=True))
-            for name, place in places.items()
-        }
+        if unmerged:
+            root = _merged_in_memory(where, unmerged)
+        else:
+            root = ts.KvStore.open(_ocdbt(where) if ocdbt else where).result()
+        for name in names:
+            place = root / f"{name}/" if name else root  # A bare array has no name.
+            opening = ts.open(parsed, kvstore=place, read=True, context=context)
+            stored.append(Stored(path, spec, place, opening))
+            if len(stored) > _OPENING_AT_ONCE:
+                # Damage is raised again when that array is asked for, under its name.
+                with contextlib.suppress(Damaged):
+                    stored[-1 - _OPENING_AT_ONCE].shape_and_dtype()
+    return dict(zip(names, stored, strict=True))
+
+
+def _ocdbt(base: dict[str, Any], **options: Any) -> dict[str, Any]:
+    pool = {"total_bytes_limit": _INDEX_CACHE_BYTES}
+    return {"driver": "ocdbt", "base": base, "cache_pool": pool, **options}
+
+
+def _merged_in_memory(folder: dict[str, Any], stores: Sequence[str]) -> Any:
+    """The index that Orbax's merge would have written. The checkpoint is not changed.
+
+    TensorStore copies references to values only between stores that have the same base. So that
+    base is the folder, with memory laid over one prefix for the new index.
+    """
+    context = ts.Context()
+    layers = [{"base": folder}, {"prefix": _IN_MEMORY, "base": "memory://nodes/"}]
+    base = {"driver": "kvstack", "layers": layers}
+    prefixes = ("btree_node_data_prefix", "version_tree_node_data_prefix", "value_data_prefix")
+    spec = _ocdbt(base, manifest="memory://manifest/", **dict.fromkeys(prefixes, _IN_MEMORY))
+    merged = ts.KvStore.open(spec, context=context).result()
+    transaction = ts.Transaction(atomic=True)
+    for name in stores:
+        store = ts.KvStore.open(_ocdbt({**base, "path": f"{name}/"}), context=context).result()
+        store.experimental_copy_range_to(merged.with_transaction(transaction)).result()
+    transaction.commit_async().result()
+    return merged
 
 
 def create(path: Path, name: str, entry: Entry) -> Any:
+    where = orbax_io.kvstore(path)
     spec = {
         "driver": "zarr3",
-        "kvstore": orbax_io.kvstore(path / name),
+        "kvstore": {**where, "path": posixpath.join(where["path"], name, "")},
         "store_data_equal_to_fill_value": True,
     }
     chunks = ts.ChunkLayout(chunk_shape=entries.piece_shape(entry.shape))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxresume.checkpoint import contents, items, locate, plain
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools import publish, writers
 from jaxresume.tools import transformers as hub
@@ -43,6 +43,10 @@ def export(
     """`out` appears only once every leaf in it has been checked. Its suffix gives the format."""
     target = files.resolve(out)
     form = "transformers" if transformers else _format_of(target)
+    if form == "orbax":
+        paths.require_fit_for_checkpoints(target)
+        if locate.is_draft_name(target.name):
+            raise Refused(f"{target} would be taken for a half-written checkpoint. Name another.")
     if dtype is not None:
         dtype = float_type(dtype)
         if form == "npz" and writers.npz_type(dtype) != dtype:
@@ -82,9 +86,7 @@ def _format_of(target: Path) -> str:
 
 def _require_harmless(source: Path, target: Path, form: str) -> None:
     """Even with leave to overwrite, a slip of the hand must not cost a run or a folder of files."""
-    real = (path if bucket.holds(path) else os.path.realpath(path) for path in (source, target))
-    theirs, ours = (f"{path}/" for path in real)
-    if ours.startswith(theirs) or theirs.startswith(ours):
+    if paths.lies_in(target, source) or paths.lies_in(source, target):
         raise Refused(f"{target} overlaps the checkpoint that is being read. Name another.")
     if locate.run_of(target):
         raise Refused(f"{target} is among a run's own checkpoints. Name a place outside them.")

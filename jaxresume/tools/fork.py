@@ -17,7 +17,7 @@ from jaxresume.run import journal
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.history import History
 from jaxresume.run.journal import Line
-from jaxresume.storage import files, lock, transfer
+from jaxresume.storage import files, lock, paths, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools import past
 from jaxresume.tools.verify import verify
@@ -37,6 +37,7 @@ class Fork:
 def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()) -> Fork:
     """Each of `skip_steps` is `A:B`: the old run's batches of steps A to B are passed over."""
     old, target = RunDirectory.existing(run), RunDirectory(new)
+    paths.require_fit_for_checkpoints(target.path)
     ranges = sorted(_range(text, step) for text in skip_steps)
     _require_kept(old, step)
     source = old.checkpoints.of(step)
@@ -121,7 +122,7 @@ def _empty_run(
     target: RunDirectory, old: RunDirectory, saved: Manifest
 ) -> contextlib.AbstractContextManager[object]:
     """Lock the new directory, which may hold nothing but a fork that was cut short."""
-    if f"{target.path}/".startswith(f"{old.path}/"):
+    if paths.lies_in(target.path, old.path):
         raise Refused(f"{target.path} lies in the old run. Choose a place beside it.")
 
     def require_unused() -> None:

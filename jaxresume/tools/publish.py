@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 
@@ -26,7 +27,7 @@ def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
     beside = None if bucket.holds(target) else target.parent
     with (
         files.writing(target),
-        tempfile.TemporaryDirectory(".draft", f".{target.name[:100]}.", beside) as scratch,
+        tempfile.TemporaryDirectory(".draft", f".{_plain_name(target)}.", beside) as scratch,
     ):
         draft = Path(scratch) / "new"
         yield draft
@@ -36,6 +37,11 @@ def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
         else:
             files.sync_below(draft.parent)
             _swap(draft, target)
+
+
+def _plain_name(target: Path) -> str:
+    """The start of its name, short in bytes and with nothing that TensorStore would misread."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", target.name[:100])
 
 
 def _require_room(target: Path, overwrite: bool) -> None:
