@@ -5,20 +5,31 @@ it stands, while a marker beside it says that it does not count. Markers are hee
 since a run may have been copied out of a bucket at any moment.
 """
 
+import errno
 import itertools
 import os
 import re
 
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
-from jaxresume.errors import SaveFailed
-from jaxresume.storage import bucket, documents, files
+from jaxresume.errors import Refused, SaveFailed
+from jaxresume.messages import log
+from jaxresume.storage import bucket, bucket_costs, bucket_folders, documents, files, mounts
 from jaxresume.storage.files import Path
 
 _LEFTOVER = re.compile(r"\d+\.(saving|deleting)(\.orbax-checkpoint-tmp)?")
 _MARKER = ".unfinished"
 # What makes a step look whole to stock Orbax, and to a reader who is handed the step alone.
 _SEALS = ("commit_success.txt", manifest.NAME)
+# How file systems say that they do not rename folders. The first is gcsfuse's.
+_CANNOT_RENAME = (
+    errno.EMFILE,
+    errno.ENOSYS,
+    errno.EOPNOTSUPP,
+    errno.EXDEV,
+    errno.EPERM,
+    errno.EINVAL,
+)
 
 
 class Folder:
@@ -42,6 +53,45 @@ class Folder:
         """
         return self.of(step) if self._in_bucket and step else self.path / f"{step}.saving"
 
+    def try_storage(self) -> None:
+        """Do what a save and a prune do, so that storage which cannot do it fails at the start."""
+        draft = self.draft(0)
+        if self._in_bucket:
+            files.write(draft, bytes(4096))
+            files.remove(draft)
+            bucket_costs.warn_of_billed_deletions(os.fspath(self.path))
+            return
+        renamed = self.path / "0.deleting"
+        try:
+            files.make_folder(draft / "state", parents=True)
+            files.write(draft / "state" / "trial", bytes(4096))
+            files.sync_below(draft)
+            self._try_renaming(draft, renamed)
+        finally:
+            files.remove(draft)
+        files.remove(renamed)
+        if mounts.is_gcsfuse(self.path):
+            log.warning(
+                f"{self.path.parent} is in a bucket that gcsfuse has mounted. A lock there does "
+                "not keep out other machines, and a kill can leave a checkpoint half renamed. "
+                "Give the run directory as gs://BUCKET/PATH instead."
+            )
+
+    def _try_renaming(self, draft: Path, renamed: Path) -> None:
+        try:
+            files.move(draft, renamed)
+        except SaveFailed as error:
+            number = getattr(error.__cause__, "errno", None)
+            if number not in _CANNOT_RENAME:
+                raise
+            is_gcsfuse = number == errno.EMFILE or mounts.is_gcsfuse(self.path)
+            raise Refused(
+                f"Cannot keep a run in {self.path.parent}: a save renames a folder, and "
+                f"{'gcsfuse' if is_gcsfuse else 'this file system'} cannot do that "
+                f"({os.strerror(number)}). If it is a mounted bucket, give the run directory as "
+                "gs://BUCKET/PATH. Otherwise choose another file system."
+            ) from error
+
     def begin(self, step: int) -> None:
         """Called by the run's owner before any host writes the draft."""
         draft = self.draft(step)
@@ -58,6 +108,7 @@ class Folder:
             )
         else:
             _mark(draft)
+            bucket_folders.remove_empty(os.fspath(draft))  # Orbax would not write into one.
         self._being_written = step
 
     def commit(self, described: Manifest) -> None:

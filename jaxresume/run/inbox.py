@@ -42,7 +42,7 @@ def is_open(directory: RunDirectory, attempt: int) -> bool:
     while the dead attempt still is the latest and its name is still on the lock.
     """
     folder = directory.requests(attempt)
-    if not bucket.holds(folder):
+    if not lock.is_lease(directory.path):
         return lock.holder(folder) is not None
     listener, holder = documents.read(folder / _LISTENER), lock.holder(directory.path)
     return holder is not None and listener == {"holder": holder}
@@ -69,10 +69,10 @@ class Inbox:
         return [self._saves.popleft() for _ in range(len(self._saves))]
 
     def open(self) -> None:
-        if bucket.holds(self._folder):
+        files.make_folder(self._folder, parents=True)
+        if lock.is_lease(self._directory.path):
             documents.write(self._folder / _LISTENER, {"holder": lock.holder(self._directory.path)})
         else:
-            files.make_folder(self._folder, parents=True)
             self._lock = lock.Lock(self._folder)
         self._thread.start()
 

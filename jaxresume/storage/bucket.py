@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from jaxresume.errors import Refused
-from jaxresume.storage import client
+from jaxresume.storage import client, guards
 
 T = TypeVar("T")
 
@@ -19,10 +19,6 @@ _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 _TIMEOUT_SECONDS = 30.0
 _UPLOAD_PART_BYTES = 32 * 2**20
 _AT_ONCE = 8  # The client keeps ten connections.
-
-# Each is shown the URL before every try to change an object, and may raise. So a retry, or a long
-# deletion, ends when the right to write does.
-guards: list[Callable[[str], None]] = []
 
 _known_buckets: set[str] = set()
 
@@ -167,9 +163,11 @@ def delete(found: Object, limits: Limits = _USUAL) -> None:
         _change(found.url, send, limits)
 
 
-def remove(url: str) -> None:
-    """Delete the object of that name, and everything below it."""
-    each(delete, _tree(url))
+def remove(url: str) -> bool:
+    """Delete the object of that name, and everything below it. Says whether it was one object."""
+    objects = _tree(url)
+    each(delete, objects)
+    return [found.url for found in objects] == [url]
 
 
 def copy_all(source: str, target: str, last: Iterable[str] = ()) -> None:
@@ -223,14 +221,13 @@ def _no_bucket(url: str) -> Refused:
     name = split(url)[0]
     return Refused(
         f"There is no bucket {SCHEME}{name}. Check its name, or create it: "
-        f"gcloud storage buckets create {SCHEME}{name}"
+        f"gcloud storage buckets create {SCHEME}{name} --soft-delete-duration=0"
     )
 
 
 def _change(url: str, send: Callable[[], T], limits: Limits = _USUAL) -> T:
     def guarded() -> T:
-        for guard in tuple(guards):
-            guard(url)
+        guards.check(url)
         return send()
 
     return client.request(url, guarded, limits.patience)

@@ -45,12 +45,17 @@ def connect() -> Any:
 
 def prepare_for_orbax() -> None:
     """Orbax lists through epath's gcsfs, whose cache never learns of what others write."""
-    from etils.epath import backend
-
     connect()  # First, since gcsfs goes on anonymously when it finds no credentials.
-    cache = backend.fsspec_backend.fs("gs://").dircache
+    cache = orbax_file_system().dircache
     cache.use_listings_cache = False
     cache.clear()
+
+
+def orbax_file_system() -> Any:
+    """The gcsfs instance through which Orbax sees a bucket."""
+    from etils.epath import backend
+
+    return backend.fsspec_backend.fs("gs://")
 
 
 def store_time() -> float | None:

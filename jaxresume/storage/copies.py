@@ -2,19 +2,19 @@
 
 import base64
 import errno
-import fcntl
 import fnmatch
 import hashlib
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxresume import messages
 from jaxresume.errors import ReadFailed
 from jaxresume.messages import log
-from jaxresume.storage import bucket
+from jaxresume.storage import bucket, lock
 from jaxresume.storage.bucket import Object
 
 _PART_BYTES = 16 * 2**20
@@ -73,20 +73,24 @@ def _is_copied(found: Object) -> bool:
 def _copy(found: Object) -> None:
     place = _place(found)
     entry = place.parents[1]
+    # Its own name, in case this process is paused and another takes over its lease.
+    draft = entry / f"draft-{uuid.uuid4().hex}"
     try:
         entry.mkdir(parents=True, exist_ok=True)
-        with open(entry / "lock", "wb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of one machine share one download.
+        with lock.wait_for(entry):  # The processes of one machine share one download.
             if _is_copied(found):
                 return
-            for older in filter(Path.is_dir, list(entry.iterdir())):
-                shutil.rmtree(older)
+            for older in list(entry.iterdir()):
+                if older.name.isdecimal():
+                    shutil.rmtree(older)
+                elif older.name.startswith("draft"):
+                    older.unlink(missing_ok=True)
             try:
-                download(found, entry / "draft")
+                download(found, draft)
                 place.parent.mkdir()
-                os.replace(entry / "draft", place)
+                os.replace(draft, place)
             finally:
-                (entry / "draft").unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
     except OSError as error:
         local = error.filename != found.url
         advice = "Make room there, or set XDG_CACHE_HOME." if local else "Try again."

@@ -5,18 +5,20 @@ something is below it.
 """
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 
 from jaxresume.errors import ReadFailed, SaveFailed
-from jaxresume.storage import bucket
+from jaxresume.storage import bucket, bucket_folders, guards
 from jaxresume.storage.growing import GrowingObject
 from jaxresume.storage.paths import Path as Path
 from jaxresume.storage.paths import PathLike as PathLike
 from jaxresume.storage.paths import resolve as resolve
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_GCSFUSE_ADVICE = "gcsfuse says that when it cannot rename a folder: use a gs:// path instead"
 
 
 @contextlib.contextmanager
@@ -88,6 +90,7 @@ def write(path: Path, content: bytes) -> None:
         if bucket.holds(path):
             bucket.write(os.fspath(path), content)
             return
+        guards.check(path)
         with open(draft, "wb") as file:
             file.write(content)
             file.flush()
@@ -110,9 +113,15 @@ def move(source: Path, target: Path) -> None:
     with writing(target):
         if bucket.holds(source):
             bucket.copy_all(os.fspath(source), os.fspath(target))
-            bucket.remove(os.fspath(source))
+            remove(source)
             return
-        os.rename(source, target)
+        guards.check(source)
+        try:
+            os.rename(source, target)
+        except OSError as error:
+            if error.errno == errno.EMFILE:  # A rename opens no file, so this is gcsfuse's "no".
+                error.strerror = f"{error.strerror}. {_GCSFUSE_ADVICE}"
+            raise
         for parent in {source.parent, target.parent}:
             _sync(parent)
 
@@ -121,8 +130,11 @@ def remove(path: Path) -> None:
     """Delete a file or a folder, if it is there. A link goes, and what it points to stays."""
     with writing(path), contextlib.suppress(FileNotFoundError):
         if bucket.holds(path):
-            bucket.remove(os.fspath(path))
-        elif os.path.isdir(path) and not os.path.islink(path):
+            if not bucket.remove(os.fspath(path)):
+                bucket_folders.remove_empty(os.fspath(path))
+            return
+        guards.check(path)
+        if os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
             os.unlink(path)

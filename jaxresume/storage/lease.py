@@ -1,6 +1,6 @@
-"""One writer to a run in a bucket: an object that its holder keeps writing anew.
+"""One writer to a folder that has no file locks: a lease, which its holder keeps renewing.
 
-Every write names the generation that it replaces, so of two rivals only one succeeds. Each side
+Every write names the version that it replaces, so of two rivals only one succeeds. Each side
 measures only durations, on its own clock: a newcomer takes a lease that it has seen unchanged for
 a whole term, and the holder trusts its own for half a term from when it sent the last renewal.
 """
@@ -8,6 +8,7 @@ a whole term, and the holder trusts its own for half a term from when it sent th
 import contextlib
 import json
 import os
+import socket
 import threading
 import time
 import uuid
@@ -16,11 +17,10 @@ from dataclasses import dataclass
 from jaxresume import messages
 from jaxresume.errors import Error, Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.storage import bucket, documents, files
-from jaxresume.storage.client import Conflict
+from jaxresume.storage import bucket, documents, files, guards
 from jaxresume.storage.files import Path
+from jaxresume.storage.lease_places import InBucket, OnDisk, Version, place_in
 
-NAME = "lease.json"
 TERM_SECONDS = 20.0
 _RENEWALS_IN_A_TERM = 5
 # A lease that the store itself finds this much older than its term is not waited for.
@@ -29,20 +29,29 @@ _LONG_DEAD_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class _Seen:
-    stored: bucket.Object
+    stored: Version
     holder: str
     token: str
     term: float
+    has_died: bool = False
 
     def overdue(self, by: float = 0.0) -> bool:
         return self.stored.age is not None and self.stored.age > self.term + by
 
 
+class InUse(Refused):
+    """Another process is the writer."""
+
+
 class Lease:
+    """Taking it raises `InUse`, or an `OSError` if it cannot be written."""
+
     def __init__(self, directory: Path, holder: str) -> None:
-        self._path, self._token, self._term = directory / NAME, uuid.uuid4().hex, TERM_SECONDS
-        self._url, self._folder = os.fspath(self._path), f"{os.fspath(directory).rstrip('/')}/"
+        self._place, self._token, self._term = place_in(directory), uuid.uuid4().hex, TERM_SECONDS
+        self._path, self._folder = self._place.path, f"{os.fspath(directory).rstrip('/')}/"
         fields = {"holder": holder, "token": self._token, "seconds": self._term}
+        if isinstance(self._place, OnDisk):
+            fields |= {"machine": _machine(), "pid": os.getpid()}
         self._content = json.dumps({"format": documents.FORMAT, **fields}).encode() + b"\n"
         # One connection that hangs must not use up the term.
         self._limits = bucket.Limits(timeout=max(2.0, self._term / 4), patience=self._term)
@@ -51,14 +60,10 @@ class Lease:
         self._renewing = threading.Lock()
         self._released = threading.Event()
         self._pid = os.getpid()
-        with files.writing(self._path):
-            self._acquire()
-        bucket.guards.append(self._guard)
+        self._acquire()
+        guards.active.append(self._guard)
         self._thread = threading.Thread(target=self._keep, name="jaxresume-lease", daemon=True)
         self._thread.start()
-
-    def sign(self) -> None:
-        """A lease names its holder from the start, and is gone again after a refusal."""
 
     def check(self) -> None:
         if not self._lost and not self._sure():
@@ -77,33 +82,34 @@ class Lease:
         self._released.set()
         self._thread.join()
         self._lost = self._lost or "it was released"
-        bucket.guards.remove(self._guard)
+        guards.active.remove(self._guard)
         limits = bucket.Limits(self._limits.timeout, patience=self._term / 4)
         try:
-            seen = _look(self._path, limits)
+            seen = _look(self._place, limits)
             if seen and seen.token == self._token:
-                bucket.delete(seen.stored, limits)
+                self._place.delete(seen.stored, limits)
         except (OSError, Error) as error:
             log.warning(f"The next start will wait out the lease, which was not released: {error}")
 
     def _acquire(self) -> None:
-        seen = _look(self._path, self._limits)
-        if seen and not seen.overdue(by=_LONG_DEAD_SECONDS):
+        seen = _look(self._place, self._limits)
+        long_dead = seen and self._place.has_one_clock and seen.overdue(by=_LONG_DEAD_SECONDS)
+        if seen and not (seen.has_died or long_dead):
             seen = self._wait_out(seen)
         while not self._write_over(seen):
-            before, seen = seen, _look(self._path, self._limits)
+            before, seen = seen, _look(self._place, self._limits)
             if seen and seen.token != self._token and not _same(seen, before):
                 raise self._in_use(seen)
 
     def _wait_out(self, first: _Seen) -> _Seen | None:
         log.info(
             f"waiting up to {messages.duration(first.term)} to see whether {first.holder} "
-            "is still alive: it holds the lease on this run"
+            f"is still alive: it holds the lease on {self._path.parent}"
         )
         deadline = time.monotonic() + first.term
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 1.0, first.term / 10))
-            seen = _look(self._path, self._limits)
+            seen = _look(self._place, self._limits)
             if seen is None:
                 return None
             if not _same(seen, first):
@@ -111,18 +117,15 @@ class Lease:
         log.info("the lease was not renewed; taking over")
         return first
 
-    def _in_use(self, seen: _Seen) -> Refused:
-        return Refused(
+    def _in_use(self, seen: _Seen) -> InUse:
+        return InUse(
             f"The run {self._path.parent} is in use by {seen.holder}. "
             "Wait for it to end, stop it, or choose another run directory."
         )
 
     def _write_over(self, seen: _Seen | None) -> bool:
         sent = (time.monotonic(), time.time())
-        try:
-            generation = seen.stored.generation if seen else 0
-            bucket.write(self._url, self._content, generation, self._limits)
-        except Conflict:
+        if not self._place.replace(seen.stored if seen else None, self._content, self._limits):
             return False
         self._renewed = sent
         return True
@@ -135,7 +138,7 @@ class Lease:
     def _renew(self) -> None:
         """The token says whose it is. A conflict does not: the reply to our own may be lost."""
         while True:
-            seen = _look(self._path, self._limits)
+            seen = _look(self._place, self._limits)
             if seen is None:
                 self._lost = "another writer has come and gone, or the run was deleted"
             elif seen.token != self._token:
@@ -149,7 +152,7 @@ class Lease:
                 self._renew()
                 if self._lost or self._sure():
                     return
-            cause = "the bucket answers too slowly"
+            cause = "the storage answers too slowly"
         except OSError as error:
             cause = error.strerror or str(error)
         self._lost = f"it could not be renewed in time ({cause}), so another may hold it"
@@ -160,30 +163,54 @@ class Lease:
             with self._renewing, contextlib.suppress(OSError, Error):
                 self._renew()
 
-    def _guard(self, url: str) -> None:
-        if url.startswith(self._folder) and url != self._url and os.getpid() == self._pid:
+    def _guard(self, path: str) -> None:
+        is_protected = path.startswith(self._folder) and path != os.fspath(self._path)
+        if is_protected and os.getpid() == self._pid:
             self.check()
 
 
 def holder(directory: Path) -> str | None:
-    path = directory / NAME
-    with files.reading(path):
-        seen = _look(path, bucket.Limits())
-    return None if seen is None or seen.overdue() else seen.holder
+    place = place_in(directory)
+    with files.reading(place.path):
+        seen = _look(place, bucket.Limits())
+    return None if seen is None or seen.has_died or seen.overdue() else seen.holder
+
+
+def is_on_disk(directory: Path) -> bool:
+    """Whether a process holds a lease on this local folder, or has left one behind."""
+    return os.path.isdir(OnDisk(directory).path / "held")
 
 
 def _same(seen: _Seen, other: _Seen | None) -> bool:
-    return other is not None and seen.stored.generation == other.stored.generation
+    return other is not None and seen.stored.name == other.stored.name
 
 
-def _look(path: Path, limits: bucket.Limits) -> _Seen | None:
-    while stored := bucket.find(os.fspath(path), limits):
-        content = bucket.read(stored.url, stored.generation, limits)
-        if content is None:
-            continue  # It was renewed between the two requests.
-        try:
-            fields = documents.parse(content, path)
-            return _Seen(stored, fields["holder"], fields["token"], float(fields["seconds"]))
-        except (documents.Malformed, KeyError, TypeError):
-            return _Seen(stored, "an unknown process", "", TERM_SECONDS)
-    return None
+def _look(place: InBucket | OnDisk, limits: bucket.Limits) -> _Seen | None:
+    if (stored := place.read(limits)) is None:
+        return None
+    try:
+        fields = documents.parse(stored.content, place.path)
+        term, has_died = float(fields["seconds"]), _has_died(fields)
+        return _Seen(stored, fields["holder"], fields["token"], term, has_died)
+    except (documents.Malformed, KeyError, TypeError, ValueError):
+        return _Seen(stored, "an unknown process", "", TERM_SECONDS)
+
+
+def _machine() -> str | None:
+    """Two processes with the same answer mean the same process by each process id."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+def _has_died(fields: documents.Document) -> bool:
+    """Whether the holder was a process of this machine, and is gone."""
+    if not fields.get("machine") or fields["machine"] != _machine():
+        return False
+    try:
+        os.kill(fields["pid"], 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

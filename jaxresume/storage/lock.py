@@ -1,93 +1,159 @@
-"""One writer to a run: a file lock, which the kernel frees when its process dies, or a lease."""
+"""One writer to a folder: a file lock, which the kernel frees when its process dies.
+
+In a bucket, and on a file system that has no locks, it is a lease.
+"""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
+import tempfile
 import time
 import weakref
+from collections.abc import Iterator
+from typing import IO
 
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.storage import bucket, files, lease
-from jaxresume.storage.files import Path
+from jaxresume.messages import log
+from jaxresume.storage import bucket, files, lease, lease_places
+from jaxresume.storage.files import Path, PathLike
+from jaxresume.storage.lease import InUse, Lease
 
-_NAME = "lock"
-NAMES = (_NAME, lease.NAME)
+FILE = "lock"
+NAMES = (FILE, lease_places.BUCKET_NAME, lease_places.DISK_NAME)
 # A reader that asks whether the run is alive holds the lock for an instant.
 _PATIENCE = 0.5
+_POLL_SECONDS = 0.1
+_UNSIGNED = "a process that is starting"
+# How file systems say that they have no locks. 524 is the Linux kernel's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
 
 
 class Lock:
     """The right to write to a run. Refused while another process has it."""
 
     def __init__(self, directory: Path) -> None:
-        in_bucket = bucket.holds(directory)
-        self._held = (
-            lease.Lease(directory, describe_process()) if in_bucket else _FileLock(directory)
-        )
+        self._file = None if bucket.holds(directory) else _FileLock(directory)
+        self._lease: Lease | None = None
+        try:
+            with files.writing(directory):
+                self._acquire(directory)
+        except BaseException:
+            self.release()
+            raise
+
+    def _acquire(self, directory: Path) -> None:
+        if self._file and self._file.acquire():
+            if lease.is_on_disk(directory):  # Its holder may be on a machine that has no locks.
+                Lease(directory, describe_process()).release()
+        else:
+            self._lease = Lease(directory, describe_process())
 
     def sign(self) -> None:
         """Say who holds the lock. This is apart from taking it, so a refusal leaves no trace."""
-        self._held.sign()
+        if self._file and self._lease:  # A lease names its holder from the start.
+            self._file.warn_of_a_signature()
+        elif self._file:
+            self._file.sign()
 
     def check(self) -> None:
         """Fail unless this process still is the writer. Cheap enough for the training thread."""
-        self._held.check()
+        for held in filter(None, (self._file, self._lease)):
+            held.check()
 
     def release(self) -> None:
-        self._held.release()
+        for held in filter(None, (self._file, self._lease)):
+            held.release()
 
 
 def holder(directory: Path) -> str | None:
     """Who is writing to the run, if anyone. Changes nothing, and does not wait."""
-    if bucket.holds(directory):
+    if is_lease(directory):
         return lease.holder(directory)
-    path = directory / _NAME
+    path = directory / FILE
     with (
         files.reading(path),
         contextlib.suppress(FileNotFoundError, NotADirectoryError),
         open(path, "rb") as file,
     ):
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return _signature(path)
+            return _signature(path) or _UNSIGNED
     return None
 
 
+def is_lease(directory: Path) -> bool:
+    """Whether the folder's writer, if it has one, holds a lease instead of a file lock."""
+    return bucket.holds(directory) or lease.is_on_disk(directory)
+
+
+@contextlib.contextmanager
+def wait_for(folder: PathLike) -> Iterator[None]:
+    """Hold the lock of a local folder, once it is free. Failures are `OSError`s."""
+    directory = Path(folder)
+    with open(directory / FILE, "wb") as file, contextlib.ExitStack() as held:
+        if not _flock(file, fcntl.LOCK_EX):
+            held.callback(_wait_for_lease(directory).release)
+        yield
+
+
+def works_in(folder: Path) -> bool:
+    """False if the file system under this folder, which need not exist yet, has no locks."""
+    if bucket.holds(folder):
+        return True
+    existing = next(filter(os.path.isdir, (folder, *folder.parents)))
+    # Any other failure is reported by the write that the caller is about to make.
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=existing) as file:
+        return _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return True
+
+
+def _wait_for_lease(directory: Path) -> Lease:
+    while True:
+        if lease.holder(directory) is None:
+            with contextlib.suppress(InUse):
+                return Lease(directory, describe_process())
+        time.sleep(_POLL_SECONDS)
+
+
+def _flock(file: IO[bytes], operation: int) -> bool:
+    """False if the file system has no locks."""
+    try:
+        fcntl.flock(file, operation)
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return False
+        raise
+    return True
+
+
 def _signature(path: Path) -> str:
-    text = (files.read(path) or b"").decode(errors="replace").strip()
-    return text or "a process that is starting"
+    return (files.read(path) or b"").decode(errors="replace").strip()
 
 
 class _FileLock:
     def __init__(self, directory: Path) -> None:
-        self._path = directory / _NAME
+        self._path = directory / FILE
         with files.writing(self._path):
             self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
         _held.add(self)
-        try:
-            self._acquire()
-        except BaseException:
-            self.release()
-            raise
 
-    def _acquire(self) -> None:
+    def acquire(self) -> bool:
+        """False if the file system has no locks."""
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return _flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 time.sleep(0.02)
             except OSError as error:
                 raise Refused(
-                    f"Cannot lock {self._path}: {error.strerror}. Keep the run on a file system "
-                    "that has locks (for Lustre, one mounted with -o flock)."
+                    f"Cannot lock {self._path}: {error.strerror}. Choose another file system."
                 ) from error
-            else:
-                return
-        raise Refused(
-            f"The run {self._path.parent} is in use by {_signature(self._path)}. "
+        raise InUse(
+            f"The run {self._path.parent} is in use by {_signature(self._path) or _UNSIGNED}. "
             "Wait for it to end, stop it, or choose another run directory."
         )
 
@@ -95,6 +161,16 @@ class _FileLock:
         with files.writing(self._path):
             self._file.truncate(0)
             self._file.write(f"{describe_process()}\n".encode())
+
+    def warn_of_a_signature(self) -> None:
+        """For the holder of a lease, who cannot see another machine's file lock."""
+        if signature := _signature(self._path):
+            log.warning(
+                f"File locks do not work in {self._path.parent} on this machine, but they did for "
+                f"its last writer: {signature}. If that process is still running, stop one of them."
+            )
+            with files.writing(self._path):
+                self._file.truncate(0)
 
     def check(self) -> None:
         """Fail if the directory is gone: Orbax would make it anew and carry on."""

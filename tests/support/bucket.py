@@ -61,6 +61,20 @@ class Bucket:
         """Make an object older by the store's clock. A dead writer's lease then costs no wait."""
         self._call("age", key, seconds)
 
+    def configure(self, **settings):
+        """Set fields of the bucket's own description, by their names in the JSON API."""
+        self._call("configure", settings)
+
+    def folders(self):
+        """Those that a hierarchical namespace would have. Each stays until it is deleted."""
+        return self._call("folders")
+
+    def make_folder(self, key):
+        self._call("make_folders_above", f"{key.rstrip('/')}/")
+
+    def delete_folder(self, key):
+        self._call("delete_folder", key)
+
     def upload(self, folder, key):
         """As tools do that make a placeholder object for each folder."""
         self.put(f"{key}/", b"")
@@ -78,8 +92,9 @@ class Bucket:
     def fault(self, pattern, action, times=None, after=0):
         """Meet requests like `write run/lease.json` with `action`, once `after` have passed.
 
-        The verbs are read, list, write, copy (with the target's name) and delete. The action is an
-        HTTP status, "lose" (carry it out, and send no reply) or "hold" (no answer until `heal`).
+        The verbs are read, list, write, copy (with the target's name), delete and describe (the
+        bucket). The action is an HTTP status, "lose" (carry it out, and send no reply) or "hold"
+        (no answer until `heal`).
         """
         self._call("fault", pattern, action, times, after)
 
@@ -130,7 +145,7 @@ def emulator(loopback_only):
                 "TENSORSTORE_GCS_BACKEND": "gcs",
                 "GOOGLE_AUTH_TOKEN_FOR_TESTING": "x",
                 "FSSPEC_GCS": '{"token": "anon"}',
-                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": None,  # The class that users get.
                 # With no credentials to find, Orbax takes the bucket for a plain one.
                 "GOOGLE_APPLICATION_CREDENTIALS": None,
                 "CLOUDSDK_CONFIG": f"{folder}/gcloud",

@@ -27,6 +27,7 @@ class _Store:
         self.storage = Storage(use_memory_fs=True)
         self.storage._write_config_to_file = lambda: None  # It dumps every object at each write.
         self.lock = threading.Condition()
+        self._folders = collections.defaultdict(set)
         self._faults, self._struck, self._requests = (
             collections.defaultdict(list) for _ in range(3)
         )
@@ -35,6 +36,18 @@ class _Store:
         from gcp_storage_emulator.handlers.buckets import create_bucket
 
         create_bucket(name, self.storage)["softDeletePolicy"] = {"retentionDurationSeconds": "0"}
+
+    def configure(self, name, settings):
+        self.storage.buckets[name].update(settings)
+
+    def folders(self, name):
+        return sorted(self._folders[name])
+
+    def make_folders_above(self, name, key):
+        self._folders[name].update(key[: slash.end()] for slash in re.finditer("/", key))
+
+    def delete_folder(self, name, key):
+        self._folders[name].discard(key)
 
     def described(self, name):
         return self.storage.objects.get(name, {})
@@ -49,6 +62,7 @@ class _Store:
 
         resource = _make_object_resource(self.url, name, key, "text/plain", str(len(content)))
         self.storage.create_file(name, key, content, _checksums(content, resource))
+        self.make_folders_above(name, key)
 
     def delete(self, name, prefix):
         for key in [key for key in self.described(name) if key.startswith(prefix)]:
@@ -90,6 +104,8 @@ def _understand(method, target, body):
     """The bucket, verb and object of a request to the JSON API, and its query."""
     path, _, query = target.partition("?")
     query = dict(urllib.parse.parse_qsl(query))
+    if match := re.search(r"/v1/b/([^/]+)/?$", path):
+        return match[1], "describe", "", query
     match = re.search(r"/b/([^/]+)/o(?:/(.+))?$", path)
     if not match:
         return None, None, None, query
@@ -130,6 +146,8 @@ def serve(control):
                     self.refuse(404)
                 elif action != "hold":
                     Router(self).handle(self.command)
+                    if verb in ("write", "copy"):
+                        store.make_folders_above(name, key)
             reply, self.wfile = self.wfile.getvalue(), wire
             if action != "lose":
                 with contextlib.suppress(ConnectionError):
