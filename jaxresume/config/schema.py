@@ -81,9 +81,15 @@ TrainingData = Annotated[
 ]
 
 
+def _one_set(value: Any) -> Any:
+    if isinstance(value, list) or _kind_of_data(value) == "mixture":
+        raise ValueError("must be one set of records: a path, or its columns as {x: ..., y: ...}")
+    return value
+
+
 class DataConfig(Section):
     train: TrainingData | None = None
-    eval: Source | None = None
+    eval: Annotated[Source | None, BeforeValidator(_one_set)] = None
     batch_size: Count
     shuffle: bool = True
     tail: Literal["pad", "drop", "carry"] = "pad"
@@ -98,6 +104,12 @@ class DataConfig(Section):
     def paths(self) -> list[str]:
         """Those of the training data."""
         return _paths(self.train)
+
+    @property
+    def first_format(self) -> Format:
+        """The format of `paths[0]`."""
+        first = next(iter(self.mixture.values()), None)
+        return first.format if first and first.format else self.format
 
     @property
     def mixture(self) -> dict[str, Member]:

@@ -1,13 +1,9 @@
 """From what a user names as data to a random-access source. Nothing here unpickles."""
 
 import contextlib
-import glob
 import os
 import re
 import sys
-import sysconfig
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -15,13 +11,15 @@ from typing import Any, Literal, get_args
 import grain
 import numpy as np
 
-from jaxresume.data import formats, idx, tables, token_headers
+from jaxresume.data import formats, idx, joined, numpy_files, paths, tables, token_headers
+from jaxresume.data.changes.watch import Watch, total_size
 from jaxresume.data.formats import Format
-from jaxresume.data.joined import JoinedFiles
 from jaxresume.data.mixture import Mixed, Mixture
-from jaxresume.data.sources import WHOLE_UP_TO, Arrays, TextWindows, Windows
+from jaxresume.data.own_sources import watched_column
+from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Columns, Sliceable, TextWindows, Windows
 from jaxresume.data.tokens import source as tokens
-from jaxresume.errors import ReadFailed, Refused, suggest, whole_number
+from jaxresume.errors import Refused, suggest, whole_number
+from jaxresume.messages import log
 from jaxresume.storage import bucket, copies
 from jaxresume.storage.files import reading
 
@@ -29,7 +27,11 @@ Packing = Literal["windows", "documents"]
 
 DEFAULT_SEQUENCE_LENGTH = 128
 _ARRAY_RECORD = re.compile(r"\.array_?record(-\d+-of-\d+)?$")
-_ARRAY_SUFFIXES = (".npy", ".npz")
+_MAPPING_IS_ONE_SET = (
+    "A mapping names the columns of one set, each a .npy or IDX file, as in {x: x.npy, y: y.npy}. "
+    "To train on several sets, make a mixture: {NAME: {path: PATH, weight: 1}, ...}. "
+    "Evaluation takes one set."
+)
 
 
 def open_source(
@@ -48,13 +50,13 @@ def open_source(
         }
         if any(isinstance(member, Mixed) for member in members.values()):
             raise Refused("A mixture cannot hold a mixture. Multiply the weights out.")
-        source = Mixed(members, source.weights)
+        source = Mixed(members, source.weights, source.formats)
     elif isinstance(source, str | os.PathLike):
         length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
         length = whole_number("sequence_length", length)
         source = _open_path(os.fspath(source), length, packing, format)
     elif isinstance(source, Mapping):
-        source = Arrays({key: _column(value) for key, value in source.items()})
+        source = _open_columns(source)
     elif isinstance(source, np.ndarray) or not all(
         hasattr(source, method) for method in ("__len__", "__getitem__")
     ):
@@ -67,7 +69,10 @@ def open_source(
             f"There are no records in {getattr(source, 'name', 'the data')}: it is empty."
         )
     if len(source) == sys.maxsize:
-        raise Refused("The source has no end. Leave out its repeat(): a Stream repeats by itself.")
+        raise Refused(
+            "The source has no end. Leave out its repeat(): a Stream repeats by itself. Pass the "
+            "function of a random_map as transform=, so that each epoch gets new draws."
+        )
     return source
 
 
@@ -76,41 +81,70 @@ def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise Refused(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
 
 
-def _column(value: Any) -> Any:
-    if not isinstance(value, str | os.PathLike):
-        return value
-    name = os.fspath(value)
-    if not bucket.holds(name):
-        return _load(_expand(name))
-    with reading(name):
-        found = bucket.find(name)
-    if found is None:
-        raise Refused(f"No such file: {name}.")
-    with _copied_from(name):
-        return _load(copies.fetch([found])[0])
+def _open_columns(columns: Mapping[str, Any]) -> Arrays:
+    watch = Watch()
+    arrays = {
+        key: _load_column(key, os.fspath(value), watch)
+        if isinstance(value, str | os.PathLike)
+        else watched_column(value, watch)
+        for key, value in columns.items()
+    }
+    try:
+        return Arrays(arrays, watch=watch)
+    except Refused as error:
+        if columns and all(isinstance(value, str | os.PathLike) for value in columns.values()):
+            raise Refused(f"{error} {_MAPPING_IS_ONE_SET}") from None
+        raise
 
 
-def _expand(name: str) -> Path:
-    return Path(os.path.expanduser(name.replace("${stdlib}", sysconfig.get_path("stdlib"))))
+def _load_column(key: str, name: str, watch: Watch) -> Any:
+    not_a_column = Refused(f"{name}, given for {key}, is not one column. {_MAPPING_IS_ONE_SET}")
+    if bucket.holds(name):
+        with reading(name):
+            found = bucket.find(name)
+            if found is None:
+                raise not_a_column if copies.matching(name) else Refused(f"No such file: {name}.")
+        path = copies.fetch([found])[0]
+    elif not (path := paths.expand(name)).is_file():
+        paths.find_files(name)  # It says so if there is nothing of this name.
+        raise not_a_column
+    with _copied_from(name) if bucket.holds(name) else contextlib.nullcontext():
+        if idx.is_named_so(path):
+            return _load_idx(path)
+        is_npy_without_header = path.suffix.lower() == ".npy" and not numpy_files.has_header(path)
+        if not (numpy_files.is_npy(path) or is_npy_without_header):
+            raise not_a_column
+        return numpy_files.load(path, watch)
 
 
 def _open_path(name: str, length: int, packing: Packing, format: Format) -> Any:
-    if tokens.is_store(place := name if bucket.holds(name) else str(_expand(name))):
+    if tokens.is_store(place := name if bucket.holds(name) else str(paths.expand(name))):
         return tokens.open_store(place, length, packing)
     if packing == "documents":
         raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
     if not bucket.holds(name):
-        if tables.is_dataset(_expand(name)):
-            return tables.open_dataset(_expand(name), name)
-        return _open_files(name, _files(name), _expand(name).is_file(), length, format)
+        return _open_local(name, length, format)
     with reading(name):
         alone = None if name.endswith("/") else bucket.find(name)
         objects = [alone] if alone else copies.matching(name)
     if not objects:
         raise Refused(f"No such file or folder: {name}.")
-    arrays = [found for found in objects if found.url.lower().endswith(_ARRAY_SUFFIXES)]
+    arrays = [found for found in objects if found.url.lower().endswith(numpy_files.SUFFIXES)]
     with _copied_from(name):
         return _open_files(name, copies.fetch(arrays or objects), alone is not None, length, format)
+
+
+def _open_local(name: str, length: int, format: Format) -> Any:
+    path = paths.expand(name)
+    if tables.is_dataset(path):
+        return tables.open_dataset(path, name)
+    files, doubt = paths.find_files(name)
+    source = _open_files(name, files, path.is_file(), length, format)
+    if doubt and isinstance(source, Columns):
+        source.concerns.doubt = doubt
+    elif doubt:
+        log.warning(doubt)
+    return source
 
 
 @contextlib.contextmanager
@@ -130,48 +164,59 @@ def _open_files(name: str, files: list[Path], alone: bool, length: int, format: 
         raise Refused(f"{name} holds Arrow files. Name a dataset's own folder, on a local disk.")
     if numbers := list(filter(idx.is_named_so, files)):
         return _open_idx(name, numbers)
-    arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
-    if not arrays:
-        return _open_without_header(name, files, length, format)
-    if not alone and all(file.suffix == ".npy" for file in arrays):
-        columns = {file.stem: _load(file) for file in arrays}
-        if len(columns) == len(arrays):
-            return Arrays(columns, name)
-    if len(arrays) > 1:
+    arrays = [file for file in files if file.suffix.lower() in numpy_files.SUFFIXES]
+    if arrays and (format == "auto" or any(map(numpy_files.has_header, arrays))):
+        return _open_numpy(name, arrays, alone, length)
+    return _open_without_header(name, arrays or files, length, format)
+
+
+def _open_numpy(name: str, files: list[Path], alone: bool, length: int) -> Columns:
+    watch = Watch()
+    if not alone and all(file.suffix == ".npy" for file in files):
+        columns = {file.stem: numpy_files.load(file, watch) for file in files}
+        if len(columns) == len(files):
+            return Arrays(columns, name, watch=watch)
+    if len(files) > 1:
         raise Refused(
             f"{name} holds several sets of arrays. Name one .npz file, or a folder with one .npy "
             "file for each column."
         )
-    loaded = _load(arrays[0])
+    loaded = numpy_files.load(files[0], watch)
     if isinstance(loaded, dict):
-        return Arrays(loaded, name, small_file=arrays[0].stat().st_size <= WHOLE_UP_TO)
-    if loaded.dtype.kind not in "iu":
-        return Arrays({"x": loaded}, name)
-    return Windows(loaded, length, name) if loaded.ndim == 1 else Arrays({"tokens": loaded}, name)
+        return Arrays(loaded, name, small_file=files[0].stat().st_size <= WHOLE_UP_TO)
+    if loaded.dtype.kind in "iu" and loaded.ndim == 1:
+        return Windows(loaded, length, name, watch)
+    return Arrays({"tokens" if loaded.dtype.kind in "iu" else "x": loaded}, name, watch=watch)
 
 
 def _open_without_header(name: str, files: list[Path], length: int, format: Format) -> Windows:
     """Text, or bare token ids."""
-    concerns = formats.examine(files, format)
-    joined = JoinedFiles(files, formats.TOKEN_TYPES.get(format, np.dtype(np.uint8)))
-    kind = Windows if format in formats.TOKEN_TYPES else TextWindows
-    source = kind(joined[:] if joined.nbytes <= WHOLE_UP_TO else joined, length, name)
-    source.concerns = concerns
+    concerns, watch = formats.examine(files, format), Watch()
+    is_text = format not in formats.TOKEN_TYPES
+    dtype = np.dtype(np.uint8) if is_text else formats.TOKEN_TYPES[format]
+    values: Sliceable
+    if total_size(files) <= WHOLE_UP_TO:
+        values = joined.read_whole(files, dtype)
+    elif len(files) == 1 and not is_text:
+        with reading(files[0]):
+            values = watch.add_array(files[0], lambda: np.memmap(files[0], dtype, "r"))
+    else:
+        values = joined.JoinedFiles(watch.add(files), dtype)
+        watch.set_records(*values.windows_in_files(length))
+    source = (TextWindows if is_text else Windows)(values, length, name, watch)
+    source.concerns, source.format = concerns, format
     return source
 
 
 def _open_array_records(name: str, files: list[Path]) -> Any:
     try:
-        return grain.sources.ArrayRecordDataSource([*map(str, files)])
-    except (RuntimeError, ValueError) as error:
+        return grain.sources.ArrayRecordDataSource([str(file.absolute()) for file in files])
+    except (RuntimeError, ValueError, TypeError) as error:
         raise Refused(f"Cannot open the ArrayRecord files of {name}: {error}") from error
 
 
 def _open_idx(name: str, files: list[Path]) -> Arrays:
-    for problem in filter(None, map(token_headers.megatron_problem, files)):
-        raise Refused(problem)
-    loaded = [idx.load(file) for file in files]
-    columns = {"y" if array.ndim == 1 else "x": array for array in loaded}
+    columns = {"y" if array.ndim == 1 else "x": array for array in map(_load_idx, files)}
     if len(columns) < len(files):
         raise Refused(
             f"{name} holds {len(files)} IDX files. Name one of images and one of labels, with a "
@@ -180,38 +225,7 @@ def _open_idx(name: str, files: list[Path]) -> Arrays:
     return Arrays(columns, name)
 
 
-def _files(name: str) -> list[Path]:
-    path = _expand(name)
-    if path.is_file():
-        return [path]
-    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
-    # Sorted, since the order of a listing differs from one machine to the next.
-    found = sorted(Path(match) for match in glob.glob(pattern, recursive=True))
-    if files := [file for file in found if not file.is_dir()]:
-        return files
-    if path.is_dir():
-        raise Refused(f"The folder {name} is empty: there is no data to read.")
-    where = "" if path.is_absolute() else f" (relative paths start from {Path.cwd()})"
-    raise Refused(f"No such file or folder: {name}{where}.")
-
-
-def _load(path: Path) -> Any:
-    """A .npy file mapped into memory, or the arrays of a .npz file, or an IDX file's."""
-    if idx.is_named_so(path):
-        return idx.load(path)
-    try:
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return np.asarray(loaded)
-        with loaded:
-            return dict(loaded)
-    except FileNotFoundError:
-        raise Refused(f"No such file: {path}.") from None
-    except OSError as error:
-        raise ReadFailed(f"Could not read {path}: {error.strerror}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        # NumPy takes any file it does not know for a pickle, and advises loading it unsafely.
-        cause = "it holds pickled objects or is no NumPy file" if "ickle" in str(error) else error
-        raise Refused(
-            f"Cannot use {path}: {cause}. Write numeric arrays with numpy.save or numpy.savez."
-        ) from error
+def _load_idx(file: Path) -> Any:
+    if problem := token_headers.megatron_problem(file):
+        raise Refused(problem)
+    return idx.load(file)

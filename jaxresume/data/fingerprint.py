@@ -24,6 +24,12 @@ def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Finge
     if isinstance(source, Mixed):
         members = {name: fingerprint(member, watched) for name, member in source.members.items()}
         return {"records": len(source), "sources": members}
+    if isinstance(source, Columns):
+        return source.watch.read(lambda: _fingerprint(source, watched))
+    return _fingerprint(source, watched)
+
+
+def _fingerprint(source: Any, watched: Watched) -> Fingerprint:
     sample = hashlib.sha256()
     for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
         with watched():

@@ -76,7 +76,9 @@ def warn_of_unknown_format(source: Any) -> None:
         if not concerns.shown:
             concerns.shown = True
             if concerns.doubt:
-                log.warning(f"{concerns.doubt} It is read as bytes here; a new run refuses it.")
+                log.warning(
+                    f"{concerns.doubt}\nThe data is read all the same; a new run refuses it."
+                )
             for warning in concerns.warnings:
                 log.warning(warning)
 

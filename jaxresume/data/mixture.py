@@ -47,7 +47,10 @@ class Mixture:
 class Mixed:
     name = "the mixture"
 
-    def __init__(self, members: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+    def __init__(
+        self, members: Mapping[str, Any], weights: Mapping[str, float], formats: Mapping[str, Any]
+    ) -> None:
+        self.formats = formats
         self.members = {name: members[name] for name in sorted(members)}
         self.weights = {name: float(weights[name]) for name in self.members}
         self.sizes = {name: len(source) for name, source in self.members.items()}
@@ -60,6 +63,10 @@ class Mixed:
 
     def locate(self, record: int) -> tuple[str, int]:
         return locate(self._first, record)
+
+    def numbers_of(self, name: str) -> range:
+        """The numbers that the mixture gives to the records of this source."""
+        return range(self._first[name], self._first[name] + self.sizes[name])
 
     def __getitem__(self, record: int) -> Any:
         if self.by_columns:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 
@@ -48,10 +49,18 @@ class Columns(ABC):
     """A Grain source whose records are stored by column, so that a batch is one gather."""
 
     tokenizer: Tokenizer | None = None  # of `tokens`, where it is known
+    format: str | None = None  # what its files were read as, if they have no header
 
-    def __init__(self, name: str, stored: Mapping[str, Sliceable], small_file: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        stored: Mapping[str, Sliceable],
+        small_file: bool,
+        watch: Watch | None = None,
+    ) -> None:
         self.name = name
         self.stored = stored
+        self.watch = watch or Watch()
         self.concerns = Concerns()
         self._small_file = small_file
         self._bounds: list[tuple[str, range, str]] = []
@@ -101,10 +110,14 @@ class Arrays(Columns):
     """Equally long arrays, in memory or mapped; record i is row i of each."""
 
     def __init__(
-        self, arrays: Mapping[str, Any], name: str = "the data", small_file: bool = False
+        self,
+        arrays: Mapping[str, Any],
+        name: str = "the data",
+        small_file: bool = False,
+        watch: Watch | None = None,
     ) -> None:
         self._arrays = {key: np.asarray(value) for key, value in arrays.items()}
-        super().__init__(name, self._arrays, small_file)
+        super().__init__(name, self._arrays, small_file, watch)
         if not self._arrays:
             raise Refused(f"There are no arrays in {name}.")
         for key, array in self._arrays.items():
@@ -129,8 +142,10 @@ class Windows(Columns):
     Successive records share one token, so that each token but the first is predicted once.
     """
 
-    def __init__(self, tokens: Sliceable, length: int, name: str) -> None:
-        super().__init__(name, {"tokens": tokens}, small_file=False)
+    def __init__(
+        self, tokens: Sliceable, length: int, name: str, watch: Watch | None = None
+    ) -> None:
+        super().__init__(name, {"tokens": tokens}, small_file=False, watch=watch)
         self._tokens, self._length = tokens, length
         if tokens.shape[0] <= length:
             raise Refused(

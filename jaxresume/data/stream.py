@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import grain
 import jax
@@ -12,15 +12,18 @@ import numpy as np
 
 from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
-from jaxresume.data.files import Packing, open_source
+from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.formats import Format, warn_of_unknown_format
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers, Order
+from jaxresume.data.own_sources import guard_for
 from jaxresume.data.readers import Readers
 from jaxresume.data.records import Transform
 from jaxresume.data.sampler import IndexSampler
-from jaxresume.data.sources import Batch
+from jaxresume.data.sources import Batch, Columns
+from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
+from jaxresume.messages import log
 
 MASK = "example_mask"
 
@@ -76,10 +79,14 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._source = open_source(source, sequence_length, packing, format)
+        self._guard = guard_for(self._source)
         size = len(self._source)
+        one_of("tail", tail, get_args(Tail))
         if isinstance(self._source, Mixed):
             if epochs is not None:
                 raise Refused("A mixture has no epochs of its own. Limit the run by steps.")
+            if tail == "drop":
+                log.warning("tail has no effect: a mixture has no last batch to drop.")
             size, tail = blending.ENDLESS, "carry"
         self._sampler = IndexSampler(size, seed, bool(shuffle))
         self._batching = Batching(
@@ -92,6 +99,20 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         self._prefetch = whole_number("prefetch", prefetch, minimum=0)
         self._readers = whole_number("readers", readers)
         self._reader_processes = bool(reader_processes)
+        if epochs != 1:
+            warn_of_repeated_draws(self._source)
+        # The trainer passes opened sources, and has warned under the config's own names.
+        if not isinstance(source, Columns | Mixed):
+            warn_of_unused_options(
+                [self._source],
+                prefix="",
+                sequence_length=sequence_length,
+                packing=packing,
+                format=format,
+                readers=self._readers,
+                reader_processes=self._reader_processes,
+                has_transform=transform is not None,
+            )
 
     def __iter__(self) -> Any:
         batch_size, hosts, host = self._batching.batch_size, 1, 0
@@ -114,6 +135,7 @@ class Pipeline:
         self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
         self.transform, self.prefetch = stream._transform, stream._prefetch
         self.readers, self.reader_processes = stream._readers, stream._reader_processes
+        self.guard = stream._guard
         self.mixture = self.source if isinstance(self.source, Mixed) else None
 
     def order(self) -> Order | blending.BlendedOrder:
@@ -176,7 +198,10 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
         if span is None:
             raise StopIteration
         epochs, records = self._order.of(span)
-        batch = self._readers.read(epochs[self._rows], records[self._rows])
+        own_epochs, own_records = epochs[self._rows], records[self._rows]
+        batch = self._pipeline.guard.read(
+            own_records, lambda: self._readers.read(own_epochs, own_records)
+        )
         if MASK in batch:
             raise Refused(f"The records have a key {MASK!r}, which marks padding. Rename yours.")
         batch[MASK] = self._rows < span.examples

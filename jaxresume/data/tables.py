@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxresume import extras
+from jaxresume.data.changes.watch import Watch, are_small
 from jaxresume.data.sources import Batch, Columns, evenly_spaced
-from jaxresume.errors import Refused
+from jaxresume.errors import ReadFailed, Refused
 
 _SAMPLED = 64
 
@@ -25,25 +26,51 @@ def open_dataset(folder: Path, name: str) -> Any:
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         raise Refused(f"{name} holds the splits {', '.join(splits)}. Name one: {name}/{splits[0]}")
     datasets = extras.require("datasets", "datasets", "A Hugging Face dataset")
+    watch = Watch()
     try:
+        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        files = [folder / file["filename"] for file in listed]
+        in_memory = are_small(files)
+        watch.add(files, mapped=not in_memory)
+        dataset = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=in_memory)
         # Without this dtype, bytes would be widened to 64 bits.
-        dataset = datasets.load_from_disk(str(folder)).with_format("numpy", dtype=None)
-    except (ValueError, KeyError, OSError) as error:
-        raise Refused(f"Cannot open the dataset {name}: {error}. Save it again.") from error
+        dataset = dataset.with_format("numpy", dtype=None)
+    except (ValueError, KeyError, OSError, ReadFailed) as error:
+        cause = str(error).rstrip(".")
+        raise Refused(f"Cannot open the dataset {name}: {cause}. Save it again.") from error
     if len(dataset) == 0:
         return dataset
+    if len(blocks := getattr(dataset.data, "blocks", ())) == len(files):
+        ends = np.cumsum([block[0].num_rows for block in blocks])
+        watch.set_records([0, *ends[:-1]], ends - 1)
     sample = dataset[evenly_spaced(len(dataset), _SAMPLED)]
     regular = all(
         getattr(column, "dtype", np.dtype("O")).kind in "biuf" for column in sample.values()
     )
-    return Table(dataset, sample, name) if regular else dataset
+    return Table(dataset, sample, name, watch) if regular else DatasetRecords(dataset, watch)
+
+
+class DatasetRecords:
+    """A dataset that is read record by record."""
+
+    def __init__(self, dataset: Any, watch: Watch) -> None:
+        self._dataset, self.watch = dataset, watch
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, record: int) -> Any:
+        return self._dataset[record]
+
+    def __getitems__(self, records: list[int]) -> Any:
+        return self._dataset.__getitems__(records)
 
 
 class Table(Columns):
-    def __init__(self, dataset: Any, sample: Batch, name: str) -> None:
+    def __init__(self, dataset: Any, sample: Batch, name: str, watch: Watch) -> None:
         self._dataset = dataset
         self._columns = {key: _Column(dataset, key, rows) for key, rows in sample.items()}
-        super().__init__(name, self._columns, small_file=False)
+        super().__init__(name, self._columns, small_file=False, watch=watch)
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxresume.config import arguments
-from jaxresume.config.schema import Config
-from jaxresume.data.files import open_source
+from jaxresume.config.schema import Config, DataConfig
+from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.mixture import Mixed, Mixture, members_of
 from jaxresume.data.sources import Columns, narrowed
 from jaxresume.data.tokens.store import held_out_part
+from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
 from jaxresume.tasks import gpt, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
@@ -54,7 +55,24 @@ def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any
         _require_32_bits(held_out)
     if task.transform is None:
         _require_32_bits(train)
-    return dataclasses.replace(task, train=train, eval=held_out), arguments.defaults(make)
+    task = dataclasses.replace(task, train=train, eval=held_out)
+    if stand_in is None:
+        _warn_of_unused_keys(task, config.data)
+    return task, arguments.defaults(make)
+
+
+def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
+    is_default_length = data.sequence_length == DEFAULT_SEQUENCE_LENGTH
+    warn_of_unused_options(
+        [source for source in (task.train, task.eval) if source is not None],
+        prefix="data.",
+        sequence_length=None if is_default_length else data.sequence_length,
+        packing=data.packing,
+        format=data.format,
+        readers=data.readers,
+        reader_processes=data.reader_processes,
+        has_transform=task.transform is not None or task.eval_transform is not None,
+    )
 
 
 def _training_data(config: Config) -> Any:

@@ -7,6 +7,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.data import files, sources
+from jaxresume.data.changes import watch
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import difference, fingerprint
 
@@ -33,7 +34,8 @@ def test_every_way_to_store_arrays_reads_alike(tmp_path):
         assert difference(reference, fingerprint(open_source(source))) is None
 
 
-def test_a_npy_file_is_mapped_not_read(tmp_path):
+def test_a_large_npy_file_is_mapped_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "SMALL_UP_TO", 0)
     np.save(tmp_path / "rows.npy", np.zeros((4, 3), np.uint16))
     source = open_source(tmp_path / "rows.npy")
     np.load(tmp_path / "rows.npy", mmap_mode="r+")[2] = 7

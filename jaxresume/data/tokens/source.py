@@ -29,7 +29,7 @@ class Tokens(Columns):
     tokenizer: Tokenizer
 
     def __init__(self, store: Store, length: int) -> None:
-        super().__init__(store.name, {"tokens": store.tokens}, small_file=False)
+        super().__init__(store.name, {"tokens": store.tokens}, small_file=False, watch=store.watch)
         self.tokenizer = store.tokenizer
         self._store, self._length = store, length
 

@@ -5,13 +5,14 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.storage import bucket, copies, documents, files
@@ -32,6 +33,7 @@ class Store:
     name: str
     manifest: Mapping[str, Any]
     paths: Mapping[str, Path]
+    watch: Watch = field(default_factory=Watch, compare=False)
 
     @property
     def fingerprint(self) -> str:
@@ -59,8 +61,9 @@ class Store:
             raise _damaged(self.name, f"{file} does not match its checksum")
 
     def _mapped(self, file: str, dtype: np.dtype[Any]) -> NDArray[Any]:
-        with files.reading(self.paths[file]):
-            return np.asarray(np.memmap(self.paths[file], dtype, "r"))
+        path = self.paths[file]
+        with files.reading(path):
+            return self.watch.add_array(path, lambda: np.memmap(path, dtype, "r"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.name, self.manifest, self.paths)
@@ -81,6 +84,9 @@ def find(name: str, verify_up_to: int) -> Store:
     folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
     manifest = _read_manifest(name, folder)
     store = Store(name, manifest, _local(name, folder, manifest["files"]))
+    # Opened before the checksums are compared, so that no change can fall between the two.
+    if manifest["files"][ENDS]["bytes"]:
+        _ = store.tokens, store.ends
     for file, described in manifest["files"].items():
         if described["bytes"] <= verify_up_to or file == TOKENIZER:
             store.verify(file)

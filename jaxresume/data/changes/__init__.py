@@ -1,0 +1,1 @@
+"""Notice when a data file changes while a run reads it."""

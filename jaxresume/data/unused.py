@@ -1,0 +1,67 @@
+"""Warn of options that have no effect on the data at hand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxresume.data.mixture import Mixed, members_of
+from jaxresume.data.own_sources import has_random_map
+from jaxresume.data.records import is_stored_by_column
+from jaxresume.data.sources import Columns, Windows
+from jaxresume.data.tokens.source import Tokens
+from jaxresume.messages import log
+
+
+def warn_of_unused_options(
+    sources: Sequence[Any],
+    *,
+    prefix: str,
+    sequence_length: int | None,
+    packing: str,
+    format: str,
+    readers: int,
+    reader_processes: bool,
+    has_transform: bool,
+) -> None:
+    """`sources` are opened ones that share these options. `prefix` goes before each name."""
+    members = [member for source in sources for member in members_of(source)]
+
+    def warn(name: str, why: str) -> None:
+        log.warning(f"{prefix}{name} has no effect: {why}.")
+
+    if sequence_length is not None and not any(_fits(one, sequence_length) for one in members):
+        warn("sequence_length", "it cuts text and flat token files, and this data is in records")
+    if packing != "windows" and not any(isinstance(one, Tokens) for one in members):
+        warn("packing", "only a token store has documents to pack")
+    if format != "auto" and not any(_format_of(one) == format for one in members):
+        warn("format", "it is for files without a header, and no such file is read with it")
+    if not has_transform and all(map(is_stored_by_column, sources)):
+        why = "arrays and tokens with no transform are read a whole batch at a time"
+        if readers > 1:
+            warn("readers", why)
+        if reader_processes:
+            warn("reader_processes", why)
+    for mixture in (source for source in sources if isinstance(source, Mixed)):
+        for name, own_format in mixture.formats.items():
+            if own_format != "auto" and _format_of(mixture.members[name]) is None:
+                log.warning(f"The format of the source {name} has no effect: it has a header.")
+
+
+def warn_of_repeated_draws(source: Any) -> None:
+    """For a source that is read more than once."""
+    if any(has_random_map(one) for one in members_of(source) if not isinstance(one, Columns)):
+        log.warning(
+            "The source has a random_map, which draws the same values for a record in every "
+            "epoch. For new draws in each epoch, pass that function as transform= instead."
+        )
+
+
+def _fits(source: Any, sequence_length: int) -> bool:
+    """Whether the source was cut to this length, or has rows of just this length."""
+    if isinstance(source, Windows | Tokens):
+        return True
+    tokens = source.stored.get("tokens") if isinstance(source, Columns) else None
+    return tokens is not None and tokens.shape[1:] == (sequence_length + 1,)
+
+
+def _format_of(source: Any) -> str | None:
+    return source.format if isinstance(source, Columns) else None
