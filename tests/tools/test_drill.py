@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from jaxresume.errors import Refused
 from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.drill.trace import Seen, Trace, first_fault, first_fault_up_to_rounding
 from tests.support.configs import write_config
@@ -14,13 +15,33 @@ process, full = pytest.mark.process, pytest.mark.full
 @process
 def test_a_sound_config_passes_and_its_run_is_untouched(processes, job, tmp_path):
     before = on_disk(job.baseline)
-    done = processes.jaxresume("drill", job.config, "--json", f"--scratch={tmp_path}").ends(0)
+    scratch = tmp_path / "not/there/yet"
+    command = ["drill", job.config, "train.steps=99", "--json", f"--scratch={scratch}"]
+    done = processes.jaxresume(*command).ends(0)
+    assert "train.steps=99 has no effect" in done.err
     verdict = json.loads(done.out)
     assert verdict["passed"]
     names = " ".join(check["name"] for check in verdict["checks"])
     assert all(word in names for word in ("SIGTERM", "epoch's end", "is saved", "flipped"))
     assert on_disk(job.baseline) == before
-    assert not list(tmp_path.iterdir())
+    assert not list(scratch.iterdir())
+
+
+def test_a_scratch_folder_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(Refused, match="Cannot read the config"):
+        drill(tmp_path / "none.yaml", scratch="~/new")
+    assert (tmp_path / "new").is_dir()
+
+
+def test_what_a_drill_could_not_follow_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    cases = {"it is a file": tmp_path / "file", "a local folder": "gs://bucket/scratch"}
+    for message, scratch in cases.items():
+        with pytest.raises(Refused, match=message):
+            drill({}, scratch=scratch)
+    with pytest.raises(Refused, match="at most 16 counts"):
+        drill({}, devices=[1, 2] * 9)
 
 
 @process

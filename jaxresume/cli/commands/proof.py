@@ -39,7 +39,7 @@ def drill(
     from jaxresume.tools.drill.drill import drill
 
     counts = devices.replace(",", " ").split()
-    if not all(count.isdecimal() for count in counts):
+    if devices and not (counts and all(count.isdecimal() for count in counts)):
         raise Refused(f"Cannot read --devices {devices!r}. Write counts with commas: 1,4,2.")
 
     show_by_default(first_host=True)

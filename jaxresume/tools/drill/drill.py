@@ -1,6 +1,7 @@
 """The drill's launches, one after another, and its verdict."""
 
 import contextlib
+import os
 import random
 import shutil
 import signal
@@ -12,6 +13,7 @@ from typing import Any
 
 from jaxresume.config.load import load
 from jaxresume.errors import Refused, whole_number
+from jaxresume.messages import log
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.tools import child
@@ -31,6 +33,7 @@ _SHORT_RUN = (
     "eval.patience=null",
     "log={}",
 )
+_OWN_KEYS = ("run_dir", "checkpoint.every_steps", *(each.partition("=")[0] for each in _SHORT_RUN))
 _EXITS = {None: 0, "SIGTERM": 75, "SIGKILL": -signal.SIGKILL}
 
 
@@ -60,6 +63,9 @@ def drill(
 ) -> Verdict:
     """It ends at the first check that fails. `devices` are counts of simulated CPU devices."""
     counts = [whole_number("A number of devices", count) for count in devices]
+    if len(counts) > _STEPS:
+        raise Refused(f"A drill has {_STEPS} steps, so give at most {_STEPS} counts of devices.")
+    _warn_of_replaced(overrides)
     checks: list[Check] = []
     with _scratch_folder(scratch) as folder:
         launcher = _Launcher(config, overrides, Path(folder))
@@ -71,12 +77,29 @@ def drill(
     return Verdict(True, checks)
 
 
+def _warn_of_replaced(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if key in _OWN_KEYS or key.partition(".")[0] in _OWN_KEYS:
+            hint = " --scratch says where it works." if key == "run_dir" else ""
+            log.warning(
+                f"{override} has no effect: a drill sets that for its own run of {_STEPS} "
+                f"steps.{hint}"
+            )
+
+
 def _scratch_folder(parent: PathLike | None) -> contextlib.AbstractContextManager[str]:
+    """A temporary folder in `parent`, which is made if it is not there."""
+    name = tempfile.gettempdir() if parent is None else os.fspath(parent)
+    if not name or "://" in name:
+        raise Refused(f"Cannot work in {name!r}. Give --scratch a local folder.")
+    place = files.resolve(name)
     try:
-        return tempfile.TemporaryDirectory(prefix="jaxresume-drill-", dir=parent and str(parent))
+        os.makedirs(place, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix="jaxresume-drill-", dir=os.fspath(place))
     except OSError as error:
-        where = parent or tempfile.gettempdir()
-        raise Refused(f"Cannot work in {where}: {error.strerror}. Set --scratch.") from None
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise Refused(f"Cannot work in {name}: {cause}. Give --scratch another folder.") from None
 
 
 def _checks(
