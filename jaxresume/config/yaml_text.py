@@ -15,6 +15,7 @@ MAX_VALUES = 10_000
 
 Key = tuple[str, ...]
 
+# UTF-32's little-endian mark begins with UTF-16's.
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -25,10 +26,15 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN = {_TAG + name for name in ("null", "bool", "int", "float", "str", "seq", "map", "merge")}
 
 
+def marked_encoding(content: bytes) -> str | None:
+    """UTF-16 or UTF-32, if `content` begins with the byte-order mark of one of them."""
+    return next((encoding for bom, encoding in _BOMS.items() if content.startswith(bom)), None)
+
+
 def decode(content: bytes, name: str) -> str:
     if len(content) > MAX_BYTES:
         raise Refused(f"{name} is too large for a config: the limit is {MAX_BYTES // 1024} KiB.")
-    encoding = next((kind for bom, kind in _BOMS.items() if content.startswith(bom)), "utf-8-sig")
+    encoding = marked_encoding(content) or "utf-8-sig"
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:

@@ -2,8 +2,13 @@
 
 import bz2
 import gzip
+import io
+import json
 import lzma
+import random
+import tarfile
 import tracemalloc
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,8 +16,8 @@ import pytest
 import zstandard
 
 from jaxresume.errors import Refused
-from jaxresume.tools.prepare import texts
-from jaxresume.tools.prepare.lines import MAX_CHARACTERS
+from jaxresume.tools.prepare import json_records, texts
+from jaxresume.tools.prepare.bad_records import MAX_CHARACTERS
 from jaxresume.tools.prepare.prepare import prepare
 from tests.tokens.stores import TEXTS, jsonl, texts_in, write
 
@@ -45,12 +50,18 @@ SAVED = {
     ".xz": lambda text: lzma.compress(text.encode()),
     ".zst": lambda text: b"".join(map(zstandard.compress, text.encode().splitlines(True))),
 }
+FORMS = {
+    ".txt": "\n".join(TEXTS) + "\n",
+    ".JSONL": jsonl(TEXTS),
+    ".json": "[\n" + ",\n".join(jsonl(TEXTS).splitlines()) + "\n]\n",
+    ".csv": "text,id\n" + "".join(f"{text},7\n" for text in TEXTS),
+}
 
 
 @pytest.mark.parametrize("how", SAVED)
-@pytest.mark.parametrize("suffix", [".txt", ".JSONL"])
+@pytest.mark.parametrize("suffix", FORMS)
 def test_every_way_to_save_a_file_gives_the_same_documents(tmp_path, suffix, how):
-    text = "\n".join(TEXTS) + "\n" if suffix == ".txt" else jsonl(TEXTS)
+    text = FORMS[suffix]
     assert read(tmp_path, f"a{suffix}{how if how[0] == '.' else ''}", SAVED[how](text)) == TEXTS
 
 
@@ -82,6 +93,129 @@ def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, unit):
     assert peaks[1] < 1.5 * peaks[0]
 
 
+def archive(mode):
+    content = io.BytesIO()
+    if mode == "zip":
+        with zipfile.ZipFile(content, "w") as packed:
+            packed.writestr("a.txt", "text")
+    else:
+        with tarfile.open(fileobj=content, mode=mode) as packed:
+            packed.addfile(tarfile.TarInfo("a.txt"))
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 2**16])
+def test_an_array_gives_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(json_records, "_CHUNK", chunk)
+    content = ' [{"text":"a]\\"}, ","n":[1,{}]},1.5e+10 ,\n{"text":"\\ud83d\\udc08"},-12345]'
+    found = prepare([write(tmp_path / "a.json", content)], str(tmp_path / "out"), skip_bad=True)
+    assert (texts_in(tmp_path / "out"), found.skipped) == (['a]"}, ', "🐈"], 2)
+
+
+def test_an_array_on_one_line_is_read_in_bounded_memory(tmp_path):
+    peaks = []
+    for count in (1100, 11_000):
+        expected = [f"{number:>999}" for number in range(count)]
+        name = write(tmp_path / f"{count}.json", json.dumps([{"text": x} for x in expected]))
+        tracemalloc.start()
+        prepare([name], f"{name}.out")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert texts_in(f"{name}.out") == expected
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_an_array_of_strings(tmp_path):
+    with pytest.raises(Refused, match="Leave out --field"):
+        read(tmp_path, "a.json", json.dumps(TEXTS), field="text")
+    assert read(tmp_path, "a.json", json.dumps(TEXTS)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [jsonl(TEXTS), FORMS[".json"], FORMS[".csv"], parquet(TEXTS)],
+    ids=["lines", "array", "table", "parquet"],
+)
+def test_field_finds_records_under_any_file_name(tmp_path, logged, content):
+    assert read(tmp_path, "part-0.txt", content, field="text") == TEXTS
+    assert not logged
+
+
+@pytest.mark.parametrize("suffix", [".JSONL", ".csv"])
+def test_records_in_a_txt_file_stay_lines_without_field_but_not_in_silence(
+    tmp_path, logged, suffix
+):
+    assert read(tmp_path, "a.txt", FORMS[suffix]) == FORMS[suffix].splitlines()
+    assert "read as plain text. Give --field" in logged[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "unused"),
+    [
+        ("a.txt", {"field": "text"}, "--field"),
+        ("a.txt", {"field": "body", "document": "line"}, "--field"),
+        ("a.JSONL", {"document": "line"}, "--document"),
+        ("a.json", {"document": "file"}, "--document"),
+        ("a.csv", {"field": "text", "document": "file"}, "--document"),
+        ("a.parquet", {"document": "paragraph"}, "--document"),
+    ],
+)
+def test_a_flag_that_does_not_apply_to_a_file_is_named(tmp_path, logged, name, flags, unused):
+    assert read(tmp_path, name, FORMS.get(name[1:]) or parquet(TEXTS), **flags) == TEXTS
+    assert [line.partition(" on ")[0] for line in logged] == [f"{unused} has no effect"]
+
+
+LONG = b"x" * (2 * MAX_CHARACTERS + 5)
+SKIPPED = [
+    ("a.txt", b"a\n\xe9\n\0\n" + LONG + b"\nb\n", 3, "line 2"),
+    ("a.txt", b"a\n" + bytes(50_000) + b"\nb\n\n", 1, "line 2"),
+    (
+        "a.jsonl",
+        b'[1]\n{"text": "a"}\nnull\n{}\n{"text": "\\ud83d"}\n{\n{"text": "b"}',
+        5,
+        "line 1",
+    ),
+    (
+        "a.json",
+        b'[{"text": "a"},\n{"text": "\xe9"}, {"text": 1}, {"text": "b"}]',
+        2,
+        "line 2, record 2",
+    ),
+    ("a.csv", b'id,text\n1,a\n2,"\xe9\n3,x"\n4\n5,x,y\n6,"x"y\n7,b\n', 4, "line 3"),
+    ("a.parquet", parquet(pa.array([b"a", None, b"\xe9", b"b"]).view(pa.string())), 2, "row 2"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "count", "first"), SKIPPED, ids=[each[0] for each in SKIPPED]
+)
+def test_skip_bad_counts_and_names_the_first(tmp_path, logged, name, content, count, first):
+    name, out = write(tmp_path / name, content), str(tmp_path / "out")
+    with pytest.raises(Refused, match=f"{first}: .* give --skip-bad"):
+        prepare([name], out)
+    assert prepare([name], out, skip_bad=True).skipped == count
+    assert texts_in(out) == ["a", "b"]
+    assert logged[-1].startswith(f"skipped {count} bad record")
+    assert f"The first is {name}, {first}: " in logged[-1]
+
+
+def test_skip_bad_keeps_the_rest_of_a_paragraph(tmp_path):
+    found = read(tmp_path, "a.txt", b"a\n\xe9\nb\n\nc", document="paragraph", skip_bad=True)
+    assert found == ["a\nb", "c"]
+
+
+def test_skip_bad_does_not_pass_over_a_wrong_or_broken_file(tmp_path):
+    cases = {
+        "line 1: .* not valid UTF-8": ("a.txt", random.Random(0).randbytes(10**5)),
+        "cut short": ("a.jsonl.gz", gzip.compress(MANY * 2)[:-99]),
+        "even with --skip-bad": ("a.json", '[{"text": "a"}, {"te'),
+        "skipped 3 bad records.* no field 'text'": ("a.jsonl", jsonl(TEXTS, "body")),
+    }
+    for message, (name, content) in cases.items():
+        with pytest.raises(Refused, match=message):
+            read(tmp_path, name, content, skip_bad=True)
+
+
 GOOD = jsonl(["fine"]).encode()
 MANY = jsonl(map(str, range(5000))).encode()
 BAD = [
@@ -97,6 +231,18 @@ BAD = [
     ("a.txt", b"a\n" + b"b" * (MAX_CHARACTERS + 1), "line 2: .* limit of 10,000,000"),
     ("a.jsonl.gz", gzip.compress(MANY)[:-99], r"line \d+ .* cut short"),
     ("a.jsonl.zst", zstandard.compress(MANY)[:-9], r"line \d+ .* cut short"),
+    ("a.json", b'[\n{"text": "a"},\n{"text": null}]', "line 3, record 2: 'text' is null"),
+    ("a.json", b'[\n{"text": "a"},\n{"text": "b"}', "line 3: .* cut short"),
+    ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: bad JSON"),
+    ("a.json", b'[\n{"text":\n oops}]', "line 3: bad JSON"),
+    ("a.json", b'[\n{"text": "a"}]\n[]', "line 3: there is more after the array"),
+    ("a.json", b'[{"text": "a' + b"a" * 2 * MAX_CHARACTERS, "line 1: .* limit of 10,000,000"),
+    ("a.zip", archive("zip"), "in the zip format. Unpack"),
+    ("a.txt", archive("zip"), "is in the zip format"),
+    ("a.xlsx", archive("zip"), "a spreadsheet.* as CSV"),
+    ("a.tar", archive("w"), "in the tar format"),
+    ("a.tgz", archive("w:gz"), "is in the tar format"),
+    ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.parquet", parquet(["a", "b", None]), "row 3: 'text' is null"),
     ("a.parquet", parquet(pa.array([b"a", b"\xe9"]).view(pa.string())), "row 2: .* UTF-8"),
     ("a.parquet", parquet(["a"], "body"), "no field 'text'.*body, id"),
@@ -120,6 +266,17 @@ def test_folders_and_globs_are_read_in_order_and_each_file_once(tmp_path, logged
         assert texts_in(tmp_path / "out") == ["README.md", "a/z.txt", "b.txt"]
     assert "README.md and 1 more: not .txt" in logged[0]
     assert "b.txt is named more than once" in logged[1]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".json"])
+def test_a_folder_gives_its_tables_or_arrays_only_if_it_has_no_other_data(tmp_path, logged, suffix):
+    write(tmp_path / f"in/a{suffix}", FORMS[suffix])
+    prepare([str(tmp_path / "in")], str(tmp_path / "alone"))
+    assert texts_in(tmp_path / "alone") == TEXTS
+    write(tmp_path / "in/b.txt", "b")
+    prepare([str(tmp_path / "in")], str(tmp_path / "beside"))
+    assert texts_in(tmp_path / "beside") == ["b"]
+    assert f"a{suffix}: not .txt" in logged[0]
 
 
 def test_no_input_and_no_text_are_refused(tmp_path):

@@ -108,6 +108,76 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.txt", "b.jsonl"]
 
 
+def test_a_new_volume_is_accepted_and_its_own_files_are_not_touched(tmp_path, monkeypatch):
+    out, real_scandir = tmp_path / "volume", os.scandir
+    own = {"lost+found/#12": b"", ".DS_Store": b"", "System Volume Information/a": b""}
+    for name in own:
+        write(out / name, b"")
+
+    def scandir(path="."):
+        if str(path).endswith("lost+found"):  # As for any user but root, who may run the tests.
+            raise PermissionError(13, "Permission denied", path)
+        return real_scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        with pytest.raises(Refused, match="line 1"):
+            prepare([write(tmp_path / "bad.jsonl", "oops")], str(out))
+        prepare(two_files(tmp_path), str(out))
+    assert texts_in(out) == NUMBERS
+    assert contents(out).items() >= own.items()
+
+
+def with_bad_records(folder):
+    """Three kinds of file, each with a bad record after every 100 good ones."""
+    files = {"a.csv": ["id,text"], "b.json": [], "c.jsonl": []}
+    for number, text in enumerate(NUMBERS[:1800]):
+        name = list(files)[number // 600]
+        is_table = name == "a.csv"
+        files[name].append(f'{number},"{text}"' if is_table else json.dumps({"text": text}))
+        if number % 100 == 99:
+            files[name].append("1,2,3" if is_table else '{"text": null}')
+    files["b.json"] = ["[", ",".join(files["b.json"]), "]"]
+    return [write(folder / name, "\n".join(lines)) for name, lines in files.items()]
+
+
+@pytest.mark.process
+# With the last finished shard ending in each file; before the manifest.
+@pytest.mark.parametrize("halt", [4, 5, 6, 8])
+def test_after_a_kill_the_same_records_are_skipped_and_counted(tmp_path, processes, halt):
+    inputs, out = with_bad_records(tmp_path), str(tmp_path / "out")
+    expected = prepare(inputs, str(tmp_path / "whole"), skip_bad=True)
+    process = processes.python("-c", HALTING, halt, "prepare", *inputs, "--out", out, "--skip-bad")
+    process.until(lambda: "halted" in process.out)
+    process.send(signal.SIGKILL).ends(-signal.SIGKILL)
+    for _ in ("unfinished", "finished"):
+        with pytest.raises(Refused, match="made with --skip-bad"):
+            prepare(inputs, out)
+        found = prepare(inputs, out, skip_bad=True)
+        assert (found.skipped, found.first_skipped) == (18, expected.first_skipped)
+        assert contents(out) == contents(tmp_path / "whole")
+    assert texts_in(out) == NUMBERS[:1800]
+
+
+def test_skip_bad_can_be_added_after_a_refusal(tmp_path, logged):
+    inputs, out = [*two_files(tmp_path), *with_bad_records(tmp_path)], str(tmp_path / "out")
+    with pytest.raises(Refused, match="line 102"):
+        prepare(inputs, out)
+    assert prepare(inputs, out, skip_bad=True).skipped == 18
+    assert logged[0] == "going on after 2,000 documents"
+    assert texts_in(out) == NUMBERS + NUMBERS[:1800]
+
+
+@pytest.mark.parametrize("state", ["begun", "finished"])
+def test_a_store_that_holds_a_table_as_plain_text_stays_so(tmp_path, logged, state):
+    """The first release made these two with `prepare stories.csv --field text`."""
+    fixture = Path(__file__).parents[1] / "fixtures/table-as-text"
+    out = shutil.copytree(fixture / state, tmp_path / "out")
+    prepare([str(fixture / "stories.csv")], str(out), field="text")
+    assert contents(out) == contents(fixture / "finished")
+    assert "stories.csv as plain text" in logged[0]
+
+
 def test_a_mended_file_is_read_again_and_the_ones_before_it_are_not(tmp_path, monkeypatch, logged):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
     monkeypatch.setattr(shards, "_BATCH_DOCUMENTS", 100)

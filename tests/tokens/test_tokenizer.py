@@ -3,6 +3,8 @@ import os
 import sys
 
 import pytest
+import tokenizers
+from tokenizers import processors
 
 from jaxresume.data.tokens.pretrained import load_tokenizer
 from jaxresume.data.tokens.source import open_store
@@ -55,6 +57,66 @@ def test_a_folder_names_its_end_of_text(tmp_path, file, settings):
     write(tmp_path / file, json.dumps(settings))
     assert load_tokenizer(str(tmp_path)).end_of_text == 7
     assert load_tokenizer(str(tmp_path), "mat").end_of_text == 5
+
+
+def test_bos_is_added_when_asked_for_and_missed_aloud_when_not(tmp_path, logged):
+    name, texts = word_tokenizer(tmp_path / "words.json"), ["the cat", "[CLS] sat"]
+    with_bos = make_store(tmp_path / "a", texts, tokenizer=name, add_bos=True)
+    assert (documents(with_bos), logged) == ([[6, 1, 2, 8], [6, 3, 8]], [])
+    assert documents(make_store(tmp_path / "b", texts, tokenizer=name)) == [[1, 2, 8], [6, 3, 8]]
+    assert "'[CLS]'" in logged[0]
+    assert "--add-bos" in logged[0]
+    with pytest.raises(Refused, match="made with --add-bos"):
+        make_store(tmp_path / "a", texts, tokenizer=name)
+    with pytest.raises(Refused, match="made with no --add-bos"):
+        make_store(tmp_path / "b", texts, tokenizer=name, add_bos=True)
+
+
+TEMPLATE = processors.TemplateProcessing(
+    single="[CLS] <stop> $A </s>", special_tokens=[("[CLS]", 6), ("<stop>", 7), ("</s>", 8)]
+)
+PROCESSORS = {
+    "template": TEMPLATE,
+    "as in Llama 3": processors.Sequence([processors.ByteLevel(), TEMPLATE]),
+    "bert": processors.BertProcessing(("</s>", 8), ("[CLS]", 6)),
+    "roberta": processors.RobertaProcessing(("</s>", 8), ("[CLS]", 6)),
+}
+
+
+def with_processor(path, processor):
+    engine = tokenizers.Tokenizer.from_file(word_tokenizer(path))
+    engine.no_padding()
+    engine.no_truncation()
+    engine.post_processor = processor
+    engine.save(str(path))
+    return engine
+
+
+@pytest.mark.parametrize("kind", PROCESSORS)
+def test_add_bos_gives_what_the_tokenizer_itself_gives(tmp_path, kind):
+    engine = with_processor(tmp_path / "tokenizer.json", PROCESSORS[kind])
+    out = make_store(tmp_path, ["the cat"], tokenizer=str(tmp_path), add_bos=True)
+    assert documents(out) == [engine.encode("the cat").ids]
+
+
+def test_without_a_template_bos_comes_from_the_settings_or_is_refused(tmp_path, logged):
+    with_processor(tmp_path / "tokenizer.json", processors.ByteLevel())
+    for name in ("bytes", str(tmp_path)):
+        with pytest.raises(Refused, match="has no BOS token"):
+            make_store(tmp_path, tokenizer=name, add_bos=True)
+    write(tmp_path / "tokenizer_config.json", '{"bos_token": "<stop>"}')
+    out = make_store(tmp_path, ["cat"], tokenizer=str(tmp_path), add_bos=True)
+    assert documents(out) == [[7, 2, 8]]
+    make_store(tmp_path / "plain", ["cat"], tokenizer=str(tmp_path))
+    assert not logged
+
+
+@pytest.mark.parametrize(("text", "warnings"), [("cat </s>", 1), ("cat </s>\n", 1), ("</s> on", 0)])
+def test_a_doubled_end_of_text_stays_and_is_named(tmp_path, logged, text, warnings):
+    name = word_tokenizer(tmp_path / "words.json")
+    out = make_store(tmp_path, ["the", text, text], tokenizer=name, add_bos=True)
+    assert documents(out)[1].count(8) == 2
+    assert ["end with it twice" in line for line in logged] == [True] * warnings
 
 
 def test_the_fingerprint_follows_the_meaning_of_the_ids(tmp_path):

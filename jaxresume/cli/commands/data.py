@@ -31,7 +31,7 @@ class Unit(enum.Enum):
 def prepare(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT", help="Text, JSONL or Parquet: files, folders or globs."),
+        typer.Argument(metavar="INPUT", help="Text, JSON, CSV or Parquet: files, folders, globs."),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the token store.")],
     tokenizer: Annotated[
@@ -40,13 +40,24 @@ def prepare(
     end_of_text: Annotated[
         str | None, typer.Option(metavar="TOKEN", help="For a tokenizer that names none.")
     ] = None,
+    add_bos: Annotated[
+        bool, typer.Option("--add-bos", help="Begin each document with the tokenizer's BOS token.")
+    ] = False,
     field: Annotated[
-        str, typer.Option(metavar="NAME", help="Where JSONL and Parquet have the text.")
-    ] = "text",
-    document: Annotated[Unit, typer.Option(help="What a document is in a text file.")] = Unit.LINE,
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The field or column that has the text; by default text."
+        ),
+    ] = None,
+    document: Annotated[
+        Unit | None, typer.Option(help="What a document is in plain text; by default a line.")
+    ] = None,
     eval_fraction: Annotated[
         float, typer.Option(metavar="F", help="Hold out this share of documents, in DIR/eval.")
     ] = 0.0,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out bad records, and count them.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Turn text into tokens to train on. If it is stopped, run it again."""
@@ -59,8 +70,10 @@ def prepare(
             out,
             tokenizer=tokenizer,
             end_of_text=end_of_text,
+            add_bos=add_bos,
             field=field,
-            document=document.value,
+            document=document.value if document else None,
+            skip_bad=skip_bad,
             eval_fraction=eval_fraction,
             on_progress=on_progress,
         )
@@ -71,6 +84,8 @@ def _prepared(prepared: "Prepared") -> Iterator[str]:
     for key, part in (("data.train", prepared.train), ("data.eval", prepared.eval)):
         if part:
             yield f"{key:13}{part.path}: {part.documents:,} documents, {part.tokens:,} tokens"
+    if prepared.skipped:
+        yield f"bad records  {prepared.skipped:,} skipped"
     yield f"tokenizer    {prepared.tokenizer}, with a vocabulary of {prepared.vocab_size:,}"
     yield f"fingerprint  {prepared.fingerprint}"
 

@@ -34,10 +34,16 @@ class Tokenizer:
         ids: list[int] = self.encode_documents([text])[0][:-1].tolist()
         return ids
 
-    def encode_documents(self, texts: Sequence[str]) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """All their tokens in a row, each text followed by `end_of_text`, and each one's count."""
+    def encode_documents(
+        self, texts: Sequence[str], begin: Sequence[int] = ()
+    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """All their tokens in a row, each text followed by `end_of_text`, and each one's count.
+
+        The tokens `begin` go before each text that does not start with them already.
+        """
         rows: Sequence[Sequence[int]]
         if self.json is None:
+            assert not begin, "The bytes tokenizer has no such token."
             rows = encoded = [text.encode() + b"\xff" for text in texts]
             tokens = np.frombuffer(b"".join(encoded), self.dtype)
         else:
@@ -49,6 +55,8 @@ class Tokenizer:
                     f"The tokenizer {self.name} cannot encode the text: {error}. Use another."
                 ) from error
             rows = [[*encoding.ids, self.end_of_text] for encoding in encodings]
+            if begin:
+                rows = [row if row[: len(begin)] == [*begin] else [*begin, *row] for row in rows]
             tokens = np.fromiter(itertools.chain.from_iterable(rows), self.dtype)
         return tokens, np.fromiter(map(len, rows), np.int64)
 

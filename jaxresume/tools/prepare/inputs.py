@@ -5,24 +5,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from jaxresume.data.tokens.store import sha256
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.storage import bucket, copies
 from jaxresume.storage.files import reading
-
-Kind = Literal["text", "jsonl", "parquet"]
-
-_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_KINDS: dict[str, Kind] = {
-    ".txt": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-}
+from jaxresume.tools.prepare import kinds
+from jaxresume.tools.prepare.kinds import Kind
 
 
 @dataclass(frozen=True)
@@ -34,7 +24,9 @@ class Input:
     sha256: str
 
 
-def find_inputs(names: Sequence[str], out: Path) -> list[Input]:
+def find_inputs(
+    names: Sequence[str], out: Path, field: str | None, document: str | None
+) -> list[Input]:
     """In the order named; within a folder or a glob, by path. Nothing below `out` counts."""
     found: dict[Path, str] = {}
     for name in names:
@@ -42,7 +34,22 @@ def find_inputs(names: Sequence[str], out: Path) -> list[Input]:
             if (real := path.resolve()) in found:
                 log.warning(f"{shown} is named more than once, and is read once")
             found.setdefault(real, shown)
-    return [_describe(shown, path) for path, shown in found.items()]
+    inputs, warnings = [], []
+    for path, name in found.items():
+        if not path.is_file():
+            raise Refused(f"{name} is a pipe, a device or a broken link. Save the text to a file.")
+        kind, warning = kinds.kind_of(name, path, field, document)
+        inputs.append(Input(name, path, kind, path.stat().st_size, sha256(path)))
+        if warning:
+            warnings.append(warning)
+    if warnings:
+        others = f" ({len(warnings) - 1} more files are like it.)" if len(warnings) > 1 else ""
+        log.warning(warnings[0] + others)
+    return inputs
+
+
+def first_and_count(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _on_disk(name: str, out: Path) -> list[tuple[str, Path]]:
@@ -71,25 +78,24 @@ def _in_bucket(name: str) -> list[tuple[str, Path]]:
 
 
 def _data_among(names: list[str], folder: str) -> list[str]:
-    """A plain .json file in a folder describes the data more often than it holds any."""
-    data = [name for name in names if _suffix(name) in _KINDS and name[-5:].lower() != ".json"]
-    if not data:
-        raise Refused(
-            f"The folder {folder} has no .txt, .jsonl or .parquet files. To read other files, "
-            f"name them with a glob, such as '{os.path.join(folder, '**', '*.md')}'."
-        )
-    if others := sorted(set(names) - set(data)):
-        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        log.warning(f"left out {others[0]}{more}: not .txt, .jsonl or .parquet")
-    return data
-
-
-def _suffix(name: str) -> str:
-    stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
-
-
-def _describe(name: str, path: Path) -> Input:
-    if not path.is_file():
-        raise Refused(f"{name} is a pipe, a device or a broken link. Save the text to a file.")
-    return Input(name, path, _KINDS.get(_suffix(name), "text"), path.stat().st_size, sha256(path))
+    """Beside other data, a table or a plain .json file more often describes it than holds any."""
+    plain_json = [name for name in names if name.lower().endswith(".json")]
+    tables = [name for name in names if kinds.suffix(name) in kinds.TABLE_SUFFIXES]
+    usual = [
+        name
+        for name in names
+        if kinds.suffix(name) in (".txt", *kinds.RECORD_SUFFIXES) and name[-5:].lower() != ".json"
+    ]
+    choices = {".txt, .jsonl or .parquet": usual, ".csv or .tsv": tables, ".json": plain_json}
+    for suffixes, data in choices.items():
+        if data:
+            if others := sorted(set(names) - set(data)):
+                log.warning(
+                    f"left out {first_and_count(others)}: not {suffixes}. "
+                    "To read such files, name them, or give a glob."
+                )
+            return data
+    raise Refused(
+        f"The folder {folder} has no .txt, .jsonl, .parquet, .csv, .tsv or .json files. To read "
+        f"other files, name them with a glob, such as '{os.path.join(folder, '**', '*.md')}'."
+    )

@@ -8,17 +8,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxresume.data.tokens import store
-from jaxresume.data.tokens.pretrained import load_tokenizer
+from jaxresume.data.tokens.pretrained import load_begin_of_text, load_tokenizer
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
 from jaxresume.storage import documents, files, lock
+from jaxresume.tools.prepare.bad_records import Skipped
 from jaxresume.tools.prepare.inputs import find_inputs
-from jaxresume.tools.prepare.request import Request, difference
+from jaxresume.tools.prepare.request import (
+    Request,
+    difference,
+    warn_of_unused_flags,
+    with_stored_kinds,
+)
 from jaxresume.tools.prepare.shards import BOOKMARK, Bookmark, Progress, total, write_shards
 from jaxresume.tools.prepare.texts import Unit
 from jaxresume.tools.prepare.writer import Size, Writer
 
 _PART_FILES = (store.TOKENS, store.ENDS, store.TOKENIZER, store.MANIFEST)
+_SKIPPED = "skipped.json"
+# What a file system or a file manager puts into a new volume or folder, beside hidden files.
+_SYSTEM_NAMES = {
+    "lost+found",
+    "System Volume Information",
+    "$RECYCLE.BIN",
+    "#recycle",
+    "#snapshot",
+    "@eaDir",
+    "desktop.ini",
+    "Thumbs.db",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,8 @@ class Prepared:
     vocab_size: int
     train: Part
     eval: Part | None
+    skipped: int  # bad records
+    first_skipped: str | None
 
 
 def prepare(
@@ -48,9 +68,11 @@ def prepare(
     *,
     tokenizer: str = "bytes",
     end_of_text: str | None = None,
-    field: str = "text",
-    document: Unit = "line",
+    add_bos: bool = False,
+    field: str | None = None,
+    document: Unit | None = None,
     eval_fraction: float = 0.0,
+    skip_bad: bool = False,
     on_progress: Callable[[Progress], None] = lambda _: None,
 ) -> Prepared:
     if not 0 <= eval_fraction < 1:
@@ -61,20 +83,26 @@ def prepare(
     _require_free(folder)
     loaded = load_tokenizer(tokenizer, end_of_text)
     loaded.encode("")  # A tokenizer that does not load is refused before anything is written.
-    request = Request(find_inputs(inputs, folder), loaded, field, document, eval_fraction)
+    begin = load_begin_of_text(loaded, required=add_bos)
+    found = find_inputs(inputs, folder, field, document)
+    request = Request(found, loaded, field, document, eval_fraction, begin, add_bos, skip_bad)
+    warn_of_unused_flags(request)
     parts = [folder / store.TRAIN, folder / store.EVAL] if eval_fraction else [folder]
 
-    _require_same(request, folder)
+    request = _match_store(request, folder)
     if _is_finished(parts[0]) and not (folder / BOOKMARK).exists():
         log.info(f"{out} is finished already")
     else:
         with _write_errors(folder), _locked(folder):
-            _require_same(request, folder)
+            request = _match_store(request, folder)
             if not _is_finished(parts[0]):
                 _build(request, folder, parts, on_progress)
             for name in (*lock.NAMES, BOOKMARK):
                 files.remove(files.Path(folder / name))
-    return _summary(request, parts)
+    skipped = _skipped_so_far(folder)
+    if skipped.count:
+        log.warning(_describe(skipped))
+    return _summary(request, parts, skipped)
 
 
 def _build(
@@ -84,9 +112,13 @@ def _build(
     if done := total(at.sizes).documents:
         log.info(f"going on after {done:,} documents")
     documents.write(files.Path(folder / store.REQUEST), request.to_document())
-    writers = [Writer(p, request.tokenizer, size) for p, size in zip(parts, at.sizes, strict=True)]
+    begin = request.begin if request.add_bos else ()
+    writers = [
+        Writer(part, request.tokenizer, begin, size)
+        for part, size in zip(parts, at.sizes, strict=True)
+    ]
     try:
-        write_shards(request, folder, writers, at, on_progress)
+        skipped = write_shards(request, folder, writers, at, on_progress)
     except Refused as error:
         if (left := Bookmark.read_from(folder)) and total(left.sizes).documents:
             error.add_note("Then run the same command again: the files before that one are done.")
@@ -95,14 +127,16 @@ def _build(
         raise
     if problem := _lacking([writer.size for writer in writers], request.eval_fraction):
         _discard(folder, parts)
-        raise Refused(problem)
+        raise Refused(f"{problem}\nIt {_describe(skipped)}" if skipped.count else problem)
+    if skipped.count:
+        documents.write(files.Path(folder / _SKIPPED), vars(skipped))
     for writer in reversed(writers):  # The first part says that all are finished.
         writer.finish()
 
 
 def _lacking(sizes: list[Size], eval_fraction: float) -> str | None:
     if not (count := total(sizes).documents):
-        return "There is no text in the input: every file, line or record is empty."
+        return "There is no text in the input: every file, line or record is empty or left out."
     if all(size.documents for size in sizes):
         return None
     return (
@@ -115,27 +149,47 @@ def _lacking(sizes: list[Size], eval_fraction: float) -> str | None:
 def _require_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise Refused(f"{folder} is a file. Give --out a new or empty folder.")
-    names = set(files.names(files.Path(folder)))
-    if store.REQUEST not in names and names - {*lock.NAMES, f"{store.REQUEST}.draft"}:
-        raise Refused(f"{folder} holds other files. Give --out a new or empty folder.")
+    names = {name for name in files.names(files.Path(folder)) if not name.startswith(".")}
+    others = sorted(names - {*_SYSTEM_NAMES, *lock.NAMES, f"{store.REQUEST}.draft"})
+    if others and store.REQUEST not in names:
+        raise Refused(
+            f"{folder} holds other files, such as {others[0]}. Give --out a new or empty folder."
+        )
 
 
-def _require_same(request: Request, folder: Path) -> None:
+def _match_store(request: Request, folder: Path) -> Request:
+    """The request to go on with. It is refused if the store in `folder` was made from another."""
     if (before := documents.read(files.Path(folder / store.REQUEST))) is None:
-        return
+        return request
     try:
         at = Bookmark.read_from(folder)
-        how = difference(before, request, at.input if at and at.refused else None)
+        settled = at.input if at and at.refused else None
+        request = with_stored_kinds(request, before, settled)
+        how = difference(before, request, settled)
+        if not how and not request.skip_bad and _skipped_so_far(folder).count:
+            how = "--skip-bad, which left out records"
     except (KeyError, TypeError) as error:
         raise Refused(
-            f"The {store.REQUEST} or {BOOKMARK} in {folder} is damaged. Delete the folder, or give "
-            "another --out."
+            f"The {store.REQUEST}, {BOOKMARK} or {_SKIPPED} in {folder} is damaged. Delete the "
+            "folder, or give another --out."
         ) from error
     if how:
         raise Refused(
             f"{folder} holds a token store made with {how}. Nothing was changed. "
             "Give another --out, or delete the folder."
         )
+    return request
+
+
+def _skipped_so_far(folder: Path) -> Skipped:
+    if at := Bookmark.read_from(folder):
+        return at.skipped
+    return Skipped(**documents.read(files.Path(folder / _SKIPPED)) or {})
+
+
+def _describe(skipped: Skipped) -> str:
+    records = "1 bad record" if skipped.count == 1 else f"{skipped.count:,} bad records"
+    return f"skipped {records}. The first is {skipped.first}"
 
 
 def _is_finished(part: Path) -> bool:
@@ -179,7 +233,7 @@ def _write_errors(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _summary(request: Request, folders: list[Path]) -> Prepared:
+def _summary(request: Request, folders: list[Path], skipped: Skipped) -> Prepared:
     parts = []
     for folder in map(str, folders):
         found = store.find(folder, verify_up_to=0).manifest
@@ -194,4 +248,6 @@ def _summary(request: Request, folders: list[Path]) -> Prepared:
         vocab_size=request.tokenizer.vocab_size,
         train=train,
         eval=held_out,
+        skipped=skipped.count,
+        first_skipped=skipped.first,
     )

@@ -1,37 +1,51 @@
-"""The documents in a text, JSON Lines or Parquet file."""
+"""The documents in a file of any kind."""
 
+import contextlib
 import io
-import json
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from jaxresume import extras
-from jaxresume.errors import Refused, suggest
+from jaxresume.errors import Refused
+from jaxresume.tools.prepare import csv_records, json_records
+from jaxresume.tools.prepare.bad_records import BadRecord, as_text
 from jaxresume.tools.prepare.inputs import Input
-from jaxresume.tools.prepare.lines import MAX_CHARACTERS, read_lines
+from jaxresume.tools.prepare.kinds import DEFAULT_FIELD
+from jaxresume.tools.prepare.lines import TextFile, read_head
 
 Unit = Literal["line", "paragraph", "file"]
-Lines = Iterable[tuple[int, str]]
 
 # A paragraph or a file that has grown to this many characters goes on as a new document.
 CUT_AT = 1_000_000
 _PARQUET_ROWS = 64
 
 
-def read_documents(file: io.BufferedReader, source: Input, field: str, unit: Unit) -> Iterator[str]:
+def read_documents(
+    file: io.BufferedReader, source: Input, given_field: str | None, unit: Unit
+) -> Iterator[str | BadRecord]:
+    field = DEFAULT_FIELD if given_field is None else given_field
     if source.kind == "parquet":
-        return _parquet(file, source.name, field)
-    lines = read_lines(file, source.name)
-    if source.kind == "jsonl":
-        return _json_lines(lines, source.name, field)
-    return (line for _, line in lines if line.strip()) if unit == "line" else _joined(lines, unit)
+        yield from _parquet(file, source.name, field)
+        return
+    with contextlib.closing(TextFile(file, source.name)) as text:
+        if source.kind == "jsonl":
+            yield from _json(text, source, field, field_is_given=given_field is not None)
+        elif source.kind == "csv":
+            yield from _csv(text, source, field)
+        elif unit == "line":
+            yield from (line for line in text.lines() if not isinstance(line, str) or line.strip())
+        else:
+            yield from _joined(text.lines(), unit)
 
 
-def _joined(lines: Lines, unit: Unit) -> Iterator[str]:
+def _joined(lines: Iterable[str | BadRecord], unit: Unit) -> Iterator[str | BadRecord]:
     """Blank lines at either end of a document are no part of it."""
     kept: list[str] = []
     size = 0
-    for _, line in lines:
+    for line in lines:
+        if isinstance(line, BadRecord):
+            yield line
+            continue
         blank = not line.strip()
         if kept and (size >= CUT_AT or (blank and unit == "paragraph")):
             yield "\n".join(kept).rstrip("\n")
@@ -43,27 +57,28 @@ def _joined(lines: Lines, unit: Unit) -> Iterator[str]:
         yield "\n".join(kept).rstrip("\n")
 
 
-def _json_lines(lines: Lines, name: str, field: str) -> Iterator[str]:
-    shape = f'Each line must be one JSON object, such as {{"{field}": "..."}}.'
-    for number, line in lines:
-        if not line.strip():
-            continue
-        where = f"{name}, line {number}"
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise Refused(f"{where}: bad JSON ({cause}). {shape}") from None
-        except (ValueError, RecursionError) as error:
-            raise Refused(f"{where}: bad JSON ({error}). {shape}") from None
-        if not isinstance(record, dict):
-            raise Refused(f"{where}: it holds a {type(record).__name__}. {shape}")
-        if field not in record:
-            raise _no_field(where, field, record)
-        yield _checked(record[field], where, field)
+def _json(
+    text: TextFile, source: Input, field: str, field_is_given: bool
+) -> Iterator[str | BadRecord]:
+    head = read_head(source.path, source.name)
+    if not json_records.is_array(head):
+        return json_records.read_json_lines(text, field)
+    if not json_records.holds_strings(head):
+        return json_records.read_json_array(text, field)
+    if field_is_given:
+        raise Refused(f"{source.name} is an array of strings, with no fields. Leave out --field.")
+    return json_records.read_json_array(text, None)
 
 
-def _parquet(file: io.BufferedReader, name: str, field: str) -> Iterator[str]:
+def _csv(text: TextFile, source: Input, field: str) -> Iterator[str | BadRecord]:
+    layout = csv_records.find_layout(read_head(source.path, source.name), field)
+    if layout is None:
+        raise Refused(f"{source.name} has changed since this command began. Run it again.")
+    layout = csv_records.with_quoting_checked(layout, source.path, source.name)
+    return csv_records.read_column(text, layout, field)
+
+
+def _parquet(file: io.BufferedReader, name: str, field: str) -> Iterator[str | BadRecord]:
     parquet = extras.require("pyarrow.parquet", "text", f"Reading {name}")
     arrow = extras.require("pyarrow", "text", f"Reading {name}")
     row = 1
@@ -73,44 +88,18 @@ def _parquet(file: io.BufferedReader, name: str, field: str) -> Iterator[str]:
             file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
         if field not in table.schema_arrow.names:
-            raise _no_field(name, field, table.schema_arrow.names)
+            raise Refused(f"{name}: {json_records.no_field(field, table.schema_arrow.names)}")
         for batch in table.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
             for value in batch.column(0):
-                yield _checked(value.as_py(), f"{name}, row {row}", field)
+                where = f"{name}, row {row}"
+                try:
+                    yield as_text(value.as_py(), where, field)
+                except UnicodeDecodeError:
+                    yield BadRecord(where, f"{field!r} is not valid UTF-8. Mend the row.")
                 row += 1
-    except UnicodeDecodeError:
-        raise Refused(f"{name}, row {row}: {field!r} is not valid UTF-8. Mend the row.") from None
     except (arrow.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
             raise
         raise Refused(
             f"{name}, row {row}: it is damaged, or no Parquet file ({error}). Fetch it again."
         ) from error
-
-
-def _checked(value: object, where: str, field: str) -> str:
-    if not isinstance(value, str):
-        found = "null" if value is None else f"of type {type(value).__name__}"
-        raise Refused(
-            f"{where}: {field!r} is {found}, not text. Mend the record, or give another --field."
-        )
-    if len(value) > MAX_CHARACTERS:
-        raise Refused(
-            f"{where}: {field!r} is longer than the limit of {MAX_CHARACTERS:,} characters. "
-            "Split it into several records."
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise Refused(
-            f"{where}: {field!r} has half of a surrogate pair, {value[error.start]!a}, which is "
-            "no character. Remove it."
-        ) from None
-    return value
-
-
-def _no_field(where: str, field: str, present: Iterable[str]) -> Refused:
-    return Refused(
-        f"{where}: there is no field {field!r}. --field names the one that holds the text. "
-        f"{suggest(field, present)}"
-    )

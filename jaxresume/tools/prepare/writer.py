@@ -22,9 +22,11 @@ class Size:
 class Writer:
     """Goes on from `size`, and drops whatever an earlier process wrote beyond it."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, size: Size) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, begin: Sequence[int], size: Size
+    ) -> None:
         self.size = size
-        self._folder, self._tokenizer = folder, tokenizer
+        self._folder, self._tokenizer, self._begin = folder, tokenizer, begin
         files.make_folder(files.Path(folder))
         documents.write(files.Path(folder / store.MANIFEST), {"finished": False})
         if tokenizer.json:
@@ -35,7 +37,7 @@ class Writer:
     def add(self, texts: Sequence[str]) -> None:
         if not texts:
             return
-        tokens, lengths = self._tokenizer.encode_documents(texts)
+        tokens, lengths = self._tokenizer.encode_documents(texts, self._begin)
         ends = (self.size.tokens + np.cumsum(lengths)).astype(store.END_DTYPE)
         for name, array in ((store.TOKENS, tokens), (store.ENDS, ends)):
             with open(self._folder / name, "ab") as file:
@@ -43,7 +45,13 @@ class Writer:
         self.size = Size(self.size.documents + len(texts), int(ends[-1]))
 
     def sync(self) -> None:
-        files.sync_below(files.Path(self._folder))
+        # Not the whole folder: it may hold a volume's lost+found, which only root can read.
+        for name in (store.TOKENS, store.ENDS, "."):
+            descriptor = os.open(self._folder / name, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     def finish(self) -> None:
         manifest = store.describe(self._folder, self._tokenizer)
