@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jaxresume import messages
+from jaxresume import library_logs, messages
 from jaxresume.cli.commands import checkpoints, data, proof, running, training
 from jaxresume.errors import Error
 
@@ -37,9 +37,7 @@ def main() -> None:
     messages.show_with(logging.StreamHandler())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Orbax, Grain and gcsfs narrate through these. What matters reaches us as an exception.
-    for name in ("absl", "gcsfs"):
-        logging.getLogger(name).disabled = True
+    library_logs.show_warnings()
     sys.unraisablehook = _unless_late_for_orbax
     try:
         app(prog_name="jaxresume")

@@ -3,20 +3,24 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxresume import messages
+from jaxresume import library_logs, messages
 from jaxresume.errors import Error, Refused
 
 Ended = subprocess.CompletedProcess[str]
 
+_LIBRARY_WARNING = re.compile(r"^warning: [a-z_]+: .*|^\S+:\d+: \w*Warning: .*", re.MULTILINE)
+_repeated: set[str] = set()  # A drill launches the same program many times.
+
 
 def run(module: str, arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Ended:
-    """`module` calls `serve`."""
-    return subprocess.run(
+    """`module` calls `serve`. What the libraries warn of there is repeated here."""
+    ended = subprocess.run(
         [sys.executable, "-m", module],
         input=json.dumps(arguments),
         env={**os.environ, **environment},
@@ -24,6 +28,11 @@ def run(module: str, arguments: Mapping[str, Any], environment: Mapping[str, str
         text=True,
         errors="replace",
     )
+    for warning in _LIBRARY_WARNING.findall(ended.stderr):
+        if warning not in _repeated:
+            _repeated.add(warning)
+            messages.log.warning(warning.removeprefix("warning: "))
+    return ended
 
 
 def failure(ended: Ended, what: str) -> Error:
@@ -35,7 +44,7 @@ def failure(ended: Ended, what: str) -> Error:
 
 def serve(function: Callable[..., None]) -> None:
     messages.show_with(logging.StreamHandler())
-    logging.getLogger("absl").disabled = True
+    library_logs.show_warnings()
     try:
         function(**json.load(sys.stdin))
     except Error as error:
