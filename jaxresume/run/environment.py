@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxresume import hosts
 from jaxresume.messages import log
 from jaxresume.run import drift
 from jaxresume.run.drift import Change, Settings
@@ -16,9 +17,52 @@ from jaxresume.run.drift import Change, Settings
 _PACKAGES = ("jaxresume", "jax", "jaxlib", "libtpu", "numpy", "flax", "optax")
 # These decide which bytes a transform makes of a record.
 _HOST = ("processor", "numpy")
+# These choose thread counts, kernels, or the order in which a collective adds.
+_VARIABLES = (
+    "PJRT_NPROC",
+    "NPROC",
+    "LIBTPU_INIT_ARGS",
+    "NVIDIA_TF32_OVERRIDE",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NCCL_NVLS_ENABLE",
+    "ONEDNN_MAX_CPU_ISA",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+)
+_OPTIONS = (
+    "jax_enable_x64",
+    "jax_disable_jit",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_random_seed_offset",
+    "jax_high_dynamic_range_gumbel",
+    "jax_softmax_custom_jvp",
+    "jax_use_shardy_partitioner",
+    "jax_disable_most_optimizations",
+    "jax_optimization_level",
+    "jax_memory_fitting_level",
+    "jax_enable_pgle",
+    "jax_cpu_collectives_implementation",
+)
+_BACKEND, _GPU_LIBRARIES = "backend", "GPU libraries"
+_GPU_LIBRARY = re.compile(r"nvidia[-_](cublas|cudnn|nccl|cuda[-_]nvcc)|jax[-_](cuda|rocm)")
+# A run may have been recorded without these. They are then unknown, which is no change.
+_OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES)
 
 
 def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
+    """All hosts call this together. Where they differ, the value is the list of all that occur."""
+    everyone = hosts.gather(_of_this_host(mesh, settings))
+    found = {}
+    for key in dict.fromkeys(key for host in everyone for key in host):
+        values = {repr(host.get(key)): host.get(key) for host in everyone}
+        distinct = [values[text] for text in sorted(values)]
+        found[key] = distinct if len(distinct) > 1 else distinct[0]
+    return found
+
+
+def _of_this_host(mesh: Any, settings: Settings) -> dict[str, Any]:
     device = mesh.devices.flat[0]
     found: dict[str, Any] = {
         "device": device.device_kind,
@@ -28,7 +72,14 @@ def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
         "processor": _processor(),
         "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
         "matmul precision": jax.config.values["jax_default_matmul_precision"],
+        _BACKEND: " ".join(device.client.platform_version.split()),
+        **{name: os.environ.get(name, "") for name in _VARIABLES},
+        **{name: str(jax.config.values.get(name)) for name in _OPTIONS},
     }
+    if device.platform == "gpu":
+        installed = importlib.metadata.distributions()
+        named = (f"{package.name} {package.version}" for package in installed)
+        found[_GPU_LIBRARIES] = ", ".join(sorted(set(filter(_GPU_LIBRARY.match, named))))
     if settings.deterministic is False:
         found["deterministic"] = False
     if device.platform == "cpu":
@@ -44,7 +95,8 @@ def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
 def changes(before: dict[str, Any], now: dict[str, Any], settings: Settings) -> list[Change]:
     """Those that may change the rounding."""
     harmless = ("devices", "hosts", "mesh") if settings.same_on_any_device_count else ()
-    return [change for change in drift.changes(before, now) if change.key not in harmless]
+    unknown = {key for key in _OPTIONAL if key not in before}
+    return [c for c in drift.changes(before, now) if c.key not in {*harmless, *unknown}]
 
 
 def repeats(environment: dict[str, Any]) -> bool:

@@ -33,9 +33,13 @@ def is_deterministic(config: Config, platform: str) -> bool:
 def compiler_options(config: Config, platform: str) -> dict[str, Any]:
     """Given for each function, so that XLA_FLAGS and the rest of the process are left alone."""
     options: dict[str, Any] = {}
+    if platform == "gpu":
+        # Or a host would wait for the share of another, which found the program in its cache.
+        options["xla_gpu_shard_autotuning"] = False
     if platform == "gpu" and is_deterministic(config, platform):
         # Otherwise atomic additions and timed autotuning make each launch round differently.
         options[_DETERMINISTIC] = True
+        options["xla_gpu_per_fusion_autotune_cache_dir"] = ""
     if config.train.fixed_reduction:
         # These run only for several devices, and change how the passes after them simplify.
         options["xla_disable_hlo_passes"] = "spmd-cleanup"

@@ -1,0 +1,91 @@
+"""The compilation cache holds code, so nothing in it is used unchecked."""
+
+import jax
+import numpy as np
+import pytest
+from jax._src import compilation_cache, compiler
+
+from jaxresume.config.load import load
+from jaxresume.run.compiled import checked_cache
+from jaxresume.training import hardware
+from tests.support import hosts
+from tests.support.configs import mlp_config
+from tests.support.runs import flip_a_bit
+
+
+@pytest.fixture
+def cache(tmp_path):
+    wanted = {
+        "jax_compilation_cache_dir": str(tmp_path / "cache"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: jax.config.values[name] for name in wanted}
+    for name, value in wanted.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+    yield tmp_path / "cache"
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+def compute():
+    """A new function each time, so only the persistent cache can know it. Says if that did."""
+    events = []
+
+    def triple(x):
+        return 3 * x
+
+    def note(event, **_):
+        events.append(event)
+
+    jax.monitoring.register_event_listener(note)
+    assert np.asarray(jax.jit(triple)(np.arange(3))).tolist() == [0, 3, 6]
+    jax.monitoring.unregister_event_listener(note)
+    return "/jax/compilation_cache/cache_hits" in events
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_flipped_bit_has_the_entry_compiled_again(cache):
+    with checked_cache():
+        assert not compute()
+        (entry,) = cache.glob("jit_triple*")
+        for at in (0, *np.random.default_rng(0).random(8), 0.9999):
+            assert compute()
+            flip_a_bit(entry, at)
+            assert not compute()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("zstandard", [compilation_cache.zstandard, None])
+def test_stock_jax_reads_our_entries_and_we_do_not_trust_its_own(cache, monkeypatch, zstandard):
+    monkeypatch.setattr(compilation_cache, "zstandard", zstandard)
+    assert [compute(), compute()] == [False, True]
+    with checked_cache():
+        assert [compute(), compute()] == [False, True]
+    assert compute()
+
+
+def test_no_timed_autotuning_is_looked_up_or_shared_out(cache, tmp_path):
+    def autotuning_cache():
+        options = compiler.get_compile_options(1, 1)
+        return options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
+
+    assert autotuning_cache()
+    with checked_cache():
+        assert not autotuning_cache()
+    options = hardware.compiler_options(load(mlp_config(tmp_path)), "gpu")
+    assert options["xla_gpu_shard_autotuning"] is False
+    jax.jit(abs, compiler_options=options)(1)  # XLA refuses an option that it does not know.
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("shared", [True, False])
+def test_hosts_use_one_cache_or_none(job, processes, loopback_only, tmp_path, shared):
+    homes = [tmp_path / ("home" if shared else f"home{number}") for number in range(2)]
+    each = {n: {"env": {"XDG_CACHE_HOME": str(home)}} for n, home in enumerate(homes)}
+    arguments = (job.config, f"run_dir={tmp_path}/run", "train.steps=1", "data.eval=null")
+    first, _ = hosts.start(processes, loopback_only, 2, *arguments, each=each).ends(0)
+    assert ("do not share a cache" in first.err) != shared
+    assert any(homes[0].glob("jaxresume/xla/jit__unknown*")) == shared
+    assert not any(homes[0].glob("jaxresume/xla/*probe*"))
