@@ -8,6 +8,7 @@ from jaxresume import hosts
 from jaxresume.checkpoint import locate, manifest
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
+from jaxresume.config.settings import optimizer_uses
 from jaxresume.data.mixture import members_of
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -84,16 +85,7 @@ def _check_fit(task: Task, config: Config) -> None:
         hardware.require_cudnn(config)
     if task.eval is None and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
-    if task.optimizer is not None:
-        used = {"clip_norm"}
-        if not hasattr(task.optimizer, "update"):
-            used |= {
-                "learning_rate",
-                "schedule",
-                "warmup_steps",
-                "decay_steps",
-                "final_learning_rate",
-            }
-        if unused := sorted(config.optimizer.model_fields_set - used):
-            keys = ", ".join(f"optimizer.{key}" for key in unused)
-            log.warning(f"The task brings its own optimizer, so this has no effect: {keys}.")
+    given = sorted(config.optimizer.model_fields_set)
+    if unused := [f"optimizer.{key}" for key in given if not optimizer_uses(key, task.optimizer)]:
+        keys = ", ".join(unused)
+        log.warning(f"The task brings its own optimizer, so this has no effect: {keys}.")

@@ -5,7 +5,7 @@ import functools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -88,13 +88,14 @@ class Training:
         defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
         deterministic = hardware.is_deterministic(config, jax.default_backend())
         held_out = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
+        compared = settings(config, defaults, deterministic, held_out, task.optimizer)
         self.run = Run(
             config.run_dir,
             program.initial_state,
             _training_stream(task, config),
             steps=config.train.steps,
             **config.checkpoint.model_dump(),
-            settings=settings(config, defaults, deterministic, held_out),
+            settings=replace(compared, evaluation_source=task.eval),
             allow_change=allow_change,
             batch_sharding=program.batch_sharding,
             evaluate=None if self._held_out is None else self._evaluate,

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,18 +21,19 @@ class Settings:
     """Hyperparameters by dotted key, and how to treat a change to each."""
 
     values: dict[str, Any]
-    free: Collection[str] = ()  # may change without consent
+    is_free: Callable[[str], bool] = lambda key: False  # whether it may change without consent
     fixed: Collection[str] = ()  # may never change
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys newer than the run
     config: dict[str, Any] = field(default_factory=dict)  # kept with the attempt, not compared
     same_on_any_device_count: bool = False
     evaluation_data: str = ""  # a fingerprint, where it is known and matters
+    evaluation_source: Any = None  # opened, where it is known
     deterministic: bool | None = None  # of the step; None where it is the caller's own
 
     def changes_since(self, before: Mapping[str, Any]) -> list["Change"]:
         known = {key: value for key, value in self.defaults.items() if key in self.values}
         found = changes({**known, **before}, self.values)
-        return [change for change in found if change.key not in self.free]
+        return [change for change in found if not self.is_free(change.key)]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from jaxresume.training import randomness
 from jaxresume.training.model import Tree
 from jaxresume.training.passes import Batch, Forward, Sums
 from jaxresume.training.reduction import Reduction
-from jaxresume.training.step import State, weights_to_use
+from jaxresume.training.step import State
+from jaxresume.training.weights import weights_to_use
 
 
 @dataclass(frozen=True, eq=False)

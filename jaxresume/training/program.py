@@ -15,8 +15,9 @@ from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import Blueprint
 from jaxresume.training.passes import Batch, Forward
 from jaxresume.training.reduction import Fixed, InTurn, Reduction
-from jaxresume.training.step import State, TrainStep, initial_state, weights_to_use
+from jaxresume.training.step import State, TrainStep, initial_state
 from jaxresume.training.task import Task
+from jaxresume.training.weights import weights_to_use
 
 
 class Program:
@@ -61,7 +62,7 @@ class Program:
 
     def metrics(self, batch: Batch) -> list[str]:
         """The names of what an evaluation gives."""
-        weights = weights_to_use(self.abstract_state)
+        weights = jax.eval_shape(weights_to_use, self.abstract_state)
         return list(self.eval_step.eval_shape(*weights, batch, np.int32(0)))
 
     def model(self, state: State) -> Any:

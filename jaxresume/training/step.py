@@ -106,11 +106,6 @@ class TrainStep:
         )
 
 
-def weights_to_use(state: State) -> tuple[Tree, Tree]:
-    """For evaluation and inference: the averaged weights, where there are any."""
-    return state.get("ema", state["params"]), state["model_state"]
-
-
 def _averaged(ema: Tree, params: Tree, decay: float, updates: jax.Array) -> Tree:
     """Corrected for its start, as Adam's moments are: after one update it is the weights."""
     rate = (1 - decay) / -jnp.expm1(updates * math.log(decay))

@@ -1,0 +1,39 @@
+"""Which weights of a training state are meant for evaluation and inference."""
+
+import jax
+import optax
+
+from jaxresume.checkpoint.leaves import name_of, named
+from jaxresume.training.model import Tree
+from jaxresume.training.step import State
+
+
+def weights_to_use(state: State) -> tuple[Tree, Tree]:
+    """The parameters and the model's other variables. Averaged ones, where there are any."""
+    params = state["ema"] if "ema" in state else _as_the_optimizer_means(state)
+    return params, state["model_state"]
+
+
+def _as_the_optimizer_means(state: State) -> Tree:
+    """A schedule-free optimizer trains on a blend of two sequences, and means their average.
+
+    It may lie inside a chain, or look after only some of the parameters.
+    """
+    averages: dict[str, jax.Array] = {}
+    params = named(state["params"])
+    for part in jax.tree.leaves(state["optimizer"], is_leaf=_is_schedule_free):
+        if _is_schedule_free(part):
+            own = named(part.z)
+            averages |= optax.contrib.schedule_free_eval_params(
+                part._replace(z=own), {name: params[name] for name in own}
+            )
+    return jax.tree.map_with_path(
+        lambda path, x: (
+            averages[name].astype(x.dtype) if (name := name_of(path)) in averages else x
+        ),
+        state["params"],
+    )
+
+
+def _is_schedule_free(node: object) -> bool:
+    return isinstance(node, optax.contrib.ScheduleFreeState)
