@@ -1,5 +1,6 @@
 """What the README tells people to run."""
 
+import ast
 import glob
 import re
 import subprocess
@@ -11,15 +12,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxresume as jr
 from jaxresume.config.load import load
 from tests.support.runs import ROOT, history
 
 pytestmark = pytest.mark.process
 
 
-def test_examples_are_short_and_configs_save_on_a_timer():
-    assert max(file.read_text().count("\n") for file in ROOT.glob("examples/*.py")) < 50
-    assert all([load(file).checkpoint.every for file in ROOT.glob("configs/*.yaml")] or [False])
+def test_every_shipped_config_saves_on_a_timer():
+    configs = sorted(ROOT.glob("configs/*.yaml"))
+    assert configs
+    assert [file.name for file in configs if not load(file).checkpoint.every] == []
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.name)
+def test_an_example_uses_only_the_public_names(example):
+    nodes = list(ast.walk(ast.parse(example.read_text())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
+    assert [module for module in modules if module.startswith("jaxresume.")] == []
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    assert {x.attr for x in attributes if getattr(x.value, "id", "") == "jr"} <= set(jr.__all__)
 
 
 def test_own_loop(processes, run_dir):

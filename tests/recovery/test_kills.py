@@ -4,6 +4,7 @@ import json
 import re
 import signal
 
+import numpy as np
 import pytest
 
 from tests.support.runs import assert_same_run, bits, history, lines, saved_state, steps
@@ -96,16 +97,18 @@ print(json.dumps([items["data"], items["state"]["params"]["layers"]["2"]["bias"]
     assert bias == saved_state(job.baseline)["params"]["layers"]["2"]["bias"].tolist()
 
 
-def test_saved_on_eight_devices_restores_on_one_and_two_with_the_same_order(job, train, run_dir):
+def test_saved_on_eight_devices_restores_on_one_and_two_with_the_same_order(
+    job, train, run_dir, processes, tmp_path
+):
     train(devices=8, faults=[["step", 4, "SIGTERM"]]).ends(75)
     for devices, stop in ((1, 12), (2, 21)):
-        before = bits(saved_state(run_dir))
         at = steps(run_dir)[-1]
-        process = train(
-            "checkpoint.keep_last=9", devices=devices, faults=[["step", stop, "SIGTERM"]]
-        )
+        arguments = (job.config, run_dir, tmp_path / "restored.npz")
+        processes.python("-m", "tests.support.restored", *arguments, devices=devices).ends(0)
+        with np.load(tmp_path / "restored.npz") as restored:
+            assert bits(dict(restored)) == bits(saved_state(run_dir, at)) != {}
+        process = train(devices=devices, faults=[["step", stop, "SIGTERM"]])
         assert "Rounding may differ" in process.ends(75).err
-        assert bits(saved_state(run_dir, at)) == before
     for row, expected in zip(history(run_dir), history(job.baseline), strict=True):
         assert row["batch"] == expected["batch"]
         assert row["loss"] == pytest.approx(expected["loss"], rel=1e-4)
