@@ -1,4 +1,7 @@
-"""What a save and a restore cost, for a state of 450 leaves, beside stock Orbax."""
+"""What a save and a restore cost, beside stock Orbax: python saves.py [MEGABYTES:LEAVES]...
+
+jaxresume does not compress and stock Orbax does by default, so it is measured both ways.
+"""
 
 import contextlib
 import itertools
@@ -13,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import managers
 import measure
 import numpy as np
 import orbax.checkpoint as ocp
@@ -21,14 +25,15 @@ import jaxresume as jr
 from jaxresume.checkpoint import leaves, read
 from jaxresume.storage import files
 
-LEAVES, ROUNDS = 450, 15
+ROUNDS = 15
+STOCK = {"stock Orbax, uncompressed": False, "stock Orbax, compressed": True}
 # Steps between saves. The loop is held after each save until that is durable.
 APART = 4
 
 
-def make_state(megabytes: int) -> dict[str, jax.Array]:
-    rng, shape = np.random.default_rng(0), (megabytes * 10**6 // 4 // LEAVES // 128, 128)
-    return {f"w{n}": jax.device_put(rng.random(shape, np.float32)) for n in range(LEAVES)}
+def make_state(megabytes: int, count: int) -> dict[str, jax.Array]:
+    rng, shape = np.random.default_rng(0), (megabytes * 10**6 // 4 // count // 128, 128)
+    return {f"w{n}": jax.device_put(rng.random(shape, np.float32)) for n in range(count)}
 
 
 @jax.jit(donate_argnums=0)
@@ -36,11 +41,11 @@ def step(state: Any) -> Any:
     return jax.tree.map(lambda x: x * 0.999, state)
 
 
-def ours(folder: Path, megabytes: int) -> Iterator[tuple[float, float]]:
+def ours(folder: Path, state: Any) -> Iterator[tuple[float, float]]:
     """For each save: the call with the next step, and the time until it is durable."""
     stream = jr.Stream({"x": np.arange(64)}, batch_size=8)
     options = {"every_steps": APART, "every_epochs": None, "keep_last": None}
-    with jr.Run(folder, make_state(megabytes), stream, **options) as run:
+    with jr.Run(folder, state, stream, **options) as run:
         began = 0.0
         for _ in run:
             run.state = jax.block_until_ready(step(run.state))
@@ -55,14 +60,13 @@ def ours(folder: Path, megabytes: int) -> Iterator[tuple[float, float]]:
             began = time.perf_counter()
 
 
-def stock(folder: Path, megabytes: int) -> Iterator[tuple[float, float]]:
-    state = make_state(megabytes)
-    with ocp.CheckpointManager(folder) as manager:
+def stock(folder: Path, state: Any, compress: bool) -> Iterator[tuple[float, float]]:
+    with managers.manager(folder, compress) as manager:
         for number in itertools.count(1):
             for _ in range(APART - 1):
                 state = jax.block_until_ready(step(state))
             began = time.perf_counter()
-            manager.save(number, args=ocp.args.StandardSave(state))
+            manager.save(number, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state)))
             state = jax.block_until_ready(step(state))
             pause = time.perf_counter() - began
             manager.wait_until_finished()
@@ -80,12 +84,12 @@ def plain_write(file: Path, state: Any) -> None:
         os.fsync(out.fileno())
 
 
-def saving(folder: Path, megabytes: int) -> None:
-    durable: dict[str, list[float]] = {"jaxresume": [], "stock Orbax": []}
-    loops = dict(
-        zip(durable, (ours(folder / "a", megabytes), stock(folder / "b", megabytes)), strict=True)
-    )
-    state = make_state(megabytes)
+def saving(folder: Path, megabytes: int, count: int) -> None:
+    state, what = make_state(megabytes, count), f"{megabytes} MB in {count} leaves"
+    loops = {"jaxresume": ours(folder / "ours", make_state(megabytes, count))}
+    for name, compress in STOCK.items():
+        loops[name] = stock(folder / name, make_state(megabytes, count), compress)
+    durable: dict[str, list[float]] = {name: [] for name in loops}
 
     def pause(name: str) -> float:
         paused, done = next(loops[name])
@@ -96,40 +100,40 @@ def saving(folder: Path, megabytes: int) -> None:
         (folder / "plain").unlink(missing_ok=True)
         return measure.seconds(lambda: plain_write(folder / "plain", state))
 
-    with contextlib.closing(loops["jaxresume"]), contextlib.closing(loops["stock Orbax"]):
+    with contextlib.ExitStack() as cleanup:
+        for loop in loops.values():
+            cleanup.callback(loop.close)
         contenders = {name: lambda name=name: pause(name) for name in loops}
         results = measure.in_turns({**contenders, "limit": limit}, ROUNDS)
     times = {name: values[1:] for name, values in durable.items()}
     times["plain write with fsync"] = results.pop("limit")
-    measure.report(f"The call and the next step, {megabytes} MB", "ms", results, "<= 0.5")
+    measure.report(f"The call and the next step, {what}", "ms", results, "<= 0.5", "<= 0.5")
     if megabytes > 100:
-        measure.report(f"Save until durable, {megabytes} MB", "s", times, "<= 1.0")
-        restoring(folder, state, megabytes)
+        measure.report(f"Save until durable, {what}", "s", times, "<= 1.0", "<= 1.0")
+        restoring(folder, state, what)
 
 
-def restoring(folder: Path, state: Any, megabytes: int) -> None:
+def restoring(folder: Path, state: Any, what: str) -> None:
     like = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
-    saved = max((folder / "a/checkpoints").iterdir(), key=lambda path: int(path.name))
+    saved = max((folder / "ours/checkpoints").iterdir(), key=lambda path: int(path.name))
     path = files.resolve(saved)
     shardings = {name: leaf.sharding for name, leaf in leaves.named(state).items()}
-    with ocp.CheckpointManager(folder / "b") as manager:
-        ways = {
-            "jaxresume, verified": lambda: read.restore(path, read.check(path), like, shardings),
-            "stock Orbax, unverified": lambda: manager.restore(
-                None, args=ocp.args.StandardRestore(like)
-            ),
-        }
+    wanted = ocp.args.Composite(state=managers.restoring(like))
+    ways = {"jaxresume, verified": lambda: read.restore(path, read.check(path), like, shardings)}
+    with contextlib.ExitStack() as cleanup:
+        for name, compress in STOCK.items():
+            manager = cleanup.enter_context(managers.manager(folder / name, compress))
+            ways[name] = lambda manager=manager: manager.restore(None, args=wanted).state
         timed = {
             name: lambda way=way: measure.seconds(lambda: jax.block_until_ready(way()))
             for name, way in ways.items()
         }
         results = measure.in_turns(timed, ROUNDS)
-    measure.report(f"Restore from the page cache, {megabytes} MB", "s", results, "<= 1.0")
+    measure.report(f"Restore from the page cache, {what}", "s", results, "<= 1.0", "<= 1.0")
 
 
 if __name__ == "__main__":
     logging.getLogger("jaxresume").setLevel(logging.ERROR)
-    logging.getLogger("absl").disabled = True
-    for size in map(int, sys.argv[1:] or (32, 512)):
+    for shape in sys.argv[1:] or ("32:450", "512:450", "512:36"):
         with tempfile.TemporaryDirectory() as scratch:
-            saving(Path(scratch), size)
+            saving(Path(scratch), *map(int, shape.split(":")))

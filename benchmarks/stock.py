@@ -1,6 +1,7 @@
 """A training script from stock Grain, Orbax and Optax: python stock.py CONFIG.json
 
-It trains the same GPT, saves every `checkpoint.every_steps`, and resumes.
+It trains the same GPT, saves every `checkpoint.every_steps`, and resumes. Like jaxresume it does
+not compress, which is the faster choice.
 """
 
 import json
@@ -10,6 +11,7 @@ from typing import Any
 
 import grain
 import jax
+import managers
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -45,8 +47,8 @@ def main(config: dict[str, Any]) -> None:
         }, value
 
     every = config["checkpoint"]["every_steps"]
-    keep = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(folder, options=keep) as manager:
+    options = {"max_to_keep": 2, "cleanup_tmp_directories": True}
+    with managers.manager(folder, compress=False, **options) as manager:
         if start := manager.latest_step() or 0:
             here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
             like = {"params": params, "optimizer": jax.eval_shape(optimizer.init, params)}
@@ -54,7 +56,7 @@ def main(config: dict[str, Any]) -> None:
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), like
             )
             wanted = ocp.args.Composite(
-                state=ocp.args.StandardRestore(like),
+                state=managers.restoring(like),
                 data=grain.checkpoint.CheckpointRestore(batches),
             )
             state = manager.restore(start, args=wanted).state
@@ -68,7 +70,7 @@ def main(config: dict[str, Any]) -> None:
             if step % every == 0:
                 data = grain.checkpoint.CheckpointSave(batches)
                 manager.save(
-                    step, args=ocp.args.Composite(state=ocp.args.StandardSave(state), data=data)
+                    step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state), data=data)
                 )
 
 

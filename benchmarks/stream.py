@@ -24,6 +24,14 @@ def stock_grain(path: Path) -> Iterator[Any]:
     return iter(dataset.batch(BATCH).to_iter_dataset(options))
 
 
+def grain_by_batch(path: Path) -> Iterator[Any]:
+    """Grain at its fastest: it shuffles and batches only numbers, and one gather reads a batch."""
+    rows = np.asarray(np.load(path, mmap_mode="r"))
+    numbers = grain.MapDataset.range(ROWS).shuffle(seed=0).repeat().batch(BATCH, batch_fn=np.array)
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+    return iter(numbers.map(rows.__getitem__).to_iter_dataset(options))
+
+
 class Rows:
     def __init__(self, path: Path) -> None:
         self.rows = np.asarray(np.load(path, mmap_mode="r"))
@@ -82,6 +90,7 @@ def main(path: Path) -> None:
     sources = {
         "jaxresume.Stream": iter(jr.Stream(path, batch_size=BATCH)),
         "stock Grain, num_threads=0": stock_grain(path),
+        "stock Grain, one gather a batch": grain_by_batch(path),
         "bare NumPy gather": bare_gather(path),
     }
     if importlib.util.find_spec("torchdata"):
@@ -90,7 +99,7 @@ def main(path: Path) -> None:
         print("torchdata is not installed, so it is left out.")
     rates = {name: lambda it=it: records_per_second(it) for name, it in sources.items()}
     results = measure.in_turns(rates, ROUNDS)
-    measure.report("Stream", "records/s", results, ">= 20", ">= 0.5", ">= 1.0")
+    measure.report("Stream", "records/s", results, ">= 20", "", ">= 0.5", ">= 1.0")
 
     places = {"at example 10^9": 10**9 + 777, "at example 0": 0}
     times = {name: lambda at=at: first_batch(path, at) for name, at in places.items()}
