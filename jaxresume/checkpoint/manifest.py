@@ -49,11 +49,16 @@ def write(path: Path, manifest: Manifest) -> None:
 def read(path: Path) -> Manifest:
     try:
         body = documents.read(path / NAME)
+    except documents.OddFormat as odd:
+        # The digest of any later format must cover its number, so that it cannot hold here.
+        if not _take_digest(odd.document):
+            raise documents.too_new(path / NAME, odd.version) from None
+        raise Damaged(f"the format version in {NAME} has turned to {odd.version}") from None
     except documents.Malformed:
         raise Damaged(f"{NAME} is not readable JSON") from None
     if body is None:
         raise Damaged(f"{NAME} is missing")
-    if body.pop("digest", None) != _digest(body):
+    if not _take_digest(body):
         raise Damaged(f"{NAME} does not match its own digest")
     body["leaves"] = {name: Leaf(**leaf) for name, leaf in body["leaves"].items()}
     return Manifest(**body)
@@ -82,6 +87,11 @@ def check_files(path: Path, manifest: Manifest) -> None:
 
 def _hash_of(path: Path) -> str:
     return hashlib.sha256(files.read(path) or b"").hexdigest()
+
+
+def _take_digest(body: dict[str, Any]) -> bool:
+    """Take the digest out of `body`, and say whether it matches the rest."""
+    return bool(body.pop("digest", None) == _digest(body))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -7,7 +7,24 @@ from typing import Literal
 
 from jaxresume.checkpoint.manifest import Manifest
 
-Scores = Mapping[int, Mapping[str, float | None]]
+SCORE_UNKNOWN = "score unknown"
+
+
+@dataclass(frozen=True)
+class Score:
+    """An evaluation's metrics, and the data that they were measured on."""
+
+    metrics: Mapping[str, float | None] | None  # None if they were lost
+    data: str = ""  # its fingerprint, where that was recorded
+    data_path: str = ""
+
+    def compares_with(self, other: "Score") -> bool:
+        if self.data and other.data:
+            return self.data == other.data
+        return self.data_path == other.data_path
+
+
+Scores = Mapping[int, Score]
 
 
 @dataclass(frozen=True)
@@ -39,16 +56,25 @@ class Retention:
             "milestone": {
                 step for step in steps if stock[step].milestone or (every and step % every == 0)
             },
-            "best": set(
-                self.ranked({step: scores.get(step, {}) for step in good})[: self.keep_best]
-            ),
+            "best": set(self.best({step: scores[step] for step in good if step in scores})),
+            SCORE_UNKNOWN: {
+                step for step, score in scores.items() if self.keep_best and score.metrics is None
+            },
         }
         return {step: [why for why, group in groups.items() if step in group] for step in steps}
+
+    def best(self, scores: Scores) -> list[int]:
+        """The `keep_best` best steps on each evaluation data. Other data is no yardstick."""
+        kept: list[int] = []
+        for step in self.ranked(scores):
+            if sum(scores[step].compares_with(scores[better]) for better in kept) < self.keep_best:
+                kept.append(step)
+        return kept
 
     def ranked(self, scores: Scores) -> list[int]:
         """The steps that have a score, best first. Of two equal scores the earlier wins."""
         sign = 1 if self.best_mode == "min" else -1
-        values = {step: metrics.get(self.best_metric) for step, metrics in scores.items()}
+        values = {step: (x.metrics or {}).get(self.best_metric) for step, x in scores.items()}
         scored = [
             (sign * v, step) for step, v in values.items() if v is not None and math.isfinite(v)
         ]

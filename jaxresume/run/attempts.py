@@ -1,5 +1,6 @@
 """The run directory, and the record that each launch leaves in it."""
 
+import contextlib
 import dataclasses
 import time
 import uuid
@@ -7,14 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Diverged, EarlyExit, Error, Refused, Stopped
 from jaxresume.messages import log
+from jaxresume.run import journal
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path, PathLike
 
 Outcome = Literal["finished", "preempted", "stopped", "left", "refused", "diverged", "failed"]
+
+_ENDING_KEYS = {"outcome", "step", "reason", "time"}
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,18 @@ class Attempt:
     cursor: dict[str, Any] | None = None  # where in the data it started
 
 
+@dataclass(frozen=True)
+class InferredAttempt(Attempt):
+    """An attempt whose own record is lost. Its conditions are those of the nearest that is not."""
+
+
 class RunDirectory:
     def __init__(self, path: PathLike) -> None:
         self.path = files.resolve(path)
         self.checkpoints = Folder(self.path / "checkpoints")
         self.damaged = self.path / "damaged"
-        self._attempts: dict[int, Attempt | None] = {}
+        self._recorded: dict[int, Attempt | None] = {}
+        self._inferred: dict[int, Attempt | None] = {}
 
     @classmethod
     def existing(cls, path: PathLike) -> "RunDirectory":
@@ -78,11 +89,12 @@ class RunDirectory:
         return files.numbered(self.path / "attempts")
 
     def attempt(self, number: int) -> Attempt | None:
-        """None for an attempt that died before it had written its first file."""
-        if number not in self._attempts:
-            fields = self._read(number, "attempt.json")
-            self._attempts[number] = None if fields is None else self._as_attempt(number, fields)
-        return self._attempts[number]
+        """None for an attempt that left neither a sound record nor a line of history."""
+        if recorded := self._record_of(number):
+            return recorded
+        if number not in self._inferred:
+            self._inferred[number] = self._infer(number)
+        return self._inferred[number]
 
     def attempts(self, since: int = 0) -> list[Attempt]:
         found = (self.attempt(number) for number in self.numbers() if number >= since)
@@ -100,7 +112,17 @@ class RunDirectory:
 
     def ending(self, number: int) -> Document | None:
         """How an attempt ended; None if it is alive or was killed."""
-        return self._read(number, "end.json")
+        ending = self._read(number, "end.json")
+        if ending is not None and not ending.keys() >= _ENDING_KEYS:
+            log.warning(f"{self._folder(number)}/end.json is damaged. Going on without it.")
+            return None
+        return ending
+
+    def last_saved(self, number: int) -> int:
+        """The last step that an attempt is known to have saved, or else the one it began at."""
+        attempt = self.attempt(number)
+        last = journal.read_last(self.saves(number))
+        return int(last["step"] if last else attempt.step if attempt else 0)
 
     def history(self, number: int) -> Path:
         return self._folder(number) / "history"
@@ -142,12 +164,58 @@ class RunDirectory:
             log.warning(f"{error} Going on without it.")
             return None
 
+    def _record_of(self, number: int) -> Attempt | None:
+        if number not in self._recorded:
+            fields = self._read(number, "attempt.json")
+            self._recorded[number] = None if fields is None else self._as_attempt(number, fields)
+        return self._recorded[number]
+
     def _as_attempt(self, number: int, fields: Document) -> Attempt | None:
-        try:
-            return Attempt(**{**fields, "conditions": Conditions(**fields["conditions"])})
-        except (KeyError, TypeError):
-            log.warning(f"{self._folder(number)}/attempt.json is damaged. Going on without it.")
+        with contextlib.suppress(KeyError, TypeError):
+            attempt = Attempt(**{**fields, "conditions": Conditions(**fields["conditions"])})
+            if attempt.number == number and (attempt.origin or 0) < number:
+                return attempt
+        log.warning(f"{self._folder(number)}/attempt.json is damaged. Going on without it.")
+        return None
+
+    def _infer(self, number: int) -> Attempt | None:
+        """Its first line tells where it began, and the earlier attempts' saves tell from what."""
+        if (line := next(journal.read(self.history(number)), None)) is None:
             return None
+        step = line["step"] - ("batch" in line)
+        earlier = [other for other in reversed(self.numbers()) if other < number]
+        savers = (other for other in earlier if any(journal.read(self.saves(other), step, step)))
+        origin = next(savers, earlier[0] if earlier else None) if step else None
+        later = [other for other in self.numbers() if other > number]
+        like = next(filter(None, map(self._record_of, earlier + later)), None)
+        began = line.get("time") or (like.started if like else 0.0)
+        attempt = InferredAttempt(
+            number=number,
+            step=step,
+            origin=origin,
+            launched=began,
+            started=began,
+            process="an unknown process",
+            last_step=like.last_step if like else None,
+            conditions=like.conditions if like else Conditions({}, {}, {}, {}),
+            changes=like.changes if like else [],
+            config=like.config if like else {},
+            cursor=like.cursor if like else None,
+        )
+        if facts := self._facts_saved_by(number):
+            conditions = Conditions(**facts["conditions"])
+            return dataclasses.replace(attempt, conditions=conditions, changes=facts["changes"])
+        return attempt
+
+    def _facts_saved_by(self, number: int) -> Document | None:
+        """What a checkpoint that the attempt wrote says of the run, if one is left."""
+        kept = self.checkpoints.steps()
+        for step in (save["step"] for save in journal.read(self.saves(number))):
+            with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+                facts = manifest.read(self.checkpoints.of(step)).run if step in kept else {}
+                if facts.get("attempt") == number:
+                    return facts
+        return None
 
 
 def outcome_of(error: BaseException | None, finished: bool) -> tuple[Outcome, str]:

@@ -4,23 +4,17 @@ So any step is found by its number, and a store that cannot append rewrites only
 """
 
 import collections
-import json
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxresume.messages import log
-from jaxresume.storage import bucket, documents, files
+from jaxresume.run import lines
+from jaxresume.run.lines import Line as Line
+from jaxresume.storage import documents, files
 from jaxresume.storage.files import Path
 
-Line = dict[str, Any]
-
 _STEPS_PER_FILE = 1000
-_READ_AT_ONCE = 8
 _SUFFIX = ".jsonl"
-_HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class Form(NamedTuple):
@@ -31,11 +25,7 @@ class Form(NamedTuple):
     encode: Callable[[Line], bytes]
 
 
-_JSON = Form(
-    lambda first: f"{first}{_SUFFIX}",
-    lambda _: _HEADER,
-    lambda line: _encode(line).encode() + b"\n",
-)
+_JSON = Form(lambda first: f"{first}{_SUFFIX}", lambda _: lines.HEADER, lines.encode)
 
 
 class Writer:
@@ -91,7 +81,7 @@ class Writer:
 
 
 def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line]:
-    """The lines of steps `first` to `last`, reading no file that lies outside them."""
+    """The sound lines of steps `first` to `last`, reading no file that lies outside them."""
     start = file_of(first)
     alone = last is not None and file_of(last) == start
     paths = [
@@ -99,54 +89,21 @@ def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line
         for number in ([start] if alone else files.numbered(folder, _SUFFIX))
         if number >= start and (last is None or number <= last)
     ]
-    for path, content in zip(paths, _contents(paths), strict=True):
-        for line in _lines(path, content):
-            if line["step"] >= first and (last is None or line["step"] <= last):
-                yield line
+    for path, content in zip(paths, documents.contents(paths), strict=True):
+        for line in lines.decode(path, content or b"", first):
+            if last is not None and line["step"] > last:
+                return
+            yield line
 
 
 def read_last(folder: Path) -> Line | None:
     for number in reversed(files.numbered(folder, _SUFFIX)):
         path = folder / f"{number}{_SUFFIX}"
-        if lines := _lines(path, files.read(path)):
-            return lines[-1]
+        if line := lines.decode_last(path, files.read(path) or b""):
+            return line
     return None
 
 
 def file_of(step: int) -> int:
     """The first step of the file that holds `step`."""
     return step - step % _STEPS_PER_FILE
-
-
-def _contents(paths: list[Path]) -> Iterator[bytes | None]:
-    """Several at a time from a bucket, where each costs a round trip."""
-    if len(paths) < 2 or not bucket.holds(paths[0]):
-        yield from map(files.read, paths)
-        return
-    for start in range(0, len(paths), _READ_AT_ONCE):
-        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
-            contents = pool.map(files.read, paths[start : start + _READ_AT_ONCE])
-        yield from contents
-
-
-def _lines(path: Path, content: bytes | None) -> list[Line]:
-    # What follows the last newline was torn by a crash, or is being written right now.
-    texts = (content or b"").split(b"\n")[:-1]
-    if not texts:
-        return []
-    try:
-        documents.parse(texts[0], path)
-    except documents.Malformed:
-        log.warning(f"The first line of {path} is damaged.")
-    parsed = _parse(b"[" + b",".join(texts[1:]) + b"]") or [_parse(text) for text in texts[1:]]
-    lines = [line for line in parsed if isinstance(line, dict) and type(line.get("step")) is int]
-    if len(lines) < len(parsed):
-        log.warning(f"{len(parsed) - len(lines)} damaged lines of {path} are left out.")
-    return lines
-
-
-def _parse(text: bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None

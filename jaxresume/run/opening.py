@@ -8,15 +8,16 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
-from jaxresume import hosts
+from jaxresume import hosts, library_logs
 from jaxresume.checkpoint import leaves
+from jaxresume.data import formats
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.fingerprint import Watched, fingerprint
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
-from jaxresume.run import arrival, drift, environment, placement, resume
+from jaxresume.run import arrival, compiled, drift, environment, placement, resume
 from jaxresume.run.agreement import Agreement
 from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
 from jaxresume.run.feed import Feed
@@ -32,7 +33,7 @@ from jaxresume.run.saver import Saver
 from jaxresume.run.state import Held
 from jaxresume.run.tracking import Tracking
 from jaxresume.run.triggers import Moment
-from jaxresume.storage import files
+from jaxresume.storage import files, paths
 from jaxresume.storage.lock import Lock, describe_process
 
 # How long a network file system may take to show another host's new file.
@@ -67,15 +68,23 @@ def open_run(
     watched: Watched,
 ) -> Opened:
     """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
+    cleanup.enter_context(compiled.checked_cache())
+    cleanup.enter_context(library_logs.quiet_orbax())
+    compiled.use_one_cache_or_none()
+    hosts.together(lambda: paths.require_fit_for_checkpoints(directory.path))
     # A new run's directory is made only once nothing is left to refuse.
     lock = hosts.together(lambda: _lock(directory, cleanup) if _is_ours(directory) else None)
     launch, steps = hosts.together(
         lambda: (_launch(pipeline, options, watched), directory.checkpoints.steps())
     )
     hosts.require_same(_what_hosts_share(directory, steps, pipeline, launch, options))
+    sources = (pipeline.source, launch.settings.evaluation_source)
     if hosts.on_first(lambda: bool(steps) or directory.has_ever_saved()):
+        for source in sources:
+            formats.warn_of_unknown_format(source)
         start = resume.from_checkpoint(directory, steps, state, launch)
     else:
+        hosts.together(lambda: [*map(formats.require_known_format, sources)])
         start = resume.afresh(state, launch, options.init_from, options.init_only)
     hosts.require_same(start.outline)
     start.cursor = pipeline.adopt(start.cursor)
@@ -89,9 +98,7 @@ def open_run(
     lost_changes = row.get("eval_changed_state") and not saved.get("evaluated")
     done = saved.get("evaluated") or ("eval" in row and not lost_changes)
     evaluated = bool(done) or options.evaluate is None
-    surroundings = hosts.on_first(
-        lambda: environment.describe(start.batch_sharding.mesh, launch.settings)
-    )
+    surroundings = environment.describe(start.batch_sharding.mesh, launch.settings)
     conditions = Conditions(launch.settings.values, launch.stream, launch.data, surroundings)
 
     # Even the last checkpoint notes the batch that would come next, in case the run is extended.
@@ -160,6 +167,10 @@ def open_run(
             "outline": start.outline,
             "mesh": placement.describe_mesh(start.batch_sharding.mesh),
             "retention": asdict(options.retention),
+            "evaluation": {
+                "on": options.evaluate is not None,
+                "every_steps": options.triggers.eval_every_steps,
+            },
         },
         agreement=agreement,
         feed=feed,

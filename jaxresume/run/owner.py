@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from jaxresume import messages
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.checkpoint.retention import Retention, Stock, stock_of
+from jaxresume.checkpoint.retention import Retention, Score, Stock, stock_of
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.run import journal
+from jaxresume.run import journal, scores
 from jaxresume.run.attempts import Attempt, Outcome, RunDirectory
 from jaxresume.run.history import History
 from jaxresume.run.inbox import Inbox
@@ -33,7 +33,7 @@ class Owner:
         self._answering: list[str] = []
         self._recorded = self._ended = False
         self._stock: dict[int, Stock] = {}
-        self._scores: dict[int, Mapping[str, float | None]] = {}
+        self._scores: dict[int, Score] = {}
 
     def begin(self, damaged: Mapping[int, str], state_bytes: int) -> None:
         """The attempt's first writes."""
@@ -56,13 +56,15 @@ class Owner:
             except Damaged as damage:
                 log.warning(f"{self._folder.of(step)} is left alone: {damage}.")
                 continue
-            if self._retention.keep_best:
-                if not (row := history.row(step)):
+            if self._retention.keep_best and (
+                score := scores.score_of(self._directory, history, saved)
+            ):
+                self._scores[step] = score
+                if score.metrics is None and step != self._attempt.step:  # That one is owed it.
                     log.warning(
-                        f"Checkpoint {step} may be the best and stays: its history is gone."
+                        f"Checkpoint {step} may be the best and stays: its evaluation is missing "
+                        "from the history."
                     )
-                    continue
-                self._scores[step] = row.get("eval", {})
             self._stock[step] = stock_of(saved)
 
     def check(self) -> None:
@@ -99,7 +101,7 @@ class Owner:
                 self.check()
                 self._folder.clear_leftovers()
 
-    def score(self, step: int, metrics: Mapping[str, float | None]) -> bool:
+    def score(self, step: int, metrics: Mapping[str, float | None], data: str = "") -> bool:
         """Note an evaluation, and say whether its weights are among the best."""
         retention = self._retention
         if not retention.keep_best:
@@ -109,10 +111,14 @@ class Owner:
                 f"keep_best goes by {retention.best_metric!r}, but the evaluation gives only "
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
-        scores = {**self._scores, step: metrics}
+        score = scores.new_score(self._attempt, metrics, data)
+        known = [self._scores[at] for at in sorted(self._scores) if self._scores[at].metrics]
+        if known and not score.compares_with(known[-1]):
+            log.info("the evaluation data has changed: the best on the old data stay as well")
         newest = max(self._stock, default=0)  # A later step's save may still be in flight.
-        self._scores = {at: scores[at] for at in scores if at > newest or at in self._stock}
-        return step in retention.ranked(self._scores)[: retention.keep_best]
+        every = {**self._scores, step: score}
+        self._scores = {at: every[at] for at in every if at > newest or at in self._stock}
+        return step in retention.best(self._scores)
 
     def prune(self) -> None:
         for step, reasons in self._retention.reasons(self._stock, self._scores).items():
@@ -136,8 +142,7 @@ class Owner:
     def _try_storage(self, size: int) -> None:
         """Fail now, not at the first save, if nothing can be written; warn of what may not fit."""
         folder, retention = self._folder, self._retention
-        files.write(folder.draft(0), bytes(4096))
-        files.remove(folder.draft(0))
+        folder.try_storage()
         # An old checkpoint goes only once the new one is durable, so there is always one more.
         count = max(1, (retention.keep_last or 1) + retention.keep_best + 1 - len(folder.steps()))
         free = files.free_space(folder.path)

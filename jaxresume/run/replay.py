@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from jaxresume import messages
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run import drift, environment, journal
-from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
+from jaxresume.run.attempts import Attempt, Conditions, InferredAttempt, RunDirectory
 from jaxresume.run.drift import Settings
 from jaxresume.run.journal import Line
+from jaxresume.run.lines import Unchecked
 
 
 @dataclass
@@ -51,7 +54,8 @@ class Replay:
         """Compare a new row with the latest earlier one for its step, if there is any."""
         taken = [(witness, witness.take(row["step"])) for witness in self._witnesses]
         self._witnesses = [witness for witness in self._witnesses if witness.row]
-        verdict = next((self._judge(row, old, witness) for witness, old in taken if old), None)
+        sound = ((old, by) for by, old in taken if old and not _shows_damage(old, row, by))
+        verdict = next((self._judge(row, old, witness) for old, witness in sound), None)
         if verdict:
             self._verdicts = [*self._verdicts[:1], (row["step"], verdict)]
         if not self._witnesses:
@@ -100,6 +104,31 @@ _OTHER_BYTES = "the same records, other bytes"
 _OTHER_LOSS = "the same batches, BUT OTHER LOSSES"
 
 
+def _shows_damage(old: Line, new: Line, witness: _Witness) -> bool:
+    """Whether a row with no checksum differs from the new one in a way that no run could cause."""
+    if not isinstance(old, Unchecked):
+        return False
+    # Other records or other bytes give an unrelated digest, never one with a digit or two changed.
+    nearly = any(
+        0 < sum(a != b for a, b in zip(str(old.get(key)), new[key], strict=False)) <= 2
+        for key in ("records", "batch")
+    )
+    same = {key: old.get(key) == new[key] for key in ("epoch", "offset", "records", "batch")}
+    misplaced = same["records"] and same["batch"] and not (same["epoch"] and same["offset"])
+    impossible_loss = _fits_float32(new["loss"]) and not _fits_float32(old.get("loss"))
+    if damaged := nearly or misplaced or (impossible_loss and witness.same_arithmetic):
+        log.warning(
+            f"The row of step {new['step']} in the history of attempt {witness.number} is damaged, "
+            "so that step is not compared."
+        )
+    return damaged
+
+
+def _fits_float32(loss: float | None) -> bool:
+    with np.errstate(over="ignore"):
+        return loss is None or float(np.float32(loss)) == loss
+
+
 def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) -> Iterator[_Witness]:
     now = attempt.conditions
     # For each attempt that grew from this checkpoint: were batches, and losses, like ours so far?
@@ -111,7 +140,8 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) ->
             batches, losses = alike[old.origin]
         else:
             continue
-        batches = batches and _same_batches(old.conditions, now)
+        known = not isinstance(old, InferredAttempt)
+        batches = batches and known and _same_batches(old.conditions, now)
         losses = (
             losses
             and environment.repeats(now.environment)

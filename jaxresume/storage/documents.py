@@ -1,20 +1,34 @@
 """JSON files that carry a format version."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxresume.errors import Refused
-from jaxresume.storage import files
+from jaxresume.storage import bucket, files
 from jaxresume.storage.files import Path
 
 FORMAT = 1
+
+_READ_AT_ONCE = 8
 
 Document = dict[str, Any]
 
 
 class Malformed(Refused):
     """A stored file is not what jaxresume wrote."""
+
+
+class OddFormat(Malformed):
+    """The format number is one flipped bit away from ours. Damage is the likelier cause."""
+
+    def __init__(self, path: Path, version: int, document: Document) -> None:
+        super().__init__(
+            f"{path} is damaged: its format version reads {version} instead of {FORMAT}. "
+            "(If a newer jaxresume wrote it, upgrade this one.)"
+        )
+        self.version, self.document = version, document
 
 
 def write(path: Path, document: Mapping[str, Any]) -> None:
@@ -27,6 +41,17 @@ def read(path: Path) -> Document | None:
     return None if content is None else parse(content, path)
 
 
+def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
+    """Each file's bytes. Several at a time from a bucket, where each costs a round trip."""
+    if len(paths) < 2 or not bucket.holds(paths[0]):
+        yield from map(files.read, paths)
+        return
+    for start in range(0, len(paths), _READ_AT_ONCE):
+        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
+            found = pool.map(files.read, paths[start : start + _READ_AT_ONCE])
+        yield from found
+
+
 def parse(content: bytes, path: Path) -> Document:
     try:
         document = json.loads(content)
@@ -36,9 +61,14 @@ def parse(content: bytes, path: Path) -> Document:
     if not isinstance(version, int) or version < 1:
         raise Malformed(f"{path} is damaged: it is not JSON with a format version.")
     if version > FORMAT:
-        raise Refused(
-            f"{path} has format version {version}, and this jaxresume reads up to version "
-            f"{FORMAT}. Upgrade jaxresume; or, if no newer one wrote it, "
-            "it is damaged: move it away."
-        )
+        if version < 10 and (version ^ FORMAT).bit_count() == 1:
+            raise OddFormat(path, version, document)
+        raise too_new(path, version)
     return dict(document)
+
+
+def too_new(path: Path, version: int) -> Refused:
+    return Refused(
+        f"{path} has format version {version}, and this jaxresume reads up to version {FORMAT}. "
+        "Upgrade jaxresume; or, if no newer one wrote it, it is damaged: move it away."
+    )

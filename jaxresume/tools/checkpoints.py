@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from jaxresume.checkpoint import items, locate, manifest, orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.checkpoint.retention import Retention, stock_of
+from jaxresume.checkpoint.retention import Retention, Score, stock_of
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.history import History
+from jaxresume.run.scores import score_of
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 
@@ -92,31 +93,41 @@ def despite_pruning(work: Callable[[], T]) -> T:
 
 
 def _best(found: dict[int | None, Path], word: str) -> Path:
-    rows, retention = _survey(found)
+    rows, retention, recorded = _survey(found)
     if word != "best":
         mode, _, metric = word.partition(":")
         retention = Retention(best_metric=metric, best_mode="min" if mode == "min" else "max")
+    for step in (step for step, score in recorded.items() if score.metrics is None):
+        log.warning(f"Step {step} may be the best, but its evaluation is not in the history.")
     scores = {
-        index: {name: x for name, x in row.metrics.items() if isinstance(x, int | float)}
+        index: replace(recorded.get(row.step or 0, Score({})), metrics=numbers)
         for index, row in enumerate(rows)
+        if (numbers := {name: x for name, x in row.metrics.items() if isinstance(x, int | float)})
     }
-    if ranked := retention.ranked(scores):
+    alike = {index: x for index, x in scores.items() if x.compares_with(scores[max(scores)])}
+    if len(alike) < len(scores):
+        log.warning("The evaluation data has changed. Only scores on the latest data are ranked.")
+    if ranked := retention.ranked(alike):
         return files.resolve(rows[ranked[0]].path)
-    names = ", ".join(sorted({name for metrics in scores.values() for name in metrics}))
+    names = ", ".join(sorted({name for score in alike.values() for name in score.metrics or ()}))
     way_out = f"Give min:METRIC or max:METRIC with one of: {names}" if names else "Give a number"
     raise Refused(f"No step has a value for {retention.best_metric!r}, so none is best. {way_out}.")
 
 
-def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention]:
-    """Also the rules of the newest step, which are those that pruned last."""
+def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention, dict[int, Score]]:
+    """Also the rules of the newest step, which are those that pruned last, and a run's scores."""
     rows, ours = [], {}
+    scores: dict[int, Score] = {}
     run = locate.run_of(next(iter(found.values()))) if found else None
-    history = History(RunDirectory(run)) if run else None
+    directory = RunDirectory(run) if run else None
+    history = History(directory) if directory else None
     for number, path in found.items():
         try:
             if locate.is_ours(path):
                 saved = manifest.read(path)
-                row, ours[saved.step] = _ours(path, saved, history), saved
+                score = score_of(directory, history, saved) if directory and history else None
+                row, ours[saved.step] = _ours(path, saved, score), saved
+                scores |= {saved.step: score} if score else {}
             else:
                 row = _stock(number, path)
         except Damaged as damage:
@@ -127,12 +138,12 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention]
     # Why a step is kept depends on the others, and on the scores in the history.
     if run and (len(found) > 1 or found == locate.steps(run)):
         stock = {step: stock_of(saved) for step, saved in ours.items()}
-        kept = retention.reasons(stock, {row.step or 0: row.metrics for row in rows})
+        kept = retention.reasons(stock, scores)
         rows = [replace(row, kept_for=kept.get(row.step or 0)) for row in rows]
-    return rows, retention
+    return rows, retention, scores
 
 
-def _ours(path: Path, saved: Manifest, history: History | None) -> Checkpoint:
+def _ours(path: Path, saved: Manifest, score: Score | None) -> Checkpoint:
     cursor = items.read_object(path, orbax_io.DATA_FILE)
     return Checkpoint(
         saved.step,
@@ -142,7 +153,7 @@ def _ours(path: Path, saved: Manifest, history: History | None) -> Checkpoint:
         epoch=cursor.get("epoch"),
         offset=cursor.get("offset"),
         saved_for=saved.run["reasons"],
-        metrics=history.row(saved.step).get("eval", {}) if history else {},
+        metrics=dict(score.metrics or {}) if score else {},
     )
 
 

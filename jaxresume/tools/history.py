@@ -11,5 +11,5 @@ _SHOWN = ("step", "epoch", "examples", "batch", "loss", "skipped", "metrics", "e
 
 
 def history(run: PathLike) -> Iterator[Line]:
-    rows = History(RunDirectory.existing(run)).rows()
-    return ({key: row[key] for key in _SHOWN if key in row} for row in rows if "batch" in row)
+    rows = History(RunDirectory.existing(run)).steps()
+    return ({key: row[key] for key in _SHOWN if key in row} for row in rows)

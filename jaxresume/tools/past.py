@@ -48,10 +48,11 @@ def find(directory: RunDirectory, step: int) -> PastStep | None:
     """None if the surviving history has no such step."""
     row = History(directory).row(step)
     attempt = next((a for a in directory.lineage(directory.latest()) if a.step < step), None)
-    return PastStep(row, attempt) if attempt and "batch" in row else None
+    known = attempt and attempt.conditions.stream and "batch" in row
+    return PastStep(row, attempt) if attempt and known else None
 
 
 def last_step(directory: RunDirectory) -> int:
     latest = directory.latest()
-    since = latest.step if latest else 0
+    since = directory.last_saved(latest.number) if latest else 0
     return max((row["step"] for row in History(directory).rows(since)), default=since)

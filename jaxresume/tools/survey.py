@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxresume.run import inbox, journal
 from jaxresume.run.attempts import Attempt, RunDirectory
-from jaxresume.run.history import History
+from jaxresume.run.history import History, warn_of_missing
 from jaxresume.run.journal import Line
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
@@ -75,9 +75,15 @@ def _survey_one(
     """`kept` is its last step that survives; `furthest` is how far earlier attempts had come."""
     history, first = directory.history(attempt.number), attempt.step + 1
     saves = [x for x in journal.read(directory.saves(attempt.number)) if x.keys() >= _SAVE_FIELDS]
-    to_step = (journal.read_last(history) or {"step": attempt.step})["step"]
+    # An ending is read before the history, and a step is in the history before it is saved.
+    known = [attempt.step, kept or 0, *(save["step"] for save in saves[-1:])]
+    if ending["outcome"] in ("finished", "stopped"):
+        known.append(ending["step"])
+    written = (journal.read_last(history) or {"step": attempt.step})["step"]
+    to_step = max(written, *known)
+    warn_of_missing(directory, written + 1, to_step)
     kept = to_step if kept is None else min(kept, to_step)
-    last_row = _time_from(history, to_step)
+    last_row = _time_from(history, written)
     seen = [attempt.started, last_row, ending.get("time"), *(x["time"] for x in saves[-1:])]
     times = Times(
         launched=attempt.launched,

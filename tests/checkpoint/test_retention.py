@@ -1,14 +1,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxresume.checkpoint.retention import Retention, Stock
+from jaxresume.checkpoint.retention import Retention, Score, Stock
 
 
 def kept(retention, finite, scores=None):
     stock = {
         step: Stock(frozenset({"mask"} if ok else {"mask", "w"})) for step, ok in finite.items()
     }
-    return {step: why for step, why in retention.reasons(stock, scores or {}).items() if why}
+    scores = {step: x if isinstance(x, Score) else Score(x) for step, x in (scores or {}).items()}
+    return {step: why for step, why in retention.reasons(stock, scores).items() if why}
 
 
 def test_the_rules_hold_together():
@@ -19,6 +20,18 @@ def test_the_rules_hold_together():
         30: ["milestone"],
         50: ["recent"],
         60: ["recent", "milestone"],
+    }
+
+
+def test_scores_compare_only_on_the_same_data_and_an_unknown_one_stays():
+    losses = {1: (1, "old"), 2: (2, "old"), 4: (9, "new"), 5: (8, "new"), 6: (9, "new")}
+    scores = {step: Score({"loss": loss}, data) for step, (loss, data) in losses.items()}
+    steps = dict.fromkeys(range(1, 7), True)
+    assert kept(Retention(1, keep_best=1), steps, {**scores, 3: Score(None)}) == {
+        1: ["best"],
+        3: ["score unknown"],
+        5: ["best"],
+        6: ["recent"],
     }
 
 

@@ -19,6 +19,7 @@ from tests.support.runs import (
     history,
     largest_file,
     on_disk,
+    saved_state,
 )
 
 
@@ -52,18 +53,21 @@ def test_no_damage_to_any_file_makes_a_resume_wrong(made, tmp_path, harm, seed):
     rng, source = np.random.default_rng(seed), folder / "stopped"
     files = sorted(path for path in (source / "checkpoints/7").rglob("*") if path.is_file())
     files = [file for file in files if file.stat().st_size or harm == "delete"]
-    noticed = []
+    noticed, chunks = [], np.split(saved_state(source, 7)["w"], 4)  # Each device writes one.
     for number, file in enumerate(files):
         run = shutil.copytree(source, tmp_path / str(number))
         HARM[harm](run / file.relative_to(source), rng)
+        left = b"".join(data.read_bytes() for data in run.glob("checkpoints/7/state/**/d/*"))
+        values_are_whole = all(chunk.tobytes() in left for chunk in chunks)
         assert bits(loop(run).state) == expected, file
+        assert values_are_whole or (run / "damaged/7").exists(), file
         assert history(run) == history(folder / "baseline"), file
         noticed.append((run / "damaged/7").exists())
-    # Orbax leaves index files behind that no restore reads, so a flip in those does no harm.
+    # Beside the values, Orbax leaves indexes that no restore reads. A flip in those does no harm.
     unnoticed = [file for file, seen in zip(files, noticed, strict=True) if not seen]
     assert len(files) >= 10
     assert all(file.parent.name == "d" and harm in ("flip", "zero") for file in unnoticed)
-    assert largest_file(source / "checkpoints/7") not in unnoticed
+    assert harm == "flip" or largest_file(source / "checkpoints/7") not in unnoticed
 
 
 def test_a_flipped_bit_is_named_and_the_checkpoint_is_set_aside_whole(made, run, caplog):

@@ -79,7 +79,7 @@ def test_damage_costs_only_what_is_damaged(eventful):
     for name in ("run.json", "checkpoints/9/manifest.json", "attempts/1/attempt.json"):
         (eventful / name).write_text("{")
     now = status(eventful)
-    assert (now.step, now.checkpoint_age, len(now.attempts)) == (9, None, 2)
+    assert (now.step, now.checkpoint_age, len(now.attempts)) == (9, None, 3)
     shutil.rmtree(eventful / "attempts")
     assert "no time spent yet" in text(eventful)
     with pytest.raises(jr.Refused, match="There is no run"):

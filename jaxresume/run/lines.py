@@ -1,0 +1,129 @@
+"""The lines of a journal as bytes. Each ends in its own checksum, so damage costs that line alone.
+
+Lines with no checksum are read too. What can be told of their damage is told from their neighbours.
+"""
+
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jaxresume.messages import log
+from jaxresume.storage import documents
+from jaxresume.storage.files import Path
+
+Line = dict[str, Any]
+
+HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
+
+_START = b'{"step":'
+_BEFORE_START = re.compile(b"(?=%s)" % re.escape(_START))
+_CHECKSUM_KEY = b',"crc":"'
+_ENDING = _CHECKSUM_KEY + b'%08x"}'
+_ENDING_BYTES = len(_ENDING % 0)
+_ROW_KEYS = {"epoch", "offset", "examples", "batch", "records", "loss", "skipped", "time"}
+_as_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Unchecked(Line):
+    """A line that has no checksum, so a changed digit in it would not show."""
+
+
+def encode(line: Line) -> bytes:
+    body = _as_json({"step": line["step"], **line}).encode()[:-1]
+    return body + _ENDING % zlib.crc32(body) + b"\n"
+
+
+def decode(path: Path, content: bytes, first: int = 0) -> Iterator[Line]:
+    """The sound lines of a file from step `first` on, each parsed only once it is asked for."""
+    # Two lines early, since a row with no checksum is judged by its neighbours.
+    start = _line_before(content, content.find(b"\n%s%d," % (_START, first)), 2)
+    earlier = _parse(content[start : content.find(b"\n", start)])
+    if not (earlier and earlier["step"] < first):  # What was found may be a damaged number.
+        start = 0
+    return (line for line in _sound(path, content, start) if line["step"] >= first)
+
+
+def decode_last(path: Path, content: bytes) -> Line | None:
+    for start in (_line_before(content, content.rfind(b"\n"), 4), 0):
+        if found := list(_sound(path, content, start)):
+            return found[-1]
+    return None
+
+
+def _line_before(content: bytes, newline: int, count: int) -> int:
+    """Where the line starts that lies `count` lines before the one after `newline`."""
+    for _ in range(count):
+        newline = content.rfind(b"\n", 0, max(0, newline))
+    return newline + 1
+
+
+def _sound(path: Path, content: bytes, start: int) -> Iterator[Line]:
+    header, newline, _ = content[:4096].partition(b"\n")
+    try:
+        if newline:
+            documents.parse(header, path)
+            start = max(start, len(header) + 1)
+    except documents.Malformed:
+        log.warning(f"The first line of {path} is damaged.")
+    # What follows the last newline was torn by a crash, or is being written right now.
+    texts = content[start:].split(b"\n")[:-1]
+    damaged = 0
+    try:
+        for line in _in_sequence(itertools.chain.from_iterable(map(_parse_or_salvage, texts))):
+            if line is None:
+                damaged += 1
+            else:
+                yield line
+    finally:
+        if damaged:
+            log.warning(f"{damaged} damaged lines of {path} are left out.")
+
+
+def _parse_or_salvage(text: bytes) -> list[Line | None]:
+    """None stands for damage. If that took a newline with it, whole lines lie beside it."""
+    if line := _parse(text):
+        return [line]
+    pieces = (piece[: piece.rfind(b"}") + 1] for piece in _BEFORE_START.split(text))
+    return [None, *filter(None, map(_parse, pieces))]
+
+
+def _parse(text: bytes) -> Line | None:
+    body, ending = text[:-_ENDING_BYTES], text[-_ENDING_BYTES:]
+    checked = ending == _ENDING % zlib.crc32(body)
+    if not checked and _CHECKSUM_KEY in text[-2 * _ENDING_BYTES :]:
+        return None
+    try:
+        line = json.loads(body + b"}" if checked else text)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(line, dict) or type(line.get("step")) is not int:
+        return None
+    if checked:
+        return line
+    line.pop("crc", None)  # Another program has written the line anew, in its own way.
+    lost_a_key = len(_ROW_KEYS - line.keys()) == 1
+    return None if lost_a_key else Unchecked(line)
+
+
+def _in_sequence(lines: Iterable[Line | None]) -> Iterator[Line | None]:
+    """The lines, with None for an unchecked one whose step must have been changed."""
+    previous: Line | None = None
+    for line, following in itertools.pairwise(itertools.chain(lines, [None])):
+        if isinstance(line, Unchecked) and not _fits(previous, line, following):
+            yield None
+        else:
+            previous = line
+            yield line
+
+
+def _fits(previous: Line | None, line: Line, following: Line | None) -> bool:
+    if "reasons" in line:  # Saves skip steps. Rows follow one another, each with its evaluation.
+        return True
+    step, ahead = line["step"], following["step"] - line["step"] if following else None
+    if previous is None:
+        return ahead is None or ahead >= 0
+    follows = step == previous["step"] + ("batch" in line)
+    return bool(follows or (step > previous["step"] and ahead in (0, 1)))

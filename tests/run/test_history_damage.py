@@ -1,0 +1,198 @@
+"""Damage to a run's records costs what is damaged and no more, and is never blamed on the data."""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxresume as jr
+from jaxresume.run import lines
+from jaxresume.storage import files
+from jaxresume.tools.checkpoints import checkpoints, choose
+from jaxresume.tools.fork import fork
+from jaxresume.tools.status import status
+from tests.run.test_history import changing_record
+from tests.support.loops import loop, make_stream
+from tests.support.runs import assert_same_run, history, steps
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("history")
+    loop(folder / "baseline", every_epochs=None)
+    loop(folder / "crashed", every_epochs=None, every_steps=4, crash_at=8)
+    for stop in (2, 5, None):
+        loop(folder / "thrice", stop_at=stop)
+    return folder
+
+
+def without_checksums(run):
+    for file in run.glob("attempts/*/*/*.jsonl"):
+        file.write_text(re.sub(r',"(crc|eval_data)":"\w+"', "", file.read_text()))
+
+
+def change_a_digit(file, step, key):
+    """The first of a number, the second of a fraction or a digest."""
+    texts = file.read_text().split("\n")
+    at = next(n for n, text in enumerate(texts) if text.startswith(f'{{"step":{step},'))
+    before = re.search(rf'"{key}":(\d\.\d|".)?', texts[at]).end()
+    other = "8" if texts[at][before] == "7" else "7"
+    texts[at] = texts[at][:before] + other + texts[at][before + 1 :]
+    file.write_text("\n".join(texts))
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.parametrize("key", ["step", "epoch", "offset", "batch", "records", "loss"])
+def test_a_changed_digit_costs_that_rows_comparison(made, run_dir, caplog, key, checksums):
+    shutil.copytree(made / "crashed", run_dir)
+    if not checksums:
+        without_checksums(run_dir)
+    change_a_digit(run_dir / "attempts/1/history/0.jsonl", 5, key)
+    loop(run_dir, every_epochs=None)
+    assert "damaged" in caplog.text
+    assert "steps 6-7 run again: identical" in caplog.text
+    assert "NOT EXACT" not in caplog.text
+    assert_same_run(run_dir, made / "baseline")
+
+
+def test_a_real_difference_still_shows_in_rows_without_checksums(run_dir):
+    loop(run_dir, changing_record(17, 1), every_steps=3, crash_at=6)
+    without_checksums(run_dir)
+    with pytest.raises(jr.Refused, match=r"Step 5 was run before.*another batch"):
+        loop(run_dir, changing_record(17, 2))
+
+
+ROWS = [{"step": step, "batch": f"{step:016x}", "loss": step / 7} for step in range(1, 7)]
+CONTENT = lines.HEADER + b"".join(map(lines.encode, ROWS))
+
+
+@given(st.integers(0, len(CONTENT) - 2), st.integers(0, 7))
+def test_a_flipped_bit_anywhere_costs_at_most_its_line(at, bit):
+    content = bytearray(CONTENT)
+    content[at] ^= 1 << bit
+    read = [{k: x[k] for k in ROWS[0]} for x in lines.decode(files.Path("x"), bytes(content))]
+    hit = CONTENT[:at].count(b"\n")
+    assert read in (ROWS, [row for row in ROWS if row["step"] != hit])
+
+
+def test_a_truncated_history_still_shows_the_true_step(made, run_dir, caplog):
+    shutil.copytree(made / "baseline", run_dir)
+    file = run_dir / "attempts/1/history/0.jsonl"
+    os.truncate(file, file.read_text().index('{"step":5') + 20)
+    assert (status(run_dir).step, status(run_dir).last_step) == (9, 9)
+    assert "it lacks steps 5-9" in caplog.text
+    caplog.clear()
+    assert history(run_dir) == history(made / "baseline")[:4]
+    assert "it lacks steps 5-9" in caplog.text
+
+
+@pytest.mark.parametrize("lost", [[1], [2], [3], [1, 2, 3]])
+@pytest.mark.parametrize("zeroed", [True, False])
+def test_a_lost_record_of_an_attempt_costs_no_row(made, run_dir, tmp_path, lost, zeroed):
+    shutil.copytree(made / "thrice", run_dir)
+    for file in (run_dir / f"attempts/{number}/attempt.json" for number in lost):
+        file.write_bytes(bytes(file.stat().st_size)) if zeroed else file.unlink()
+    assert history(run_dir) == history(made / "baseline")
+    now = status(run_dir)
+    assert [(x.from_step, x.to_step) for x in now.attempts] == [(0, 2), (2, 5), (5, 9)]
+    assert (now.state, now.step) == ("finished", 9)
+    fork(run_dir, tmp_path / "fork", 6)
+    loop(tmp_path / "fork")
+    assert_same_run(tmp_path / "fork", made / "baseline")
+
+
+@pytest.mark.parametrize("version", [3, 5, 9])
+@pytest.mark.parametrize(
+    "name", ["checkpoints/9/manifest.json", "run.json", "attempts/3/attempt.json"]
+)
+def test_a_flipped_bit_in_a_format_number_is_damage(made, run_dir, name, version):
+    shutil.copytree(made / "thrice", run_dir)
+    file = run_dir / name
+    file.write_text(file.read_text().replace('"format": 1', f'"format": {version}', 1))
+    loop(run_dir)
+    assert (run_dir / "damaged/9").exists() == name.startswith("checkpoints")
+    assert_same_run(run_dir, made / "baseline")
+
+
+def test_a_manifest_of_format_3_with_a_digest_of_its_own_is_newer(made, run_dir):
+    shutil.copytree(made / "thrice", run_dir)
+    file = run_dir / "checkpoints/9/manifest.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format": 3, "digest": "other"}))
+    with pytest.raises(jr.Refused, match="has format version 3"):
+        loop(run_dir)
+
+
+def second_is_best(state):
+    return {"loss": 1 + abs(int(state["count"]) - 2)}
+
+
+BEST = {"evaluate": second_is_best, "eval_every_steps": 2, "keep_best": 1, "keep_last": 1}
+HARM = {
+    "cut off": lambda line: b"",
+    "zeroed": lambda line: bytes(len(line)),
+    "changed": lambda line: line.replace(b'"loss":1', b'"loss":7'),
+}
+
+
+@pytest.mark.parametrize("every_steps", [None, 1])
+@pytest.mark.parametrize("harm", HARM)
+def test_a_checkpoint_whose_score_is_unknown_stays(run_dir, caplog, harm, every_steps):
+    loop(run_dir, stop_at=5, every_steps=every_steps, **BEST)
+    file = run_dir / "attempts/1/history/0.jsonl"
+    line = re.search(rb'\{"step":2,"eval".*\n', file.read_bytes())[0]
+    file.write_bytes(file.read_bytes().replace(line, HARM[harm](line)))
+    loop(run_dir, every_steps=every_steps, **BEST)
+    assert steps(run_dir) == [2, 6, 9]
+    assert "Checkpoint 2 may be the best and stays" in caplog.text
+    assert checkpoints(run_dir)[0].kept_for == ["score unknown"]
+    assert [row["step"] for row in history(run_dir)] == [*range(1, 10)]
+
+
+def evaluating(run_dir, held_out, **options):
+    """The loss is lowest at the step that the data names, and higher on later data."""
+
+    def evaluate(state):
+        target = int(next(iter(list(runs[0].batches(stream))))["id"][0])
+        return {"loss": 10 * target + abs(int(state["count"]) - target)}
+
+    runs, stream = [], jr.Stream({"id": np.full(4, held_out)}, batch_size=4, epochs=1)
+    options = {**BEST, "evaluate": evaluate, "eval_every_steps": 1, **options}
+    return loop(run_dir, make_stream(), each=runs.append, **options)
+
+
+def test_scores_on_other_data_are_ranked_apart(run_dir):
+    evaluating(run_dir, 2, steps=4)
+    evaluating(run_dir, 7)
+    assert steps(run_dir) == [2, 7, 9]
+    assert choose(run_dir, "best").name == "7"
+
+
+def test_other_data_starts_the_count_of_patience_anew(run_dir):
+    evaluating(run_dir, 2, steps=3, patience=2)
+    assert evaluating(run_dir, 6, patience=2).step == 8
+
+
+def test_scores_that_name_no_data_compare_with_new_ones(run_dir):
+    evaluating(run_dir, 2, steps=4)
+    without_checksums(run_dir)
+    evaluating(run_dir, 2)
+    assert steps(run_dir) == [2, 9]
+
+
+def test_reading_grows_in_proportion_to_the_attempts(run_dir, monkeypatch):
+    options = {**BEST, "eval_every_steps": 1, "keep_last": None}
+    counts, touched = [], []
+    for name in ("read", "names"):
+        original = getattr(files, name)
+        monkeypatch.setattr(files, name, lambda x, f=original: touched.append(x) or f(x))
+    for step in range(1, 13):
+        touched.clear()
+        loop(run_dir, make_stream(epochs=None), steps=step, **options)
+        status(run_dir)
+        counts.append(sum(path.name in ("attempts", "attempt.json") for path in touched))
+    assert counts[11] - counts[7] == counts[7] - counts[3]
