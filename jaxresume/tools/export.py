@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxresume.checkpoint import contents, items, locate, plain
 from jaxresume.errors import Refused
+from jaxresume.messages import log
 from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools import publish, writers
@@ -58,6 +59,12 @@ def export(
         with reading(source):
             found = contents.sound(source)
             chosen = select(found, only or (hub.weights_of(found) if transformers else None), dtype)
+            chosen = chosen.for_inference()
+            if chosen.averaged:
+                log.warning(
+                    "The optimizer is schedule-free, so the averaged weights are written, which "
+                    "are the ones to evaluate. Include the optimizer to get params as stored."
+                )
             layout = chosen.layout
             if not layout.arrays:
                 raise Refused(f"What was chosen of {source} holds no arrays.")

@@ -9,6 +9,7 @@ import numpy as np
 from jaxresume.checkpoint import contents, entries, leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Refused, suggest
+from jaxresume.messages import log
 from jaxresume.storage.files import PathLike
 from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.tools.selection import Only, Selection, select
@@ -33,6 +34,11 @@ def restore(
         source = choose(path, step)
         with reading(source):
             chosen = select(contents.sound(source), only, dtype)
+            if chosen.for_inference().averaged:
+                log.warning(
+                    "These are the weights that a schedule-free optimizer trains on. For those to "
+                    "evaluate, use `jaxresume restore --only params`."
+                )
             return _as_stored(chosen) if like is None else _as_given(chosen, like)
 
     return despite_pruning(attempt)

@@ -1,7 +1,7 @@
 """The part of a checkpoint that a user asks for, in the dtype that they ask for."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxresume.checkpoint.contents import Contents
 from jaxresume.checkpoint.entries import Array, Keys, Layout, Pieces, name_of
 from jaxresume.errors import Refused, suggest
+from jaxresume.tools import schedule_free
 
 Only = str | Sequence[str] | None
 
@@ -20,10 +21,17 @@ class Selection:
     layout: Layout
     sources: dict[str, str]  # for each array of the layout, its name in the checkpoint
     is_leaf: bool  # One leaf was asked for. It goes by its last key.
+    averaged: dict[str, schedule_free.Blend] = field(default_factory=dict)  # by source
+
+    def for_inference(self) -> "Selection":
+        """With a schedule-free optimizer's averaged weights in place of those it trains on."""
+        return replace(self, averaged=schedule_free.blends(self.contents, [*self.sources.values()]))
 
     def pieces_of(self, name: str) -> Iterator[Array]:
         dtype = self.layout.arrays[name].dtype
-        for piece in self.contents.pieces(self.sources[name]):
+        blend = self.averaged.get(self.sources[name])
+        stored = blend.average(self.contents) if blend else self.contents.pieces(self.sources[name])
+        for piece in stored:
             yield piece if piece.dtype == dtype else _cast(self.sources[name], piece, dtype)
 
     def pieces(self) -> Pieces:

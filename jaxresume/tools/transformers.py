@@ -68,8 +68,8 @@ def _tokenizer(contents: Contents) -> Tokenizer | None:
     run, saved = locate.run_of(contents.path), contents.manifest
     attempt = RunDirectory(run).attempt(saved.run["attempt"]) if run and saved else None
     try:
-        if attempt is None:
-            raise Refused("This checkpoint lies outside its run.")
+        if attempt is None or not attempt.config:
+            raise Refused("The config that this checkpoint was trained with is not at hand.")
         data = DataConfig(**attempt.config["data"])
         store, read = (
             open_source(data.paths[0], data.sequence_length, data.packing),

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxresume as jr
+from jaxresume.tools.export import export
 from jaxresume.training.weights import weights_to_use
 from tests.support.configs import mlp_config, train_until
 from tests.support.runs import bits, history
@@ -31,6 +32,10 @@ def test_a_schedule_free_run_is_judged_and_exported_by_its_averaged_weights(tmp_
     )
     assert bits(nnx.to_pure_dict(nnx.state(result.model, nnx.Param))) == bits(meant)
     assert bits(meant) != bits(state["params"])
+    export(tmp_path / "run", tmp_path / "weights.npz", only="params")
+    assert bits(dict(np.load(tmp_path / "weights.npz"))) == bits(meant)
+    export(tmp_path / "run", tmp_path / "all.npz")
+    assert bits(dict(np.load(tmp_path / "all.npz"))) == bits(state)
     data = np.load(tmp_path / "eval.npz")
     losses = optax.softmax_cross_entropy_with_integer_labels(result.model(data["x"]), data["y"])
     assert history(tmp_path / "run")[-1]["eval"]["loss"] == pytest.approx(
