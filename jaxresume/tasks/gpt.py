@@ -140,8 +140,14 @@ def make_task(
         vocab_size, context or row[0] - 1, layers, heads, width, dropout, attention, remat
     )
     tokenizer = tokenizer or (BYTES if vocab_size == BYTES.vocab_size else None)
-    sample = functools.partial(_sample, tokenizer) if tokenizer else None
+    sample = _Sampler(tokenizer) if tokenizer else None
     return Task(model=lambda rngs: GPT(shape, rngs), loss=_loss, sample=sample)
+
+
+def check_prompt(task: Task, prompt: str) -> None:
+    """Fail now if a GPT could not answer `prompt` at the end: its tokenizer may need an extra."""
+    if isinstance(task.sample, _Sampler):
+        task.sample.encode(prompt)
 
 
 def stand_in_data(config: DataConfig) -> dict[str, Any]:
@@ -161,20 +167,32 @@ def _loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
     return Loss(values, weights, {"accuracy": logits.argmax(-1) == targets})
 
 
-def _sample(tokenizer: Tokenizer, model: Any, prompt: str) -> str:
-    graph, state = nnx.split(model)
+@dataclass(frozen=True)
+class _Sampler:
+    tokenizer: Tokenizer
 
-    @jax.jit
-    def draw(state: Any, window: jax.Array, last: int, number: int) -> jax.Array:
-        logits = nnx.merge(graph, state)(window[None])[0, last, : tokenizer.vocab_size]
-        key = jax.random.fold_in(jax.random.key(0), number)
-        return jax.random.categorical(key, logits / _TEMPERATURE)
+    def encode(self, prompt: str) -> list[int]:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise Refused(f"eval.prompt is not UTF-8 text: {prompt!r}.") from None
+        return self.tokenizer.encode(prompt or "\n")
 
-    text = tokenizer.encode(prompt or "\n")
-    count = _SAMPLED_TOKENS if tokenizer.json else _SAMPLED_BYTES
-    size = min(model.context, len(text) + count)
-    for number in range(count):
-        recent = text[-size:]
-        window = np.pad(np.array(recent, np.int32), (0, size - len(recent)))
-        text.append(int(draw(state, window, len(recent) - 1, number)))
-    return tokenizer.decode(text)
+    def __call__(self, model: Any, prompt: str) -> str:
+        graph, state = nnx.split(model)
+        tokenizer = self.tokenizer
+
+        @jax.jit
+        def draw(state: Any, window: jax.Array, last: int, number: int) -> jax.Array:
+            logits = nnx.merge(graph, state)(window[None])[0, last, : tokenizer.vocab_size]
+            key = jax.random.fold_in(jax.random.key(0), number)
+            return jax.random.categorical(key, logits / _TEMPERATURE)
+
+        text = self.encode(prompt)
+        count = _SAMPLED_TOKENS if tokenizer.json else _SAMPLED_BYTES
+        size = min(model.context, len(text) + count)
+        for number in range(count):
+            recent = text[-size:]
+            window = np.pad(np.array(recent, np.int32), (0, size - len(recent)))
+            text.append(int(draw(state, window, len(recent) - 1, number)))
+        return tokenizer.decode(text)
