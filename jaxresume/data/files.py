@@ -210,8 +210,10 @@ def _open_without_header(name: str, files: list[Path], length: int, format: Form
 
 def _open_array_records(name: str, files: list[Path]) -> Any:
     try:
-        return grain.sources.ArrayRecordDataSource([str(file.absolute()) for file in files])
-    except (RuntimeError, ValueError, TypeError) as error:
+        return grain.sources.ArrayRecordDataSource([os.fsencode(file).decode() for file in files])
+    except UnicodeDecodeError:
+        raise Refused(f"Cannot open {name!r}: its path is not UTF-8. Rename it.") from None
+    except (RuntimeError, ValueError) as error:
         raise Refused(f"Cannot open the ArrayRecord files of {name}: {error}") from error
 
 

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 
 Batch = dict[str, NDArray[Any]]
+# Raises `Refused` for rows of a column that cannot be used.
+Check = Callable[[NDArray[Any]], None]
 
 # Up to this many bytes, data is read whole when it is fingerprinted or checked.
 WHOLE_UP_TO = 256 * 2**20
@@ -63,7 +65,7 @@ class Columns(ABC):
         self.watch = watch or Watch()
         self.concerns = Concerns()
         self._small_file = small_file
-        self._bounds: list[tuple[str, range, str]] = []
+        self._checks: list[tuple[str, Check]] = []  # for each batch, by column
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -78,8 +80,8 @@ class Columns(ABC):
 
     def read(self, records: NDArray[np.int64]) -> Batch:
         batch = {key: _native(column) for key, column in self._gather(records).items()}
-        for key, allowed, why in self._bounds:
-            require_within(batch[key], allowed, f"{key} in {self.name}", why)
+        for key, check in self._checks:
+            check(batch[key])
         return batch
 
     def about(self, record: int) -> dict[str, Any]:
@@ -87,11 +89,18 @@ class Columns(ABC):
         return {}
 
     def require(self, key: str, allowed: range, why: str) -> None:
-        """Refuse values outside `allowed`: now if the column is small, else as they are read."""
-        if self.stored[key].nbytes <= WHOLE_UP_TO:
-            require_within(self.stored[key][:], allowed, f"{key} in {self.name}", why)
+        """Refuse values outside `allowed`."""
+        what = f"{key} in {self.name}"
+        self.require_that(
+            key, functools.partial(require_within, allowed=allowed, what=what, why=why)
+        )
+
+    def require_that(self, key: str, check: Check) -> None:
+        """Check a column: now if it is stored and small, else as its rows are read."""
+        if key in self.stored and self.stored[key].nbytes <= WHOLE_UP_TO:
+            self.watch.read(lambda: check(self.stored[key][:]))
         else:
-            self._bounds.append((key, allowed, why))
+            self._checks.append((key, check))
 
     @functools.cached_property
     def content(self) -> dict[str, str]:

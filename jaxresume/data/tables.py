@@ -25,6 +25,10 @@ def open_dataset(folder: Path, name: str) -> Any:
     if (folder / "dataset_dict.json").is_file():
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         raise Refused(f"{name} holds the splits {', '.join(splits)}. Name one: {name}/{splits[0]}")
+    if "::" in str(folder):  # `datasets` would open the folder that is named before it.
+        raise Refused(
+            f"Cannot open the dataset {name}: its path has '::'. Rename it, or link to it."
+        )
     datasets = extras.require("datasets", "datasets", "A Hugging Face dataset")
     watch = Watch()
     try:
@@ -32,9 +36,11 @@ def open_dataset(folder: Path, name: str) -> Any:
         files = [folder / file["filename"] for file in listed]
         in_memory = are_small(files)
         watch.add(files, mapped=not in_memory)
-        dataset = datasets.load_from_disk(str(folder.absolute()), keep_in_memory=in_memory)
+        dataset = datasets.load_from_disk(str(folder), keep_in_memory=in_memory)
         # Without this dtype, bytes would be widened to 64 bits.
         dataset = dataset.with_format("numpy", dtype=None)
+    except UnicodeEncodeError:
+        raise Refused(f"Cannot open {name!r}: its path is not UTF-8. Rename it.") from None
     except (ValueError, KeyError, OSError, ReadFailed) as error:
         cause = str(error).rstrip(".")
         raise Refused(f"Cannot open the dataset {name}: {cause}. Save it again.") from error

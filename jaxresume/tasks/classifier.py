@@ -1,4 +1,4 @@
-"""What the tasks share that sort arrays `x` into integer labels `y`."""
+"""What the tasks share that sort arrays `x` into the classes `y`."""
 
 import math
 from typing import Any
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from jaxresume.data.mixture import members_of
 from jaxresume.errors import Refused
+from jaxresume.tasks import labels
 from jaxresume.tasks.data import TaskData
 from jaxresume.training.task import Loss
 
@@ -16,13 +18,13 @@ from jaxresume.training.task import Loss
 def count_classes(data: TaskData, given: int | None) -> int:
     if math.prod(data.row_shape("x")) == 0:
         raise Refused("x holds no values for a record: its rows are empty.")
-    if math.prod(data.row_shape("y")) != 1:
-        raise Refused("y must hold one label for each record, not a vector. Take its argmax.")
     if len(types := data.types("x")) > 1 and "uint8" in types:
         found = " but ".join(f"{dtype} in {name}" for dtype, name in types.items())
         raise Refused(f"x is {found}. Only uint8 is scaled to 0..1, so give them all one type.")
-    classes = given or max(1, data.largest("y") + 1)
-    data.require("y", range(classes), f"there are {classes} classes (task.classes)")
+    sources = data.sources_with("y")
+    classes = given or max(1, *map(labels.classes_in, members_of(data.train)))
+    for source in sources:
+        labels.require_classes(source, classes)
     return classes
 
 
@@ -31,6 +33,6 @@ def as_floats(x: jax.Array) -> jax.Array:
 
 
 def loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
-    logits, labels = model(batch["x"], rngs), batch["y"].reshape(-1).astype(jnp.int32)
-    values = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return Loss(values, metrics={"accuracy": logits.argmax(-1) == labels})
+    logits, wanted = model(batch["x"], rngs), labels.as_indices(batch["y"])
+    values = optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
+    return Loss(values, metrics={"accuracy": logits.argmax(-1) == wanted})

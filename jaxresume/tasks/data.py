@@ -46,9 +46,11 @@ class TaskData:
         """Each dtype that the column has, with a source in which it has it."""
         return {self._first(source, key).dtype.name: source.name for source in self._sources()}
 
-    def largest(self, key: str) -> int:
-        self._require_integers(key)
-        return max(int(source.stored[key][:].max()) for source in members_of(self.train))
+    def sources_with(self, key: str) -> list[Columns]:
+        """All the sources. One that lacks this column is refused."""
+        for source in self._sources():
+            self._first(source, key)
+        return self._sources()
 
     def require(self, key: str, allowed: range, why: str) -> None:
         """JAX would clip an index that is out of range, and train on."""

@@ -1,4 +1,4 @@
-"""A classifier of arrays `x` into integer labels `y`."""
+"""A classifier of arrays `x` into the classes `y`."""
 
 import itertools
 import math

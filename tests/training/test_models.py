@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import jaxresume as jr
 from jaxresume.cli.main import app
+from jaxresume.data import sources
 from jaxresume.job import prepare
 from tests.support.configs import mlp_config, train_until
 from tests.support.runs import ROOT, assert_same_run, history, saved_state
@@ -89,3 +90,47 @@ def test_a_split_store_is_evaluated_on_its_held_out_part(tmp_path):
     data = {"train": store, "eval": store, "batch_size": 4, "sequence_length": 8}
     task = prepare({**mlp_config(tmp_path), "task": {"name": "gpt"}, "data": data}, ()).task
     assert len(task.eval) < len(task.train) / 2
+
+
+def with_labels(folder, change, parts=("train", "eval")):
+    folder.mkdir(exist_ok=True)
+    config = mlp_config(folder)
+    for part in parts:
+        arrays = dict(np.load(config["data"][part]))
+        np.savez(config["data"][part], x=arrays["x"], y=change(arrays["y"]))
+    return config
+
+
+def test_one_hot_and_float_labels_train_as_integers_do(tmp_path):
+    def outcome(config):
+        result = jr.train(config, ["train.epochs=1"])
+        return jax.device_get(result.state["params"]), history(config["run_dir"])[-1]["eval"]
+
+    expected = outcome(with_labels(tmp_path / "integers", lambda y: y))
+    config = with_labels(tmp_path / "others", lambda y: np.eye(3)[y], ["train"])
+    floats = with_labels(tmp_path / "floats", lambda y: y[:, None].astype("float64"))
+    config["data"]["eval"] = floats["data"]["eval"]
+    np.testing.assert_equal(outcome(config), expected)
+
+
+@pytest.mark.parametrize("checked_at_the_start", [True, False])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y: y + 0.5, r"whole floats, not \d\.5"),
+        (lambda y: y * np.nan, "whole floats, not nan"),
+        (lambda y: y - 1.0, r"holds -1, outside 0\.\.2"),
+        (lambda y: np.eye(3)[y] * 0.9 + 0.1 / 3, "one-hot row"),
+        (lambda y: 1 - np.eye(3)[y], "one-hot row"),
+        (lambda y: np.eye(4, dtype=bool)[y + 1], r"holds 3, outside 0\.\.2"),
+        (lambda y: y.astype(str), "Number the classes"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(
+    tmp_path, monkeypatch, change, message, checked_at_the_start
+):
+    if not checked_at_the_start:
+        monkeypatch.setattr(sources, "WHOLE_UP_TO", 0)
+    config = with_labels(tmp_path, change, ["eval"])
+    with pytest.raises(jr.Refused, match=message):
+        prepare(config, ()).task.eval.read(np.arange(37))

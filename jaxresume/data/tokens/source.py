@@ -38,9 +38,8 @@ class Tokens(Columns):
         if 0 in allowed and count - 1 in allowed:
             return
         if key in self.stored:
-            super().require(key, allowed, f"{why}; the tokenizer {self.tokenizer.name} has {count}")
-        else:
-            self._bounds.append((key, allowed, why))
+            why = f"{why}; the tokenizer {self.tokenizer.name} has {count}"
+        super().require(key, allowed, why)
 
     @functools.cached_property
     def content(self) -> dict[str, str]:
@@ -51,7 +50,7 @@ class Tokens(Columns):
         return {"store:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._store, self._length), {"_bounds": self._bounds}
+        return type(self), (self._store, self._length), {"_checks": self._checks}
 
 
 class TokenWindows(Tokens):
