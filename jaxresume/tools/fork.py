@@ -131,7 +131,7 @@ def _empty_run(
             and not (target.checkpoints.steps() or files.names(target.damaged))
             and max(target.numbers(), default=0) <= saved.run["attempt"]
         )
-        inside = set(files.names(target.path)) - set(lock.NAMES)
+        inside = set(files.names(target.path)) - {*lock.NAMES, "lost+found"}
         if os.path.isfile(target.path) or (inside and not cut_short):
             raise Refused(f"{target.path} is already there. Choose a new place for the fork.")
 

@@ -43,7 +43,10 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
             f"Its history, or the file of attempt {found.attempt.number}, is damaged."
         )
     first_numbers = blending.first_numbers(found.sizes)
-    sources = {name: _reopen(found.attempt, name, data) for name in first_numbers or [None]}
+    moved = _moved_paths(data, list(first_numbers))
+    sources = {
+        name: _reopen(found.attempt, name, moved.get(name)) for name in first_numbers or [None]
+    }
 
     def describe(epoch: int, number: int) -> dict[str, Any]:
         name, own = locate(first_numbers, number) if first_numbers else (None, number)
@@ -55,15 +58,28 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
     return Records(step, row["epoch"], row["batch"], row["loss"], [r["record"] for r in rows], rows)
 
 
-def _reopen(attempt: Attempt, name: str | None, moved: Sequence[str]) -> Any:
+def _moved_paths(data: Sequence[str], names: list[str]) -> dict[str | None, str]:
+    """The path that --data gives for each source of a mixture, or under None for a lone source."""
+    moved: dict[str | None, str] = {}
+    for given in data:
+        name, _, path = given.partition("=") if names else (None, "", given)
+        if not path or (names and name not in names):
+            form = f"NAME=PATH, where NAME is one of {', '.join(names)}" if names else "a path"
+            raise Refused(f"Cannot use --data {given!r}. Give {form}.")
+        if name in moved:
+            raise Refused("Give --data once for each source. A glob can name several files.")
+        moved[name] = path
+    return moved
+
+
+def _reopen(attempt: Attempt, name: str | None, given: str | None) -> Any:
     """The data, if it still is what the run read. Without it there are still the numbers."""
     section, read = attempt.config.get("data", {}), attempt.conditions.data
-    path, given = section.get("train"), next(iter(moved), None)
+    path = section.get("train")
     format = section.get("format", "auto")
     if name:
         format = (path and path[name].get("format")) or format
         path, read = path and path[name]["path"], read["sources"][name]
-        given = dict(one.partition("=")[::2] for one in moved).get(name)
     if not (given or path):
         return None
     try:

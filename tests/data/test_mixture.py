@@ -85,6 +85,9 @@ def test_a_run_needs_consent_to_new_weights_and_a_new_source(run_dir):
     assert own == take(stream({"a": 1}), 9)[: len(own)]
     for step, ids in enumerate(seen, 1):
         assert [FIRST[row["source"]] + row["record"] for row in records(run_dir, step).rows] == ids
+    for unused in ("moved.txt", "d=moved.txt", "a="):
+        with pytest.raises(jr.Refused, match="NAME is one of a, b"):
+            records(run_dir, 1, [unused])
 
 
 def test_skipped_batches_of_a_mixture_stay_skipped(run_dir, tmp_path):

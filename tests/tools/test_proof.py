@@ -87,6 +87,8 @@ def test_records_show_text_only_from_the_data_that_the_run_read(tmp_path, run_di
     assert "text" not in records(run_dir, 2).rows[0]
     assert "not the data that this run read" in caplog.text
     assert records(run_dir, 2, [str(tmp_path / "b.txt")]).rows == rows
+    with pytest.raises(jr.Refused, match="--data once"):
+        records(run_dir, 2, [str(tmp_path / "b.txt"), "other.txt"])
 
 
 def test_a_fork_goes_on_to_the_same_end_and_leaves_the_old_run_untouched(tmp_path, run_dir):

@@ -82,5 +82,7 @@ def test_only_a_page_is_overwritten(eventful, tmp_path):
     for target in (eventful / "run.json", tmp_path / "folder.html"):
         with pytest.raises(jr.Refused, match="is there already"):
             report(eventful, target)
+    with pytest.raises(jr.Refused, match="names a folder"):
+        report(eventful, f"{tmp_path}/new/")
     with pytest.raises(jr.Refused, match="Choose another place"):
         report(eventful, eventful / "run.json/page.html")

@@ -1,5 +1,6 @@
 """A run as one self-contained HTML page."""
 
+import os
 from dataclasses import dataclass
 
 from jaxresume.errors import Refused, SaveFailed
@@ -21,6 +22,8 @@ class Written:
 
 
 def report(run: PathLike, out: PathLike) -> Written:
+    if os.fspath(out).endswith("/"):
+        raise Refused(f"{out} names a folder. Name the page itself, such as {out}report.html.")
     directory, target = RunDirectory.existing(run), files.resolve(out)
     _check_target(target)
     surveyed = survey(directory)
