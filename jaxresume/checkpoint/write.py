@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxresume import hosts
-from jaxresume.checkpoint import digest, leaves, manifest, orbax_io, snapshot
+from jaxresume.checkpoint import digest, draft_check, leaves, manifest, orbax_io, snapshot
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.errors import Refused, SaveFailed
@@ -58,8 +58,9 @@ class Write:
             with self._explained():
                 wait()
 
-    def manifest(self, run: dict[str, Any]) -> Manifest:
-        return Manifest(
+    def checked_manifest(self, run: dict[str, Any], *, read_back: bool) -> Manifest:
+        """The manifest to commit, once the files have been opened again. See `draft_check`."""
+        described = Manifest(
             step=self._step,
             leaves=self._leaves,
             digests={name: value.text for name, value in self._digested.items()},
@@ -67,6 +68,8 @@ class Write:
             files=manifest.list_files(self._path),
             run=run,
         )
+        draft_check.check(self._path, described, self._data, read_back=read_back)
+        return described
 
     def _begin_digests(self) -> None:
         self._digests = {

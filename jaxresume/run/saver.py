@@ -22,6 +22,7 @@ class Saver:
         self._folder, self._owner = folder, owner
         self._thread: threading.Thread | None = None
         self._spare: Tree = None
+        self._is_first_save = True
         self._free_to_start = threading.Event()
         self.begun = self.committed = step
         self.begun_at = time.monotonic()
@@ -68,8 +69,9 @@ class Saver:
             write.wait()
             self._spare = write.spare
             if self._owner:
-                self._owner.commit(write.manifest(describe()), pause, self.begun_at)
-            self.committed = self.begun
+                described = write.checked_manifest(describe(), read_back=self._is_first_save)
+                self._owner.commit(described, pause, self.begun_at)
+            self.committed, self._is_first_save = self.begun, False
             if self._owner:
                 self._owner.prune()
         except Exception as error:

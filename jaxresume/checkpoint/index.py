@@ -1,0 +1,42 @@
+"""The merged index of a pytree: which chunks it lists, and where their bytes lie.
+
+TensorStore calls this format OCDBT. Reading the index reads no array data.
+"""
+
+import urllib.parse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorstore as ts
+
+from jaxresume.checkpoint import orbax_io
+from jaxresume.storage.files import Path
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str  # relative to the pytree's folder
+    end: int  # The file must have at least this many bytes.
+
+
+def read(folder: Path) -> dict[str, Location | None]:
+    """Every key. A small value lies in the index itself, and has no location."""
+    base = ts.KvStore.open(orbax_io.kvstore(folder)).result()
+    root = ts.ocdbt.dump(base).result()["versions"][-1]["root"]
+    return dict(_below(base, root["location"], b"")) if "location" in root else {}
+
+
+def _below(base: Any, location: str, prefix: bytes) -> Iterator[tuple[str, Location | None]]:
+    node = ts.ocdbt.dump(base, location).result()
+    for entry in node["entries"]:
+        if node["height"]:
+            yield from _below(base, entry["location"], prefix + entry["subtree_common_prefix"])
+        else:
+            value = entry.get("indirect_value")
+            yield (prefix + entry["key"]).decode(), _parse(value) if value else None
+
+
+def _parse(location: str) -> Location:
+    _, folder, file, offset, length = location.split(":")
+    return Location(urllib.parse.unquote(folder + file), int(offset) + int(length))
