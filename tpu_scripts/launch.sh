@@ -8,7 +8,7 @@
 #   --project PROJECT    by default, gcloud's own
 #   --spot, --on-demand  spot is the default
 #   --wait DURATION      in one queue, before the next is tried: 15m, or 6h if there is only one
-#   --retries N          attempts in a row that may follow one that saved nothing: 2
+#   --retries N          how often to retry when an attempt fails before it saves: 2
 #   --idle DURATION      until a TPU with no training and no launcher deletes itself: 30m, or never
 #   --include PATH       send this too, although git ignores it
 #   --requirements FILE  further packages for the workers
@@ -172,7 +172,8 @@ start() {
     upload "$folder/jaxresume-job.tar.gz" || return
     training=yes
     on_workers "tar -xzf jaxresume-job.tar.gz && $(
-        quote bash "$WORKER" start "$1" "$idle" "$(delete_command)" "${train[@]}"
+        quote bash "$WORKER" start "$1" "$idle" "$(delete_command)" \
+            "$project" "locations/$zone/queuedResources/$name" "${train[@]}"
     )"
 }
 

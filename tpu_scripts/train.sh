@@ -10,6 +10,8 @@ scripts=$(cd "$(dirname "$0")" && pwd)
 source "$scripts/lib/common.sh"
 
 readonly UV_VERSION=0.13.15 PYTHON_VERSION=3.12 TIMED_SAVE=5m
+# Every extra that a run can need. A config does not show them all: its data or its own task may.
+readonly EXTRAS=tpu,text,datasets
 readonly tools=$HOME/.jaxresume/tools venv=$HOME/.jaxresume/venv
 
 # The Python of a TPU VM may be too old for JAX, but it can fetch uv, and uv a newer Python.
@@ -21,7 +23,7 @@ install() {
     [[ -x $venv/bin/python ]] || "$uv" venv --quiet --python "$PYTHON_VERSION" "$venv" || return
     "$uv" pip install --quiet --directory "$checkout" --python "$venv/bin/python" \
         --constraint constraints.txt --reinstall-package jaxresume \
-        '.[tpu]' ${own:+--requirement "$own"}
+        ".[$EXTRAS]" ${own:+--requirement "$own"}
 }
 
 case ${1-} in -h | --help) usage && exit ;; esac

@@ -1,6 +1,7 @@
 """Just enough of the TPU API for the real gcloud to create, list and delete a queued resource.
 
-It prints its port, and appends each resource that it is asked to make to the file named.
+It prints its port, and appends each resource that it is asked to make to the file named. It also
+plays a worker's metadata server, and logs who asks for each deletion.
 """
 
 import http.server
@@ -9,6 +10,10 @@ import sys
 from urllib.parse import parse_qs, urlsplit
 
 resources = {}
+METADATA = {
+    "project/project-id": "its-own",
+    "instance/service-accounts/default/token": '{"access_token":"t0.k-en","expires_in":3599}',
+}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -25,12 +30,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.reply(self.operation())
 
     def do_DELETE(self):
-        del resources[urlsplit(self.path).path.removeprefix("/v2/")]
+        self.log_message("deletion by %s", self.headers["Authorization"])
+        resources.pop(urlsplit(self.path).path.removeprefix("/v2/"), None)
         self.reply(self.operation())
 
     def do_GET(self):
         path = urlsplit(self.path).path.removeprefix("/v2/")
-        if "/operations/" in path:
+        if self.headers["Metadata-Flavor"] == "Google":
+            self.reply(METADATA[path.removeprefix("/computeMetadata/v1/")])
+        elif "/operations/" in path:
             self.reply(self.operation())
         elif path in resources:
             self.reply(resources[path][0])
@@ -46,7 +54,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return {"name": "projects/p/locations/z/operations/1", "done": True, "response": {}}
 
     def reply(self, value):
-        content = json.dumps(value).encode()
+        content = (value if isinstance(value, str) else json.dumps(value)).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))

@@ -32,6 +32,8 @@ _WORKER_PROGRAMS = {
         cp "$CLOUD/worker-bin/stand-in-python" "${!#}/bin/python"
         cp "$CLOUD/worker-bin/stand-in-jaxresume" "${!#}/bin/jaxresume"
     """,
+    # A test that wants the real one deletes this, and gives it servers of its own.
+    "curl": 'echo "curl: there is no network" >&2; exit 7',
     "stand-in-python": f'PYTHONPATH={shlex.quote(str(ROOT))} exec {_PYTHON} "$@"',
     "stand-in-jaxresume": """
         attempt=1

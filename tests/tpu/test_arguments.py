@@ -3,6 +3,7 @@
 import itertools
 import shlex
 import subprocess
+import tomllib
 
 import pytest
 
@@ -45,7 +46,10 @@ def test_the_workers_get_the_checkout_and_the_files_that_git_sees(cloud):
     install = words_in(cloud.root / "uv-pip")
     after = dict(itertools.pairwise(install))
     checkout = cloud.root / after["--directory"]
-    assert ".[tpu]" in install
+    declared = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
+    for_runs = set(declared["optional-dependencies"]) - {"cuda12", "cuda13", "dev", "full"}
+    (package,) = (word for word in install if word.startswith(".["))
+    assert set(package[2:-1].split(",")) == for_runs
     assert "jax==" in (checkout / after["--constraint"]).read_text()
     assert (checkout / "jaxresume/trainer.py").is_file()
     assert (checkout / after["--requirement"]).read_text() == "einops\n"
@@ -106,6 +110,7 @@ def test_a_dry_run_calls_nothing_and_prints_what_a_real_one_calls(cloud):
         (f"config.yaml {RUN} run_dir=b", "second argument"),
         (f"config.yaml {RUN} train.steps 5", "Write key=value"),
         ("--zone us-west4", "--zone must be like us-west4-a, not 'us-west4'"),
+        ("--type tpu7x-8", "TPU7x needs GKE"),
         ("--wait 5", "--wait must be like 15m"),
         ("--zone", "lacks its value"),
         ("--spot=false", "takes no value"),

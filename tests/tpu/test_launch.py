@@ -1,12 +1,14 @@
 """What launch.sh decides. The scripts are all real; the cloud and the training are stand-ins."""
 
+import os
+import shutil
 import signal
 
 import pytest
 
 from tests.support.bucket import until
-from tests.tpu import gcloud
-from tests.tpu.cloud import RUN, ZONE
+from tests.tpu import api, gcloud
+from tests.tpu.cloud import RUN, ZONE, write_program
 
 pytestmark = pytest.mark.process
 
@@ -120,6 +122,44 @@ def test_a_tpu_that_no_launcher_comes_back_to_deletes_itself(cloud):
     training(cloud, "--idle=1s").send(signal.SIGKILL).ends(-signal.SIGKILL)
     cloud.let_go()
     until(cloud.is_empty)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
+@pytest.mark.parametrize(
+    ("flags", "project"),
+    [([], "its-own"), pytest.param(["--project=p"], "p", marks=pytest.mark.full)],
+)
+def test_it_deletes_itself_with_a_gcloud_that_is_too_old(
+    cloud, processes, loopback_only, tmp_path, flags, project
+):
+    server = processes.python(api.__file__, tmp_path / "asked", prefix=loopback_only)
+    address = f"127.0.0.1:{int(server.until(lambda: server.out).out)}"
+    env = {
+        **dict.fromkeys(name for name in os.environ if name.lower().endswith("_proxy")),
+        "GCE_METADATA_HOST": address,
+        "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"http://{address}/",
+    }
+    (cloud.root / "worker-bin/curl").unlink()
+    write_program(cloud.root / "worker-bin/gcloud", "echo 'Invalid choice' >&2; exit 2")
+    cloud.attempts_do("echo training; hold")
+    launcher = training(cloud, "--idle=1s", *flags, prefix=loopback_only, env=env)
+    launcher.send(signal.SIGKILL).ends(-signal.SIGKILL)
+    cloud.let_go()
+
+    server.until(lambda: '"DELETE ' in server.err)
+    name = cloud.calls("create")[0]["node-id"]
+    resource = f"projects/{project}/locations/{ZONE}/queuedResources/{name}"
+    assert f'"DELETE /v2/{resource}?force=true ' in server.err
+    assert "deletion by Bearer t0.k-en\n" in server.err
+
+
+def test_a_deletion_of_itself_that_fails_is_tried_again(cloud):
+    cloud.attempts_do("echo training; hold")
+    training(cloud, "--idle=1s").send(signal.SIGKILL).ends(-signal.SIGKILL)
+    cloud.set(outages={"delete": 1})
+    cloud.let_go()
+    until(cloud.is_empty)
+    assert len(cloud.calls("delete")) == 2
 
 
 @pytest.mark.full

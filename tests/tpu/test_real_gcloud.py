@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -62,6 +63,15 @@ def test_every_command_line_is_accepted(cloud, offline):
 
     for command in set(map(tuple, commands)):
         assert PARSED in offline("gcloud", *command).stderr, command
+
+
+def test_the_bucket_commands_in_the_docs_are_accepted(offline):
+    (create,) = re.findall(r"gcloud storage buckets create .*", (ROOT / "docs/tpu.md").read_text())
+    flags = re.findall(r"\| `(--\S+)` \|", (ROOT / "docs/buckets.md").read_text())
+    assert "--soft-delete-duration=0" in create
+    assert "--clear-soft-delete" in flags
+    for command in (create, f"gcloud storage buckets update gs://my-bucket {' '.join(flags)}"):
+        assert PARSED in offline(*shlex.split(command), "--project=p").stderr, command
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,11 @@ option() {
         --spot) spot=yes ;;
         --on-demand) spot='' ;;
         # Google's documents say v5e, and its API says v5litepod.
-        --type) expect "$@" 'v[0-9][a-z]*-[0-9]+' v5e-16 && types+=("${2/#v5e-/v5litepod-}") ;;
+        --type)
+            [[ $2 != tpu7x* && $2 != v7* ]] ||
+                die 2 "$2 cannot be requested as a queued resource: TPU7x needs GKE."
+            expect "$@" 'v[0-9][a-z]*-[0-9]+' v5e-16 && types+=("${2/#v5e-/v5litepod-}")
+            ;;
         --wait) expect "$@" '[1-9][0-9]*[smhd]' '15m or 6h' && wait=$2 ;;
         --idle) expect "$@" '[1-9][0-9]*[smhd]|never' '30m or never' && idle=$2 ;;
         --retries) expect "$@" '0|[1-9][0-9]*' 2 && retries=$2 ;;

@@ -14,7 +14,7 @@ status() {
     echo "$(<attempt) $result"
 }
 
-# start ATTEMPT IDLE DELETE-COMMAND TRAIN-ARGUMENT...
+# start ATTEMPT IDLE DELETE-COMMAND PROJECT RESOURCE TRAIN-ARGUMENT...
 start() {
     [[ $(status) != "$1 "* ]] || return 0
     exec 9>>lock
@@ -39,8 +39,8 @@ detach() {
 }
 
 supervise() {
-    local attempt=$1 idle=$2 delete=$3 config=$4 code=0
-    shift 4
+    local attempt=$1 idle=$2 delete=$3 project=$4 resource=$5 config=$6 code=0
+    shift 6
     [[ $config == gs://* ]] || config=$job/$config
     [[ ! -f requirements.txt ]] || export JAXRESUME_REQUIREMENTS=$job/requirements.txt
     trap : TERM # A shutdown signals training too, and this shell has to outlast its save.
@@ -50,12 +50,33 @@ supervise() {
     exec 9>&-
 
     [[ $idle != never ]] || return 0
-    sleep "$idle"
-    if [[ $(<attempt) == "$attempt" ]]; then
+    while sleep "$idle" && [[ $(<attempt) == "$attempt" ]]; do
         echo "No launcher has come for $idle, so this TPU deletes itself."
-        bash -c "$delete --async"
-    fi
+        # The image's gcloud may be too old to know the command, or may be missing.
+        if timeout 2m bash -c "$delete --async" || delete_by_api "$project" "$resource"; then
+            return 0
+        fi
+        echo "It was not deleted, and STILL COSTS MONEY. The next try is in $idle."
+    done
 }
+
+# delete_by_api PROJECT RESOURCE, as the VM's service account. No PROJECT means the VM's own.
+delete_by_api() {
+    local project=$1 api=${CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU:-https://tpu.googleapis.com/} token
+    [[ $project ]] || project=$(metadata project/project-id) || return
+    token=$(metadata instance/service-accounts/default/token |
+        sed -n 's/.*"access_token" *: *"\([^"]*\)".*/\1/p') || return
+    # From the standard input, since other users of the machine can read a command line.
+    fetch --request DELETE --config - "${api%/}/v2/projects/$project/$2?force=true" \
+        <<<"header = \"Authorization: Bearer $token\"" >/dev/null
+}
+
+metadata() {
+    fetch --noproxy '*' --header 'Metadata-Flavor: Google' \
+        "http://${GCE_METADATA_HOST:-metadata.google.internal}/computeMetadata/v1/$1"
+}
+
+fetch() { curl --silent --show-error --fail --max-time 60 --retry 3 "$@"; }
 
 # A worker's host name ends in w-NUMBER.
 signed() { sed --unbuffered "s/^/[w${HOSTNAME##*-w-}] /"; }
