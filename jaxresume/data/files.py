@@ -105,7 +105,7 @@ def _load_column(key: str, name: str, watch: Watch) -> Any:
             if found is None:
                 raise not_a_column if copies.matching(name) else Refused(f"No such file: {name}.")
         path = copies.fetch([found])[0]
-    elif not (path := paths.expand(name)).is_file():
+    elif not os.path.isfile(path := paths.expand(name)):
         paths.find_files(name)  # It says so if there is nothing of this name.
         raise not_a_column
     with _copied_from(name) if bucket.holds(name) else contextlib.nullcontext():
@@ -139,7 +139,7 @@ def _open_local(name: str, length: int, format: Format) -> Any:
     if tables.is_dataset(path):
         return tables.open_dataset(path, name)
     files, doubt = paths.find_files(name)
-    source = _open_files(name, files, path.is_file(), length, format)
+    source = _open_files(name, files, os.path.isfile(path), length, format)
     if doubt and isinstance(source, Columns):
         source.concerns.doubt = doubt
     elif doubt:

@@ -18,14 +18,20 @@ def find_files(name: str) -> tuple[list[Path], str | None]:
     A name that exists is taken as it is. So is the folder that a glob begins with.
     """
     path = expand(name)
-    if path.is_file():
+    if os.path.isfile(path):
         return [path], None
-    if path.is_dir():
+    if os.path.isdir(path):
         if files := _matching(os.path.join(glob.escape(str(path)), "**")):
             return files, None
         raise Refused(f"The folder {name} is empty: there is no data to read.")
-    if path.exists():
+    if os.path.exists(path):
         raise Refused(f"{name} is a pipe or a device. Data is read at random: save it to a file.")
+    try:
+        path.stat()
+    except PermissionError as error:
+        raise Refused(f"Cannot read {name}: {error.strerror}.") from None
+    except (OSError, ValueError):
+        pass  # No file has this name, so it may be a glob.
     folder = next(filter(os.path.isdir, path.parents), Path())
     literal = os.path.join(glob.escape(str(folder)), path.relative_to(folder))
     in_folder = _matching(literal)

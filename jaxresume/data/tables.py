@@ -1,6 +1,7 @@
 """A Hugging Face dataset, as `save_to_disk` leaves it."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ _SAMPLED = 64
 
 
 def is_dataset(folder: Path) -> bool:
-    alone = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return alone or (folder / "dataset_dict.json").is_file()
+    alone = os.path.isfile(folder / "state.json") and os.path.isfile(folder / "dataset_info.json")
+    return alone or os.path.isfile(folder / "dataset_dict.json")
 
 
 def open_dataset(folder: Path, name: str) -> Any:

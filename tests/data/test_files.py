@@ -87,6 +87,7 @@ def test_bad_files_get_a_clear_message_and_nothing_is_unpickled(tmp_path):
         "a.txt.gz": "gzip",
         "nothing": "empty",
         "absent.npz": "No such file",
+        "a" * 300: "No such file",
         "*.npz": "several",
     }
     for name, message in messages.items():

@@ -43,10 +43,11 @@ class WatchedFile:
         whole: Compare all of the content. Otherwise only a sample is compared, and a new
             modification time counts as a change.
         keep_open: Hold a descriptor, so that the file is still watched after a rename.
+        mapped: The file is read through a memory map.
     """
 
-    def __init__(self, path: Path, whole: bool, keep_open: bool) -> None:
-        self.path, self._whole = str(path.absolute()), whole
+    def __init__(self, path: Path, whole: bool, keep_open: bool, mapped: bool) -> None:
+        self.path, self._whole, self._mapped = str(path.absolute()), whole, mapped
         self._descriptor: int | None = None
         try:
             if keep_open:
@@ -63,6 +64,20 @@ class WatchedFile:
     @property
     def size(self) -> int:
         return self._first.size
+
+    def before_read(self) -> Stamps:
+        """The stamps that `check` must still give after a read, for that read to count."""
+        # Reading past the end of a mapped file would end the process. A seek is the quickest way
+        # to learn the size.
+        try:
+            if not self._mapped or (
+                self._descriptor is not None
+                and os.lseek(self._descriptor, 0, os.SEEK_END) == self.size
+            ):
+                return self.verified
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return self.check()
 
     def check(self) -> Stamps:
         """The stamps that the file has now. Raises `Refused` if its content has changed."""

@@ -1,7 +1,7 @@
 """The files behind a source. A read counts only if they were the same before and after it."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from jaxresume.errors import ReadFailed
 SMALL_UP_TO = 64 * 2**20
 # Of more files than this, none is kept open, and not all are checked at each batch.
 _MANY_FILES = 64
+_FEW_FILES = 4
 _TRIES = 10
 
 T = TypeVar("T")
@@ -27,17 +28,15 @@ class Watch:
 
     def __init__(self) -> None:
         self.files: list[WatchedFile] = []
-        self._mapped: set[WatchedFile] = set()
         self._records_in_files: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
         self._next_in_turn = 0
 
     def add(self, paths: Sequence[Path], mapped: bool = False) -> list[WatchedFile]:
         """Watch files that are read in place. Call it before they are read."""
         whole, keep_open = are_small(paths), len(self.files) + len(paths) <= _MANY_FILES
-        files = [WatchedFile(path, whole, keep_open) for path in paths]
+        files = [WatchedFile(path, whole, keep_open, mapped) for path in paths]
         self.files += files
         for file in files if mapped else ():
-            self._mapped.add(file)
             bus_error.explain_for(file)
         return files
 
@@ -46,9 +45,9 @@ class Watch:
         if not are_small([path]):
             self.add([path], mapped=True)
             return np.asarray(map_file())
-        file = WatchedFile(path, whole=True, keep_open=False)
+        file = WatchedFile(path, whole=True, keep_open=False, mapped=False)
         self.files.append(file)
-        return _read_unchanged([file], [], lambda: np.array(map_file()))
+        return _read_unchanged([file], lambda: np.array(map_file()))
 
     def set_records(self, first: ArrayLike, last: ArrayLike) -> None:
         """Say which records each file holds, so that a batch checks only its own files."""
@@ -56,11 +55,11 @@ class Watch:
 
     def read(self, read: Callable[[], T]) -> T:
         """`read()`, which may read any record."""
-        return _read_unchanged(self.files, list(self._mapped), read)
+        return _read_unchanged(self.files, read)
 
     def files_of(self, records: NDArray[np.int64]) -> list[WatchedFile]:
         """The files to check for a batch of these records."""
-        if self._records_in_files and len(self.files) > 4:
+        if self._records_in_files and len(self.files) > _FEW_FILES:
             first, last = self._records_in_files
             starts = np.searchsorted(last, records).tolist()
             stops = np.searchsorted(first, records, side="right").tolist()
@@ -71,9 +70,6 @@ class Watch:
         start = self._next_in_turn
         self._next_in_turn = start + _MANY_FILES if start + _MANY_FILES < len(self.files) else 0
         return self.files[start : start + _MANY_FILES]
-
-    def is_mapped(self, file: WatchedFile) -> bool:
-        return file in self._mapped
 
 
 class BatchGuard:
@@ -86,17 +82,21 @@ class BatchGuard:
     def __init__(self, watches: Sequence[tuple[range, Watch]]) -> None:
         self._watches = [(numbers, watch) for numbers, watch in watches if watch.files]
         self._is_mixture = len(watches) > 1
+        # With few files, it is quicker to check them all than to find those of a batch.
+        files = [file for _, watch in watches for file in watch.files]
+        self._few = files if len(files) <= _FEW_FILES else None
 
     def read(self, records: NDArray[np.int64], read: Callable[[], T]) -> T:
-        files, mapped = [], []
+        files = list(self._files_of(records)) if self._few is None else self._few
+        return _read_unchanged(files, read) if files else read()
+
+    def _files_of(self, records: NDArray[np.int64]) -> Iterator[WatchedFile]:
         for numbers, watch in self._watches:
             own = records
             if self._is_mixture:
                 own = records[(records >= numbers.start) & (records < numbers.stop)] - numbers.start
             if len(own):
-                files += (found := watch.files_of(own))
-                mapped += filter(watch.is_mapped, found)
-        return _read_unchanged(files, mapped, read) if files else read()
+                yield from watch.files_of(own)
 
 
 def are_small(paths: Sequence[Path]) -> bool:
@@ -110,14 +110,10 @@ def total_size(paths: Sequence[Path]) -> int:
         raise ReadFailed(f"Could not read {error.filename}: {error.strerror}.") from error
 
 
-def _read_unchanged(
-    files: Sequence[WatchedFile], mapped: Sequence[WatchedFile], read: Callable[[], T]
-) -> T:
+def _read_unchanged(files: Sequence[WatchedFile], read: Callable[[], T]) -> T:
     """Read again if a file was touched meanwhile: it may have been changed and changed back."""
     for _ in range(_TRIES):
-        for file in mapped:
-            file.check()  # Reading past the end of a mapped file would kill the process.
-        before = [file.verified for file in files]
+        before = [file.before_read() for file in files]
         try:
             result = read()
         except Exception:
