@@ -15,7 +15,7 @@ from jaxresume.messages import log
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
-from jaxresume.tasks import gpt2, own_code
+from jaxresume.tasks import gpt, gpt2, own_code
 from jaxresume.tasks.find import load_task
 from jaxresume.training import hardware
 from jaxresume.training.step import State
@@ -81,6 +81,8 @@ def _init_from(config: Config, task: Task) -> str | Callable[[State], State] | N
 def _check_fit(task: Task, config: Config) -> None:
     if config.eval.prompt is not None and task.sample is None:
         raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
+    if config.eval.prompt is not None:
+        gpt.check_prompt(task, config.eval.prompt)
     if config.task.name == "gpt" and (config.task.model_extra or {}).get("attention") == "cudnn":
         hardware.require_cudnn(config)
     if task.eval is None and config.eval.every_steps:

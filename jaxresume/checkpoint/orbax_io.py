@@ -12,7 +12,7 @@ from etils import epath
 from etils.epath import gpath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from jaxresume.storage import bucket, paths
+from jaxresume.storage import bucket, lock, paths
 from jaxresume.storage.files import Path
 
 STATE = "state"
@@ -21,6 +21,8 @@ DATA_FILE = f"{DATA}/data.json"
 # Each process writes its arrays to a store of its own. Orbax then merges their indexes into one.
 _PROCESS_STORE = "ocdbt.process_"
 INDEX = "manifest.ocdbt"
+# Keeps TensorStore from locking each file that it writes. Each of ours has only one writer.
+NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -59,11 +61,18 @@ def _context() -> Any:
 def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], None]:
     """Copy `state` to the host and write it in the background. Call the result to wait for that."""
     paths.require_fit_for_arrays(path)
+    if not lock.works_in(path):
+        _write_without_file_locks()
     place = path if bucket.holds(path) else _LiteralPath(path)
     with _context():
         response = ocp.save_checkpointables_async(place, {STATE: state, DATA: data})
     wait: Callable[[], None] = response.result
     return wait
+
+
+def _write_without_file_locks() -> None:
+    """Orbax has no option for this, so it holds for the rest of the process."""
+    tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(NO_FILE_LOCKS)
 
 
 def unmerged_stores(names: Collection[str]) -> list[str]:

@@ -18,6 +18,7 @@ from jaxresume.checkpoint import entries, orbax_io
 from jaxresume.checkpoint.entries import Array, Entry
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.errors import Error, ReadFailed, SaveFailed
+from jaxresume.storage import lock
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
@@ -127,7 +128,7 @@ def _merged_in_memory(folder: dict[str, Any], stores: Sequence[str]) -> Any:
 
 
 def create(path: Path, name: str, entry: Entry) -> Any:
-    where = orbax_io.kvstore(path)
+    where = orbax_io.kvstore(path) | ({} if lock.works_in(path) else orbax_io.NO_FILE_LOCKS)
     spec = {
         "driver": "zarr3",
         "kvstore": {**where, "path": posixpath.join(where["path"], name, "")},

@@ -8,6 +8,7 @@ import pytest
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage import files, mounts
+from tests.support.loops import loop
 
 
 @pytest.fixture
@@ -79,3 +80,9 @@ def test_a_gcsfuse_that_renames_is_warned_of(folder, monkeypatch, tmp_path, capl
     Folder(files.resolve(tmp_path / "link")).try_storage()
     assert ("gs://BUCKET/PATH" in caplog.text) == warned
     assert os.listdir(folder.path) == []
+
+
+def test_a_run_is_refused_before_its_first_step(run_dir, monkeypatch):
+    rename_only_files(monkeypatch, errno.EMFILE)
+    with pytest.raises(Refused, match="gs://"):
+        loop(run_dir, each=lambda _: pytest.fail("It took a step."))

@@ -1,7 +1,6 @@
 """Packing plans are made once on each machine, and kept in the user's cache."""
 
 import dataclasses
-import fcntl
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from jaxresume.data.tokens.packing import Plan, make_plan
 from jaxresume.data.tokens.store import ENDS, Store, sha256
 from jaxresume.messages import log
+from jaxresume.storage import lock
 
 _VERSION = 1
 _ARRAYS = [field.name for field in dataclasses.fields(Plan)]
@@ -21,8 +21,7 @@ def plan_for(store: Store, width: int) -> Plan:
     folder = cache / f"{store.fingerprint}-{width}-v{_VERSION}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "lock", "wb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The processes of one machine share the work.
+        with lock.wait_for(folder):  # The processes of one machine share the work.
             if not _is_whole(folder):
                 _save(_make(store, width), folder)
             mapped = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS)

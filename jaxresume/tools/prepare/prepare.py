@@ -97,7 +97,7 @@ def prepare(
             request = _match_store(request, folder)
             if not _is_finished(parts[0]):
                 _build(request, folder, parts, on_progress)
-            for name in (*lock.NAMES, BOOKMARK):
+            for name in (lock.FILE, BOOKMARK):
                 files.remove(files.Path(folder / name))
     skipped = _skipped_so_far(folder)
     if skipped.count:
