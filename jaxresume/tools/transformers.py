@@ -72,7 +72,7 @@ def _tokenizer(contents: Contents) -> Tokenizer | None:
             raise Refused("The config that this checkpoint was trained with is not at hand.")
         data = DataConfig(**attempt.config["data"])
         store, read = (
-            open_source(data.paths[0], data.sequence_length, data.packing),
+            open_source(data.paths[0], data.sequence_length, data.packing, data.first_format),
             attempt.conditions.data,
         )
         read = read["sources"][next(iter(data.mixture))] if data.mixture else read

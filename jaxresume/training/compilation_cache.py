@@ -25,8 +25,9 @@ def enabled() -> Iterator[None]:
 def _switch_on(place: Path) -> None:
     try:
         folder = files.resolve(place)
+        os.fspath(folder).encode()  # XLA takes only paths in UTF-8.
         folder.mkdir(parents=True, exist_ok=True)
-    except (Error, OSError) as error:
+    except (Error, OSError, UnicodeError) as error:
         log.warning(f"Compiled steps are not cached, since {place} cannot be used: {error}")
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
