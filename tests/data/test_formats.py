@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 import zlib
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -194,3 +195,23 @@ def test_each_source_of_a_mixture_may_have_its_own_format(tmp_path):
     assert [one[0]["tokens"].tolist() for one in mixed.members.values()] == [[300, 337, 374]] * 2
     with pytest.raises(jr.Refused, match="Did you mean uint16"):
         jr.Stream(tmp_path / "a.bin", batch_size=1, format="unit16")
+
+
+def test_a_new_run_is_refused_and_one_that_began_on_the_bytes_resumes(tmp_path, run_dir, warnings):
+    TOKENS.astype("<u2").tofile(path := tmp_path / "train.bin")
+
+    def train(directory, steps, format):
+        stream = jr.Stream(path, batch_size=4, sequence_length=8, format=format)
+        with jr.Run(directory, {"sum": jnp.int32(0)}, stream, steps=steps) as run:
+            for batch in run:
+                run.state = {"sum": run.state["sum"] + batch["tokens"].astype(int).sum()}
+        return int(run.state["sum"])
+
+    with pytest.raises(jr.Refused, match=r"data\.format"):
+        train(run_dir, 2, "auto")
+    assert not run_dir.exists()
+    train(run_dir, 2, "bytes")
+    with pytest.raises(jr.Refused, match="training data has changed"):
+        train(run_dir, 4, "uint16")
+    assert train(run_dir, 4, "auto") == train(tmp_path / "baseline", 4, "bytes")
+    assert sum("train.bin is not text" in warning for warning in warnings) == 1
