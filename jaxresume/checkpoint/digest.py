@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxresume.checkpoint.leaves import is_key
+from jaxresume.checkpoint.leaves import in_host_memory, is_key
 
 # Below this many elements, NumPy is done before XLA has compiled.
 _SMALL = 2**18
@@ -33,6 +33,11 @@ def begin(leaf: Any) -> Callable[[], Digest]:
 
     Until it has been called, `leaf` must not be donated or changed.
     """
+    with jax.set_mesh(None):  # The caller's mesh would refuse a computation on one shard.
+        return _begin(leaf)
+
+
+def _begin(leaf: Any) -> Callable[[], Digest]:
     header = f"{getattr(leaf, 'dtype', None) or np.asarray(leaf).dtype}{list(np.shape(leaf))}"
     array = jax.random.key_data(leaf) if is_key(leaf) else leaf
     if not isinstance(array, jax.Array):
@@ -42,9 +47,9 @@ def begin(leaf: Any) -> Callable[[], Digest]:
     if array.size < _SMALL and array.is_fully_replicated:
         return lambda: _finish(header, [_on_host(copy) for copy in _copies(array)])
     if array.is_fully_replicated:
-        each = [_on_devices(shard.data, whole=True) for shard in array.addressable_shards]
+        each = [_sums(shard.data, whole=True) for shard in array.addressable_shards]
         return lambda: _finish(header, [*map(np.asarray, each)])
-    sums = _on_devices(array)
+    sums = _sums(array)
     return lambda: _finish(header, _copies(sums))
 
 
@@ -66,6 +71,12 @@ class Running:
 
     def text(self) -> str:
         return _finish(self._header, [self._sums]).text
+
+
+def _sums(array: jax.Array, whole: bool = False) -> jax.Array:
+    sums: jax.Array = _on_devices(array, whole)
+    # Offloaded leaves need not all fit on the devices, so only one at a time goes there.
+    return sums.block_until_ready() if in_host_memory(array) else sums
 
 
 def _copies(array: jax.Array) -> list[Any]:
@@ -114,6 +125,8 @@ def _on_host(array: np.ndarray[Any, Any], seen: int = 0) -> Any:
 @jax.jit(static_argnames="whole")
 def _on_devices(array: jax.Array, whole: bool = False) -> jax.Array:
     """`whole` says that the array lies on one device."""
+    if jax.typeof(array).memory_space != jax.memory.Space.Device:
+        array = jax.device_put(array, jax.memory.Space.Device)
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)
     not_finite = (~jnp.isfinite(array)).astype(jnp.uint32)

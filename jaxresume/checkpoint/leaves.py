@@ -1,11 +1,13 @@
 """The leaves of a state: their names, what they are, and how they pass through Orbax."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 
 from jaxresume.checkpoint.manifest import Kind, Leaf
@@ -13,12 +15,22 @@ from jaxresume.errors import Refused
 
 Tree = Any
 
+HOST_MEMORY = ("pinned_host", "unpinned_host")
+_DATA = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float)
+
+
+def is_data(leaf: Any) -> bool:
+    """Arrays and numbers are saved. Functions, strings and other objects are not."""
+    return isinstance(leaf, _DATA) and not isinstance(leaf, str | bytes)
+
 
 def named(tree: Tree) -> dict[str, Any]:
-    """The leaves by name, such as `params/layers/0/kernel`, in the tree's order."""
+    """The data leaves by name, such as `params/layers/0/kernel`, in the tree's order."""
     leaves: dict[str, Any] = {}
     as_orbax_sees_them: dict[str, str] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
+        if not is_data(leaf):
+            continue
         name = name_of(path)
         if (flat := name.replace("/", ".")) in as_orbax_sees_them:
             raise Refused(
@@ -27,6 +39,11 @@ def named(tree: Tree) -> dict[str, Any]:
             )
         leaves[name], as_orbax_sees_them[flat] = leaf, name
     return leaves
+
+
+def not_data(tree: Tree) -> dict[str, Any]:
+    """The leaves that `named` leaves out."""
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree) if not is_data(x)}
 
 
 def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
@@ -39,6 +56,17 @@ def name_of(path: tuple[Any, ...]) -> str:
 
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def in_host_memory(leaf: Any) -> bool:
+    """Whether it is a JAX array that was offloaded from its devices."""
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) in HOST_MEMORY
+
+
+def layout_of(leaf: Any) -> Layout | None:
+    """The order of a JAX array's axes in memory. A typed key shows none."""
+    layout = getattr(getattr(leaf, "format", None), "layout", None)
+    return layout if isinstance(layout, Layout) else None
 
 
 def describe(name: str, leaf: Any) -> Leaf:
@@ -55,8 +83,9 @@ def describe(name: str, leaf: Any) -> Leaf:
             kind = "numpy scalar" if isinstance(leaf, np.generic) else kind
             return Leaf(list(array.shape), array.dtype.name, kind)
     raise Refused(
-        f"The state's leaf {name!r} is a {type(leaf).__name__}, which cannot be saved. A state "
-        "is a pytree of arrays and numbers; keep anything else outside it."
+        f"The state's leaf {name!r} is a {type(leaf).__name__} of the type "
+        f"{np.asarray(leaf).dtype}, which cannot be saved. Arrays must hold numbers, and a "
+        "Python int must fit in 64 bits."
     )
 
 
@@ -70,12 +99,9 @@ def spec_of(sharding: Any) -> list[Any] | None:
     return spec
 
 
-def nbytes(leaf: Leaf) -> int:
-    return int(np.prod(leaf.shape)) * int(dtype_of(leaf).itemsize)
-
-
 def total_bytes(tree: Tree) -> int:
-    return sum(nbytes(describe(name, leaf)) for name, leaf in named(tree).items())
+    arrays = (x if hasattr(x, "dtype") else np.asarray(x) for x in named(tree).values())
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def dtype_of(leaf: Leaf) -> Any:
@@ -91,18 +117,31 @@ def for_saving(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
-def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None) -> Any:
+def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None, like: Any) -> Any:
+    """`loaded` is None for an empty array. `like` is the leaf that the caller passed."""
     if leaf.kind not in ("array", "weak"):
         array = np.zeros(leaf.shape, leaf.dtype) if loaded is None else np.asarray(loaded)
         return (
             array.item() if leaf.kind == "python" else array if leaf.kind == "numpy" else array[()]
         )
+    # A key implementation that the program defines cannot be looked up by its name.
+    dtype = like.dtype if is_key(like) and str(like.dtype) == leaf.dtype else None
     if loaded is None:
-        loaded = jnp.zeros(leaf.shape, dtype_of(leaf), device=sharding)
+        loaded = jax.device_put(jnp.zeros(leaf.shape, dtype or dtype_of(leaf)), sharding)
     elif leaf.key_impl:
-        loaded = jax.random.wrap_key_data(loaded, impl=leaf.key_impl)
-    if leaf.kind == "array":
-        return loaded
-    # A weak type promotes differently, so losing it would change the arithmetic that follows.
-    weaken = jax.lax.convert_element_type_p.bind
-    return weaken(loaded, new_dtype=loaded.dtype, weak_type=True, sharding=None)
+        impl = None if dtype else leaf.key_impl
+        loaded = jax.random.wrap_key_data(loaded, impl=impl, dtype=dtype)
+    if leaf.kind == "weak":
+        # A weak type promotes differently, so losing it would change the arithmetic that follows.
+        weaken = jax.lax.convert_element_type_p.bind
+        loaded = weaken(loaded, new_dtype=loaded.dtype, weak_type=True, sharding=None)
+        loaded = jax.device_put(loaded, sharding)  # That took it out of host memory.
+    layout = layout_of(like)
+    if layout and layout != layout_of(loaded) and same_shard_shape(like, loaded):
+        return jax.device_put(loaded, Format(layout, loaded.sharding))
+    return loaded
+
+
+def same_shard_shape(one: Any, other: Any) -> bool:
+    """Layouts compare only then, since a TPU picks its default layout by that shape."""
+    return bool(one.sharding.shard_shape(one.shape) == other.sharding.shard_shape(other.shape))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from jaxresume import hosts
 from jaxresume.checkpoint import contents, digest, leaves, manifest, orbax_io
@@ -34,13 +34,20 @@ def iterator_state(path: Path) -> dict[str, Any]:
 
 
 def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -> Tree:
-    """The leaves that `like` names, in its structure, each verified against its digest."""
+    """The leaves that `like` names, in its structure, each verified against its digest.
+
+    Leaves that are not data are those of `like` itself.
+    """
     wanted = {name: described.leaves[name] for name in leaves.named(like)}
     loaded = hosts.together(lambda: _load(path, wanted, shardings), least=Damaged)
-    state = leaves.map_named(
-        lambda name, _: leaves.as_it_was(wanted[name], loaded.pop(name, None), shardings[name]),
-        like,
-    )
+
+    def restored(name: str, leaf: Any) -> Any:
+        if not leaves.is_data(leaf):
+            return leaf
+        return leaves.as_it_was(wanted[name], loaded.pop(name, None), shardings[name], leaf)
+
+    with jax.set_mesh(None):  # The caller's mesh would refuse arrays that lie on other devices.
+        state = leaves.map_named(restored, like)
     verify(leaves.named(state), described)
     return state
 
@@ -55,7 +62,7 @@ def _load(path: Path, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[
     names, ahead = [name for name in wanted if name in found.stored], 0
     for name in names:
         entry, on_devices = found.layout.arrays[name], wanted[name].kind in ("array", "weak")
-        sharding = shardings[name] or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        sharding = shardings[name] or make_single_device_sharding(jax.local_devices()[0])
         stored = found.stored[name]
         reading[name] = (
             _begin(stored, entry.shape, sharding) if on_devices else stored.begin_read(())
@@ -81,7 +88,13 @@ def _begin(stored: Stored, shape: tuple[int, ...], sharding: Sharding) -> Callab
     def place() -> jax.Array:
         shards = {key: wait() for key, wait in reads.items()}
         where = sharding.addressable_devices_indices_map(shape)
-        arrays = [jax.device_put(shards[str(region)], device) for device, region in where.items()]
+        arrays = [
+            jax.device_put(
+                shards[str(region)],
+                make_single_device_sharding(device, memory_kind=sharding.memory_kind),
+            )
+            for device, region in where.items()
+        ]
         return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 
     return place

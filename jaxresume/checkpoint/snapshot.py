@@ -1,6 +1,8 @@
 """Copies on the device, which stay valid when the loop donates the originals."""
 
+import math
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,6 +14,20 @@ from jaxresume.checkpoint.leaves import Tree
 # The share of a device's memory that a snapshot leaves free, against fragmentation.
 _HEADROOM = 0.1
 _WORTH_KEEPING_BYTES = 64 * 2**20
+# XLA's time and memory grow with the square of the number of arrays in one computation.
+_ARRAYS_AT_ONCE = 128
+
+
+@dataclass
+class _Peak:
+    """The most that a device has held. JAX counts our snapshots in that, and cannot reset it."""
+
+    without_snapshots: int = 0
+    after_last_snapshot: int = 0
+
+
+# Like JAX's own count, these last as long as the process.
+_peaks: defaultdict[Any, _Peak] = defaultdict(_Peak)
 
 
 def copy(tree: Tree, spare: Tree = None) -> Tree:
@@ -20,42 +36,77 @@ def copy(tree: Tree, spare: Tree = None) -> Tree:
     room = jax.tree.leaves(spare)
     room = room if room and [*map(_form, room)] == [*map(_form, leaves)] else []
     together: defaultdict[Any, list[int]] = defaultdict(list)
-    for number, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.Array):
-            # One computation can only span arrays that lie on the same devices.
-            together[getattr(leaf.sharding, "mesh", leaf.sharding)].append(number)
-        elif isinstance(leaf, np.ndarray):
-            leaves[number] = np.array(leaf)
-    for numbers in together.values():
-        copies = _copy([leaves[n] for n in numbers], [room[n] for n in numbers if room])
-        for number, leaf in zip(numbers, copies, strict=True):
-            leaves[number] = leaf
+    with jax.set_mesh(None):  # The caller's mesh would refuse arrays that lie on other devices.
+        for number, leaf in enumerate(leaves):
+            if isinstance(leaf, jax.Array):
+                # One computation can only span arrays that lie on the same devices.
+                together[getattr(leaf.sharding, "mesh", leaf.sharding)].append(number)
+            elif isinstance(leaf, np.ndarray):
+                leaves[number] = np.array(leaf)
+        for numbers in together.values():
+            numbers.sort(key=lambda n: leaves[n].shape)  # Equal groups are compiled only once.
+            for at in range(0, len(numbers), _ARRAYS_AT_ONCE):
+                group = numbers[at : at + _ARRAYS_AT_ONCE]
+                copies = _copy([leaves[n] for n in group], [room[n] for n in group if room])
+                for number, leaf in zip(group, copies, strict=True):
+                    leaves[number] = leaf
     return jax.tree.unflatten(structure, leaves)
 
 
 def fits(tree: Tree) -> bool:
-    """Whether each device has room for a second copy, on top of the most it has ever held."""
-    if jax.default_backend() == "cpu":
-        return True  # Orbax's own copy would take the same memory.
-    needed: Counter[Any] = Counter()
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.Array):
-            size = int(np.prod(leaf.sharding.shard_shape(leaf.shape))) * leaf.dtype.itemsize
-            needed.update(dict.fromkeys(leaf.sharding.addressable_devices, size))
-    for device, size in needed.items():
-        if device.platform == "cpu":
-            continue
-        stats = device.memory_stats() or {}
-        if stats.get("peak_bytes_in_use", 0) + size > stats.get("bytes_limit", 0) * (1 - _HEADROOM):
+    """Whether each device has room for a second copy, on top of the most that the loop needs."""
+    for device, size in bytes_on_accelerators(tree).items():
+        stats, peak = _memory_stats(device), _peaks[device]
+        if stats.get("peak_bytes_in_use", 0) > peak.after_last_snapshot:
+            peak.without_snapshots = stats["peak_bytes_in_use"]
+        needed = max(peak.without_snapshots, stats.get("bytes_in_use", 0)) + size
+        if needed > stats.get("bytes_limit", 0) * (1 - _HEADROOM):
             return False
     return True
 
 
+def note_release(sizes: Counter[Any]) -> None:
+    """A snapshot of these sizes is no longer held, so any higher peak will be the loop's own."""
+    for device, size in sizes.items():
+        peak = _peaks[device]
+        most = _memory_stats(device).get("peak_bytes_in_use", 0)
+        if most > peak.after_last_snapshot:
+            peak.without_snapshots = max(peak.without_snapshots, most - size)
+            peak.after_last_snapshot = most
+
+
+def bytes_on_accelerators(tree: Tree) -> Counter[Any]:
+    """For each device. A CPU is left out: Orbax's own copy would take the same memory."""
+    sizes: Counter[Any] = Counter()
+    if not _has_accelerator():
+        return sizes
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(
+            leaf, jax.Array
+        ):  # One in host memory too: its copy may pass through the device.
+            size = math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            sizes.update(dict.fromkeys(leaf.sharding.addressable_devices, size))
+    return Counter({device: size for device, size in sizes.items() if _is_accelerator(device)})
+
+
 def as_spare(snapshot: Tree) -> Tree:
     """An accelerator keeps freed memory at hand. A CPU would fault each page in anew."""
-    arrays = (leaf for leaf in jax.tree.leaves(snapshot) if isinstance(leaf, jax.Array))
-    large = sum(x.nbytes for x in arrays if jax.default_backend() == "cpu") > _WORTH_KEEPING_BYTES
-    return snapshot if large else None
+    if _has_accelerator():
+        return None
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot) if isinstance(leaf, jax.Array))
+    return snapshot if size > _WORTH_KEEPING_BYTES else None
+
+
+def _has_accelerator() -> bool:
+    return _is_accelerator(jax.local_devices()[0])
+
+
+def _is_accelerator(device: Any) -> bool:
+    return bool(device.platform != "cpu")
+
+
+def _memory_stats(device: Any) -> dict[str, int]:
+    return device.memory_stats() or {}
 
 
 def _form(leaf: Any) -> Any:

@@ -28,11 +28,13 @@ class Write:
     ) -> None:
         """`prepare` is called before anything is written. `spare` is the last write's."""
         self._path, self._step, self._data, self._prepare = path, step, data, prepare
+        state = jax.tree.map(lambda leaf: leaf if leaves.is_data(leaf) else None, state)
         named = leaves.named(state)
         self._leaves = {name: leaves.describe(name, leaf) for name, leaf in named.items()}
         # On many hosts Orbax's save begins with collectives, which only this thread may launch.
         copied = hosts.count() == 1 and snapshot.fits(state)
         self._state = snapshot.copy(state, spare) if copied else state
+        self._snapshot_bytes = snapshot.bytes_on_accelerators(self._state if copied else None)
         self.spare = snapshot.as_spare(self._state) if copied else None
         self._values = dict(zip(named, jax.tree.leaves(self._state), strict=True))
         self._digests = {
@@ -57,6 +59,7 @@ class Write:
         finally:
             with self._explained():
                 wait()
+        snapshot.note_release(self._snapshot_bytes)
 
     def checked_manifest(self, run: dict[str, Any], *, read_back: bool) -> Manifest:
         """The manifest to commit, once the files have been opened again. See `draft_check`."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxresume.checkpoint import snapshot
+from jaxresume.checkpoint import leaves, snapshot
 from jaxresume.data.cursor import Span
 from jaxresume.data.digest import as_text
 from jaxresume.errors import Diverged, Refused
@@ -186,7 +186,7 @@ class Ledger:
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
-        is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+        is_number = leaves.is_data(value) and not leaves.is_key(value)
         if not is_number or np.size(value) != 1:
             found = f"has the shape {value.shape}" if is_number else f"is a {type(value).__name__}"
             raise Refused(f"{name} {found}, and only single numbers can be recorded.")
@@ -198,7 +198,14 @@ def marker_for(values: Mapping[str, Any], state: Any) -> jax.Array | None:
     if any(isinstance(value, jax.Array) for value in values.values()):
         return None
     arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]
-    return snapshot.copy(min(arrays, key=lambda array: array.size)) if arrays else None
+    smallest = min((x for x in arrays if x.size), key=lambda array: array.size, default=None)
+    if smallest is None:
+        return None
+    marker: jax.Array = snapshot.copy(smallest)
+    if not leaves.is_key(marker):
+        return marker
+    with jax.set_mesh(None):  # A typed key cannot say whether it is ready.
+        return jax.random.key_data(marker)
 
 
 def as_numbers(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Leaf, Manifest
 from jaxresume.errors import Refused
+from jaxresume.run import carried, factory
 from jaxresume.run.state import require_no_sharing
 
 Outline = dict[str, dict[str, Any]]
@@ -24,31 +25,17 @@ class Placed:
     batch_sharding: NamedSharding
 
 
-def is_factory(state: Any) -> bool:
-    """A module is callable too, but it has leaves."""
-    return callable(state) and jax.tree_util.all_leaves([state])
-
-
-def abstract(state: Tree | Callable[[], Tree]) -> Tree:
-    """The state's structure, without building it where that can be helped."""
-    if not is_factory(state):
-        return state
-    try:
-        return jax.eval_shape(state)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        return state()  # It needs concrete values.
-
-
 def outline(state: Tree) -> Outline:
     """The state before its first step, as JAX sees it. A resume must start from the same."""
-    described = {}
-    for name, value in leaves.named(state).items():
+    carried.describe(state)  # It refuses the other leaves if a resume could lose part of them.
+    described, named = {}, leaves.named(state)
+    for name, value in named.items():
         leaf = leaves.describe(name, value)
         dtype = leaf.dtype
         if not leaves.is_key(value):
             dtype = jax.dtypes.canonicalize_dtype(leaves.dtype_of(leaf)).name
         described[name] = {"type": f"{dtype}{leaf.shape}", "spec": leaf.spec}
-    if not any(np.size(value) for value in jax.tree.leaves(state)):
+    if not any(np.size(value) for value in named.values()):
         raise Refused("The state holds no arrays, so there would be nothing to save.")
     return described
 
@@ -65,7 +52,9 @@ def differences(before: Outline, now: Outline) -> list[str]:
 
 def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> Placed:
     """Arrays that their maker did not place go on every device of the mesh."""
-    state = state() if is_factory(state) else state
+    if factory.is_factory(state):
+        make, state = state, state()
+        factory.warn_of_hidden_memory(make, state)
     require_no_sharing(state)
     sharding = batch_sharding_for(state, batch_sharding)
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
@@ -91,7 +80,7 @@ def batch_sharding_for(
     """By default, rows are divided along the first axis of the mesh that the state is on."""
     if isinstance(given, NamedSharding):
         return given
-    if given is not None and not isinstance(given, jax.sharding.SingleDeviceSharding):
+    if given is not None and not (isinstance(given, Sharding) and given.num_devices == 1):
         raise Refused(f"batch_sharding must be a NamedSharding, not a {type(given).__name__}.")
     chosen = [given] if given else list(filter(None, map(_chosen, jax.tree.leaves(state))))
     meshes = [sharding.mesh for sharding in chosen if isinstance(sharding, NamedSharding)]
@@ -116,6 +105,22 @@ def describe_mesh(mesh: Any) -> dict[str, Any]:
     }
 
 
+def is_told_by(saved: Manifest, like: Tree) -> bool:
+    """Whether the checkpoint tells where the leaves go that a traced function does not place.
+
+    It does not if the run was on fewer devices than there are, which may be the function's choice.
+    Nor does it if the step moved leaves to a mesh of its own, as `pmap` does.
+    """
+    mesh = saved.run["mesh"]
+    hidden = [
+        saved.leaves[name]
+        for name, leaf in leaves.named(like).items()
+        if isinstance(leaf, jax.ShapeDtypeStruct) and _chosen(leaf) is None
+    ]
+    on_all = len(mesh["devices"]) >= jax.device_count()
+    return all(on_all and _axes(leaf) <= dict(mesh["axes"]).keys() for leaf in hidden)
+
+
 def for_restoring(like: Tree, saved: Manifest, mesh: Any) -> dict[str, Sharding]:
     """The sharding to restore each leaf into.
 
@@ -131,6 +136,7 @@ def for_restoring(like: Tree, saved: Manifest, mesh: Any) -> dict[str, Sharding]
         if (
             isinstance(wanted, NamedSharding)
             and leaf.spec is not None
+            and _axes(leaf) <= wanted.mesh.shape.keys()
             and describe_mesh(wanted.mesh)["axes"] == saved.run["mesh"]["axes"]
             and leaves.spec_of(wanted) == (saved.run["outline"][name]["spec"] or [])
         ):
@@ -144,8 +150,14 @@ def _chosen(leaf: Any) -> Sharding | None:
     if isinstance(leaf, jax.Array):
         return leaf.sharding if leaf.committed else None
     sharding = getattr(leaf, "sharding", None)
-    concrete = isinstance(sharding, Sharding) and isinstance(getattr(sharding, "mesh", None), Mesh)
-    return sharding if concrete else None
+    abstract = isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)
+    return sharding if isinstance(sharding, Sharding) and not abstract else None
+
+
+def _axes(leaf: Leaf) -> set[str]:
+    """The mesh axes along which the leaf was divided."""
+    entries = [entry if isinstance(entry, list) else [entry] for entry in leaf.spec or []]
+    return {axis for entry in entries for axis in entry if axis is not None}
 
 
 def _spec(leaf: Leaf, mesh: Any) -> PartitionSpec:

@@ -16,7 +16,7 @@ from jaxresume.data import fingerprint
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.run import drift, placement
+from jaxresume.run import carried, drift, factory, placement
 from jaxresume.run.attempts import Conditions, RunDirectory
 from jaxresume.run.drift import Change, Settings
 from jaxresume.run.placement import Outline
@@ -62,7 +62,8 @@ def afresh(
     placed = placement.fresh(state, launch.batch_sharding)
     state, outline = placed.state, placement.outline(placed.state)
     if callable(init_from):
-        state = init_from(state)
+        before, state = carried.describe(state), init_from(state)
+        carried.require_unchanged(before, state, "in init_from, which only a new run calls")
     elif init_from is not None:
         path = hosts.together(lambda: locate.newest(init_from))
         hosts.require_same({"init_from": str(path)})
@@ -80,7 +81,7 @@ def afresh(
 
 def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launch: Launch) -> Start:
     """The newest sound checkpoint. Damaged ones are only noted here."""
-    like = placement.abstract(state)
+    like = factory.abstract(state)
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
 
@@ -95,6 +96,9 @@ def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launc
         try:
             saved, cursor, changes = hosts.together(partial(look_at, step), least=Damaged)
             hosts.require_same({f"checkpoint {step}": saved.run["time"]})
+            if factory.is_factory(state) and not placement.is_told_by(saved, like):
+                like = factory.built(state)
+                outline = placement.outline(like)
             sharding = placement.batch_sharding_for(like, launch.batch_sharding, saved.run["mesh"])
             shardings = placement.for_restoring(like, saved, sharding.mesh)
             restored = read.restore(directory.checkpoints.of(step), saved, like, shardings)

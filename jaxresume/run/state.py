@@ -12,6 +12,7 @@ from jaxresume.checkpoint import digest, leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.run import carried
 
 _NEVER_READ = (
     "run.state is being replaced before it was ever read, so the loop works on its own copy and "
@@ -19,11 +20,25 @@ _NEVER_READ = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    in_host_memory: bool
+    shard_shape: tuple[int, ...]
+    layout: Any
+
+    def differs_from(self, other: "_Place") -> bool:
+        # A TPU picks its default layout by the shard's shape.
+        other_layout = self.shard_shape == other.shard_shape and self.layout != other.layout
+        return other_layout or self.in_host_memory != other.in_host_memory
+
+
 class Held:
     def __init__(self, tree: Tree, resumed: bool) -> None:
         self.tree = tree
         self._resumed, self._was_read = resumed, False
         self._structure: Any = jax.tree.structure(tree)
+        self._carried = carried.describe(tree)
+        self._first_places = {name: _place_of(x) for name, x in leaves.named(tree).items()}
         self._remember()
 
     def get(self) -> Tree:
@@ -45,6 +60,7 @@ class Held:
                 f"{min(now.keys() ^ self._as_last_saved.keys())}, so no resume could restore it. "
                 "Give it all of its leaves from the start."
             )
+        carried.require_unchanged(self._carried, self.tree, "since the block began")
         if all(self._as_last_saved[name]() is leaf for name, leaf in now.items()):
             raise Refused(
                 "No leaf of run.state has been replaced since the last save, so this checkpoint "
@@ -60,6 +76,7 @@ class Held:
                 "A static field of run.state has changed since the block began. Only arrays and "
                 "numbers that are leaves are saved: a resume gets the field's first value."
             )
+        self._warn_of_moved_leaves(now)
         self._remember()
         return self.tree
 
@@ -75,6 +92,18 @@ class Held:
             )
 
         return changed
+
+    def _warn_of_moved_leaves(self, now: Mapping[str, Any]) -> None:
+        """At the first save only. A checkpoint holds neither memory kinds nor layouts."""
+        places, self._first_places = self._first_places, {}
+        for name, before in places.items():
+            if before and (place := _place_of(now[name])) and before.differs_from(place):
+                log.warning(
+                    f"The steps have moved {name} to another memory kind or layout. A resume puts "
+                    "it back as it was passed, so rounding may differ from there. Pass it as the "
+                    "step returns it."
+                )
+                return
 
     def _remember(self) -> None:
         """Weakly, so that no second copy of the state stays alive."""
@@ -100,9 +129,19 @@ def require_no_sharing(tree: Tree) -> None:
 
 def _is_mutable_node(node: Any) -> bool:
     frozen = dataclasses.is_dataclass(node) and node.__dataclass_params__.frozen  # type: ignore[union-attr]
+    # Equinox forbids changes to a module in a way of its own.
+    frozen = frozen or any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
     if frozen or isinstance(node, tuple | list | Mapping) or jax.tree_util.all_leaves([node]):
         return False
     return bool(jax.tree.leaves(node))
+
+
+def _place_of(leaf: Any) -> _Place | None:
+    if not isinstance(leaf, jax.Array) or leaf.is_deleted():
+        return None
+    layout = leaves.layout_of(leaf)
+    shard_shape = leaf.sharding.shard_shape(leaf.shape)
+    return _Place(leaves.in_host_memory(leaf), shard_shape, layout and layout.major_to_minor)
 
 
 def _is_deleted(leaf: Any) -> bool:
