@@ -21,7 +21,7 @@ def find_files(name: str) -> tuple[list[Path], str | None]:
     if os.path.isfile(path):
         return [path], None
     if os.path.isdir(path):
-        if files := _matching(os.path.join(glob.escape(str(path)), "**")):
+        if files := files_below(path):
             return files, None
         raise Refused(f"The folder {name} is empty: there is no data to read.")
     if os.path.exists(path):
@@ -45,6 +45,10 @@ def find_files(name: str) -> tuple[list[Path], str | None]:
         return in_folder, None
     where = "" if path.is_absolute() else f" (relative paths start from {Path.cwd()})"
     raise Refused(f"No such file or folder: {name}{where}.")
+
+
+def files_below(folder: Path) -> list[Path]:
+    return _matching(os.path.join(glob.escape(str(folder)), "**"))
 
 
 def _matching(pattern: str) -> list[Path]:

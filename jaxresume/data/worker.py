@@ -21,7 +21,7 @@ from jaxresume.errors import Error, Refused
 
 _START = """
 import signal, sys
-for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
+for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU"):
     signal.signal(signal.Signals[name], signal.SIG_IGN)
 sys.path[:] = sys.argv[1:]
 from jaxresume.data.worker import serve

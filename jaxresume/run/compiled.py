@@ -97,17 +97,22 @@ def use_one_cache_or_none() -> None:
     folder = jax.config.values["jax_compilation_cache_dir"]
     folder = folder if jax.config.values["jax_enable_compilation_cache"] else None
     folders = hosts.gather(folder and os.fspath(folder))
-    if not any(folders) or (all(folders) and _is_shared(str(folder))):
+    # On a CPU each host has keys of its own, so only host 0 ever finds an entry. With JAX 0.12, a
+    # step that it has loaded then deadlocks with the one that the others have compiled.
+    can_share = jax.default_backend() != "cpu"
+    if not any(folders) or (can_share and all(folders) and is_shared(str(folder))):
         return
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
-    log.info(
-        "compiled steps are not cached, because the hosts do not share a cache folder; "
-        "to share one, set JAX_COMPILATION_CACHE_DIR"
-    )
+    if can_share:
+        log.info(
+            "compiled steps are not cached, because the hosts do not share a cache folder; "
+            "to share one, set JAX_COMPILATION_CACHE_DIR"
+        )
 
 
-def _is_shared(folder: str) -> bool:
+def is_shared(folder: str) -> bool:
+    """Whether every host sees, in its `folder`, what host 0 writes into its own."""
     name = hosts.on_first(lambda: f"jaxresume-probe-{uuid.uuid4().hex}")
     probe = files.Path(folder) / name
     # A cache that cannot be written or read is not shared, and the caller says so.

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 
+from jaxresume.data.changes import watch
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.errors import ReadFailed, Refused
@@ -36,6 +37,7 @@ def test_files_folders_and_globs_give_the_same_records(bucket, tmp_path, monkeyp
     for name in names:
         there, here = (open_source(f"{root}/data/{name}", 4) for root in (bucket.url, tmp_path))
         assert fingerprint(there) == fingerprint(here), name
+    monkeypatch.setattr(watch, "SMALL_UP_TO", 0)  # Only large arrays are mapped.
     there, here = (open_source({"x": f"{root}/data/tokens.npy"}) for root in (bucket.url, tmp_path))
     assert fingerprint(there) == fingerprint(here)
     assert isinstance(there.stored["x"].base, np.memmap)

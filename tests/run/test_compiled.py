@@ -80,12 +80,7 @@ def test_no_timed_autotuning_is_looked_up_or_shared_out(cache, tmp_path):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize("shared", [True, False])
-def test_hosts_use_one_cache_or_none(job, processes, loopback_only, tmp_path, shared):
-    homes = [tmp_path / ("home" if shared else f"home{number}") for number in range(2)]
-    each = {n: {"env": {"XDG_CACHE_HOME": str(home)}} for n, home in enumerate(homes)}
-    arguments = (job.config, f"run_dir={tmp_path}/run", "train.steps=1", "data.eval=null")
-    first, _ = hosts.start(processes, loopback_only, 2, *arguments, each=each).ends(0)
-    assert ("do not share a cache" in first.err) != shared
-    assert any(homes[0].glob("jaxresume/xla/jit__unknown*")) == shared
-    assert not any(homes[0].glob("jaxresume/xla/*probe*"))
+def test_hosts_tell_a_shared_cache_from_one_each(processes, loopback_only, tmp_path):
+    started = hosts.start_script(processes, loopback_only, 2, "tests.support.caches", tmp_path)
+    assert [host.out.split()[-3:] for host in started.ends(0)] == [["True", "False", "False"]] * 2
+    assert not any(tmp_path.rglob("*probe*"))

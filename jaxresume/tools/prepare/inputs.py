@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxresume.data.paths import files_below, find_files
 from jaxresume.data.tokens.store import sha256
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -56,9 +57,10 @@ def _on_disk(name: str, out: Path) -> list[tuple[str, Path]]:
     path, out = Path(os.path.expanduser(name)), out.resolve()
     if path.exists() and not path.is_dir():
         return [(name, path)]
-    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
-    matches = sorted(map(Path, glob.glob(pattern, recursive=True)))
-    names = [str(at) for at in matches if not (at.is_dir() or at.resolve().is_relative_to(out))]
+    matches, doubt = find_files(name) if not path.is_dir() else (files_below(path), None)
+    if doubt:
+        log.warning(doubt)
+    names = [str(at) for at in matches if not at.resolve().is_relative_to(out)]
     if path.is_dir():
         names = _data_among(names, name)
     if not names:
