@@ -48,7 +48,7 @@ class Lease:
 
     def __init__(self, directory: Path, holder: str) -> None:
         self._place, self._token, self._term = place_in(directory), uuid.uuid4().hex, TERM_SECONDS
-        self._path, self._folder = self._place.path, f"{os.fspath(directory).rstrip('/')}/"
+        self._path, self._folder = self._place.path, f"{guards.full_name(directory)}/"
         fields = {"holder": holder, "token": self._token, "seconds": self._term}
         if isinstance(self._place, OnDisk):
             fields |= {"machine": _machine(), "pid": os.getpid()}
@@ -164,7 +164,7 @@ class Lease:
                 self._renew()
 
     def _guard(self, path: str) -> None:
-        is_protected = path.startswith(self._folder) and path != os.fspath(self._path)
+        is_protected = path.startswith(self._folder) and path != guards.full_name(self._path)
         if is_protected and os.getpid() == self._pid:
             self.check()
 

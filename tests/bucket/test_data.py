@@ -1,6 +1,7 @@
 """Data in a bucket is the data that the same files are on a disk."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.storage import copies
+from tests.run.test_without_locks import take_locks_away
 from tests.support.bucket import inside
 
 
@@ -56,6 +58,20 @@ def test_a_copy_is_used_again_until_the_object_changes(bucket, tmp_path, said):
     bucket.delete("x.npy")
     with pytest.raises(Refused, match=f"No such file: {bucket.url}/x.npy"):
         open_source(source)
+
+
+@inside
+def test_a_cache_with_no_file_locks_downloads_each_generation_once(bucket, tmp_path, monkeypatch):
+    take_locks_away(monkeypatch)
+    downloads, download = [], copies.download
+    monkeypatch.setattr(copies, "download", lambda *given: downloads.append(download(*given)))
+    source = {"x": f"{bucket.url}/x.npy"}
+    for value in (1, 2):
+        bucket.put("x.npy", npy([value]))
+        with ThreadPoolExecutor(3) as pool:
+            assert [each[0]["x"] for each in pool.map(open_source, [source] * 3)] == [value] * 3
+        assert len(downloads) == value
+    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_file()) == ["lock", "x.npy"]
 
 
 @inside

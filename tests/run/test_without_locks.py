@@ -128,7 +128,8 @@ def test_a_reader_goes_by_the_clock_of_the_file_system(folder, monkeypatch):
     assert holder(folder) is None
 
 
-def test_a_writer_that_lost_its_lease_changes_nothing_more(folder):
+def test_a_writer_that_lost_its_lease_changes_nothing_more(folder, monkeypatch):
+    monkeypatch.chdir(folder)
     (folder / "a").write_text("a")
     with held(folder) as first:
         (folder / "lock.lease/held").rename(folder / "taken")
@@ -138,7 +139,7 @@ def test_a_writer_that_lost_its_lease_changes_nothing_more(folder):
         changes = (files.remove, lambda a: files.write(a, b"b"), lambda a: files.move(a, a / "b"))
         for change in changes:
             with pytest.raises(SaveFailed, match="lost its lease"):
-                change(folder / "a")
+                change(files.Path("a"))
     assert ((folder / "a").read_text(), theirs.exists()) == ("a", True)
 
 
