@@ -59,12 +59,15 @@ class Lock:
 
     def check(self) -> None:
         """Fail unless this process still is the writer. Cheap enough for the training thread."""
-        for held in filter(None, (self._file, self._lease)):
+        for held in self._parts():
             held.check()
 
     def release(self) -> None:
-        for held in filter(None, (self._file, self._lease)):
+        for held in self._parts():
             held.release()
+
+    def _parts(self) -> "list[_FileLock | Lease]":
+        return [part for part in (self._file, self._lease) if part]
 
 
 def holder(directory: Path) -> str | None:
