@@ -80,12 +80,15 @@ def held_out_part(name: str) -> str:
 
 
 def find(name: str, verify_up_to: int) -> Store:
-    """The store that `name` means. Files of up to `verify_up_to` bytes are checked in full."""
+    """The store that `name` means. Files of up to `verify_up_to` bytes are checked in full.
+
+    With 0, the tokens are not opened until they are asked for.
+    """
     folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
     manifest = _read_manifest(name, folder)
     store = Store(name, manifest, _local(name, folder, manifest["files"]))
     # Opened before the checksums are compared, so that no change can fall between the two.
-    if manifest["files"][ENDS]["bytes"]:
+    if verify_up_to and manifest["files"][ENDS]["bytes"]:
         _ = store.tokens, store.ends
     for file, described in manifest["files"].items():
         if described["bytes"] <= verify_up_to or file == TOKENIZER:
