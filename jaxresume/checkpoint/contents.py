@@ -44,7 +44,7 @@ class Contents:
             yield from self.stored[name].pieces()
         elif name in self.loaded:
             array = self.loaded[name]
-            yield from (array[(*region, ...)] for region in entries.regions(array.shape))
+            yield from (np.asarray(array[region]) for region in entries.regions(array.shape))
 
 
 def sound(path: Path) -> Contents:

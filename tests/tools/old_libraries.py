@@ -26,6 +26,7 @@ def tree(step):
 
 
 def write(folder):
+    import optax
     import orbax.checkpoint as ocp
     from flax import config, serialization
     from flax.training import checkpoints
@@ -58,6 +59,8 @@ def write(folder):
     )
     for step in (9, 10):
         checkpoints.save_checkpoint(folder / "flax-0.7", tree(step), step, prefix="model-", keep=2)
+    odd = {"z": 1j, "name": "tiny", "none": None, "hollow": {}, "adam": optax.adam(1.0).init(1.0)}
+    checkpoints.save_checkpoint(folder / "flax-0.7-odd-leaves", odd, 1)
     config.update("flax_use_orbax_checkpointing", False)
     serialization.MAX_CHUNK_SIZE = 20  # Flax cuts arrays of over a GiB into chunks.
     for step in (9, 10):

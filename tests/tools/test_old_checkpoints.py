@@ -88,6 +88,13 @@ def test_several_old_items_go_under_their_names(tmp_path):
     assert not verify(tmp_path).ok
 
 
+def test_strings_and_empty_nodes_come_back_as_stock_orbax_gives_them():
+    step = OLD / "flax-0.7-odd-leaves/checkpoint_1"
+    restored = jr.restore(step)
+    assert (restored["name"], restored["adam"][0]["count"]) == ("tiny", 0)
+    assert restored == ocp.PyTreeCheckpointer().restore(step)
+
+
 def test_every_kind_of_value_in_a_flax_file_comes_back(tmp_path):
     numbers = {"empty": np.zeros((0, 2), "int8"), "byte": np.ones(3, jnp.float8_e4m3fn), "z": 1j}
     others = {"name": "tiny", "none": None, "hollow": {}, "list": [True, 2.5]}
