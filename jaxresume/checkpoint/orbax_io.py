@@ -1,5 +1,6 @@
 """Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
 
+import functools
 import glob
 import os
 import posixpath
@@ -7,11 +8,13 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
+import jax
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 from etils.epath import gpath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
+from jaxresume.checkpoint import timeouts
 from jaxresume.storage import bucket, lock, paths
 from jaxresume.storage.files import Path
 
@@ -23,6 +26,8 @@ _PROCESS_STORE = "ocdbt.process_"
 INDEX = "manifest.ocdbt"
 # Keeps TensorStore from locking each file that it writes. Each of ours has only one writer.
 NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
+
+_SLOWEST_BYTES_A_SECOND = 100_000
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -43,7 +48,7 @@ class _LiteralPath(gpath.PosixGPath):
     unescaped. Under `lr[0.1]` it would find none, and skip the merge.
     """
 
-    def glob(self, pattern: str) -> Iterator[Self]:  # type: ignore[override]
+    def glob(self, pattern: str) -> Iterator[Self]:
         return (self / name for name in glob.glob(pattern, root_dir=os.fspath(self)))
 
 
@@ -63,11 +68,34 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
     paths.require_fit_for_arrays(path)
     if not lock.works_in(path):
         _write_without_file_locks()
-    place = path if bucket.holds(path) else _LiteralPath(path)
-    with _context():
-        response = ocp.save_checkpointables_async(place, {STATE: state, DATA: data})
+    context = _context()
+    if bucket.holds(path):
+        _limit_retries_of_orbax()
+        # Orbax gives a whole save 20 minutes, however large it is.
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state))
+        context.asynchronous.timeout_secs += size // _SLOWEST_BYTES_A_SECOND
+    else:
+        path = _LiteralPath(path)
+    with context:
+        response = ocp.save_checkpointables_async(path, {STATE: state, DATA: data})
     wait: Callable[[], None] = response.result
-    return wait
+    return functools.partial(_wait_for_bucket, response) if bucket.holds(path) else wait
+
+
+def _wait_for_bucket(response: Any) -> None:
+    try:
+        timeouts.call(response.result)
+    except OSError:
+        # Otherwise Orbax's threads go on trying, and the process cannot exit until they end.
+        response._thread_runner._future.cancel()
+        raise
+
+
+def _limit_retries_of_orbax() -> None:
+    """Orbax has no option for this, so the limits hold for all its work in this process."""
+    timeouts.limit_silence()
+    tensorstore_utils._BASE_TS_CONTEXT.update(timeouts.retries())
+    tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(timeouts.retries())
 
 
 def _write_without_file_locks() -> None:
@@ -86,6 +114,9 @@ def kvstore(folder: Path) -> dict[str, Any]:
     """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
     paths.require_fit_for_arrays(folder)
     spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
+    if bucket.holds(folder):
+        timeouts.limit_silence()
+        spec |= timeouts.retries()
     return {**spec, "path": posixpath.join(spec["path"], "")}
 
 

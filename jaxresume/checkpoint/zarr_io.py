@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxresume.checkpoint import entries, orbax_io
+from jaxresume.checkpoint import entries, orbax_io, timeouts
 from jaxresume.checkpoint.entries import Array, Entry
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.errors import Error, ReadFailed, SaveFailed
-from jaxresume.storage import lock
+from jaxresume.storage import bucket, lock
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
@@ -38,30 +38,31 @@ class Stored:
 
     def shape_and_dtype(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
         with _reading(self.path):
-            array = self.opening.result()
+            array = _result(self.path, self.opening)
         return tuple(array.shape), array.dtype.numpy_dtype
 
     def begin_read(self, region: tuple[slice, ...]) -> Callable[[], Array]:
         """Call the result to wait for the values."""
         with _reading(self.path):
-            reading = self.opening.result()[region].read()
+            reading = _result(self.path, self.opening)[region].read()
 
         def wait() -> Array:
             with _reading(self.path):
-                return np.asarray(reading.result())
+                return np.asarray(_result(self.path, reading))
 
         return wait
 
     def pieces(self) -> Iterator[Array]:
         with _reading(self.path):
-            array = self.opening.result()
+            array = _result(self.path, self.opening)
             if array.size > math.prod(entries.piece_shape(array.shape)):
                 # A chunk is read whole, and may be the whole array. Cutting pieces from cached
                 # chunks holds it once; one read of it all would hold it twice.
                 pool = ts.Context({"cache_pool": {"total_bytes_limit": _room_for(array)}})
-                array = ts.open(self.spec, kvstore=self.kvstore, read=True, context=pool).result()
+                opening = ts.open(self.spec, kvstore=self.kvstore, read=True, context=pool)
+                array = _result(self.path, opening)
             for region in entries.regions(array.shape):
-                yield array[region].read().result()
+                yield _result(self.path, array[region].read())
 
 
 def open_all(
@@ -88,7 +89,7 @@ def open_all(
     stored: list[Stored] = []
     with _reading(path):
         if unmerged:
-            root = _merged_in_memory(where, unmerged)
+            root = _merged_in_memory(path, unmerged)
         else:
             root = ts.KvStore.open(_ocdbt(where) if ocdbt else where).result()
         for name in names:
@@ -107,14 +108,14 @@ def _ocdbt(base: dict[str, Any], **options: Any) -> dict[str, Any]:
     return {"driver": "ocdbt", "base": base, "cache_pool": pool, **options}
 
 
-def _merged_in_memory(folder: dict[str, Any], stores: Sequence[str]) -> Any:
+def _merged_in_memory(path: Path, stores: Sequence[str]) -> Any:
     """The index that Orbax's merge would have written. The checkpoint is not changed.
 
     TensorStore copies references to values only between stores that have the same base. So that
     base is the folder, with memory laid over one prefix for the new index.
     """
     context = ts.Context()
-    layers = [{"base": folder}, {"prefix": _IN_MEMORY, "base": "memory://nodes/"}]
+    layers = [{"base": orbax_io.kvstore(path)}, {"prefix": _IN_MEMORY, "base": "memory://nodes/"}]
     base = {"driver": "kvstack", "layers": layers}
     prefixes = ("btree_node_data_prefix", "version_tree_node_data_prefix", "value_data_prefix")
     spec = _ocdbt(base, manifest="memory://manifest/", **dict.fromkeys(prefixes, _IN_MEMORY))
@@ -122,13 +123,15 @@ def _merged_in_memory(folder: dict[str, Any], stores: Sequence[str]) -> Any:
     transaction = ts.Transaction(atomic=True)
     for name in stores:
         store = ts.KvStore.open(_ocdbt({**base, "path": f"{name}/"}), context=context).result()
-        store.experimental_copy_range_to(merged.with_transaction(transaction)).result()
+        _result(path, store.experimental_copy_range_to(merged.with_transaction(transaction)))
     transaction.commit_async().result()
     return merged
 
 
 def create(path: Path, name: str, entry: Entry) -> Any:
-    where = orbax_io.kvstore(path) | ({} if lock.works_in(path) else orbax_io.NO_FILE_LOCKS)
+    where = orbax_io.kvstore(path)
+    if not lock.works_in(path):
+        where.update(orbax_io.NO_FILE_LOCKS)
     spec = {
         "driver": "zarr3",
         "kvstore": {**where, "path": posixpath.join(where["path"], name, "")},
@@ -147,6 +150,10 @@ def write(path: Path, array: Any, at: int, piece: Array) -> None:
     region = tuple(slice(start, start + n) for start, n in zip(corner, piece.shape, strict=True))
     with _writing(path):
         array[region].write(piece).result()
+
+
+def _result(path: Path, future: Any) -> Any:
+    return timeouts.result(future) if not future.done() and bucket.holds(path) else future.result()
 
 
 def _room_for(array: Any) -> int:
