@@ -55,7 +55,7 @@ def _as_given(chosen: Selection, like: Tree) -> Tree:
 
     def find(name: str, leaf: Any) -> str:
         name = name or (next(iter(chosen.sources)) if chosen.is_leaf else name)
-        if name not in arrays and name not in texts:
+        if name not in arrays and name not in texts and leaves.is_data(leaf):
             raise Refused(f"The checkpoint has no leaf {name!r}. {suggest(name, arrays)}")
         if name in arrays and arrays[name].as_seen()[1] != list(np.shape(leaf)):
             raise Refused(
@@ -64,20 +64,22 @@ def _as_given(chosen: Selection, like: Tree) -> Tree:
         return name
 
     def load(name: str, leaf: Any) -> Any:
-        return (
-            texts[name] if name in texts else _load(chosen, name, getattr(leaf, "sharding", None))
-        )
+        # A leaf that is not data, such as a function, is in no checkpoint.
+        return _load(chosen, name, leaf) if name in arrays else texts.get(name, leaf)
 
     return jax.tree.map(load, leaves.map_named(find, like), like)
 
 
-def _load(chosen: Selection, name: str, sharding: Any = None) -> Any:
-    entry = chosen.layout.arrays[name]
+def _load(chosen: Selection, name: str, like: Any = None) -> Any:
+    entry, sharding = chosen.layout.arrays[name], getattr(like, "sharding", None)
     array = entries.joined(entry, chosen.pieces_of(name))
     if entry.scalar:
         return array.item()
     if entry.key_impl:
-        keys = jax.random.wrap_key_data(jax.device_put(array), impl=entry.key_impl)
+        # A key implementation that the program defines cannot be looked up by its name.
+        own = leaves.is_key(like) and str(like.dtype) == f"key<{entry.key_impl}>"
+        impl, dtype = (None, like.dtype) if own else (entry.key_impl, None)
+        keys = jax.random.wrap_key_data(jax.device_put(array), impl=impl, dtype=dtype)
         return jax.device_put(keys, sharding)
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array  # JAX would cut it to 32 bits.

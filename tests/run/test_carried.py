@@ -143,3 +143,10 @@ def test_leaves_that_are_made_anew_with_the_same_content_have_not_changed():
         return [loop, functions, partial, optimizer, initializer, constants, object(), range(3)]
 
     carried.require_unchanged(carried.describe(leaves()), leaves(), "")
+
+
+def test_restore_takes_them_from_like(baseline):
+    state = jr.restore(baseline[0], like=make(1))
+    assert bits(state) == bits(baseline[1])
+    assert (state["model"].activation, state["name"]) == (jax.nn.relu, "small")
+    assert jr.restore(baseline[0])["model"]["activation"] is None

@@ -210,6 +210,7 @@ def test_a_state_of_typed_keys_runs_with_nothing_logged(tmp_path, impl, shape, g
         return {"key": jax.random.split(key, shape), "none": jax.random.split(jax.random.key(0), 0)}
 
     assert_resumes(tmp_path, make, step_in_place, given)
+    assert jr.restore(tmp_path / "run", like=make())["key"].dtype == make()["key"].dtype
 
 
 def test_a_key_cannot_be_logged(run_dir):
