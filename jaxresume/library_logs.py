@@ -10,7 +10,7 @@ from jaxresume.messages import log
 
 # The start of each message that is silenced, and why it tells a user nothing.
 _NOISE = {
-    "PLACEHOLDER": "",
+    "Authentication failed using Compute Engine": "our own error about credentials follows it",
 }
 _IS_NOISE = re.compile("|".join(map(re.escape, _NOISE)))
 _ORBAX = f"{os.sep}orbax{os.sep}checkpoint{os.sep}"
@@ -29,7 +29,10 @@ class _PassOn(logging.Handler):
             return
         self._said.add(text)
         library = "orbax" if _ORBAX in record.pathname else record.name.partition(".")[0]
-        named = logging.makeLogRecord({**vars(record), "msg": f"{library}: {text}", "args": None})
+        # What fails in a library reaches us as an exception too, so its traceback adds nothing.
+        cause = f" ({record.exc_info[1]!r:.300})" if record.exc_info else ""
+        level = {"levelno": record.levelno, "levelname": record.levelname}
+        named = logging.makeLogRecord({**level, "msg": f"{library}: {text}{cause}"})
         for handler in log.handlers:
             handler.handle(named)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorstore as ts
 
-from jaxresume.checkpoint import orbax_io
+from jaxresume.checkpoint import orbax_io, timeouts
 from jaxresume.storage.files import Path
 
 
@@ -23,12 +23,12 @@ class Location:
 def read(folder: Path) -> dict[str, Location | None]:
     """Every key. A small value lies in the index itself, and has no location."""
     base = ts.KvStore.open(orbax_io.kvstore(folder)).result()
-    root = ts.ocdbt.dump(base).result()["versions"][-1]["root"]
+    root = timeouts.result(ts.ocdbt.dump(base))["versions"][-1]["root"]
     return dict(_below(base, root["location"], b"")) if "location" in root else {}
 
 
 def _below(base: Any, location: str, prefix: bytes) -> Iterator[tuple[str, Location | None]]:
-    node = ts.ocdbt.dump(base, location).result()
+    node = timeouts.result(ts.ocdbt.dump(base, location))
     for entry in node["entries"]:
         if node["height"]:
             yield from _below(base, entry["location"], prefix + entry["subtree_common_prefix"])
