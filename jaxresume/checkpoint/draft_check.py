@@ -19,6 +19,8 @@ from jaxresume.storage.files import Path
 # The most that is read back. It is all in memory at once.
 _SAMPLE_BYTES = 64 * 2**20
 _SAMPLE_LEAVES = 256
+# A state may be nearly all larger leaves. Then the smallest is read too, if it is below this.
+_LARGEST_LEAF_BYTES = 2**30
 
 
 def check(path: Path, described: Manifest, cursor: dict[str, Any], *, read_back: bool) -> None:
@@ -82,12 +84,17 @@ def _require_values(found: Contents, described: Manifest) -> None:
             raise Damaged(f"{name} {damage}") from damage
         if running.text() != described.digests[name]:
             raise Damaged(f"{name} does not match its digest")
+    sizes = {name: found.layout.arrays[name].nbytes for name in found.stored}
+    large = [name for name, size in sizes.items() if _SAMPLE_BYTES < size <= _LARGEST_LEAF_BYTES]
+    if large and sum(sizes[name] for name in reads) < _SAMPLE_BYTES // 4:
+        for _ in found.pieces(min(large, key=sizes.__getitem__)):
+            pass  # The digest is compared after the last piece.
 
 
 def _sample(found: Contents, described: Manifest) -> list[str]:
     """One leaf of each type and sharding comes first, and then others at random.
 
-    A digest covers a whole leaf, so a leaf that is larger than the limit is never chosen.
+    A digest covers a whole leaf, so a leaf that is larger than the limit is not chosen here.
     """
     sizes = {name: found.layout.arrays[name].nbytes for name in found.stored}
     names = [name for name, size in sizes.items() if size <= _SAMPLE_BYTES]

@@ -25,7 +25,7 @@ DATA_FILE = f"{DATA}/data.json"
 _PROCESS_STORE = "ocdbt.process_"
 INDEX = "manifest.ocdbt"
 # Keeps TensorStore from locking each file that it writes. Each of ours has only one writer.
-NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
+NO_FILE_LOCKS: dict[str, Any] = {"file_io_locking": {"mode": "none"}}
 
 _SLOWEST_BYTES_A_SECOND = 100_000
 

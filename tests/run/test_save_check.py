@@ -64,6 +64,13 @@ def test_each_attempts_first_save_is_read_back(tmp_path, run_dir, monkeypatch):
     assert_same_run(run_dir, tmp_path / "baseline")
 
 
+def test_a_state_of_large_leaves_is_read_back_too(run_dir, monkeypatch):
+    monkeypatch.setattr(draft_check, "_SAMPLE_BYTES", 100)
+    monkeypatch.setattr(orbax_io, "begin_save", spoiled.spoiling(spoiled.flip_a_bit))
+    with pytest.raises(jr.SaveFailed, match="w does not match its digest"):
+        loop(run_dir, **OPTIONS)
+
+
 def test_the_sample_is_bounded_has_each_type_and_is_read_off_the_loops_thread(run_dir, monkeypatch):
     reads, begin_read = [], zarr_io.Stored.begin_read
 
