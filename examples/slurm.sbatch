@@ -4,31 +4,48 @@
 #   sbatch examples/slurm.sbatch CONFIG run_dir=/shared/runs/a [key=value ...]
 #
 #SBATCH --job-name=jaxresume
+# For more GPUs, raise --gpus-per-node and --nodes. Each node's one task uses all of its GPUs.
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
 #SBATCH --time=04:00:00
 # Five minutes before the limit, training saves and exits 75. With no "B:" the signal goes to it,
-# and not to this script. For more GPUs raise both counts above: JAX takes one GPU for each task.
+# and not to this script.
 #SBATCH --signal=TERM@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
 
-# srun returns its tasks' highest exit code. So a bug on one host looks like a preemption, since the
-# others exit 75 for having lost it, and only this limit ends that loop.
+config=${1:?Give a config, and then any overrides.}
+shift
 most_restarts=50
 
+# A node can fail, and Slurm can preempt a job, with no time to save. An override of yours wins.
+grep -Eqs '^[^#]*\bevery"? *:' "$config" || set -- checkpoint.every=10m "$@"
+
+# At a preemption or a scancel, Slurm signals this shell as well as the tasks. If the shell died,
+# the job would end in the middle of the save.
+signalled=false
+trap 'signalled=true' TERM HUP USR2
+trap : USR1
+
 # Without the flag, some clusters kill the tasks that are still saving when the first has exited.
-srun --kill-on-bad-exit=0 jaxresume train "$@"
+srun --kill-on-bad-exit=0 jaxresume train "$config" "$@"
 code=$?
 
-# Above 128 is death by a signal, which is how the other hosts end when host 0 is lost.
-if ((code == 75 || code > 128)); then
-    if ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
-        scontrol requeue "$SLURM_JOB_ID" || echo "The job was not requeued. Submit it again." >&2
-    else
-        echo "Not requeued after $most_restarts restarts. Submit it again if all is well." >&2
-    fi
+# srun returns the highest code of its tasks. Besides 75, a rerun can mend a death by SIGKILL (137)
+# or SIGTERM (143), and JAX's abort when host 0 is lost (134). It cannot mend a crash, or a lack of
+# memory (253).
+case $code in
+75 | 134 | 137 | 143) ;;
+*) exit "$code" ;;
+esac
+
+if $signalled && squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T | grep -Eq 'CANCEL|COMPLETING'; then
+    echo "Slurm is ending the job, so this script does not requeue it." >&2
+elif ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
+    scontrol requeue "$SLURM_JOB_ID" || echo "The job was not requeued. Submit it again." >&2
+else
+    echo "Not requeued after $most_restarts restarts. Submit it again if all is well." >&2
 fi
 exit "$code"
