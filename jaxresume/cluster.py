@@ -2,62 +2,90 @@
 
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import fields
+from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init
+from jax._src import cloud_tpu_init, distributed
 
-from jaxresume.errors import Refused
+from jaxresume import noticeboard, peers
+from jaxresume.errors import Error, Refused, whole_number
+from jaxresume.launchers import find_gpus, find_launcher, find_place
+from jaxresume.messages import log
+from jaxresume.noticeboard import Timeouts
 
-# How long the others wait for a host that has died or left. JAX's own limits are 100 s and 300 s.
-_PATIENCE_SECONDS = 15
-# JAX's name for each launcher, and the variables that hold the process count and this one's number.
-_LAUNCHERS = {
-    "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    "slurm": ("SLURM_NTASKS", "SLURM_PROCID"),
-}
+# XLA's coordinator gives up after this long, and JAX has no argument to change that.
+_LONGEST_JOIN_SECONDS = 3600
+# When JAX's own limit for joining is reached, it aborts the process. So ours comes first.
+_JAX_MARGIN_SECONDS = 60
+_POLL_SECONDS = 0.2
 
 _alone = False
 
 
 def connect(
-    coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    join_timeout: int | None = None,
+    heartbeat_timeout: int | None = None,
+    exit_timeout: int | None = None,
 ) -> None:
     """Start `jax.distributed` if this is one of several processes. Call it before using JAX.
 
     With no arguments it acts on a TPU VM and under Slurm or Open MPI, and elsewhere does nothing.
     `num_processes=1` keeps this process alone wherever it runs.
+
+    The timeouts are in seconds: how long to wait for all hosts to start (1800), how long a host
+    may be silent before it counts as dead (100), and how long to wait at exit for the other hosts
+    (3600). Variables such as `JAXRESUME_JOIN_TIMEOUT` change the defaults.
     """
     global _alone
+    given = {"join": join_timeout, "heartbeat": heartbeat_timeout, "exit": exit_timeout}
+    timeouts = _choose_timeouts(given)
     _alone = _alone or num_processes == 1
-    launcher = find_launcher(os.environ, cloud_tpu_init.running_in_cloud_tpu_vm)
-    by_hand = (coordinator, num_processes, process_id)
-    if _alone or jax.distributed.is_initialized() or (launcher, *by_hand) == (None,) * 4:
+    if jax.distributed.is_initialized():
+        if join_timeout or heartbeat_timeout:
+            log.warning("The hosts have joined already, so their timeouts cannot be changed.")
+        peers.start(timeouts)
         return
-    if launcher in _LAUNCHERS:
-        size, rank = (int(os.environ[name]) for name in _LAUNCHERS[launcher])
-        num_processes = size if num_processes is None else num_processes
-        process_id = rank if process_id is None else process_id
+    launcher = find_launcher(os.environ, cloud_tpu_init.running_in_cloud_tpu_vm)
+    if _alone or (launcher, coordinator, num_processes, process_id) == (None,) * 4:
+        return
+    if place := find_place(os.environ, launcher):
+        num_processes = place[0] if num_processes is None else num_processes
+        process_id = place[1] if process_id is None else process_id
+    gpus = find_gpus(os.environ, launcher)
+    if jax.config.read("jax_cuda_visible_devices") != "all":
+        gpus = []  # The program has chosen.
     if launcher == "ompi" and "OMPI_MCA_orte_hnp_uri" not in os.environ:
         launcher = None  # Open MPI 5 does not tell where its first process is.
     if launcher is None:
         _require_complete(coordinator, num_processes, process_id)
-    _initialize(launcher, coordinator, num_processes, process_id)
+    _initialize(launcher, coordinator, num_processes, process_id, gpus, timeouts)
+    peers.start(timeouts)
 
 
-def find_launcher(environment: Mapping[str, str], on_tpu_vm: bool) -> str | None:
-    """Decided from the environment alone: JAX's own detection asks a cloud metadata server."""
-    for name, (size, rank) in _LAUNCHERS.items():
-        # A batch script sees Slurm's counts too, but only `srun` starts that many processes.
-        launched = name != "slurm" or "SLURM_STEP_NODELIST" in environment
-        if launched and rank in environment and int(environment.get(size, 1)) > 1:
-            return name
-    if not on_tpu_vm:
-        return None
-    workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
-    if workers:
-        return "gketpu" if "," in workers or "MEGASCALE_NUM_SLICES" in environment else None
-    return None if "TPU_SKIP_MDS_QUERY" in environment else "gcetpu"
+def _choose_timeouts(given: dict[str, int | None]) -> Timeouts:
+    """An argument goes before its environment variable, and that before the default."""
+    chosen = {}
+    for field in fields(Timeouts):
+        variable = f"JAXRESUME_{field.name.upper()}_TIMEOUT"
+        if given[field.name] is not None:
+            chosen[field.name] = whole_number(f"{field.name}_timeout (seconds)", given[field.name])
+        elif text := os.environ.get(variable):
+            value = int(text) if text.isdecimal() else text
+            chosen[field.name] = whole_number(f"{variable} (seconds)", value)
+    if chosen.get("join", 0) > _LONGEST_JOIN_SECONDS:
+        raise Refused(
+            f"The join timeout can be at most {_LONGEST_JOIN_SECONDS} seconds, which is JAX's "
+            f"own limit, not {chosen['join']}."
+        )
+    return Timeouts(**chosen)
 
 
 def _require_complete(coordinator: str | None, count: int | None, number: int | None) -> None:
@@ -73,23 +101,74 @@ def _require_complete(coordinator: str | None, count: int | None, number: int | 
 
 
 def _initialize(
-    launcher: str | None, coordinator: str | None, count: int | None, number: int | None
+    launcher: str | None,
+    coordinator: str | None,
+    count: int | None,
+    number: int | None,
+    gpus: list[int] | None,
+    timeouts: Timeouts,
 ) -> None:
     # That service takes SIGTERM for itself, and stops the hosts about a second late.
     jax.config.update("jax_enable_preemption_service", False)
     local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
-    try:
+
+    def initialize() -> None:
         jax.distributed.initialize(
             coordinator,
             count,
             number,
+            local_device_ids=gpus,
             cluster_detection_method=launcher or "deactivate",
             coordinator_bind_address=coordinator if local else None,
-            heartbeat_timeout_seconds=_PATIENCE_SECONDS,
-            shutdown_timeout_seconds=_PATIENCE_SECONDS,
+            initialization_timeout=timeouts.join + _JAX_MARGIN_SECONDS,
+            heartbeat_timeout_seconds=timeouts.heartbeat,
+            shutdown_timeout_seconds=timeouts.exit,
         )
+
+    try:
+        # On this thread, the call would keep signal handlers from running.
+        _wait_for_all(_in_background(initialize), timeouts.join)
     except RuntimeError as error:
         if "must be called before" not in str(error):
             raise
         if launcher != "gcetpu" or jax.process_count() > 1:
             raise Refused("JAX is already in use, so call jr.connect() earlier.") from error
+
+
+def _wait_for_all(joining: Future[None], limit: int) -> None:
+    waiting = noticeboard.Wait()
+    while not wait([joining], _POLL_SECONDS).done:
+        if waiting.seconds > limit:
+            peers.skip_goodbye(Error.exit_code)
+            raise Error(
+                f"Waited {limit} seconds in vain for {_awaited()}. Start the same command on "
+                "every host, or raise --join-timeout. To run alone, give --num-processes 1."
+            )
+        waiting.remind(_awaited(), "To run alone, give --num-processes 1.")
+    joining.result()
+
+
+def _awaited() -> str:
+    """The coordinator answers nothing until all have joined, so it cannot say who is missing."""
+    state = distributed.global_state
+    if state.client is None:
+        return "the address of host 0"
+    others = noticeboard.other_hosts()
+    return (
+        f"{'all of ' * (len(others) > 1)}{noticeboard.name_hosts(others)} to join at "
+        f"{state.coordinator_address}"
+    )
+
+
+def _in_background(function: Callable[[], Any]) -> Future[None]:
+    """Not with an executor, whose threads Python waits for at exit."""
+    future: Future[None] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, name="jaxresume-join", daemon=True).start()
+    return future

@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 LOST_PEER = "another host was lost"
 
@@ -54,6 +54,26 @@ class Stopped(EarlyExit):
 
     def __init__(self, reason: str = "jaxresume stop") -> None:
         super().__init__(3, reason)
+
+
+def as_report(error: BaseException) -> list[str]:
+    """The kind and the message of an error, in a form that can be sent to another host."""
+    if isinstance(error, Error):
+        return [type(error).__name__, str(error)]
+    return [Error.__name__, repr(error)]
+
+
+def from_report(host: int, report: list[str]) -> Error:
+    """The error to raise here for one that `host` has reported. It has the same exit code."""
+    kind, message = report
+    known = {each.__name__: each for each in _kinds(Error)}
+    return known.get(kind, Error)(f"host {host}: {message}")
+
+
+def _kinds(base: type[Error]) -> Iterator[type[Error]]:
+    yield base
+    for kind in base.__subclasses__():
+        yield from _kinds(kind)
 
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:

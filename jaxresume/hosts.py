@@ -4,20 +4,17 @@ They are collectives, so every host must call them in the same order, from the m
 """
 
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxresume.errors import Error, Refused
+from jaxresume import peers
+from jaxresume.errors import Error, Refused, as_report, from_report
 
 T = TypeVar("T")
-
-_SHARED = "raised_on_every_host"
-_LOST_PEER = re.compile(r"[Gg]loo|by peer|NCCL.*remote|[Cc]oordination ?[Ss]ervice")
 
 
 def count() -> int:
@@ -28,10 +25,21 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
+def compile_alike() -> None:
+    """On several CPU hosts, leave file names and line numbers out of compiled code.
+
+    With JAX 0.12, an all-reduce on CPUs hangs if these differ between the hosts, as they do when
+    the hosts start the program in different ways.
+    """
+    if count() > 1 and jax.default_backend() == "cpu":
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def gather(value: Any) -> list[Any]:
     """Each host's `value`, which must be JSON."""
     if count() == 1:
         return [value]
+    peers.count_exchange()
     text = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     # Rounded up, since each new size is compiled anew.
@@ -50,16 +58,14 @@ def together(function: Callable[[], T], *, least: type[Error] | None = None) -> 
         result, own = function(), None
     except Exception as error:
         own = error
-    reports = gather(own and _report(own))
-    failed = [(host, *report) for host, report in enumerate(reports) if report]
+    reports = gather(own and as_report(own))
+    failed = [(host, report) for host, report in enumerate(reports) if report]
     if not failed:
         return result
-    host, kind, message = min(
-        failed, key=lambda one: least is not None and one[1] == least.__name__
-    )
-    if own is None or (isinstance(own, Error) and _report(own) != [kind, message]):
-        own = next(cls for cls in _kinds(Error) if cls.__name__ == kind)(f"host {host}: {message}")
-    setattr(own, _SHARED, True)
+    host, report = min(failed, key=lambda one: least is not None and one[1][0] == least.__name__)
+    if own is None or (isinstance(own, Error) and as_report(own) != report):
+        own = from_report(host, report)
+    peers.mark_shared(own)
     raise own
 
 
@@ -85,24 +91,6 @@ def require_same(facts: Mapping[str, Any]) -> None:
     together(compare)
 
 
-def is_shared(error: BaseException) -> bool:
-    """Whether every host is known to be raising this error."""
-    return hasattr(error, _SHARED)
-
-
 def is_lost_peer(error: BaseException | None) -> bool:
-    """A collective failed because another process is gone. XLA has no exception type for that."""
-    from_xla = isinstance(error, RuntimeError | ValueError | TimeoutError) and count() > 1
-    return from_xla and not isinstance(error, Error) and bool(_LOST_PEER.search(str(error)))
-
-
-def _report(error: Exception) -> list[str]:
-    if isinstance(error, Error):
-        return [type(error).__name__, str(error)]
-    return [Error.__name__, repr(error)]
-
-
-def _kinds(base: type[Error]) -> Iterator[type[Error]]:
-    yield base
-    for kind in base.__subclasses__():
-        yield from _kinds(kind)
+    """Whether `error` came about because another process is gone. This may take some seconds."""
+    return peers.explain(error) is not error

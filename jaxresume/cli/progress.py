@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console
@@ -19,7 +20,7 @@ _BAR_EVERY_SECONDS = 0.2
 
 @contextlib.contextmanager
 def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
-    console = Console(file=sys.stderr, highlight=False, markup=False)
+    console = Console(file=cast(TextIO, _Terminal(sys.stderr)), highlight=False, markup=False)
     if not (first_host and sys.stderr.isatty() and console.is_interactive):
         yield _Paced(_LINE_EVERY_SECONDS, lambda _, text: log.info(text))
         return
@@ -35,6 +36,24 @@ def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
         console.show_cursor()
         messages.show_with(AboveTheBar(console))
         yield _Paced(_BAR_EVERY_SECONDS, draw)
+
+
+class _Terminal:
+    """A stream whose writes cannot fail. If the terminal is closed, only the display is lost."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _Paced:

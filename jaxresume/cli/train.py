@@ -3,38 +3,41 @@
 import os
 import sys
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
-from jaxresume import cluster, hosts, trainer
+from jaxresume import cluster, hosts, peers, trainer
 from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
-from jaxresume.errors import LOST_PEER, EarlyExit, Error, Refused
+from jaxresume.errors import LOST_PEER, EarlyExit, Error
 from jaxresume.messages import log
+from jaxresume.run import signals
 from jaxresume.training import hardware
 
 
 def train(
-    config: str,
-    overrides: list[str],
-    allow_change: list[str],
-    place: tuple[str | None, int | None, int | None],
+    config: str, overrides: list[str], allow_change: list[str], connection: dict[str, Any]
 ) -> None:
+    """`connection` holds the arguments of `jr.connect`."""
     hardware.pin_cpu_threads(config, overrides)
-    cluster.connect(*place)
+    cluster.connect(**connection)
     if hosts.count() > 1 and jax.default_backend() == "cpu":
         _silence_gloo()
     try:
         with show_progress(hosts.is_first()) as on_step:
             result = trainer.train(config, overrides, allow_change=allow_change, on_step=on_step)
+        log.info(f"finished at step {result.step}")
+        signals.discard_closed_output()
+        if result.sample is not None and hosts.is_first():
+            print(printable(result.sample))
     except (Exception, EarlyExit) as error:
+        # From here on, a signal must not turn a stopped or failed run into one to restart.
+        signals.exit_on_stop(getattr(error, "exit_code", 1))
         if hosts.count() > 1:
             _leave(error)
         raise
-    log.info(f"finished at step {result.step}")
-    if result.sample is not None and hosts.is_first():
-        print(printable(result.sample))
+    signals.exit_on_stop(0)
 
 
 def _silence_gloo() -> None:
@@ -44,21 +47,15 @@ def _silence_gloo() -> None:
         os.dup2(nowhere.fileno(), 1)
 
 
-def _leave(error: Exception | EarlyExit) -> NoReturn:
-    """Without joining threads, which may be waiting for a host that will never come."""
-    lost = hosts.is_lost_peer(error) or getattr(error, "reason", None) == LOST_PEER
-    code = 75 if lost else getattr(error, "exit_code", 1)
-    if lost:
-        log.error(f"{LOST_PEER}; run the same command again on every host to resume.")
-    elif isinstance(error, Error):
-        log.error(error.full_text())
-    elif not isinstance(error, EarlyExit):
-        traceback.print_exception(error)
-    sys.stdout.flush()
-    sys.stderr.flush()
+def _leave(error: BaseException) -> NoReturn:
+    error = peers.explain(error) or error
+    peers.report(error)
     try:
-        # Where all hosts are leaving, host 0 goes last: without it JAX aborts the others.
-        if not lost and (hosts.is_shared(error) or isinstance(error, EarlyExit | Refused)):
-            jax.distributed.shutdown()
+        if isinstance(error, Error):
+            log.error(error.full_text())
+        elif not isinstance(error, EarlyExit):
+            traceback.print_exception(error)
+        elif error.reason == LOST_PEER:
+            log.error(f"{LOST_PEER}; run the same command again on every host to resume.")
     finally:
-        os._exit(code)
+        peers.leave(getattr(error, "exit_code", 1))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxresume import hosts
+from jaxresume import hosts, peers
 
 # A 64-bit digest travels as 16-bit pieces, so that their sums over hosts fit 32 bits.
 _SHIFTS = (0, 16, 32, 48)
@@ -24,12 +24,16 @@ _PADDING = (0,) * 1024
 class Flags(NamedTuple):
     sigterm: bool = False
     ctrl_c: bool = False
+    sighup: bool = False
+    sigusr2: bool = False
+    sigxcpu: bool = False
     deadline: bool = False
     request: bool = False
     timer: bool = False
     saving: bool = False
     failed: bool = False
     stop_request: bool = False
+    finish: bool = False
 
     @property
     def stop(self) -> str | None:
@@ -37,6 +41,9 @@ class Flags(NamedTuple):
             "stop": self.stop_request,
             "SIGTERM": self.sigterm,
             "Ctrl-C": self.ctrl_c,
+            "SIGHUP": self.sighup,
+            "SIGUSR2": self.sigusr2,
+            "SIGXCPU": self.sigxcpu,
             "max_time": self.deadline,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
@@ -49,6 +56,7 @@ class Agreement:
         self.known = Flags()
         self._alone = hosts.count() == 1
         self._pending: jax.Array | None = None
+        self._latest: jax.Array | None = None
         self._mesh = Mesh(jax.devices(), ("devices",))
         self._by_device = NamedSharding(self._mesh, PartitionSpec("devices"))
         self._own_row = jax.devices().index(jax.local_devices()[0])
@@ -67,7 +75,9 @@ class Agreement:
         if self._alone:
             self.known = flags
             return 0 if share is None else share
-        self._pending = self._add(self._no_digest if share is None else share, self._flags(flags))
+        peers.count_exchange()
+        share = self._no_digest if share is None else share
+        self._pending = self._latest = self._add(share, self._flags(flags))
         self._pending.copy_to_host_async()
         return self._pending
 
@@ -78,6 +88,12 @@ class Agreement:
             self.known = Flags(
                 *(np.asarray(pending)[len(_SHIFTS) :][: len(self.known)] > 0).tolist()
             )
+
+    def votes_to_finish(self) -> int:
+        """How many hosts set `finish` in the last vote. It waits, and leaves `known` as it is."""
+        if self._latest is None:
+            return int(self.known.finish)
+        return int(np.asarray(self._latest)[len(_SHIFTS) + Flags._fields.index("finish")])
 
     def _spread(self, values: tuple[int, ...]) -> jax.Array:
         """A row for each device, of which this host fills one."""

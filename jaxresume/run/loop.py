@@ -1,7 +1,6 @@
 """The order of events between steps: record, save, evaluate, stop."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,17 +14,10 @@ from jaxresume.checkpoint import snapshot
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import (
-    LOST_PEER,
-    EarlyExit,
-    Error,
-    Preempted,
-    SaveFailed,
-    Stopped,
-)
+from jaxresume.errors import Error, Preempted, Stopped
 from jaxresume.messages import log
 from jaxresume.run.agreement import Flags
-from jaxresume.run.attempts import Outcome, outcome_of
+from jaxresume.run.ending import Ending
 from jaxresume.run.feed import Fed, Feed
 from jaxresume.run.ledger import Entry, as_numbers, marker_for, scalars
 from jaxresume.run.opening import Opened
@@ -53,14 +45,18 @@ class Loop:
         self._state = opened.state
         self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
         self._agreement, self._triggers = opened.agreement, options.triggers
-        self._watchdog = Watchdog(options.hang_timeout, lambda why: self._end("failed", why))
+        self._ending = Ending(opened, signals)
+        self._watchdog = Watchdog(
+            options.hang_timeout, lambda why: self._ending.after_hang(why, self.at.step)
+        )
         self.at, self.last_step = opened.moment, opened.last_step
         self._tracking, self._standing = opened.tracking, opened.standing
         self._entry: Entry | None = None
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
         self._evaluation_changed_state: Callable[[], bool] | None = None  # set while one runs
         self._evaluated_at = 0
-        self._finish_asked = self._warned = False
+        self._finish_called = False  # on this host
+        self._finish_agreed = self._warned = False
         self._finished = self.at.last and opened.evaluated
         self._lost: Exception | None = None
         self._looked_at = time.monotonic()
@@ -75,6 +71,7 @@ class Loop:
             fed = self._begin_step()
             yield fed.batch
             self._record(fed)
+            self._finish_if_told()
             self._save_if_due()
             self._evaluate_if_due()
         self._drain()
@@ -98,7 +95,9 @@ class Loop:
         self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
         self._ledger.add(self._entry)
         self._saver.let_start()
-        self._settle(step - _AHEAD)  # A loop that waited for this step itself gets its row now.
+        # A loop that waited for this step itself gets its row now. The first step is always
+        # waited for, because speeds are measured from the moment when it is reported.
+        self._settle(step if step == self._opened.moment.step + 1 else step - _AHEAD)
         self._fail_if_told()
 
     def _settle(self, through: int) -> None:
@@ -109,19 +108,24 @@ class Loop:
 
     def _vote(self, share: Any = None) -> Any:
         self._agreement.hear()
-        stop, limit = self._signals.stop, self._options.max_time
+        stop, limit = self._signals.read_stop(), self._options.max_time
         inbox = self._owner.inbox if self._owner else None
         flags = Flags(
             sigterm=stop == "SIGTERM",
             ctrl_c=stop == "Ctrl-C",
+            sighup=stop == "SIGHUP",
+            sigusr2=stop == "SIGUSR2",
+            sigxcpu=stop == "SIGXCPU",
             # The deadline lets each attempt make one step, so that a run always gets somewhere.
             deadline=self.at != self._opened.moment
-            and time.time() >= self._options.launched + (limit or math.inf),
+            and time.monotonic() >= self._options.began + (limit or math.inf),
             request=self._signals.save or bool(inbox and inbox.wants_save),
             timer=self._triggers.timer_is_up(time.monotonic() - self._saver.begun_at),
             saving=self._saver.busy,
             failed=self._trouble() is not None,
             stop_request=bool(inbox and inbox.wants_stop),
+            # An evaluation that a stop breaks off is done again, and then calls finish() again.
+            finish=self._finish_called and not self._evaluation_changed_state,
         )
         return self._agreement.vote(flags, share)
 
@@ -149,11 +153,26 @@ class Loop:
         if self._agreement.known.failed:
             hosts.together(self._raise_trouble)
 
+    def _finish_if_told(self) -> None:
+        """A host that did not call finish() hears of it a step later, unless it waits anyway."""
+        agreement, at = self._agreement, self.at
+        waits = self._triggers.saves(at) or self._evaluation_is_due()
+        if (
+            agreement.known.finish
+            or (waits and agreement.votes_to_finish())
+            or (self._finish_called and agreement.votes_to_finish() == hosts.count())
+        ):
+            self._finish()
+
+    def _next_step_finishes(self) -> bool:
+        """Then nothing may be saved before it: a resume would not know of the call to finish()."""
+        return not self._finish_agreed and self._agreement.votes_to_finish() > 0
+
     def _save_if_due(self) -> None:
         reasons, known = self._triggers.saves(self.at), self._agreement.known
         if reasons or not known.saving:  # These two wait their turn.
             reasons += ["time"] * known.timer + ["request"] * known.request
-        if reasons:
+        if reasons and not self._next_step_finishes():
             self._save(reasons)
         elif not self._warned and self._triggers.unprotected(
             time.monotonic() - self._saver.begun_at
@@ -176,7 +195,7 @@ class Loop:
             "time": time.time(),
             "epoch": at.epoch,
             "evaluated": self._evaluated_at == at.step,
-            "finished": self._finish_asked,
+            "finished": self._finish_agreed,
             "standing": asdict(self._standing),
             "next_batch": None if None in parts else as_text(sum(parts)),
         }
@@ -201,14 +220,17 @@ class Loop:
         self._settle(self.at.step)
         self._wait_for_save()
 
+    def _evaluation_is_due(self) -> bool:
+        return self._options.evaluate is not None and self._triggers.evaluates(self.at)
+
     def _evaluate_if_due(self) -> None:
         evaluate, step = self._options.evaluate, self.at.step
-        if evaluate is None or not self._triggers.evaluates(self.at):
+        if evaluate is None or not self._evaluation_is_due():
             return
         self._settle(step)
         self._ask()
         self._stop_if_told()
-        asked_before, self._evaluation_changed_state = self._finish_asked, self._state.watch()
+        agreed_before, self._evaluation_changed_state = self._finish_agreed, self._state.watch()
         try:
             metrics = as_numbers(scalars(evaluate(self._state.tree)))
             changed = self._evaluation_changed_state()
@@ -218,9 +240,10 @@ class Loop:
         self._watchdog.beat()
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         self._tracking.evaluation(step, metrics)
-        if hosts.on_first(lambda: self._loses_patience(metrics)):
+        out_of_patience = hosts.on_first(lambda: self._loses_patience(metrics))
+        if out_of_patience or any(hosts.gather(self._finish_called)):
             self._finish()
-        finishes = self._finish_asked and not asked_before
+        finishes = self._finish_agreed and not agreed_before
         marks = {"finished": finishes, "eval_changed_state": changed}
         fields = {"eval": metrics, "standing": asdict(self._standing)}
 
@@ -254,7 +277,7 @@ class Loop:
                 yield fed.batch
 
     def _stop_if_told(self) -> None:
-        if reason := self._agreement.known.stop:
+        if (reason := self._agreement.known.stop) and not self._next_step_finishes():
             again = "; press it again to leave at once" if reason == "Ctrl-C" else ""
             log.info(f"{reason}: stopping after step {self.at.step}{again}")
             # What half an evaluation has done to the state, the whole one would do again.
@@ -273,45 +296,25 @@ class Loop:
     def finish(self) -> None:
         if self._logged is None and not self._evaluation_changed_state:
             raise RuntimeError("run.finish() belongs in the loop's body, or in an evaluation.")
-        self._finish()
+        self._finish_called = True
+        if hosts.count() == 1:
+            self._finish()
 
     def _finish(self) -> None:
-        self._finish_asked = True
+        self._finish_agreed = True
         self.at, self.last_step = replace(self.at, last=True), self.at.step
 
     def close(self, _: object, error: BaseException | None, __: object) -> None:
-        """Let pending work complete, save nothing new, and record how the attempt ended."""
         self._watchdog.stop()
-        lost_peer = hosts.is_lost_peer(error)
-        failure = Preempted(LOST_PEER) if lost_peer else error
-        chores: list[Callable[[], None]] = [self._ledger.conclude]
-        # A save cannot complete without every host, and would be waited for in vain.
-        if not lost_peer and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
-            settle = functools.partial(self._settle, self.at.step)
-            chores = [settle, self._saver.wait, self._raise_trouble, *chores]
-        for chore in [*chores, self._owner.close] if self._owner else chores:
-            try:
-                chore()
-            except Exception as late:
-                if failure is None or isinstance(failure, EarlyExit):
-                    failure = late
-                elif str(late) not in str(failure):
-                    log.error(str(late))
-        if failure is None and not self._finished and self._signals.stop:
-            failure = Preempted(self._signals.stop)
-        if self._saver.committed < self.at.step:
-            unsaved = messages.steps(self._saver.committed + 1, self.at.step)
-            hint = " run.finish() needs no break." if self._finish_asked and not failure else ""
-            log.warning(f"The loop ended with {unsaved} unsaved; a resume will redo that.{hint}")
-        try:
-            self._end(*outcome_of(failure, self._finished))
-        except Error as late:
-            if failure is None or isinstance(failure, EarlyExit):
-                raise
-            log.debug(f"How the attempt ended could not be recorded: {late}")
-        if failure is not None and failure is not error:
-            raise failure
+        self._ending.close(
+            error,
+            self.at.step,
+            finished=self._finished,
+            finish_called=self._finish_called,
+            settle=lambda: self._settle(self.at.step),
+            raise_trouble=self._raise_trouble,
+        )
 
-    def _end(self, outcome: Outcome, reason: str) -> None:
-        if self._owner:
-            self._owner.end(outcome, self.at.step, reason)
+    def abandon(self, error: Error) -> None:
+        self._watchdog.stop()
+        self._ending.abandon(error, self.at.step, self._finished)

@@ -60,7 +60,8 @@ class Options:
     patience: Patience
     tensorboard: bool
     tracker: Tracker | None
-    launched: float
+    launched: float  # by the wall clock, for the record
+    began: float  # by the monotonic clock, for max_time
 
 
 def count(name: str, value: int | None) -> int | None:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import jax
 
-from jaxresume import hosts, messages
+from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.errors import Refused, whole_number
+from jaxresume.errors import Error, Refused, whole_number
 from jaxresume.run.attempts import RunDirectory
 from jaxresume.run.drift import Settings
 from jaxresume.run.durations import Duration
@@ -119,6 +119,7 @@ class Run:
             tensorboard=tensorboard,
             tracker=tracker,
             launched=time.time(),
+            began=time.monotonic(),
         )
         self._loop: Loop | None = None
         self._closed = False
@@ -127,8 +128,11 @@ class Run:
         if self._loop is not None:
             raise RuntimeError("A Run is entered once. To resume, make a new one.")
         messages.show_by_default(hosts.is_first())
+        peers.start()
+        hosts.compile_alike()
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
+            resources = cleanup.enter_context(contextlib.ExitStack())
             watchdog = Watchdog(self._options.hang_timeout, lambda _: None)
 
             @contextlib.contextmanager
@@ -139,12 +143,18 @@ class Run:
                     yield
 
             opened = open_run(
-                self._directory, self._given, self._pipeline, self._options, cleanup, watched
+                self._directory, self._given, self._pipeline, self._options, resources, watched
             )
             self._given, self._held = None, opened.state
-            self._loop = Loop(self._options, opened, signals)
-            self._steps = self._loop.steps()
-            cleanup.push(self._loop.close)
+            self._loop = loop = Loop(self._options, opened, signals)
+            self._steps = loop.steps()
+
+            def abandon(error: Error) -> None:
+                resources.callback(loop.abandon, error)
+                resources.__exit__(type(error), error, None)
+
+            cleanup.enter_context(peers.needed(abandon))
+            cleanup.push(loop.close)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -203,7 +213,10 @@ class Run:
         self._entered.log(values)
 
     def finish(self) -> None:
-        """End the run for good after this step, saved."""
+        """End the run for good after this step, saved.
+
+        If only some of many hosts call it in the loop's body, all may make one more step first.
+        """
         self._entered.finish()
 
     def batches(self, stream: Stream) -> Iterator[Batch]:

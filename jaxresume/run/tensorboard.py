@@ -56,8 +56,8 @@ def _in_bursts(writer: journal.Writer) -> Iterator[Callable[[Line], None]]:
     def add(line: Line) -> None:
         nonlocal due
         waiting.append(line)
-        if line["time"] >= due:
-            due = line["time"] + _BURST_SECONDS
+        if (now := time.monotonic()) >= due:
+            due = now + _BURST_SECONDS
             flush()
 
     try:

@@ -19,7 +19,10 @@ class Tracking:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._sinks: list[Any] = []
-        self._recent: collections.deque[Line] = collections.deque(maxlen=_STEPS_IN_A_RATE)
+        # For each recent step: the monotonic clock when it was reported, and the examples so far.
+        self._recent: collections.deque[tuple[float, int]] = collections.deque(
+            maxlen=_STEPS_IN_A_RATE
+        )
         self.tokens_per_example: int | None = None
 
     def open(
@@ -50,11 +53,10 @@ class Tracking:
     def step(self, row: Line, skipped_steps: int, last_step: int | None) -> None:
         if not (self._sinks or self._options.on_step):
             return
-        self._recent.append(row)
-        seconds = row["time"] - self._recent[0]["time"]
-        examples = (
-            (row["examples"] - self._recent[0]["examples"]) / seconds if seconds > 0 else None
-        )
+        now = time.monotonic()
+        self._recent.append((now, row["examples"]))
+        then, examples_then = self._recent[0]
+        examples = (row["examples"] - examples_then) / (now - then) if now > then else None
         tokens = examples and self.tokens_per_example and examples * self.tokens_per_example
         if self._sinks:
             speed = _named("speed", {"examples_per_second": examples, "tokens_per_second": tokens})

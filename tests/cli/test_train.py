@@ -1,14 +1,16 @@
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.support.configs import mlp_config, write_config
 from tests.support.loops import loop
-from tests.support.runs import history
+from tests.support.runs import ending, history, steps
 
 pytestmark = pytest.mark.process
 
@@ -58,3 +60,32 @@ def test_a_terminal_gets_a_bar(tmp_path):
     assert process.returncode == 0
     assert "━".encode() in shown
     assert b"saved step 21" in shown
+
+
+def test_a_closed_terminal_does_not_break_the_save(tmp_path, run_dir):
+    ours, theirs = pty.openpty()
+    config = write_config(tmp_path, mlp_config(tmp_path))
+    command = [sys.executable, "-m", "jaxresume", "train", config, "train.epochs=1000000"]
+    env = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+    shown = b""
+    with subprocess.Popen(["env", "--default-signal=HUP", *command], stderr=theirs, env=env) as job:
+        try:
+            os.close(theirs)
+            with open(ours, "rb", buffering=0) as terminal:
+                while b"saved step" not in shown:
+                    shown += terminal.read(4096)
+            # The shell passes the signal on later, so there are writes that fail before it comes.
+            saved = steps(run_dir)[-1]
+            while steps(run_dir)[-1] < saved + 14 and job.poll() is None:
+                time.sleep(0.01)
+            job.send_signal(signal.SIGHUP)
+            assert job.wait(240) == 75
+        finally:
+            job.kill()
+    assert ending(run_dir, 1)["reason"] == "SIGHUP"
+    assert steps(run_dir)[-1] == len(history(run_dir))
+
+
+def test_a_stop_signal_before_the_run_begins_exits_75(train, run_dir):
+    train(faults=[["open", r"config\.yaml$", "SIGUSR2"]]).ends(75)
+    assert not run_dir.exists()

@@ -100,9 +100,42 @@ def test_one_hosts_failed_write_ends_all_with_nothing_half_committed(start, run_
     ids=["a worker", "host 0", "in the last save", "silently"],
 )
 def test_one_hosts_death_ends_the_others_within_30_seconds(start, run_dir, victim, fault):
-    both = start(2, each={victim: {"faults": [fault]}})
+    both = start(2, "--heartbeat-timeout=15", each={victim: {"faults": [fault]}})
     os.waitid(os.P_PID, both[victim].popen.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
     died = time.monotonic()
     both[1 - victim].ends(75, -signal.SIGABRT)
     assert time.monotonic() - died < 30
     assert steps(run_dir)[-1] in (7, 10, 20)
+    if victim == 1 and fault[2] == "SIGKILL" and fault[0] == "step":
+        assert both[0].popen.returncode == 75
+        assert "No answer from host 1" in both[0].err
+        assert ending(run_dir, 1)["reason"] == "another host was lost"
+
+
+@pytest.mark.parametrize(
+    ("host", "point"),
+    [
+        pytest.param(0, ["step", 9], marks=pytest.mark.full),
+        (1, ["step", 9]),
+        (0, ["os.rename", r"/5\.saving$"]),
+    ],
+    ids=["on host 0", "on host 1", "in a save"],
+)
+def test_an_error_is_not_taken_for_a_lost_host_whatever_its_words(start, run_dir, host, point):
+    text = "gloo.example: Connection reset by peer"
+    both = start(2, each={host: {"faults": [[*point, f"raise {text}"]]}}).ends(1)
+    assert text in both[host].err
+    assert f"host {host}: RuntimeError('{text}')" in both[1 - host].err
+    assert "was lost" not in both[0].err + both[1].err
+    reason = "host 1: " * host + f"RuntimeError('{text}')"
+    assert [ending(run_dir, 1)[key] for key in ("outcome", "reason")] == ["failed", reason]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("host", [0, 1])
+def test_a_host_may_stall_for_twenty_seconds(start, host):
+    both = start(2, each={host: {"faults": [["step", 12, "SIGSTOP"]]}})
+    os.waitid(os.P_PID, both[host].popen.pid, os.WSTOPPED | os.WNOWAIT)
+    time.sleep(20)
+    both[host].send(signal.SIGCONT)
+    both.ends(0)

@@ -1,10 +1,12 @@
 """Early stopping, TensorBoard and trackers, through crashes."""
 
-import contextlib
 import runpy
 import sys
+import time
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -73,25 +75,58 @@ def test_tensorboard_has_each_step_once_after_crashes(run_dir, monkeypatch, from
     assert min(rate for _, rate in scalars(run_dir, "speed/examples_per_second")) > 0
 
 
-def test_the_wandb_example_keeps_one_run_with_each_step_once(run_dir, monkeypatch):
-    ids, logged = [], {}
-    session = SimpleNamespace(step=0)
+def test_the_wandb_example_asks_once_where_a_resumed_run_goes_on(run_dir, monkeypatch):
+    """Offline, the real client starts each launch at step 0. hosts/test_wandb.py runs that."""
+    logged, asked = [], []
 
-    def log(values, step):
-        assert step >= session.step
-        session.step = step
-        logged.setdefault(step, {}).update(values)
+    class Session:
+        @property
+        def step(self):
+            asked.append(True)
+            return max(logged, default=-1) + 1
 
-    def init(id, resume, **_):
-        ids.append(id)
-        session.step += bool(logged)  # A resumed run goes on after its last step.
-        return contextlib.nullcontext(session)
+        def log(self, values, step):
+            logged.extend([step] * ("train/loss" in values))
 
-    session.log = log
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init))
+        def finish(self, exit_code):
+            pass
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: Session()))
     track = runpy.run_path(ROOT / "examples/wandb_tracker.py")["track"]
-    loop(run_dir, tracker=track, evaluate=scored, crash_at=6)
-    loop(run_dir, tracker=track, evaluate=scored)
-    assert ids == [ids[0]] * 2
-    assert [x["train/loss"] for x in logged.values()] == [row["loss"] for row in history(run_dir)]
-    assert logged[9]["eval/loss"] == 0.5
+    loop(run_dir, tracker=track, crash_at=6)
+    loop(run_dir, tracker=track)
+    assert (logged, len(asked)) == (list(range(1, 10)), 2)
+
+
+def test_speeds_and_tensorboard_go_by_a_clock_that_cannot_jump(run_dir, monkeypatch):
+    """Each step takes 12 seconds, while the wall clock runs backwards."""
+    clock, wall, told, written = time.monotonic, time.time, [], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 12 * len(written))
+    monkeypatch.setattr(time, "time", lambda: wall() - 3600 * len(written))
+    added, add = [], journal.Writer.add
+    monkeypatch.setattr(journal.Writer, "add", lambda *x: (added.append(x[1]), add(*x)))
+
+    def each(_):
+        written.append(sum("values" in line for line in added))
+
+    stream = make_stream(32, epochs=1)
+    loop(run_dir, stream, each=each, on_step=told.append, tensorboard=True)
+    assert told[-1].examples_per_second == pytest.approx(4 / 12, rel=0.2)
+    assert written[-1] > 2
+
+
+def test_speeds_are_measured_from_the_real_end_of_the_first_step(run_dir):
+    """If two steps were reported together, the speed would be thousands of steps a second."""
+
+    @jax.jit
+    def slow(w):
+        w = jax.lax.fori_loop(0, 100, lambda _, w: jnp.tanh(w @ w), w)
+        return w, w.sum()
+
+    told, one = [], jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    options = {"steps": 2, "batch_sharding": one, "on_step": lambda _: told.append(run.step)}
+    with jr.Run(run_dir, jnp.eye(256), make_stream(), **options) as run:
+        for _ in run:
+            run.state, loss = slow(run.state)
+            run.log(loss=loss)
+    assert told == [1, 2]

@@ -112,6 +112,17 @@ def test_a_deadline_that_has_passed_still_allows_one_step(run_dir):
         assert steps(run_dir)[-1] == expected
 
 
+def test_max_time_ignores_jumps_of_the_wall_clock(tmp_path, monkeypatch):
+    def jump(clock, seconds):
+        original = getattr(time, clock)
+        monkeypatch.setattr(time, clock, lambda: original() + seconds)
+
+    assert loop(tmp_path / "a", max_time="1h", each=lambda _: jump("time", 7200)).step == 9
+    with pytest.raises(jr.Preempted, match="75"):
+        loop(tmp_path / "b", max_time="1h", each=lambda _: jump("monotonic", 1500))
+    assert steps(tmp_path / "b") == [3]
+
+
 def test_a_break_saves_nothing_new_and_names_the_unsaved_steps(run_dir, caplog):
     with jr.Run(run_dir, make_state, make_stream()) as run:
         for batch in run:
@@ -208,7 +219,7 @@ def test_a_failure_of_the_very_last_save_is_not_success(run_dir, monkeypatch):
         ({"keep_best": 1}, "evaluation"),
         ({"best_metric": "f1"}, "best_mode"),
         ({"settings": {"activation": jnp.tanh}}, "activation"),
-        ({"state": {"name": "text"}}, "'name' is a str"),
+        ({"state": {"name": "text"}}, "no arrays"),
         ({"state": {}}, "no arrays"),
         ({"state": {"a.b": 1, "a": {"b": 2}}}, "one name"),
         ({"stream": make_stream(batch_size=6)}, "among 4 devices"),

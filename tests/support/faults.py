@@ -1,7 +1,7 @@
 """The `jaxresume` command, with real signals sent at points that no outside timing could hit.
 
 The first argument is a JSON list of [point, match, action]. The action is a signal's name, a
-number of seconds to stall, or "FSIZE", which makes larger writes fail from then on.
+number of seconds to stall, "FSIZE", which makes larger writes fail from then on, or "raise TEXT".
 """
 
 import json
@@ -18,6 +18,8 @@ from jaxresume.cli.main import main
 def act(action):
     if action == "FSIZE":
         resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+    elif str(action).startswith("raise "):
+        raise RuntimeError(action.removeprefix("raise "))
     elif isinstance(action, str):
         os.kill(os.getpid(), signal.Signals[action])
     else:

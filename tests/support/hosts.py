@@ -24,9 +24,13 @@ def start(processes, prefix, count, config, *overrides, each=None, **options):
     return started
 
 
+def free_address():
+    return f"127.0.0.1:{next(_ports)}"
+
+
 def start_script(processes, prefix, count, script, *arguments, **options):
     """The script's first three arguments are those of `jr.connect`."""
-    place = (f"127.0.0.1:{next(_ports)}", count)
+    place = (free_address(), count)
     return Hosts(
         processes.python("-m", script, *place, number, *arguments, prefix=prefix, **options)
         for number in range(count)

@@ -1,20 +1,23 @@
 """Commands that train, and that get ready to."""
 
 import gc
-import os
-import signal
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxresume import messages
 from jaxresume.cli.options import ConfigPath, Json, Overrides, show
+from jaxresume.run import signals
 
 if TYPE_CHECKING:
     from jaxresume.tools.plan.plan import Plan
 
 app = typer.Typer()
+
+
+def _seconds(text: str) -> Any:
+    return typer.Option(metavar="SECONDS", help=text)
 
 
 @app.command()
@@ -29,19 +32,27 @@ def train(
     ] = None,
     num_processes: Annotated[int | None, typer.Option(metavar="N", help="How many hosts.")] = None,
     process_id: Annotated[int | None, typer.Option(metavar="I", help="This one, from 0.")] = None,
+    join_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to start.")] = None,
+    heartbeat_timeout: Annotated[int | None, _seconds("A host silent so long is dead.")] = None,
+    exit_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to end.")] = None,
 ) -> None:
     """Start a run, or resume it."""
-    # Until the run takes these signals over, there is nothing to save.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(75))
+    signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
 
     gc.disable()  # The imports make objects that last, and searching them costs a second.
     from jaxresume.cli.train import train
 
     gc.freeze()
     gc.enable()
-    train(config, overrides or [], allow_change or [], (coordinator, num_processes, process_id))
+    connection = {
+        "coordinator": coordinator,
+        "num_processes": num_processes,
+        "process_id": process_id,
+        "join_timeout": join_timeout,
+        "heartbeat_timeout": heartbeat_timeout,
+        "exit_timeout": exit_timeout,
+    }
+    train(config, overrides or [], allow_change or [], connection)
 
 
 @app.command()

@@ -1,0 +1,288 @@
+"""Know whether the other hosts are alive, have failed or are leaving; and leave together.
+
+A thread on each host posts a pulse on the noticeboard, and reads the notices of the others. On a
+single host every function here does nothing.
+"""
+
+import atexit
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import NoReturn
+
+import jax
+
+from jaxresume import noticeboard
+from jaxresume.errors import LOST_PEER, EarlyExit, Error, Preempted, as_report, from_report
+from jaxresume.messages import log
+from jaxresume.noticeboard import Timeouts, Unreachable, Wait, name_hosts
+
+_PULSE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+# After a collective has failed, a host whose pulse stays still for this long is lost.
+_SILENCE_SECONDS = 5
+# Another host's error often happens here too, a moment later, and then has its own traceback.
+_GRACE_SECONDS = 3
+_SHORTEST_WAIT_SECONDS = 30
+_STALL_SECONDS = 60
+_SHARED = "raised_on_every_host"
+# XLA raises some of its errors as plain built-in ones. Such words are only a reason to check.
+_FROM_A_COLLECTIVE = re.compile(r"[Gg]loo|by peer|NCCL|[Cc]oordination ?[Ss]ervice")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What a host tells the others when it fails or ends."""
+
+    exchanges: int = 0  # how many it has taken part in
+    failure: list[str] | None = None  # an error that the others may not know of
+    leaving: bool = False  # its program has ended, and it waits for the others
+    gone: bool = False  # it waits no longer
+
+
+class _Peers:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts, self._others = timeouts, noticeboard.other_hosts()
+        self.exchanges = self._pulses = 0
+        self.notice = Notice()
+        self.on_abandon: Callable[[Error], None] | None = None
+        self.lost: list[int] = []
+        self.leaving = threading.Lock()  # Whichever thread holds this ends the process.
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="jaxresume-peers", daemon=True)
+        self._thread.start()
+
+    def post(self, notice: Notice) -> None:
+        self.notice = replace(notice, exchanges=self.exchanges)
+        with contextlib.suppress(Unreachable):  # Then there is nobody left to tell.
+            noticeboard.post("notice", asdict(self.notice))
+
+    def find_lost(self) -> list[int]:
+        """The hosts whose pulse has stopped."""
+        wait, silent = Wait(), self._others
+        try:
+            before = noticeboard.read("pulse")
+            while silent and wait.seconds < min(_SILENCE_SECONDS, self._timeouts.heartbeat / 3):
+                time.sleep(_POLL_SECONDS)
+                now = noticeboard.read("pulse")
+                silent = [host for host in silent if now.get(host) == before.get(host)]
+        except Unreachable:
+            return [0]
+        return silent
+
+    def reported_failure(self) -> Error | None:
+        with contextlib.suppress(Unreachable):
+            return _first_cause(self._notices())
+        return None
+
+    def say_goodbye(self) -> bool:
+        """Wait for the programs of all hosts to end. False if some will not, or are gone."""
+        self._done.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_GRACE_SECONDS)
+        self.post(replace(self.notice, leaving=True))
+        with contextlib.suppress(Unreachable):
+            if not self.lost and self._wait_for_the_others():
+                return True
+        self.post(replace(self.notice, gone=True))
+        return False
+
+    def _wait_for_the_others(self) -> bool:
+        wait = Wait()
+        while True:
+            self._pulse()
+            notices = self._notices()
+            if any(notice.gone for notice in notices.values()):
+                return False
+            missing = [host for host, notice in notices.items() if not notice.leaving]
+            if not missing:
+                return True
+            limit = self._timeouts.exit
+            if self.notice.failure and not all(notices[host].failure for host in missing):
+                # They may be in a collective of the program's own, which needs this host.
+                limit = min(limit, max(self._timeouts.heartbeat, _SHORTEST_WAIT_SECONDS))
+            if wait.seconds > limit:
+                advice = "" if self.notice.failure else " If they need longer, raise exit_timeout."
+                log.error(f"Waited {limit} seconds for {name_hosts(missing)} to end.{advice}")
+                return False
+            wait.remind(f"{name_hosts(missing)} to end")
+            time.sleep(_POLL_SECONDS if wait.seconds < 1 else _PULSE_SECONDS)
+
+    def _watch(self) -> None:
+        grace, stall, exchanges = Wait(), Wait(_STALL_SECONDS), self.exchanges
+        with contextlib.suppress(Unreachable):  # JAX itself ends a host that has lost host 0.
+            while not self._done.wait(_PULSE_SECONDS):
+                self._pulse()
+                if (error := self._reason_to_abandon()) is None:
+                    grace = Wait()
+                elif grace.seconds > _GRACE_SECONDS and self.leaving.acquire(blocking=False):
+                    self._abandon(error)
+                if exchanges != self.exchanges:
+                    stall, exchanges = Wait(_STALL_SECONDS), self.exchanges
+                elif stall.reminder_is_due and (behind := self._behind()):
+                    stall.remind(f"{name_hosts(behind)} to catch up")
+
+    def _reason_to_abandon(self) -> Error | None:
+        """Set if this host needs one that is leaving. A collective would wait for it for ever."""
+        leaving = {host: notice for host, notice in self._notices().items() if notice.leaving}
+        early = [host for host, notice in leaving.items() if notice.exchanges < self.exchanges]
+        if early:
+            return _first_cause(leaving) or Error(
+                f"host {early[0]}: its program ended while the others went on. To end a run "
+                "early from one host, call run.finish() and do not break."
+            )
+        return _first_cause(leaving) if self.on_abandon else None
+
+    def _abandon(self, error: Error) -> NoReturn:
+        """The main thread cannot be interrupted inside a collective, so this thread ends it all."""
+        try:
+            log.error(str(error))
+            self.post(self.notice if self.notice.failure else Notice(failure=as_report(error)))
+            if self.on_abandon:
+                self.on_abandon(error)
+        except Exception:
+            log.exception("The run could not be closed.")
+        finally:
+            self.exit(error.exit_code)
+
+    def exit(self, code: int) -> NoReturn:
+        try:
+            _flush()
+            if self.say_goodbye():
+                jax.distributed.shutdown()  # Host 0 goes last: without it JAX aborts the others.
+        finally:
+            _exit_now(code)
+
+    def _behind(self) -> list[int]:
+        pulses = noticeboard.read("pulse")
+        return [host for host in self._others if pulses.get(host, [0])[0] < self.exchanges]
+
+    def _pulse(self) -> None:
+        self._pulses += 1
+        noticeboard.post("pulse", [self.exchanges, self._pulses])
+
+    def _notices(self) -> dict[int, Notice]:
+        posted = noticeboard.read("notice")
+        return {host: Notice(**posted.get(host, {})) for host in self._others}
+
+
+_peers: _Peers | None = None
+
+
+def start(timeouts: Timeouts | None = None) -> None:
+    """Begin to watch the other hosts, if there are any. Later calls do nothing."""
+    global _peers
+    if _peers is None and noticeboard.other_hosts():
+        _peers = _Peers(timeouts or Timeouts())
+        atexit.register(_at_exit, _peers, os.getpid())  # It runs before JAX's, which is older.
+
+
+def count_exchange() -> None:
+    """Call before each collective of ours. A host that ends with a lower count has left early."""
+    if _peers:
+        _peers.exchanges += 1
+        if _peers.notice.failure:  # The program has caught that error, and goes on.
+            _peers.post(Notice())
+
+
+def mark_shared(error: BaseException) -> None:
+    """Note that every host is raising this error, so that none needs to be told of it."""
+    setattr(error, _SHARED, True)
+
+
+def report(error: BaseException | None) -> None:
+    """Tell the other hosts of an error that may have happened on this one alone."""
+    harmless = isinstance(error, EarlyExit) or (isinstance(error, SystemExit) and not error.code)
+    if _peers and error and not harmless and not hasattr(error, _SHARED):
+        _peers.post(Notice(failure=as_report(error)))
+
+
+def explain(error: BaseException | None) -> BaseException | None:
+    """`error` itself, unless it is a collective's failure and another host is really gone.
+
+    Then it is the error which that host reported, or else `Preempted`.
+    """
+    if _peers is None or isinstance(error, Error):
+        return error
+    built_in = isinstance(error, RuntimeError | ValueError | TimeoutError)
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError)
+    if not (from_xla or (built_in and _FROM_A_COLLECTIVE.search(str(error)))):
+        return error
+    if not _peers.lost:
+        _peers.lost = _peers.find_lost()
+        if not _peers.lost:
+            return error
+        first_line = str(error).partition("\n")[0][:300]
+        log.error(f"No answer from {name_hosts(_peers.lost)}, after this error: {first_line}")
+    return _peers.reported_failure() or Preempted(LOST_PEER)
+
+
+@contextlib.contextmanager
+def needed(on_abandon: Callable[[Error], None]) -> Iterator[None]:
+    """Inside, if another host ends with an error, a thread calls `on_abandon` and then exits."""
+    if _peers is None:
+        yield
+        return
+    _peers.on_abandon = on_abandon
+    try:
+        yield
+    finally:
+        with _peers.leaving:
+            _peers.on_abandon = None
+
+
+def leave(code: int) -> NoReturn:
+    """Exit together with the others, without joining threads that may wait for a lost host."""
+    if _peers is None:
+        _exit_now(code)
+    with _peers.leaving:
+        _peers.exit(code)
+
+
+def leave_at_exit_if(is_stuck: Callable[[], bool], code: int) -> None:
+    """At exit, Python joins its threads first. If one is stuck then, `leave` instead."""
+    if _peers:
+        threading._register_atexit(lambda: is_stuck() and leave(code))  # type: ignore[attr-defined]
+
+
+def skip_goodbye(code: int) -> None:
+    """At exit, leave at once with this code: JAX would wait for hosts that never joined."""
+    atexit.register(_exit_now, code)
+
+
+def _at_exit(peers: _Peers, process: int) -> None:
+    """JAX waits at most five minutes for the other hosts, and then aborts all of them."""
+    if os.getpid() != process or not jax.distributed.is_initialized():
+        return
+    # An interactive session keeps its last error there too, long after it was shown.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if not peers.notice.failure:
+        report(explain(uncaught))
+    peers.leaving.acquire()
+    _flush()
+    if not peers.say_goodbye():
+        lost_only = peers.lost and not peers.notice.failure
+        _exit_now(Preempted().exit_code if lost_only else Error.exit_code)
+
+
+def _first_cause(notices: dict[int, Notice]) -> Error | None:
+    """The error of a host that has failed by itself goes before one that was only passed on."""
+    reports = [(host, notice.failure) for host, notice in notices.items() if notice.failure]
+    reports.sort(key=lambda each: each[1][1].startswith("host "))
+    return from_report(*reports[0]) if reports else None
+
+
+def _exit_now(code: int) -> NoReturn:
+    _flush()
+    os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):  # It may have been closed.
+            stream.flush()

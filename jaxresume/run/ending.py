@@ -1,0 +1,84 @@
+"""End an attempt: let pending work complete, save nothing new, and record how it ended."""
+
+from collections.abc import Callable
+
+from jaxresume import hosts, messages, peers
+from jaxresume.errors import EarlyExit, Error, Preempted, SaveFailed
+from jaxresume.messages import log
+from jaxresume.run.attempts import Outcome, outcome_of
+from jaxresume.run.opening import Opened
+from jaxresume.run.signals import Signals
+
+# How long a save in flight may still take once another host has ended.
+_LAST_SAVE_SECONDS = 10
+
+
+class Ending:
+    def __init__(self, opened: Opened, signals: Signals) -> None:
+        self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
+        self._signals = signals
+
+    def close(
+        self,
+        error: BaseException | None,
+        step: int,
+        *,
+        finished: bool,
+        finish_called: bool,
+        settle: Callable[[], None],
+        raise_trouble: Callable[[], None],
+    ) -> None:
+        """`error` is what left the block. Raises another error if that one says more."""
+        failure = peers.explain(error)
+        peers.report(failure)
+        chores: list[Callable[[], None]] = [self._ledger.conclude]
+        # A save cannot complete without every host, and would be waited for in vain.
+        if failure is error and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
+            chores = [settle, self._saver.wait, raise_trouble, *chores]
+        else:
+            peers.leave_at_exit_if(lambda: self._saver.busy, getattr(failure, "exit_code", 1))
+        failure = _do_all([*chores, self._owner.close] if self._owner else chores, failure)
+        if failure is None and not finished and self._signals.stop:
+            failure = Preempted(self._signals.stop)
+        if self._saver.committed < step:
+            unsaved = messages.steps(self._saver.committed + 1, step)
+            hint = " run.finish() needs no break." if finish_called and not failure else ""
+            log.warning(f"The loop ended with {unsaved} unsaved; a resume will redo that.{hint}")
+        try:
+            self._record(step, *outcome_of(failure, finished))
+        except Error as late:
+            if failure is None or isinstance(failure, EarlyExit):
+                raise
+            log.debug(f"How the attempt ended could not be recorded: {late}")
+        if failure is not None and failure is not error:
+            raise failure
+
+    def abandon(self, error: Error, step: int, finished: bool) -> None:
+        """Called from another thread, while the loop waits for a host that has ended."""
+        self._saver.wait(_LAST_SAVE_SECONDS)
+        if self._owner:
+            _do_all([self._owner.close], error)
+        self._record(step, *outcome_of(error, finished))
+
+    def after_hang(self, why: str, step: int) -> None:
+        self._record(step, "failed", why)
+        peers.report(Error(why))
+
+    def _record(self, step: int, outcome: Outcome, reason: str) -> None:
+        if self._owner:
+            self._owner.end(outcome, step, reason)
+
+
+def _do_all(
+    chores: list[Callable[[], None]], failure: BaseException | None
+) -> BaseException | None:
+    """Returns the first real failure. Later ones are logged."""
+    for chore in chores:
+        try:
+            chore()
+        except Exception as late:
+            if failure is None or isinstance(failure, EarlyExit):
+                failure = peers.explain(late)
+            elif str(late) not in str(failure):
+                log.error(str(late))
+    return failure
