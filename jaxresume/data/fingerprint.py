@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,12 @@ def _fingerprint(source: Any, watched: Watched) -> Fingerprint:
             _absorb(sample, load_record(source, number))
     columns = source.content if isinstance(source, Columns) else {}
     return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
+
+
+def digest(source: Any, earlier: str = "") -> str:
+    """The fingerprint as a short text. `earlier` is that of the sources that were read before."""
+    text = earlier + json.dumps(fingerprint(source), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def difference(before: Fingerprint, now: Fingerprint) -> str | None:

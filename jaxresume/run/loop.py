@@ -11,8 +11,10 @@ import jax
 
 from jaxresume import hosts, messages
 from jaxresume.checkpoint import snapshot
+from jaxresume.data import fingerprint
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
+from jaxresume.data.formats import warn_of_unknown_format
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Preempted, Stopped
 from jaxresume.messages import log
@@ -55,6 +57,7 @@ class Loop:
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
         self._evaluation_changed_state: Callable[[], bool] | None = None  # set while one runs
         self._evaluated_at = 0
+        self._evaluation_data = ""  # a digest of the streams that the first evaluation read
         self._finish_called = False  # on this host
         self._finish_agreed = self._warned = False
         self._finished = self.at.last and opened.evaluated
@@ -244,12 +247,15 @@ class Loop:
         if out_of_patience or any(hosts.gather(self._finish_called)):
             self._finish()
         finishes = self._finish_agreed and not agreed_before
+        data = self._evaluation_data
         marks = {"finished": finishes, "eval_changed_state": changed}
-        fields = {"eval": metrics, "standing": asdict(self._standing)}
+        fields: dict[str, Any] = {"eval": metrics, "standing": asdict(self._standing)}
+        if data:
+            fields["eval_data"] = data
 
         def note() -> bool:
             self._ledger.note(step, **fields, **{key: True for key in marks if marks[key]})
-            return self._owner is not None and self._owner.score(step, metrics)
+            return self._owner is not None and self._owner.score(step, metrics, data)
 
         if reasons := ["best"] * hosts.on_first(note) + ["last"] * finishes:
             self._save(reasons)
@@ -266,7 +272,12 @@ class Loop:
         return spent
 
     def batches(self, stream: Stream) -> Iterator[Batch]:
-        feed = Feed(Pipeline(stream), self._opened.batch_sharding, Cursor())
+        pipeline = Pipeline(stream)
+        warn_of_unknown_format(pipeline.source)
+        is_first = self._evaluation_changed_state and not self._evaluated_at
+        if is_first and self._options.retention.keep_best:
+            self._evaluation_data = fingerprint.digest(pipeline.source, self._evaluation_data)
+        feed = Feed(pipeline, self._opened.batch_sharding, Cursor())
         with contextlib.closing(feed):
             for fed in feed:
                 self._watchdog.beat()

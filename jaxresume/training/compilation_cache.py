@@ -28,7 +28,7 @@ def _switch_on(place: Path) -> None:
         os.fspath(folder).encode()  # XLA takes only paths in UTF-8.
         folder.mkdir(parents=True, exist_ok=True)
     except (Error, OSError, UnicodeError) as error:
-        log.warning(f"Compiled steps are not cached, since {place} cannot be used: {error}")
+        log.warning(f"Compiled steps are not cached, since {str(place)!r} cannot be used: {error}")
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:

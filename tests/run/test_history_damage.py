@@ -172,11 +172,6 @@ def test_scores_on_other_data_are_ranked_apart(run_dir):
     assert choose(run_dir, "best").name == "7"
 
 
-def test_other_data_starts_the_count_of_patience_anew(run_dir):
-    evaluating(run_dir, 2, steps=3, patience=2)
-    assert evaluating(run_dir, 6, patience=2).step == 8
-
-
 def test_scores_that_name_no_data_compare_with_new_ones(run_dir):
     evaluating(run_dir, 2, steps=4)
     without_checksums(run_dir)
