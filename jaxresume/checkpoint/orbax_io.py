@@ -5,6 +5,8 @@ import glob
 import os
 import posixpath
 import re
+import time
+import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 from etils.epath import gpath
 from orbax.checkpoint._src.serialization import tensorstore_utils
+from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
+from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume.checkpoint import timeouts
 from jaxresume.storage import bucket, lock, paths
@@ -38,6 +42,9 @@ _NO_ANSWER = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|"
     r"ABORTED|OS error|os_error_code"
 )
+
+# These two time a save by the wall clock, so a jump of that clock would fail it.
+pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monotonic)
 
 
 @epath.register_path_cls

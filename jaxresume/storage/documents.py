@@ -25,7 +25,7 @@ class OddFormat(Malformed):
 
     def __init__(self, path: Path, version: int, document: Document) -> None:
         super().__init__(
-            f"{path} is damaged: its format version reads {version} instead of {FORMAT}. "
+            f"{path} is damaged: it has format version {version} instead of {FORMAT}. "
             "(If a newer jaxresume wrote it, upgrade this one.)"
         )
         self.version, self.document = version, document

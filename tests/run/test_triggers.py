@@ -117,9 +117,7 @@ def test_max_time_ignores_jumps_of_the_wall_clock(tmp_path, monkeypatch):
         original = getattr(time, clock)
         monkeypatch.setattr(time, clock, lambda: original() + seconds)
 
-    # With no save in flight: Orbax's own limit for a save goes by the wall clock.
-    options = {"max_time": "1h", "every_epochs": None}
-    assert loop(tmp_path / "a", **options, each=lambda _: jump("time", 7200)).step == 9
+    assert loop(tmp_path / "a", max_time="1h", each=lambda _: jump("time", 7200)).step == 9
     with pytest.raises(jr.Preempted, match="75"):
         loop(tmp_path / "b", max_time="1h", each=lambda _: jump("monotonic", 1500))
     assert steps(tmp_path / "b") == [3]
