@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import jaxresume as jr
-from jaxresume.run.agreement import Agreement, Flags
+from jaxresume.run.control.agreement import Agreement, Flags
 
 STEPS, STEP_SECONDS = 100, 0.005
 

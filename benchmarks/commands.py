@@ -12,8 +12,8 @@ import sys
 import tempfile
 import time
 
-from jaxresume.run import journal
-from jaxresume.run.attempts import Attempt, Conditions, RunDirectory
+from jaxresume.run.directory import journal
+from jaxresume.run.directory.attempts import Attempt, Conditions, RunDirectory
 
 STEPS, ATTEMPTS, SAVE_EVERY, LOST = 1_000_000, 10, 1000, 700
 STEP_SECONDS, SPIKE = 0.25, 654_321

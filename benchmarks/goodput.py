@@ -16,8 +16,8 @@ from typing import Any
 import gpts
 import launches
 
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
 
 PREEMPTIONS, GRACE = 6, 3.0
 CONTENDERS = {

@@ -9,8 +9,8 @@ import gpts
 import launches
 import measure
 
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
 
 STEPS, ROUNDS = 100_000, 9
 

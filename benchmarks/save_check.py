@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxresume as jr
 from jaxresume.checkpoint import draft_check
-from jaxresume.run.owner import Owner
+from jaxresume.run.writer import Owner
 
 ROUNDS = 7
 

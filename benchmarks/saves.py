@@ -22,7 +22,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import jaxresume as jr
-from jaxresume.checkpoint import leaves, read
+from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.reading import read
 from jaxresume.storage import files
 
 ROUNDS = 15

@@ -17,8 +17,8 @@ import measure
 import jaxresume as jr
 from jaxresume import trainer
 from jaxresume.job import prepare
-from jaxresume.run import journal
-from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.directory import journal
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.training import compilation_cache
 
 

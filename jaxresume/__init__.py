@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from jaxresume.data.mixture import Mixture
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
+    from jaxresume.run.restore import restore
     from jaxresume.run.run import Run
-    from jaxresume.tools.restore import restore
     from jaxresume.trainer import train
     from jaxresume.training.linen import linen
     from jaxresume.training.task import Loss, Task
@@ -43,7 +43,7 @@ _HOMES = {
     "Task": "training.task",
     "connect": "cluster",
     "linen": "training.linen",
-    "restore": "tools.restore",
+    "restore": "run.restore",
     "train": "trainer",
 }
 

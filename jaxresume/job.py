@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxresume import hosts
-from jaxresume.checkpoint import locate, manifest
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.reading import locate
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import optimizer_uses
 from jaxresume.data.mixture import members_of
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks import gpt, gpt2, own_code

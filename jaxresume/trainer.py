@@ -19,11 +19,11 @@ from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, suggest
 from jaxresume.job import Job, prepare
-from jaxresume.run import tensorboard
-from jaxresume.run.drift import flatten
-from jaxresume.run.feed import Feed
+from jaxresume.run.loader import Feed
 from jaxresume.run.options import Progress
+from jaxresume.run.resume.drift import flatten
 from jaxresume.run.run import Run, log_as_they_are
+from jaxresume.run.tracking import tensorboard
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer

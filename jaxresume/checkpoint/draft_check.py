@@ -10,9 +10,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from jaxresume.checkpoint import contents, digest, index, orbax_io, read
-from jaxresume.checkpoint.contents import Contents
+from jaxresume.checkpoint import digest, orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.reading import contents, index, read
+from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.errors import SaveFailed
 from jaxresume.storage.files import Path
 

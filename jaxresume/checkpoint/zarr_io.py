@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxresume.checkpoint import entries, orbax_io, timeouts
-from jaxresume.checkpoint.entries import Array, Entry
+from jaxresume.checkpoint import orbax_io, timeouts
 from jaxresume.checkpoint.manifest import Damaged
+from jaxresume.checkpoint.reading import entries
+from jaxresume.checkpoint.reading.entries import Array, Entry
 from jaxresume.errors import Error, ReadFailed, SaveFailed
 from jaxresume.storage import bucket, lock
 from jaxresume.storage.files import Path

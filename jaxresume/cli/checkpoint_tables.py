@@ -11,7 +11,7 @@ from jaxresume.cli.options import printable
 from jaxresume.messages import size
 
 if TYPE_CHECKING:
-    from jaxresume.tools.checkpoints import Checkpoint
+    from jaxresume.run.checkpoints import Checkpoint
     from jaxresume.tools.diff import Diff, Difference
     from jaxresume.tools.export import Export
     from jaxresume.tools.inspect import Inspection

@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxresume import messages
 from jaxresume.cli.options import printable
-from jaxresume.tools.goodput import PARTS, Goodput
+from jaxresume.run.directory.goodput import PARTS, Goodput
+from jaxresume.run.directory.summaries import Summary
 from jaxresume.tools.requests import Answer
 from jaxresume.tools.status import Status
-from jaxresume.tools.survey import Summary
 
 
 def history(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

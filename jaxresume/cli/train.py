@@ -12,7 +12,7 @@ from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
 from jaxresume.errors import LOST_PEER, EarlyExit, Error
 from jaxresume.messages import log
-from jaxresume.run import signals
+from jaxresume.run.control import signals
 from jaxresume.training import hardware
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxresume.config.schema import SECTIONS, Config
-from jaxresume.run.drift import Settings, as_json, covers, flatten
+from jaxresume.run.resume.drift import Settings, as_json, covers, flatten
 
 # Seed, shuffle, tail, batch size and the data's content are not here: `Run` compares them itself.
 _COMPARED = (

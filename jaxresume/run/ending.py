@@ -5,9 +5,9 @@ from collections.abc import Callable
 from jaxresume import hosts, messages, peers
 from jaxresume.errors import EarlyExit, Error, Preempted, SaveFailed
 from jaxresume.messages import log
-from jaxresume.run.attempts import Outcome, outcome_of
-from jaxresume.run.opening import Opened
-from jaxresume.run.signals import Signals
+from jaxresume.run.control.signals import Signals
+from jaxresume.run.directory.attempts import Outcome, outcome_of
+from jaxresume.run.resume.opening import Opened
 
 # How long a save in flight may still take once another host has ended.
 _LAST_SAVE_SECONDS = 10

@@ -18,15 +18,15 @@ from jaxresume.data.formats import warn_of_unknown_format
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Preempted, Stopped
 from jaxresume.messages import log
-from jaxresume.run.agreement import Flags
+from jaxresume.run.control.agreement import Flags
+from jaxresume.run.control.signals import Signals
+from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.ending import Ending
-from jaxresume.run.feed import Fed, Feed
-from jaxresume.run.ledger import Entry, as_numbers, marker_for, scalars
-from jaxresume.run.opening import Opened
+from jaxresume.run.loader import Fed, Feed
 from jaxresume.run.options import Options
-from jaxresume.run.signals import Signals
-from jaxresume.run.triggers import Moment
-from jaxresume.run.watchdog import Watchdog
+from jaxresume.run.recorder import Entry, as_numbers, marker_for, scalars
+from jaxresume.run.resume.opening import Opened
+from jaxresume.run.saving.triggers import Moment
 
 Batch = dict[str, jax.Array]
 

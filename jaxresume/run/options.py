@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
-from jaxresume.run import drift, durations
-from jaxresume.run.drift import Settings
-from jaxresume.run.patience import Patience
-from jaxresume.run.triggers import Triggers
+from jaxresume.run import durations
+from jaxresume.run.evaluation import Patience
+from jaxresume.run.resume import drift
+from jaxresume.run.resume.drift import Settings
+from jaxresume.run.saving.triggers import Triggers
 from jaxresume.storage.files import PathLike
 
 

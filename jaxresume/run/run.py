@@ -12,11 +12,12 @@ from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, whole_number
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.drift import Settings
+from jaxresume.run.control.signals import Signals
+from jaxresume.run.control.watchdog import Watchdog
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.durations import Duration
+from jaxresume.run.evaluation import Patience
 from jaxresume.run.loop import Batch, Loop
-from jaxresume.run.opening import open_run
 from jaxresume.run.options import (
     Options,
     Progress,
@@ -26,10 +27,9 @@ from jaxresume.run.options import (
     direction,
     duration,
 )
-from jaxresume.run.patience import Patience
-from jaxresume.run.signals import Signals
-from jaxresume.run.triggers import Triggers
-from jaxresume.run.watchdog import Watchdog
+from jaxresume.run.resume.drift import Settings
+from jaxresume.run.resume.opening import open_run
+from jaxresume.run.saving.triggers import Triggers
 from jaxresume.storage.files import PathLike
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxresume.errors import Refused
-from jaxresume.run import drift
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.journal import Line
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.journal import Line
+from jaxresume.run.resume import drift
 from jaxresume.storage.files import PathLike
 from jaxresume.tools.history import history
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxresume.checkpoint import contents
-from jaxresume.checkpoint.contents import Contents
-from jaxresume.checkpoint.entries import Array, bytes_of, name_of
+from jaxresume.checkpoint.reading import contents
+from jaxresume.checkpoint.reading.contents import Contents
+from jaxresume.checkpoint.reading.entries import Array, bytes_of, name_of
+from jaxresume.checkpoint.reading.selection import Only, names_in, under
+from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.tools.inspect import finite
-from jaxresume.tools.selection import Only, names_in, under
 
 
 @dataclass(frozen=True)

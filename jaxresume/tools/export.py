@@ -4,20 +4,20 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from jaxresume.checkpoint import contents, items, locate, plain
+from jaxresume.checkpoint.export import orbax_folder, publish, writers
+from jaxresume.checkpoint.reading import contents, items, locate
+from jaxresume.checkpoint.reading.selection import Only, float_type, select
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tools import publish, writers
-from jaxresume.tools import transformers as hub
-from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
-from jaxresume.tools.selection import Only, float_type, select
+from jaxresume.tasks import gpt2_export as hub
 
 _WRITERS: dict[str, writers.Writer] = {
     "safetensors": writers.safetensors,
     "npz": writers.npz,
-    "orbax": plain.write,
+    "orbax": orbax_folder.write,
 }
 
 

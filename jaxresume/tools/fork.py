@@ -7,19 +7,19 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxresume.checkpoint import manifest, orbax_io, read
+from jaxresume.checkpoint import manifest, orbax_io
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run import journal
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
-from jaxresume.run.journal import Line
+from jaxresume.run.directory import journal, positions
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
+from jaxresume.run.directory.journal import Line
 from jaxresume.storage import files, lock, paths, transfer
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tools import past
 from jaxresume.tools.verify import verify
 
 # Steps that have not been run are found by walking there, batch by batch.
@@ -105,10 +105,10 @@ def _with_gaps(run: RunDirectory, cursor: Cursor, ranges: list[tuple[int, int]])
 
 def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
     """Past the history's end, the batch that the run would come to as it is set up now."""
-    known = min(step, past.last_step(run))
+    known = min(step, positions.last_step(run))
     if step > known + _MOST_STEPS_AHEAD:
         raise Refused(f"Step {step} is too far ahead to skip: the run has come to step {known}.")
-    if (found := past.find(run, known)) is None:
+    if (found := positions.find(run, known)) is None:
         raise Refused(f"Step {known} is missing from the history, so its batch is not known.")
     batching, start = found.batching, found.start
     for _ in range(step - known):

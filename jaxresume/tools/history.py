@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
-from jaxresume.run.journal import Line
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
+from jaxresume.run.directory.journal import Line
 from jaxresume.storage.files import PathLike
 
 _SHOWN = ("step", "epoch", "examples", "batch", "loss", "skipped", "metrics", "epoch_loss", "eval")

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxresume.checkpoint import contents, orbax_io
-from jaxresume.checkpoint.entries import Array
+from jaxresume.checkpoint import orbax_io
+from jaxresume.checkpoint.reading import contents
+from jaxresume.checkpoint.reading.entries import Array
+from jaxresume.checkpoint.reading.selection import Only, names_in, under
+from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tools.checkpoints import Step, choose, despite_pruning, reading
-from jaxresume.tools.selection import Only, names_in, under
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from jaxresume.data.order import digest_of_records
 from jaxresume.data.sources import Columns
 from jaxresume.errors import Error, ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run.attempts import Attempt, RunDirectory
+from jaxresume.run.directory import positions
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.storage.files import PathLike
-from jaxresume.tools import past
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Records:
 def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
     """`data` says where the data is now: PATH, or NAME=PATH in a mixture. No task is run."""
     directory = RunDirectory.existing(run)
-    found = past.find(directory, step)
+    found = positions.find(directory, step)
     if found is None:
-        last = past.last_step(directory)
+        last = positions.last_step(directory)
         has = f"steps 1 to {last}" if last else "no steps yet"
         raise Refused(f"There is no step {step} in the history of {directory.path}: it has {has}.")
     span = Span(found.start, found.batching.after_batch(found.start))

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from jaxresume import messages
 from jaxresume.errors import Error, Refused
-from jaxresume.run import durations, inbox, journal
-from jaxresume.run.attempts import RunDirectory
+from jaxresume.run import durations
+from jaxresume.run.directory import inbox, journal
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.durations import Duration
 from jaxresume.storage import lock
 from jaxresume.storage.documents import Document

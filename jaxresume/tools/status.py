@@ -7,14 +7,14 @@ from typing import Literal
 
 from jaxresume.checkpoint import manifest
 from jaxresume.messages import log
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
+from jaxresume.run.directory import goodput
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.goodput import Goodput
+from jaxresume.run.directory.history import History
+from jaxresume.run.directory.summaries import Summary, Surveyed, survey
 from jaxresume.storage import lock
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
-from jaxresume.tools import goodput
-from jaxresume.tools.goodput import Goodput
-from jaxresume.tools.survey import Summary, Surveyed, survey
 
 State = Literal["alive", "stopped", "failed", "finished"]
 

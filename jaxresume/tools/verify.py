@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxresume.checkpoint import contents, locate, read
 from jaxresume.checkpoint.manifest import Damaged
+from jaxresume.checkpoint.reading import contents, locate, read
 from jaxresume.messages import log
+from jaxresume.run.checkpoints import Pruned, Step, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tools.checkpoints import Pruned, Step, choose, despite_pruning, reading
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax
 
 from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.run.compiled import checked_cache
+from jaxresume.run.resume.compiled import checked_cache
 from jaxresume.storage import files
 
 

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import jaxresume as jr
 from jaxresume.errors import ReadFailed, SaveFailed
-from jaxresume.tools.checkpoints import checkpoints
+from jaxresume.run.checkpoints import checkpoints
 from jaxresume.tools.diff import diff
 from jaxresume.tools.export import export
 from jaxresume.tools.verify import verify

@@ -6,7 +6,7 @@ import pytest
 
 from jaxresume.config.load import load
 from jaxresume.errors import ReadFailed, Refused, SaveFailed
-from jaxresume.run import journal
+from jaxresume.run.directory import journal
 from jaxresume.storage import client, files, growing
 from tests.support.bucket import inside, until
 

@@ -5,9 +5,10 @@ import itertools
 
 import pytest
 
-from jaxresume.checkpoint import locate, manifest
+from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.manifest import Manifest
+from jaxresume.checkpoint.reading import locate
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage import files
 from tests.support.bucket import inside

@@ -3,7 +3,7 @@
 import pytest
 
 import jaxresume as jr
-from jaxresume.tools.checkpoints import checkpoints
+from jaxresume.run.checkpoints import checkpoints
 from jaxresume.tools.verify import verify
 from tests.support.bucket import inside
 from tests.support.loops import loop, make_stream

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import jaxresume as jr
-from jaxresume.run import inbox, journal
+from jaxresume.run.directory import inbox, journal
 from jaxresume.storage import files, growing
 from jaxresume.storage.lock import Lock
 from jaxresume.tools.report import report

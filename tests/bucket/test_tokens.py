@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens.source import is_store, open_store
 from jaxresume.errors import Refused
-from jaxresume.tools.prepare.prepare import prepare
 from tests.support.bucket import inside
 from tests.tokens.stores import make_store, texts_in
 

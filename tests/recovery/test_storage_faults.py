@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from jaxresume.checkpoint import read
+from jaxresume.checkpoint.reading import read
 from jaxresume.storage.files import resolve
 from tests.support.runs import assert_same_run, ending, flip_a_bit, largest_file, on_disk, steps
 

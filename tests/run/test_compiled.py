@@ -6,7 +6,7 @@ import pytest
 from jax._src import compilation_cache, compiler
 
 from jaxresume.config.load import load
-from jaxresume.run.compiled import checked_cache
+from jaxresume.run.resume.compiled import checked_cache
 from jaxresume.training import hardware
 from tests.support import hosts
 from tests.support.configs import mlp_config

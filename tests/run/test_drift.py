@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.run.drift import Settings
+from jaxresume.run.resume.drift import Settings
 from tests.support.loops import loop, make_state, make_stream
 from tests.support.runs import history, on_disk
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxresume.run import environment
+from jaxresume.run.resume import environment
 from tests.support.loops import loop
 
 

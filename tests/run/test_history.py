@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.run import environment, journal
+from jaxresume.run.directory import journal
+from jaxresume.run.resume import environment
 from jaxresume.storage import files
 from tests.support.loops import Crash, loop, make_stream
 from tests.support.runs import assert_same_run, history, lines, steps

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxresume as jr
-from jaxresume.run import lines
+from jaxresume.run.checkpoints import checkpoints, choose
+from jaxresume.run.directory import lines
 from jaxresume.storage import files
-from jaxresume.tools.checkpoints import checkpoints, choose
 from jaxresume.tools.fork import fork
 from jaxresume.tools.status import status
 from tests.run.test_history import changing_record

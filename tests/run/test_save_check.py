@@ -10,7 +10,8 @@ import tensorstore as ts
 from orbax.checkpoint._src.serialization import ocdbt_utils
 
 import jaxresume as jr
-from jaxresume.checkpoint import draft_check, index, orbax_io, zarr_io
+from jaxresume.checkpoint import draft_check, orbax_io, zarr_io
+from jaxresume.checkpoint.reading import index
 from jaxresume.storage.files import resolve
 from tests.support import spoiled_saves as spoiled
 from tests.support.loops import loop, make_stream

@@ -11,8 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import jaxresume as jr
-from jaxresume.run import journal
-from jaxresume.run.drift import Settings
+from jaxresume.run.directory import journal
+from jaxresume.run.resume.drift import Settings
 from tests.support.loops import loop, make_stream
 from tests.support.runs import ROOT, assert_same_run, history, steps
 

@@ -13,7 +13,7 @@ import pytest
 import jaxresume as jr
 from jaxresume.checkpoint import orbax_io
 from jaxresume.run.durations import seconds
-from jaxresume.run.triggers import Moment, Triggers
+from jaxresume.run.saving.triggers import Moment, Triggers
 from tests.support.loops import Crash, loop, make_state, make_stream, step
 from tests.support.runs import ending, history, lines, saves, steps
 

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.run import inbox
-from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.directory import inbox
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.storage import files, lease, lock
 from jaxresume.storage.lock import Lock, holder
 from tests.support.bucket import until

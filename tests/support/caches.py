@@ -5,7 +5,7 @@ import sys
 import jax
 
 import jaxresume as jr
-from jaxresume.run import compiled
+from jaxresume.run.resume import compiled
 
 if __name__ == "__main__":
     coordinator, count, number, folder = sys.argv[1:]

@@ -39,7 +39,7 @@ def before(owner, name, applies, action):
 
 def install(point, match, action):
     from jaxresume.run.loop import Loop
-    from jaxresume.run.saver import Saver
+    from jaxresume.run.saving.saver import Saver
     from jaxresume.training import evaluation, step
 
     if point == "step":

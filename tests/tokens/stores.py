@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens import store
-from jaxresume.tools.prepare.prepare import prepare
 
 TEXTS = ["the cat sat", "  café — 猫 🐈", "on the mat"]
 STDLIB = Path(sysconfig.get_path("stdlib"))

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+from jaxresume.data.prepare import json_records, texts
+from jaxresume.data.prepare.bad_records import MAX_CHARACTERS
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.errors import Refused
-from jaxresume.tools.prepare import json_records, texts
-from jaxresume.tools.prepare.bad_records import MAX_CHARACTERS
-from jaxresume.tools.prepare.prepare import prepare
 from tests.tokens.stores import TEXTS, jsonl, texts_in, write
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens import packing
 from jaxresume.data.tokens.source import open_store
-from jaxresume.tools.prepare.prepare import prepare
 from tests.tokens.stores import STDLIB, contents, documents, make_store
 
 TEXTS = [chr(97 + number % 26) + "xyz" * (number * 7 % 13) for number in range(60)]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from jaxresume.data.prepare import shards
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens.source import is_store, open_store
 from jaxresume.errors import Refused
-from jaxresume.tools.prepare import shards
-from jaxresume.tools.prepare.prepare import prepare
 from tests.tokens.stores import contents, jsonl, make_store, texts_in, word_tokenizer, write
 
 NUMBERS = [f"number {number}" for number in range(2000)]

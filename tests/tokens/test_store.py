@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens import packing, source
 from jaxresume.data.tokens.source import is_store, open_store
 from jaxresume.errors import Refused
-from jaxresume.tools.prepare.prepare import prepare
 from tests.tokens.stores import contents, documents, make_store, word_tokenizer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/tokens-1"

@@ -16,13 +16,14 @@ from orbax.checkpoint import v1
 from typer.testing import CliRunner
 
 import jaxresume as jr
-from jaxresume.checkpoint import entries, zarr_io
+from jaxresume.checkpoint import zarr_io
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import is_key
 from jaxresume.checkpoint.manifest import Damaged
+from jaxresume.checkpoint.reading import entries
 from jaxresume.cli.main import app
+from jaxresume.run.checkpoints import checkpoints
 from jaxresume.storage import files
-from jaxresume.tools.checkpoints import checkpoints
 from jaxresume.tools.diff import diff
 from jaxresume.tools.export import export
 from jaxresume.tools.inspect import inspect

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxresume.tools.goodput import PARTS, Goodput, Times, add_up, timeline
+from jaxresume.run.directory.goodput import PARTS, Goodput, Times, add_up, timeline
 
 KILLED = Times(100, first_step=110, last_kept_step=150, last_seen=170, saving=[(150, 152)])
 

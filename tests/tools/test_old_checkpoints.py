@@ -13,9 +13,9 @@ import safetensors.numpy
 from flax import serialization
 
 import jaxresume as jr
-from jaxresume.checkpoint import entries
 from jaxresume.checkpoint.manifest import Damaged
-from jaxresume.tools.checkpoints import checkpoints
+from jaxresume.checkpoint.reading import entries
+from jaxresume.run.checkpoints import checkpoints
 from jaxresume.tools.export import export
 from jaxresume.tools.inspect import inspect
 from jaxresume.tools.verify import verify

@@ -8,8 +8,8 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.errors import Error, Stopped
-from jaxresume.run import inbox
-from jaxresume.run.attempts import RunDirectory
+from jaxresume.run.directory import inbox
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.storage.lock import Lock
 from jaxresume.tools.requests import Answer, save, stop
 from jaxresume.tools.status import status

@@ -5,9 +5,9 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.cli import tables
-from jaxresume.tools.goodput import PARTS
+from jaxresume.run.directory.goodput import PARTS
+from jaxresume.run.directory.summaries import ReplayCheck
 from jaxresume.tools.status import status
-from jaxresume.tools.survey import ReplayCheck
 from tests.support.loops import loop
 from tests.support.runs import ending, lines, on_disk
 

@@ -4,7 +4,7 @@ import pytest
 import jaxresume as jr
 from jaxresume.config.load import load
 from jaxresume.errors import Error
-from jaxresume.run.drift import Settings
+from jaxresume.run.resume.drift import Settings
 from jaxresume.training import hardware
 from tests.support.configs import mlp_config
 from tests.support.loops import loop

@@ -24,7 +24,7 @@ Only = Annotated[
 def checkpoints(path: Place, as_json: Json = False) -> None:
     """List checkpoints, with why each was saved and is kept."""
     stay_on_cpu()
-    from jaxresume.tools.checkpoints import checkpoints
+    from jaxresume.run.checkpoints import checkpoints
 
     show(checkpoints(path), as_json, tables.checkpoints)
 

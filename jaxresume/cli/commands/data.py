@@ -13,8 +13,8 @@ from jaxresume import messages
 from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
-    from jaxresume.tools.prepare.prepare import Prepared
-    from jaxresume.tools.prepare.shards import Progress
+    from jaxresume.data.prepare.prepare import Prepared
+    from jaxresume.data.prepare.shards import Progress
 
 app = typer.Typer()
 
@@ -61,7 +61,7 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Turn text into tokens to train on. If it is stopped, run it again."""
-    from jaxresume.tools.prepare.prepare import prepare
+    from jaxresume.data.prepare.prepare import prepare
 
     messages.show_by_default(first_host=True)
     with _show_progress() as on_progress:

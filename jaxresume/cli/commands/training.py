@@ -8,7 +8,7 @@ import typer
 
 from jaxresume import messages
 from jaxresume.cli.options import ConfigPath, Json, Overrides, show
-from jaxresume.run import signals
+from jaxresume.run.control import signals
 
 if TYPE_CHECKING:
     from jaxresume.tools.plan.plan import Plan

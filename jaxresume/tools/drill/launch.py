@@ -15,7 +15,7 @@ from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.sources import evenly_spaced
 from jaxresume.job import prepare
-from jaxresume.run.drift import TRANSFORM
+from jaxresume.run.resume.drift import TRANSFORM
 from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
 from jaxresume.training import compilation_cache, hardware

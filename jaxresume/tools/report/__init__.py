@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.run.attempts import RunDirectory
-from jaxresume.run.history import History
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
+from jaxresume.run.directory.summaries import survey
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.report.curve import thin
 from jaxresume.tools.report.page import page
 from jaxresume.tools.status import status_of
-from jaxresume.tools.survey import survey
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxresume import messages
-from jaxresume.tools.goodput import PARTS, Span
+from jaxresume.run.directory.goodput import PARTS, Span
+from jaxresume.run.directory.summaries import Summary
 from jaxresume.tools.report.curve import Curve, Point
 from jaxresume.tools.report.markup import Markup, tag
-from jaxresume.tools.survey import Summary
 
 _WIDTH, _LEFT, _RIGHT = 1000, 60, 964
 _TOP, _BOTTOM = 22, 250

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxresume.run.journal import Line
+from jaxresume.run.directory.journal import Line
 
 COLUMNS = 800
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 
 from jaxresume import messages
-from jaxresume.tools import goodput
-from jaxresume.tools.goodput import PARTS, Goodput
+from jaxresume.run.directory import goodput
+from jaxresume.run.directory.goodput import PARTS, Goodput
+from jaxresume.run.directory.summaries import Summary, Surveyed
 from jaxresume.tools.report import charts
 from jaxresume.tools.report.curve import Curve
 from jaxresume.tools.report.markup import Markup, tag
 from jaxresume.tools.status import Status, own
-from jaxresume.tools.survey import Summary, Surveyed
 
 # The policy has the browser refuse scripts and the network, whatever the page should hold.
 _HEAD = Markup(

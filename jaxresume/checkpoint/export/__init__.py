@@ -1,0 +1,1 @@
+"""Write what was read from a checkpoint in another format."""

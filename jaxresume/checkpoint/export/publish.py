@@ -1,0 +1,74 @@
+"""Make a file or a folder appear whole or not at all, on a disk or in a bucket."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+
+from jaxresume.checkpoint.reading import items
+from jaxresume.errors import Refused
+from jaxresume.storage import bucket, files, transfer
+from jaxresume.storage.files import Path
+
+
+def exists(path: Path) -> bool:
+    if not bucket.holds(path):
+        return os.path.lexists(path)
+    with files.reading(path):
+        return bool(bucket.find(os.fspath(path)) or files.names(path))
+
+
+@contextlib.contextmanager
+def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
+    """A local path to write to. If the block ends well, what is there becomes `target`."""
+    _require_room(target, overwrite)
+    files.make_folder(target.parent, parents=True)
+    beside = None if bucket.holds(target) else target.parent
+    with (
+        files.writing(target),
+        tempfile.TemporaryDirectory(".draft", f".{_plain_name(target)}.", beside) as scratch,
+    ):
+        draft = Path(scratch) / "new"
+        yield draft
+        _require_room(target, overwrite)  # Writing may have taken long.
+        if bucket.holds(target):
+            _upload(draft, target)
+        else:
+            files.sync_below(draft.parent)
+            _swap(draft, target)
+
+
+def _plain_name(target: Path) -> str:
+    """The start of its name, short in bytes and with nothing that TensorStore would misread."""
+    return re.sub(r"[^A-Za-z0-9._-]", "_", target.name[:100])
+
+
+def _require_room(target: Path, overwrite: bool) -> None:
+    if not overwrite and exists(target):
+        raise Refused(f"{target} exists already. Name another, or give --overwrite.")
+
+
+def _swap(draft: Path, target: Path) -> None:
+    if not (os.path.isdir(draft) and exists(target)):
+        files.move(draft, target)
+        return
+    old = draft.parent / "old"  # A rename replaces no folder that holds something.
+    files.move(target, old)
+    try:
+        files.move(draft, target)
+    finally:
+        if not exists(target):
+            files.move(old, target)
+
+
+def _upload(draft: Path, target: Path) -> None:
+    if not os.path.isdir(draft):
+        transfer.copy_file(draft, target)
+        return
+    # A bucket has no rename. Orbax takes a folder for unfinished until it has its seal.
+    files.remove(target / items.COMMITTED)
+    files.remove(target)
+    order = {items.STEP_METADATA: -1, items.COMMITTED: 1}
+    for name in sorted(files.sizes(draft), key=lambda name: order.get(name, 0)):
+        transfer.copy_file(draft / name, target / name)

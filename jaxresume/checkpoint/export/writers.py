@@ -1,0 +1,82 @@
+"""Files of named arrays, written as the pieces come. A writer knows nothing of checkpoints."""
+
+import itertools
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxresume.checkpoint.reading.entries import Layout, Pieces, bytes_of
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.storage.files import Path
+
+# The path is new and on a local disk. The arrays come in the layout's order.
+Writer = Callable[[Path, Layout, Pieces], None]
+
+_SAFETENSORS_TYPES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+
+
+def safetensors(
+    path: Path, layout: Layout, pieces: Pieces, metadata: Mapping[str, str] | None = None
+) -> None:
+    """The strings of the layout join `metadata`."""
+    header: dict[str, Any] = {}
+    if texts := {**layout.texts, **(metadata or {})}:
+        header["__metadata__"] = texts
+    offsets, end = {}, 0
+    # The format allows no gaps, so only this order aligns every array for a reader that maps it.
+    for name, entry in sorted(layout.arrays.items(), key=lambda item: -item[1].dtype.itemsize):
+        if entry.dtype.name not in _SAFETENSORS_TYPES:
+            raise Refused(
+                f"{name} is {entry.dtype}, which a .safetensors file cannot hold. "
+                "Write an Orbax checkpoint, or leave that leaf out."
+            )
+        offsets[name], end = end, end + entry.nbytes
+        dtype = _SAFETENSORS_TYPES[entry.dtype.name]
+        header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [offsets[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "xb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        for name, piece in pieces:
+            file.seek(start + offsets[name])
+            offsets[name] += file.write(bytes_of(piece).data)
+
+
+def npz(path: Path, layout: Layout, pieces: Pieces) -> None:
+    types = {name: npz_type(entry.dtype) for name, entry in layout.arrays.items()}
+    for narrow in {entry.dtype for entry in layout.arrays.values()} - set(types.values()):
+        log.warning(f"A .npz file cannot hold {narrow}, so it gets {npz_type(narrow)}, exactly.")
+    with zipfile.ZipFile(path, "x") as archive:
+        filled = ((name, piece) for name, piece in pieces if piece.size)
+        for name, group in itertools.groupby(filled, key=lambda pair: pair[0]):
+            header = {"descr": types[name].str, "fortran_order": False}
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                shape = layout.arrays[name].shape
+                np.lib.format.write_array_header_1_0(file, {**header, "shape": shape})
+                for _, piece in group:
+                    file.write(bytes_of(piece.astype(types[name], copy=False)).data)
+        empty = {n: np.empty(e.shape, types[n]) for n, e in layout.arrays.items() if not e.size}
+        for name, value in {**empty, **layout.texts}.items():
+            with archive.open(f"{name}.npy", "w") as file:
+                np.save(file, np.asarray(value))
+
+
+def npz_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy would store a type that is not its own, such as bfloat16, as nameless bytes."""
+    if dtype.type.__module__ == "numpy":
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int8)

@@ -1,0 +1,1 @@
+"""Find a checkpoint, say what it holds, and read its values."""

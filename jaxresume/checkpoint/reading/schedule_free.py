@@ -1,0 +1,43 @@
+"""The weights that a schedule-free optimizer means for evaluation, from a stored state.
+
+Such an optimizer trains on a blend of its sequence `z` and of that sequence's average. The blend is
+what a state holds as `params`. The average is the model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxresume.checkpoint.reading.contents import Contents
+from jaxresume.checkpoint.reading.entries import Array
+
+_PARAMS = "params/"
+_FIELDS = ("b1", "weight_sum", "step_count", "max_lr")  # of Optax's ScheduleFreeState
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The names of the leaves from which one parameter's average follows."""
+
+    parameter: str
+    z: str
+    b1: str
+
+    def average(self, contents: Contents) -> Iterator[Array]:
+        """In the arithmetic of `optax.contrib.schedule_free_eval_params`."""
+        (b1,) = contents.pieces(self.b1)
+        for y, z in zip(contents.pieces(self.parameter), contents.pieces(self.z), strict=True):
+            yield ((y - (1 - b1) * z) / b1).astype(y.dtype)
+
+
+def blends(contents: Contents, names: list[str]) -> dict[str, Blend]:
+    """For those of `names` that are blends. There are none if the optimizer is among them too."""
+    arrays = contents.layout.arrays
+    candidates = (name.removesuffix("b1") for name in arrays if name.endswith("/b1"))
+    found = {}
+    for state in (x for x in candidates if all(x + field in arrays for field in _FIELDS)):
+        if any(name.startswith(state) for name in names):
+            return {}
+        for name in names:
+            if name.startswith(_PARAMS) and (z := f"{state}z/{name[len(_PARAMS) :]}") in arrays:
+                found[name] = Blend(name, z, f"{state}b1")
+    return found

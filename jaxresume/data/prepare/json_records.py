@@ -1,0 +1,160 @@
+"""The documents in JSON Lines, or in one JSON array of any size."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+
+from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord, as_text
+from jaxresume.data.prepare.lines import TextFile
+from jaxresume.errors import Refused, suggest
+
+_CHUNK = 2**16
+_NOT_SPACE = re.compile("[^ \t\n\ufeff]")
+
+
+def begins_with_object(head: str) -> bool:
+    """Whether the text looks like JSON Lines, or like an array of objects."""
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head))
+
+
+def is_array(head: str) -> bool:
+    """A list on a line of its own, with more lines after it, is a bad record of JSON Lines."""
+    first, _, rest = head.strip().partition("\n")
+    if first.startswith("[") and rest:
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(first)
+            return False
+    return first.startswith("[")
+
+
+def holds_strings(head: str) -> bool:
+    return bool(re.match(r'\s*\[\s*"', head))
+
+
+def read_json_lines(text: TextFile, field: str) -> Iterator[str | BadRecord]:
+    shape = f'Each line must be one JSON object, such as {{"{field}": "..."}}.'
+    for line in text.lines():
+        if isinstance(line, BadRecord):
+            yield line
+        elif line.strip():
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                yield BadRecord(text.where(), f"bad JSON ({cause}). {shape}")
+            except (ValueError, RecursionError) as error:
+                yield BadRecord(text.where(), f"bad JSON ({error}). {shape}")
+            else:
+                yield _field_of(record, text.where(), field, shape)
+
+
+def read_json_array(text: TextFile, field: str | None) -> Iterator[str | BadRecord]:
+    """With no `field`, each element is itself a document."""
+    shape = f'Each record must be a JSON object, such as {{"{field}": "..."}}.'
+    array = _ArrayReader(text)
+    array.expect("[")
+    more = not array.take("]")
+    for number in itertools.count(1):
+        if not more:
+            break
+        where = f"{array.where()}, record {number}"
+        record, spelled = array.value()
+        if fault := text.fault(spelled):
+            yield BadRecord(where, fault)
+        elif field is None:
+            yield as_text(record, where, "it")
+        else:
+            yield _field_of(record, where, field, shape)
+        if not (more := array.take(",")):
+            array.expect("]")
+    if array.peek():
+        raise Refused(f"{array.where()}: there is more after the array. Keep one array in a file.")
+
+
+def no_field(field: str, present: list[str]) -> str:
+    return (
+        f"there is no field {field!r}. --field names the one that holds the text. "
+        f"{suggest(field, present)}"
+    )
+
+
+def _field_of(record: object, where: str, field: str, shape: str) -> str | BadRecord:
+    if not isinstance(record, dict):
+        found = "null" if record is None else f"a {type(record).__name__}"
+        return BadRecord(where, f"it holds {found}. {shape}")
+    if field not in record:
+        return BadRecord(where, no_field(field, list(record)))
+    return as_text(record[field], where, field)
+
+
+class _ArrayReader:
+    """Holds one element and a chunk of the text after it, and lets `json` parse the element."""
+
+    def __init__(self, text: TextFile) -> None:
+        self._text = text
+        self._decoder = json.JSONDecoder()
+        self._buffer, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """Move to the next character that is not white space. It is "" at the file's end."""
+        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def where(self) -> str:
+        self.peek()
+        return f"{self._text.name}, line {self._line}"
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def expect(self, character: str) -> None:
+        if not self.take(character):
+            cause = f"Unexpected {self.peek()!a}" if self.peek() else "The file is cut short"
+            raise self._broken(self._line, cause)
+
+    def value(self) -> tuple[object, str]:
+        """The next element, and the text that spells it."""
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                line = self._line + self._buffer.count("\n", self._at, error.pos)
+                cause = error.msg.removesuffix(" at")
+                if len(self._buffer) - self._at > MAX_CHARACTERS:
+                    raise self._broken(line, f"{cause}, or a record {TOO_LONG}") from None
+                if not self._read_more():
+                    raise self._broken(line, cause) from None
+            except (ValueError, RecursionError) as error:
+                raise self._broken(self._line, str(error)) from None
+            else:
+                spelled = self._buffer[self._at : end]
+                # The end of the buffer may have cut a number, as in 1.5e+|10.
+                if end + len("e+") < len(self._buffer) or not self._read_more():
+                    self._move_to(self._at + len(spelled))
+                    return value, spelled
+
+    def _move_to(self, place: int) -> None:
+        self._line += self._buffer.count("\n", self._at, place)
+        self._at = place
+
+    def _read_more(self) -> bool:
+        """It doubles what is held, so that a long element is parsed only a few times."""
+        kept = self._buffer[self._at :]
+        more = self._text.read(max(_CHUNK, len(kept)))
+        self._buffer, self._at = kept + more, 0
+        return bool(more)
+
+    def _broken(self, line: int, cause: str) -> Refused:
+        return Refused(
+            f"{self._text.name}, line {line}: bad JSON ({cause}). The rest of the array cannot be "
+            "read, even with --skip-bad. Mend the file, or fetch it again."
+        )

@@ -1,0 +1,74 @@
+"""Which reader a file needs: by its name, by its content, and by the flags that were given."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from jaxresume.data.prepare import csv_records, json_records
+from jaxresume.data.prepare.lines import read_head
+from jaxresume.errors import Refused
+from jaxresume.storage import files
+
+# These names are stored in prepare.json. "jsonl" also covers a JSON array.
+Kind = Literal["text", "jsonl", "csv", "parquet"]
+
+DEFAULT_FIELD = "text"
+RECORD_SUFFIXES: dict[str, Kind] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+}
+TABLE_SUFFIXES = (".csv", ".tsv")
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_PARQUET_MARK = b"PAR1"
+_ASK_FOR_FIELD = "Give --field to read one field of each record, or --document to keep it as it is."
+
+
+def suffix(name: str) -> str:
+    """In lower case, and the one before a compression's own."""
+    stem, last = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if last in _COMPRESSED else last
+
+
+def kind_of(
+    name: str, path: Path, field: str | None, document: str | None
+) -> tuple[Kind, str | None]:
+    """The kind, and a warning if the file is read as plain text but seems to hold records."""
+    if suffix(name) == ".parquet" or _is_parquet(path):
+        return "parquet", None
+    head = read_head(path, name)
+    if kind := RECORD_SUFFIXES.get(suffix(name)):
+        return kind, None
+    if (field is None and document) or not head.strip():
+        return "text", None
+    if json_records.begins_with_object(head):
+        if field is not None:
+            return "jsonl", None
+        return "text", f"{name} looks like JSON, but is read as plain text. {_ASK_FOR_FIELD}"
+    wanted = DEFAULT_FIELD if field is None else field
+    layout = csv_records.find_layout(head, wanted)
+    if suffix(name) not in TABLE_SUFFIXES:
+        # Excel's "Unicode Text" is a table with the suffix .txt.
+        if not (layout and len(layout.columns) > 1):
+            return "text", None
+        if field is not None:
+            return "csv", None
+        return "text", f"{name} looks like a table, but is read as plain text. {_ASK_FOR_FIELD}"
+    if layout:
+        return "csv", None
+    columns = csv_records.column_names(head, wanted)
+    if field is not None:
+        raise Refused(f"{name}, in its header: {json_records.no_field(field, columns)}")
+    return "text", (
+        f"{name} has no column {DEFAULT_FIELD!r}, so each whole line is a document, the first one "
+        f"too. To read one column, give --field. Its first row has: {', '.join(columns)}."
+    )
+
+
+def _is_parquet(path: Path) -> bool:
+    with files.reading(path), path.open("rb") as file:
+        if file.read(len(_PARQUET_MARK)) != _PARQUET_MARK:
+            return False
+        file.seek(-len(_PARQUET_MARK), os.SEEK_END)
+        return file.read() == _PARQUET_MARK

@@ -1,0 +1,106 @@
+"""What a store is made from, so that a rerun can be told from another command."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxresume.data.prepare import kinds
+from jaxresume.data.prepare.inputs import Input, first_and_count
+from jaxresume.data.prepare.texts import Unit
+from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.messages import log
+from jaxresume.storage.documents import Document
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Sequence[Input]
+    tokenizer: Tokenizer
+    field: str | None  # None if the flag was not given
+    unit: Unit | None
+    eval_fraction: float
+    begin: tuple[int, ...]  # the tokenizer's own tokens for the start of a text
+    add_bos: bool
+    # Not stored: without bad records it changes nothing, so it can be added after the first one.
+    skip_bad: bool
+
+    def to_document(self) -> Document:
+        text = self.tokenizer.json
+        return {
+            "tokenizer": self.tokenizer.name,
+            "tokenizer_sha256": text and hashlib.sha256(text.encode()).hexdigest(),
+            "end_of_text": self.tokenizer.end_of_text,
+            **({"begin_of_text": list(self.begin)} if self.add_bos else {}),
+            "field": kinds.DEFAULT_FIELD if self.field is None else self.field,
+            "document": self.unit or "line",
+            "eval_fraction": self.eval_fraction,
+            "inputs": [
+                {"name": os.path.basename(each.name), "kind": each.kind, "sha256": each.sha256}
+                for each in self.inputs
+            ],
+        }
+
+
+def warn_of_unused_flags(request: Request) -> None:
+    plain = [each.name for each in request.inputs if each.kind == "text"]
+    records = [each.name for each in request.inputs if each.kind != "text"]
+    if request.field is not None and plain:
+        log.warning(
+            f"--field has no effect on {first_and_count(plain)}: plain text has no fields. It "
+            "is for JSON, Parquet, and CSV or TSV whose header names that column."
+        )
+    if request.unit is not None and records:
+        log.warning(
+            f"--document has no effect on {first_and_count(records)}: each record there is one "
+            "document. It is for plain text."
+        )
+
+
+def with_stored_kinds(request: Request, before: Document, settled: int | None) -> Request:
+    """A file that a store already holds as plain text stays so, though its records could be read.
+
+    Earlier releases read CSV that way, and a run in progress may rest on such a store.
+    """
+    inputs, kept = list(request.inputs), []
+    for number, (was, source) in enumerate(zip(before["inputs"][:settled], inputs, strict=False)):
+        if (
+            _content(was) == ("text", source.sha256)
+            and source.kind != "text"
+            and kinds.suffix(source.name) not in kinds.RECORD_SUFFIXES
+        ):
+            inputs[number] = replace(source, kind="text")
+            kept.append(source.name)
+    adapted = replace(request, inputs=inputs)
+    if kept and not difference(before, adapted, settled):
+        log.warning(
+            f"This store was begun with {first_and_count(kept)} as plain text, syntax and all, "
+            "and it stays that way. To read only the --field of each record, give another --out."
+        )
+    return adapted
+
+
+def difference(before: Document, request: Request, settled: int | None) -> str | None:
+    """How `request` differs from `before`. With `settled`, only so many inputs must be the same."""
+    now = request.to_document()
+    if before["tokenizer_sha256"] != now["tokenizer_sha256"]:
+        return f"another tokenizer ({before['tokenizer']}, as it was then)"
+    for key in ("end_of_text", "field", "document", "eval_fraction"):
+        if before[key] != now[key]:
+            return f"--{key.replace('_', '-')} {before[key]}, not {now[key]}"
+    if before.get("begin_of_text") != now.get("begin_of_text"):
+        return "--add-bos" if "begin_of_text" in before else "no --add-bos"
+    old, new = before["inputs"][:settled], now["inputs"][:settled]
+    if len(old) != len(new):
+        return f"another number of input files ({len(before['inputs'])}, not {len(now['inputs'])})"
+    for was, there, source in zip(old, new, request.inputs, strict=False):
+        if was["sha256"] == there["sha256"] and was["kind"] != there["kind"]:
+            return f"{source.name} read as {was['kind']}, not as {there['kind']}"
+        if _content(was) != _content(there):
+            return f"other content ({was['name']}, as it was then) in place of {source.name}"
+    return None
+
+
+def _content(described: dict[str, Any]) -> tuple[str, str]:
+    return described["kind"], described["sha256"]

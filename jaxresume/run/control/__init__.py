@@ -1,0 +1,1 @@
+"""What interrupts a run: signals, hangs, and the hosts' agreement on them."""

@@ -1,0 +1,1 @@
+"""The stored run: its attempts, their journals and requests. Nothing here imports JAX."""

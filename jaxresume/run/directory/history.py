@@ -1,0 +1,103 @@
+"""The surviving history: one row for each step that led to where the run is now."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxresume import messages
+from jaxresume.messages import log
+from jaxresume.run.directory import journal
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.journal import Line
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    attempt: int
+    first: int
+    last: int | None
+
+
+class History:
+    """The rows that lead up to `step` of `attempt`; by default, to the latest attempt's end."""
+
+    def __init__(
+        self, directory: RunDirectory, attempt: int | None = None, step: int | None = None
+    ) -> None:
+        self._directory, self._step = directory, step
+        latest = directory.latest() if attempt is None else None
+        self._attempt = latest.number if latest else attempt
+        self._stretches: list[_Stretch] = []
+        self._older = self._walk_back()
+
+    def rows(self, first: int = 0, last: int | None = None) -> Iterator[Line]:
+        """Each step's row, with what was added to it later, such as its evaluation."""
+        row: Line = {}
+        for stretch in reversed(self._back_to(first)):
+            ends = [end for end in (last, stretch.last) if end is not None]
+            start, end = max(first, stretch.first), min(ends, default=None)
+            if end is not None and end < start:
+                continue
+            for line in journal.read(self._directory.history(stretch.attempt), start, end):
+                if line["step"] != row.get("step"):
+                    if row:
+                        yield row
+                    row = line
+                else:
+                    row.update(line)
+        if row:
+            yield row
+
+    def row(self, step: int) -> Line:
+        return next(self.rows(step, step), {})
+
+    def steps(self) -> Iterator[Line]:
+        """The rows of all steps, with a warning for those that are known to be missing."""
+        # Asked first: a live run may move on, and a step is in the history before it is saved.
+        saved = self._directory.last_saved(self._attempt) if self._attempt else 0
+        expected = 1
+        for row in self.rows():
+            if "batch" in row:
+                warn_of_missing(self._directory, expected, row["step"] - 1)
+                expected = row["step"] + 1
+                yield row
+        warn_of_missing(self._directory, expected, saved if self._step is None else self._step)
+
+    def reach(self) -> dict[int, int | None]:
+        """Each attempt's last step that survives; None for all. One left out has none."""
+        return {stretch.attempt: stretch.last for stretch in reversed(self._back_to(0))}
+
+    def _back_to(self, step: int) -> list[_Stretch]:
+        """Newest first. Attempts from before `step` are not read."""
+        stretches = self._stretches
+        while not stretches or stretches[-1].first >= step:
+            if (older := next(self._older, None)) is None:
+                break
+            stretches.append(older)
+        return stretches
+
+    def _walk_back(self) -> Iterator[_Stretch]:
+        """From checkpoint to checkpoint. What lies off that path is superseded."""
+        number, last = self._attempt, self._step
+        unseen = self._directory.numbers()
+        heirs: dict[tuple[int | None, int], list[int]] = {}
+        while number is not None:
+            while unseen and unseen[-1] > number:
+                if later := self._directory.attempt(unseen.pop()):
+                    heirs.setdefault((later.origin, later.step), []).append(later.number)
+            if last is not None:
+                # An attempt that began at this checkpoint may have run the evaluation it was owed.
+                yield from (_Stretch(heir, last, last) for heir in heirs.get((number, last), ()))
+            attempt = self._directory.attempt(number)
+            if attempt is None:
+                return
+            yield _Stretch(number, attempt.step + 1, last)
+            if attempt.origin is not None and attempt.origin >= number:
+                return
+            number, last = attempt.origin, attempt.step
+
+
+def warn_of_missing(directory: RunDirectory, first: int, last: int) -> None:
+    if first <= last:
+        log.warning(
+            f"The history of {directory.path} is damaged: it lacks {messages.steps(first, last)}."
+        )

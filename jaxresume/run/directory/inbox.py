@@ -1,0 +1,116 @@
+"""Requests to save or to stop, as files in the folder of the attempt that they are meant for.
+
+No other attempt looks there, so a request that comes too late never reaches a later launch.
+"""
+
+import collections
+import threading
+import time
+import uuid
+from typing import Literal
+
+from jaxresume.errors import Error, Refused
+from jaxresume.messages import log
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.storage import bucket, documents, files, lock
+from jaxresume.storage.files import Path
+
+Action = Literal["save", "stop"]
+
+DISK_POLL_SECONDS = 0.2
+BUCKET_POLL_SECONDS = 2.0
+_SUFFIX = ".json"
+_LISTENER = "listener"
+
+
+def poll_seconds(directory: RunDirectory) -> float:
+    return BUCKET_POLL_SECONDS if bucket.holds(directory.path) else DISK_POLL_SECONDS
+
+
+def send(directory: RunDirectory, attempt: int, action: Action) -> str:
+    """Returns the request's name, which the save that answers it will list."""
+    name = uuid.uuid4().hex
+    request = {"action": action, "time": time.time()}
+    documents.write(directory.requests(attempt) / f"{name}{_SUFFIX}", request)
+    return name
+
+
+def is_open(directory: RunDirectory, attempt: int) -> bool:
+    """Whether that very attempt is alive.
+
+    The run's lock cannot tell: after a kill, the next launch holds it all through its restore,
+    while the dead attempt still is the latest and its name is still on the lock.
+    """
+    folder = directory.requests(attempt)
+    if not lock.is_lease(directory.path):
+        return lock.holder(folder) is not None
+    listener, holder = documents.read(folder / _LISTENER), lock.holder(directory.path)
+    return holder is not None and listener == {"holder": holder}
+
+
+class Inbox:
+    """Host 0 polls it in a thread, so the loop reads only flags and never waits for storage."""
+
+    def __init__(self, directory: RunDirectory, attempt: int) -> None:
+        self._directory, self._folder = directory, directory.requests(attempt)
+        self._lock: lock.Lock | None = None
+        self._seen: set[str] = set()
+        self._saves: collections.deque[str] = collections.deque()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="jaxresume-inbox", daemon=True)
+        self.wants_stop = False
+
+    @property
+    def wants_save(self) -> bool:
+        return bool(self._saves)
+
+    def take_saves(self) -> list[str]:
+        """The requests that a save which begins now will answer."""
+        return [self._saves.popleft() for _ in range(len(self._saves))]
+
+    def open(self) -> None:
+        files.make_folder(self._folder, parents=True)
+        if lock.is_lease(self._directory.path):
+            documents.write(self._folder / _LISTENER, {"holder": lock.holder(self._directory.path)})
+        else:
+            self._lock = lock.Lock(self._folder)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread.is_alive():
+            self._thread.join(DISK_POLL_SECONDS)  # Storage that hangs must not hold up an exit.
+        if self._lock:
+            self._lock.release()
+
+    def _listen(self) -> None:
+        failing = False
+        while not self._closed.wait(poll_seconds(self._directory)):
+            try:
+                self._collect()
+            except Error as error:
+                if not failing:
+                    log.warning(f"`jaxresume save` and `stop` cannot be heard for now. {error}")
+                failing = True
+            else:
+                failing = False
+
+    def _collect(self) -> None:
+        for file in files.names(self._folder):
+            if file.endswith(_SUFFIX) and file not in self._seen:
+                self._heed(self._folder / file)
+                self._seen.add(file)
+
+    def _heed(self, path: Path) -> None:
+        try:
+            request = documents.read(path)
+        except Refused as error:
+            log.warning(f"A request is ignored: {error}")
+            return
+        match request:
+            case {"action": "stop"}:
+                self.wants_stop = True
+            case {"action": "save"}:
+                self._saves.append(path.name.removesuffix(_SUFFIX))
+            case dict():
+                log.warning(f"A request is ignored: the action in {path} is not save or stop.")

@@ -1,0 +1,1 @@
+"""Decide how a launch goes on with a run, and carry that out."""

@@ -1,0 +1,167 @@
+"""The self-check: steps that a crash lost are run again, and compared with what was written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxresume import messages
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.run.directory import journal
+from jaxresume.run.directory.attempts import Attempt, Conditions, InferredAttempt, RunDirectory
+from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.lines import Unchecked
+from jaxresume.run.resume import drift, environment
+from jaxresume.run.resume.drift import Settings
+
+
+@dataclass
+class _Witness:
+    """An earlier attempt's rows past the checkpoint, and how much of them has to be equal."""
+
+    number: int
+    same_platform: bool
+    same_arithmetic: bool
+    rows: Iterator[Line]
+    row: Line | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.row = next(self.rows, None)
+
+    def take(self, step: int) -> Line | None:
+        found = None
+        while self.row is not None and self.row["step"] <= step:
+            found = self.row if self.row["step"] == step else None
+            self.row = next(self.rows, None)
+        return found
+
+
+class Replay:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        attempt: Attempt,
+        settings: Settings,
+        *,
+        computes_records: bool,
+        transform_may_change: bool,
+    ) -> None:
+        self._computes_records, self._transform_may_change = computes_records, transform_may_change
+        self._witnesses = list(_witnesses(directory, attempt, settings))[::-1]
+        self._verdicts: list[tuple[int, str]] = []
+
+    def check(self, row: Line) -> str | None:
+        """Compare a new row with the latest earlier one for its step, if there is any."""
+        taken = [(witness, witness.take(row["step"])) for witness in self._witnesses]
+        self._witnesses = [witness for witness in self._witnesses if witness.row]
+        sound = ((old, by) for by, old in taken if old and not _shows_damage(old, row, by))
+        verdict = next((self._judge(row, old, witness) for old, witness in sound), None)
+        if verdict:
+            self._verdicts = [*self._verdicts[:1], (row["step"], verdict)]
+        if not self._witnesses:
+            self.conclude()
+        return verdict
+
+    def conclude(self) -> None:
+        if self._verdicts:
+            (first, _), (last, verdict) = self._verdicts[0], self._verdicts[-1]
+            log.info(f"{messages.steps(first, last)} run again: {verdict}")
+            self._verdicts = []
+
+    def _judge(self, row: Line, old: Line, witness: _Witness) -> str:
+        so_far = self._verdicts[-1][1] if self._verdicts else "identical"
+        where = f"Step {row['step']} was run before, by attempt {witness.number}"
+        if any(row[key] != old.get(key) for key in ("epoch", "offset", "records")):
+            raise Refused(f"{where}, on other records. The order of the data has changed.")
+        if row["batch"] != old.get("batch"):
+            elsewhere = self._computes_records and not witness.same_platform
+            if not (elsewhere or self._transform_may_change):
+                raise Refused(
+                    f"{where}, with another batch (digest {old.get('batch')}, now {row['batch']}). "
+                    "The same records gave other bytes: the data has changed, or a transform has "
+                    "changed or draws from a generator other than the one it is given. Mend that, "
+                    f"or go on regardless with --allow-change {drift.TRANSFORM}."
+                )
+            if so_far != _OTHER_BYTES:
+                log.warning(f"{where}, and the same records now give other bytes.")
+            return _OTHER_BYTES
+        if so_far in (_OTHER_BYTES, _OTHER_LOSS):
+            return so_far
+        if not witness.same_arithmetic:
+            return _SAME_BATCHES
+        if (row["loss"], row["skipped"]) != (old.get("loss"), old.get("skipped")):
+            log.warning(
+                f"THIS RESUME IS NOT EXACT. {where}, on the same batch, devices and settings, with "
+                f"the loss {old.get('loss')}; now it is {row['loss']}. The step depends on "
+                "something outside the state, or is not deterministic, or its code has changed."
+            )
+            return _OTHER_LOSS
+        return so_far
+
+
+_SAME_BATCHES = "the same batches (losses not compared, as they may differ here)"
+_OTHER_BYTES = "the same records, other bytes"
+_OTHER_LOSS = "the same batches, BUT OTHER LOSSES"
+
+
+def _shows_damage(old: Line, new: Line, witness: _Witness) -> bool:
+    """Whether a row with no checksum differs from the new one in a way that no run could cause."""
+    if not isinstance(old, Unchecked):
+        return False
+    # Other records or other bytes give an unrelated digest, never one with a digit or two changed.
+    nearly = any(
+        0 < sum(a != b for a, b in zip(str(old.get(key)), new[key], strict=False)) <= 2
+        for key in ("records", "batch")
+    )
+    same = {key: old.get(key) == new[key] for key in ("epoch", "offset", "records", "batch")}
+    misplaced = same["records"] and same["batch"] and not (same["epoch"] and same["offset"])
+    impossible_loss = _fits_float32(new["loss"]) and not _fits_float32(old.get("loss"))
+    if damaged := nearly or misplaced or (impossible_loss and witness.same_arithmetic):
+        log.warning(
+            f"The row of step {new['step']} in the history of attempt {witness.number} is damaged, "
+            "so that step is not compared."
+        )
+    return damaged
+
+
+def _fits_float32(loss: float | None) -> bool:
+    with np.errstate(over="ignore"):
+        return loss is None or float(np.float32(loss)) == loss
+
+
+def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) -> Iterator[_Witness]:
+    now = attempt.conditions
+    # For each attempt that grew from this checkpoint: were batches, and losses, like ours so far?
+    alike: dict[int | None, tuple[bool, bool]] = {}
+    for old in directory.attempts(since=attempt.origin or 0):
+        if old.number == attempt.origin or (old.origin, old.step) == (attempt.origin, attempt.step):
+            batches = losses = True
+        elif old.step > attempt.step and old.origin in alike:
+            batches, losses = alike[old.origin]
+        else:
+            continue
+        known = not isinstance(old, InferredAttempt)
+        batches = batches and known and _same_batches(old.conditions, now)
+        losses = (
+            losses
+            and environment.repeats(now.environment)
+            and not environment.changes(old.conditions.environment, now.environment, settings)
+            and not settings.changes_since(old.conditions.settings)
+            and _transform_changes(old) == _transform_changes(attempt)
+        )
+        alike[old.number] = (batches, losses)
+        if batches and _transform_changes(old) == _transform_changes(attempt):
+            lines = journal.read(directory.history(old.number), attempt.step + 1)
+            platform = environment.same_host_platform(old.conditions.environment, now.environment)
+            witness = _Witness(old.number, platform, losses, (x for x in lines if "batch" in x))
+            if witness.row:
+                yield witness
+
+
+def _same_batches(before: Conditions, now: Conditions) -> bool:
+    return (before.stream, before.data) == (now.stream, now.data)
+
+
+def _transform_changes(attempt: Attempt) -> int:
+    return sum(change["key"] == drift.TRANSFORM for change in attempt.changes)

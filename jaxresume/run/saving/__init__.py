@@ -1,0 +1,1 @@
+"""When to save, saving in the background, and what is kept."""

@@ -1,0 +1,82 @@
+"""One save at a time, in the background."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxresume.checkpoint.folder import Folder
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint.write import Write
+from jaxresume.data.cursor import Cursor
+from jaxresume.run.writer import Owner
+
+Describe = Callable[[], dict[str, Any]]
+
+# The longest that a save holds back for the loop's next step.
+_COURTESY_SECONDS = 0.05
+
+
+class Saver:
+    def __init__(self, folder: Folder, owner: Owner | None, step: int) -> None:
+        self._folder, self._owner = folder, owner
+        self._thread: threading.Thread | None = None
+        self._spare: Tree = None
+        self._is_first_save = True
+        self._free_to_start = threading.Event()
+        self.begun = self.committed = step
+        self.begun_at = time.monotonic()
+        self.failure: Exception | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def let_start(self) -> None:
+        """Orbax's start holds the interpreter, which hurts least once the device has work again."""
+        if not self._free_to_start.is_set():
+            self._free_to_start.set()
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.let_start()
+        if self._thread:
+            self._thread.join(timeout)
+
+    def begin(
+        self, step: int, state: Tree, cursor: Cursor, describe: Describe, since: float
+    ) -> None:
+        """`since` is when the loop paused for this; `describe` is called in the background."""
+
+        def prepare() -> None:
+            if self._owner:
+                self._owner.begin_save(step)
+
+        draft, spare, self._spare = self._folder.draft(step), self._spare, None
+        write = Write(draft, step, state, cursor.to_state(), prepare, spare)
+        self.begun, self.begun_at = step, time.monotonic()
+        self._free_to_start.clear()
+        self._thread = threading.Thread(
+            target=self._finish,
+            args=(write, describe, self.begun_at - since),
+            name="jaxresume-save",
+            daemon=True,  # It waits for the other hosts, which may never come.
+        )
+        self._thread.start()
+
+    def _finish(self, write: Write, describe: Describe, pause: float) -> None:
+        self._free_to_start.wait(_COURTESY_SECONDS)
+        try:
+            write.wait()
+            self._spare = write.spare
+            if self._owner:
+                described = write.checked_manifest(describe(), read_back=self._is_first_save)
+                self._owner.commit(described, pause, self.begun_at)
+            self.committed, self._is_first_save = self.begun, False
+            if self._owner:
+                self._owner.prune()
+        except Exception as error:
+            try:
+                if self._owner:
+                    self._owner.discard_draft()
+            finally:
+                self.failure = error

@@ -1,0 +1,1 @@
+"""Pass steps and evaluations on to whoever watches the run."""
