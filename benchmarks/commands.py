@@ -45,7 +45,10 @@ def make_run(path: str) -> None:
         start, now = share * (number - 1), now + 600
         origin = number - 1 or None
         run.begin(Attempt(number, start, origin, now - 90, now, "", STEPS, conditions, [], {}))
-        history, saves = journal.Writer(run.history(number)), journal.Writer(run.saves(number))
+        history, saves = (
+            journal.JournalWriter(run.history(number)),
+            journal.JournalWriter(run.saves(number)),
+        )
         for step in range(start + 1, min(start + share + LOST, STEPS) + 1):
             now += STEP_SECONDS
             replayed = {"replay": "identical"} if start and step <= start + LOST else {}

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxresume as jr
 from jaxresume.checkpoint import draft_check
-from jaxresume.run.writer import Owner
+from jaxresume.run.writer import RunWriter
 
 ROUNDS = 7
 
@@ -33,19 +33,19 @@ def make_state(megabytes: int, leaves: int) -> dict[str, jax.Array]:
 
 def two_saves(state: Any) -> tuple[Any, list[tuple[float, float]]]:
     """The new state and, for a first save and a later one, the check's seconds and the rest."""
-    check, commit = draft_check.check, Owner.commit
+    check, commit = draft_check.check, RunWriter.commit
     checks: list[float] = []
     saves: list[float] = []
 
     def timed_check(*arguments: Any, **options: Any) -> None:
         checks.append(measure.seconds(lambda: check(*arguments, **options)))
 
-    def timed_commit(owner: Owner, described: Any, pause: float, begun_at: float) -> None:
+    def timed_commit(owner: RunWriter, described: Any, pause: float, begun_at: float) -> None:
         commit(owner, described, pause, begun_at)
         saves.append(time.monotonic() - begun_at)
 
     stream = jr.Stream({"x": np.arange(64)}, batch_size=8)
-    draft_check.check, Owner.commit = timed_check, timed_commit
+    draft_check.check, RunWriter.commit = timed_check, timed_commit
     try:
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -54,7 +54,7 @@ def two_saves(state: Any) -> tuple[Any, list[tuple[float, float]]]:
             for _ in run:
                 run.state = jax.block_until_ready(step(run.state))
     finally:
-        draft_check.check, Owner.commit = check, commit
+        draft_check.check, RunWriter.commit = check, commit
     return run.state, [(part, whole - part) for part, whole in zip(checks, saves, strict=True)]
 
 

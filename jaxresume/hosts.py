@@ -1,11 +1,15 @@
-"""Blocking exchanges between hosts, for starts, saves and failures. On one host they cost nothing.
+"""Blocking exchanges between hosts, for starts, saves and failures.
 
-They are collectives, so every host must call them in the same order, from the main thread.
+They are collectives, so every host must make the same ones in the same order, from one thread.
+Each has a name, and hosts that meet at different ones fail with both names. The thread and the
+nesting are checked on one host too, where a mistake would otherwise go unseen.
 """
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +19,11 @@ from jaxresume import peers
 from jaxresume.errors import Error, Refused, as_report, from_report
 
 T = TypeVar("T")
+
+# The product's own background threads are named so. A program may run its loop on any other.
+_BACKGROUND_THREAD = "jaxresume-"
+
+_running = threading.local()  # `name` is the exchange whose function this thread is in
 
 
 def count() -> int:
@@ -35,30 +44,42 @@ def compile_alike() -> None:
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
-def gather(value: Any) -> list[Any]:
+def gather(name: str, value: T) -> list[T]:
     """Each host's `value`, which must be JSON."""
+    _require_allowed(name)
     if count() == 1:
         return [value]
     peers.count_exchange()
-    text = json.dumps(value).encode()
+    text = json.dumps([name, value]).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     # Rounded up, since each new size is compiled anew.
     padded = np.frombuffer(text.ljust(max(256, 1 << longest.bit_length())), np.uint8)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    rows = [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    for host, (theirs, _) in enumerate(rows):
+        if theirs != rows[0][0]:
+            error = Error(
+                f"The hosts are out of step: host 0 is at {rows[0][0]!r}, and host {host} is at "
+                f"{theirs!r}. Every host must run the same program, with the same jaxresume."
+            )
+            peers.mark_shared(error)
+            raise error
+    return [value for _, value in rows]
 
 
-def together(function: Callable[[], T], *, least: type[Error] | None = None) -> T:
+def together(name: str, function: Callable[[], T], *, least: type[Error] | None = None) -> T:
     """Call `function` on each host. If it fails on any, the same error is raised on all.
 
     `function` must not itself exchange anything. Any other error goes before one of kind `least`.
     """
-    if count() == 1:
-        return function()
+    _require_allowed(name)
     try:
-        result, own = function(), None
+        with _inside(name):
+            result, own = function(), None
     except Exception as error:
+        if count() == 1:
+            raise
         own = error
-    reports = gather(own and as_report(own))
+    reports = gather(name, as_report(own) if own else None)
     failed = [(host, report) for host, report in enumerate(reports) if report]
     if not failed:
         return result
@@ -69,28 +90,46 @@ def together(function: Callable[[], T], *, least: type[Error] | None = None) -> 
     raise own
 
 
-def on_first(function: Callable[[], T]) -> T:
+def on_first(name: str, function: Callable[[], T]) -> T:
     """Call `function` on host 0 alone. Every host gets its result, as JSON, or its error."""
-    result: T = gather(together(lambda: function() if is_first() else None))[0]
-    return result
+    own = together(name, lambda: [function()] if is_first() else [])
+    return gather(name, own)[0][0]
 
 
-def require_same(facts: Mapping[str, Any]) -> None:
-    everyone = gather({name: json.dumps(value, sort_keys=True) for name, value in facts.items()})
-
-    def compare() -> None:
-        for host, theirs in enumerate(everyone):
-            for name in sorted({*theirs, *everyone[0]}):
-                if theirs.get(name) != everyone[0].get(name):
-                    raise Refused(
-                        f"The hosts disagree on {name}: host 0 has {everyone[0].get(name)}, and "
-                        f"host {host} has {theirs.get(name)}. Give every host the same command, "
-                        "config and data, and a run directory that they share."
-                    )
-
-    together(compare)
+def require_same(name: str, facts: Mapping[str, object]) -> None:
+    everyone = gather(name, {key: json.dumps(fact, sort_keys=True) for key, fact in facts.items()})
+    for host, theirs in enumerate(everyone):
+        for key in sorted({*theirs, *everyone[0]}):
+            if theirs.get(key) != everyone[0].get(key):
+                error = Refused(
+                    f"The hosts disagree on {key}: host 0 has {everyone[0].get(key)}, and "
+                    f"host {host} has {theirs.get(key)}. Give every host the same command, "
+                    "config and data, and a run directory that they share."
+                )
+                peers.mark_shared(error)
+                raise error
 
 
 def is_lost_peer(error: BaseException | None) -> bool:
     """Whether `error` came about because another process is gone. This may take some seconds."""
     return peers.explain(error) is not error
+
+
+def _require_allowed(name: str) -> None:
+    thread = threading.current_thread().name
+    if thread.startswith(_BACKGROUND_THREAD):
+        raise RuntimeError(f"The exchange {name!r} is made on {thread}, not on the loop's thread.")
+    if outer := getattr(_running, "name", None):
+        raise RuntimeError(
+            f"The exchange {name!r} is made inside {outer!r}. A host that failed before it would "
+            "leave the others waiting."
+        )
+
+
+@contextlib.contextmanager
+def _inside(name: str) -> Iterator[None]:
+    _running.name = name
+    try:
+        yield
+    finally:
+        _running.name = None

@@ -72,7 +72,10 @@ def _init_from(config: Config, task: Task) -> str | Callable[[State], State] | N
     name, tokenizer = config.init_from or "", members_of(task.train)[0].tokenizer
 
     def pretrained(state: State) -> State:
-        params = hosts.together(lambda: gpt2.load_weights(name, state["params"], tokenizer))
+        params = hosts.together(
+            "load the pretrained weights",
+            lambda: gpt2.load_weights(name, state["params"], tokenizer),
+        )
         log.info(f"starting from the weights of {name}")
         return {**state, "params": params}
 

@@ -19,7 +19,7 @@ from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, suggest
 from jaxresume.job import Job, prepare
-from jaxresume.run.loader import Feed
+from jaxresume.run.loader import Batch, DeviceLoader
 from jaxresume.run.options import Progress
 from jaxresume.run.resume.drift import flatten
 from jaxresume.run.run import Run, log_as_they_are
@@ -27,7 +27,6 @@ from jaxresume.run.tracking import tensorboard
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
-from jaxresume.training.passes import Batch
 from jaxresume.training.program import Program
 from jaxresume.training.step import WEIGHTS, State
 from jaxresume.training.task import Task
@@ -59,7 +58,7 @@ def train(
     hardware.pin_cpu_threads(config, overrides)
     connect()
     messages.show_by_default(hosts.is_first())
-    job = hosts.together(lambda: prepare(config, overrides))
+    job = hosts.together("prepare the job", lambda: prepare(config, overrides))
     training = Training(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
     with _memory_explained(job.config), training.run as run:
@@ -81,10 +80,12 @@ class Training:
         on_step: Callable[[Progress], None] | None = None,
     ) -> None:
         config, task, limit = job.config, job.task, job.config.train.max_time
-        hosts.require_same(_what_hosts_share(config, task))
+        hosts.require_same("the config", _what_hosts_share(config, task))
         self._config = config
         self.program = program = Program(task, config, jax.devices())
-        self._held_out = hosts.together(lambda: _evaluation_stream(task, config, program))
+        self._held_out = hosts.together(
+            "open the evaluation data", lambda: _evaluation_stream(task, config, program)
+        )
         defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
         deterministic = hardware.is_deterministic(config, jax.default_backend())
         held_out = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
@@ -157,7 +158,10 @@ def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
         "task": {"name"},
         "data": {"train", "eval", "prefetch", "readers", "reader_processes"},
     }
-    held_out = hosts.together(lambda: None if task.eval is None else fingerprint(task.eval))
+    held_out = hosts.together(
+        "fingerprint the evaluation data",
+        lambda: None if task.eval is None else fingerprint(task.eval),
+    )
     return {**flatten(config.model_dump(exclude=own)), "the evaluation data": held_out}
 
 
@@ -187,7 +191,9 @@ def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream |
     if task.eval is None:
         return None
     stream = _stream(config)(task.eval, epochs=1, shuffle=False, transform=task.eval_transform)
-    with contextlib.closing(Feed(Pipeline(stream), program.batch_sharding, Cursor())) as feed:
+    with contextlib.closing(
+        DeviceLoader(Pipeline(stream), program.batch_sharding, Cursor())
+    ) as feed:
         # What is wrong with this data should not wait until the first epoch has ended.
         batch = feed.peek().batch
     wanted = config.checkpoint.best_metric

@@ -15,19 +15,20 @@ from jaxresume.storage.files import Path
 
 
 class Write:
-    """Made on the loop's thread, after which the state may be donated; finished on any other."""
+    """Begun on the loop's thread, after which the state may be donated; finished on any other.
+
+    `prepare` is called before anything is written.
+    """
 
     def __init__(
-        self,
-        path: Path,
-        step: int,
-        state: Tree,
-        data: dict[str, Any],
-        prepare: Callable[[], None],
-        spare: Tree = None,
+        self, path: Path, step: int, data: dict[str, Any], prepare: Callable[[], None]
     ) -> None:
-        """`prepare` is called before anything is written. `spare` is the last write's."""
         self._path, self._step, self._data, self._prepare = path, step, data, prepare
+        self._wait: Callable[[], None] | None = None
+        self.spare: Tree = None
+
+    def begin(self, state: Tree, spare: Tree = None) -> None:
+        """All hosts call this together. `spare` is the last write's."""
         state = jax.tree.map(lambda leaf: leaf if leaves.is_data(leaf) else None, state)
         named = leaves.named(state)
         self._leaves = {name: leaves.describe(name, leaf) for name, leaf in named.items()}
@@ -42,20 +43,24 @@ class Write:
             for name, leaf in self._values.items()
             if digest.needs_collectives(leaf)
         }
-        self._wait: Callable[[], None] | None = None
         if not copied:
             self._begin_digests()
-            self._finish_digests()
+            copies = hosts.gather("the digests of the state", self._finish_digests())
+            hosts.together("compare the replicas", lambda: self._require_one_value(copies))
+            hosts.together("begin the draft", self._prepare)
             self._wait = self._hand_to_orbax()
 
     def wait(self) -> None:
         """Until every host's files are written."""
-        if self._wait is None:
-            self._begin_digests()
-        wait = self._wait or self._hand_to_orbax()
-        try:
-            if self._digests:  # A snapshot stays as it is, so this can overlap with the writing.
-                self._finish_digests()
+        if self._wait:
+            with self._explained():
+                self._wait()
+            return
+        self._begin_digests()
+        self._prepare()
+        wait = self._hand_to_orbax()
+        try:  # A snapshot stays as it is, so this can overlap with the writing.
+            self._require_one_value([self._finish_digests()])
         finally:
             with self._explained():
                 wait()
@@ -80,15 +85,14 @@ class Write:
         }
         self._values = {}
 
-    def _finish_digests(self) -> None:
+    def _finish_digests(self) -> list[str]:
+        """Returns the start of each digest, which is enough to compare the hosts' copies."""
         self._digested = {name: finish() for name, finish in self._digests.items()}
         self._digests = {}
-        copies = hosts.gather([value.text[:8] for value in self._digested.values()])
-        hosts.together(lambda: self._require_one_value(copies))
+        return [value.text[:8] for value in self._digested.values()]
 
     def _hand_to_orbax(self) -> Callable[[], None]:
         """Blocks until the arrays are on the host."""
-        hosts.together(self._prepare)
         state, self._state = jax.tree.map(leaves.for_saving, self._state), None
         with self._explained():
             return orbax_io.begin_save(self._path, state, self._data)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxresume.data import blending
 from jaxresume.data.order import Numbers
-from jaxresume.data.sources import Batch, Columns
+from jaxresume.data.sources import Columns, HostBatch
 from jaxresume.errors import Refused
 
 
@@ -74,7 +74,7 @@ class Mixed:
         name, own = self.locate(record)
         return self.members[name][own]
 
-    def read(self, records: Numbers) -> Batch:
+    def read(self, records: Numbers) -> HostBatch:
         batch = {k: np.empty((len(records), *x.shape), x.dtype) for k, x in self._types.items()}
         for name, source in self.members.items():
             own = records - self._first[name]
@@ -93,7 +93,7 @@ def members_of(source: Any) -> list[Any]:
     return list(source.members.values()) if isinstance(source, Mixed) else [source]
 
 
-def _common_types(members: Mapping[str, Columns]) -> Batch:
+def _common_types(members: Mapping[str, Columns]) -> HostBatch:
     """Fixed at the start: a batch's type must not depend on which sources a host's rows hold."""
     records = {name: source[0] for name, source in members.items()}
     shapes = {name: {key: np.shape(x) for key, x in one.items()} for name, one in records.items()}

@@ -9,7 +9,7 @@ from typing import Any
 from jaxresume.data import records
 from jaxresume.data.order import Numbers
 from jaxresume.data.records import Identity, Transform
-from jaxresume.data.sources import Batch
+from jaxresume.data.sources import HostBatch
 from jaxresume.data.worker import Worker
 
 
@@ -48,7 +48,7 @@ class Readers:
         self._hands: Sequence[Any] = self._workers if in_processes else (work,) * count
         self._pool = ThreadPoolExecutor(count, "jaxresume-reader")
 
-    def read(self, epochs: Numbers, numbers: Numbers) -> Batch:
+    def read(self, epochs: Numbers, numbers: Numbers) -> HostBatch:
         if self._only_gathers:
             return records.read_columns(self._source, numbers)
         wanted = numbers.tolist()

@@ -11,7 +11,7 @@ from jaxresume.data.blending import seed_of
 from jaxresume.data.hashing import keys
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers
-from jaxresume.data.sources import Batch, Columns
+from jaxresume.data.sources import Columns, HostBatch
 from jaxresume.errors import Preempted, Refused
 
 Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
@@ -46,7 +46,7 @@ def is_stored_by_column(source: Any) -> bool:
     return isinstance(source, Columns) or (isinstance(source, Mixed) and source.by_columns)
 
 
-def read_columns(source: Columns | Mixed, numbers: Numbers) -> Batch:
+def read_columns(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
     with _blaming_one(source, numbers):
         return source.read(numbers)
 
@@ -80,7 +80,7 @@ def transform_record(transform: Transform, record: Any, epoch: int, who: Identit
     return _naming(who.label, transform, copy.deepcopy(record), generator)
 
 
-def stack(records: Sequence[Any], numbers: Sequence[int]) -> Batch:
+def stack(records: Sequence[Any], numbers: Sequence[int]) -> HostBatch:
     for record, number in zip(records, numbers, strict=True):
         if not isinstance(record, Mapping):
             raise Refused(

@@ -15,7 +15,7 @@ from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 
-Batch = dict[str, NDArray[Any]]
+HostBatch = dict[str, NDArray[Any]]
 # Raises `Refused` for rows of a column that cannot be used.
 Check = Callable[[NDArray[Any]], None]
 
@@ -71,14 +71,14 @@ class Columns(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _gather(self, records: NDArray[np.int64]) -> Batch: ...
+    def _gather(self, records: NDArray[np.int64]) -> HostBatch: ...
 
     def __getitem__(self, record: int) -> dict[str, Any]:
         if not 0 <= record < len(self):
             raise IndexError(record)
         return {key: column[0] for key, column in self.read(np.array([record])).items()}
 
-    def read(self, records: NDArray[np.int64]) -> Batch:
+    def read(self, records: NDArray[np.int64]) -> HostBatch:
         batch = {key: _native(column) for key, column in self._gather(records).items()}
         for key, check in self._checks:
             check(batch[key])
@@ -141,7 +141,7 @@ class Arrays(Columns):
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
 
-    def _gather(self, records: NDArray[np.int64]) -> Batch:
+    def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         return {key: array[records] for key, array in self._arrays.items()}
 
 
@@ -165,7 +165,7 @@ class Windows(Columns):
     def __len__(self) -> int:
         return (self._tokens.shape[0] - 1) // self._length
 
-    def _gather(self, records: NDArray[np.int64]) -> Batch:
+    def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         starts, width = records * self._length, self._length + 1
         if isinstance(self._tokens, np.ndarray):
             return {"tokens": np.lib.stride_tricks.sliding_window_view(self._tokens, width)[starts]}

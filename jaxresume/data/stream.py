@@ -20,7 +20,7 @@ from jaxresume.data.own_sources import guard_for
 from jaxresume.data.readers import Readers
 from jaxresume.data.records import Transform
 from jaxresume.data.sampler import IndexSampler
-from jaxresume.data.sources import Batch, Columns
+from jaxresume.data.sources import Columns, HostBatch
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
@@ -32,7 +32,7 @@ MASK = "example_mask"
 class Read:
     """One host's rows of a batch, and where the global batch came from."""
 
-    batch: Batch
+    batch: HostBatch
     span: Span
     records: Numbers
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxresume import extras
 from jaxresume.data.changes.watch import Watch, are_small
-from jaxresume.data.sources import Batch, Columns, evenly_spaced
+from jaxresume.data.sources import Columns, HostBatch, evenly_spaced
 from jaxresume.errors import ReadFailed, Refused
 
 _SAMPLED = 64
@@ -74,7 +74,7 @@ class DatasetRecords:
 
 
 class Table(Columns):
-    def __init__(self, dataset: Any, sample: Batch, name: str, watch: Watch) -> None:
+    def __init__(self, dataset: Any, sample: HostBatch, name: str, watch: Watch) -> None:
         self._dataset = dataset
         self._columns = {key: _Column(dataset, key, rows) for key, rows in sample.items()}
         super().__init__(name, self._columns, small_file=False, watch=watch)
@@ -82,7 +82,7 @@ class Table(Columns):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def _gather(self, records: NDArray[np.int64]) -> Batch:
+    def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         batch = self._dataset[records.tolist()]
         return {key: column.checked(batch[key]) for key, column in self._columns.items()}
 

@@ -19,7 +19,7 @@ from jaxresume.storage.files import Path, PathLike
 
 T = TypeVar("T")
 
-Step = int | str  # a number, "latest", "best", "min:METRIC" or "max:METRIC"
+StepChoice = int | str  # a number, "latest", "best", "min:METRIC" or "max:METRIC"
 
 _TRIES = 3
 
@@ -47,7 +47,7 @@ def checkpoints(path: PathLike) -> list[Checkpoint]:
     return _survey(locate.steps(path))[0]
 
 
-def choose(path: PathLike, step: Step = "latest") -> Path:
+def choose(path: PathLike, step: StepChoice = "latest") -> Path:
     found = locate.steps(path)
     word = str(step)
     if not found:

@@ -7,14 +7,14 @@ from jaxresume.errors import EarlyExit, Error, Preempted, SaveFailed
 from jaxresume.messages import log
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.directory.attempts import Outcome, outcome_of
-from jaxresume.run.resume.opening import Opened
+from jaxresume.run.resume.opening import AttemptContext
 
 # How long a save in flight may still take once another host has ended.
 _LAST_SAVE_SECONDS = 10
 
 
 class Ending:
-    def __init__(self, opened: Opened, signals: Signals) -> None:
+    def __init__(self, opened: AttemptContext, signals: Signals) -> None:
         self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
         self._signals = signals
 

@@ -7,7 +7,7 @@ from jaxresume.errors import Refused
 
 
 @dataclass(frozen=True)
-class Standing:
+class EarlyStoppingState:
     """It is stored with each checkpoint and each evaluation, so a resume goes on counting."""
 
     goal: str = ""
@@ -16,25 +16,27 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Patience:
+class EarlyStopping:
     evaluations: int | None
     min_delta: float
     metric: str
     mode: str
     data: str = ""  # what is evaluated on: a score on other data is no yardstick
 
-    def after(self, standing: Standing, metrics: Mapping[str, float | None]) -> Standing:
+    def after(
+        self, standing: EarlyStoppingState, metrics: Mapping[str, float | None]
+    ) -> EarlyStoppingState:
         if self.evaluations and self.metric not in metrics:
             raise Refused(
                 f"patience goes by {self.metric!r}, but the evaluation gives only "
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
         goal, value = f"{self.mode}:{self.metric}:{self.data}", metrics.get(self.metric)
-        standing = standing if standing.goal == goal else Standing(goal)
+        standing = standing if standing.goal == goal else EarlyStoppingState(goal)
         sign, best = 1 if self.mode == "max" else -1, standing.best
         if value is not None and (best is None or sign * (value - best) > self.min_delta):
-            return Standing(goal, value)
-        return Standing(goal, best, standing.waited + 1)
+            return EarlyStoppingState(goal, value)
+        return EarlyStoppingState(goal, best, standing.waited + 1)
 
-    def is_spent(self, standing: Standing) -> bool:
+    def is_spent(self, standing: EarlyStoppingState) -> bool:
         return self.evaluations is not None and standing.waited >= self.evaluations

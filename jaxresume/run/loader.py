@@ -19,19 +19,21 @@ from jaxresume.data.sources import narrowed, require_within
 from jaxresume.data.stream import MASK, Pipeline, Read
 from jaxresume.errors import Refused
 
+Batch = dict[str, jax.Array]
+
 _CLOSING_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Fed:
-    batch: dict[str, jax.Array]
+class DeviceBatch:
+    batch: Batch
     span: Span
     digest: int  # of the rows that this host answers for
     share: Any  # the same, as `Agreement.vote` takes it
     records: str
 
 
-class Feed:
+class DeviceLoader:
     """Reading, hashing and the copy to the devices all happen on Grain's prefetch thread."""
 
     def __init__(
@@ -46,22 +48,22 @@ class Feed:
         self._rows, self._answered_for = _rows_of_this_host(self._size, sharding)
         self._coming: collections.deque[int] = collections.deque()
         self._arrived = threading.Condition()
-        self._held: Fed | None = None
+        self._held: DeviceBatch | None = None
         self._full: jax.Array | None = None
         self._iterator = pipeline.iterator(self._rows, self._prepare, max(1, pipeline.prefetch))
         self._iterator.set_state(cursor.to_state())
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "DeviceLoader":
         return self
 
-    def __next__(self) -> Fed:
+    def __next__(self) -> DeviceBatch:
         fed, self._held = self.peek(), None
         with self._arrived:
             self._coming.popleft()
         return fed
 
-    def peek(self) -> Fed:
-        fed: Fed = self._held or next(self._iterator)
+    def peek(self) -> DeviceBatch:
+        fed: DeviceBatch = self._held or next(self._iterator)
         if MASK not in fed.batch:
             # All full batches share one mask, for as long as no step has donated it.
             if self._full is None or self._full.is_deleted():
@@ -82,14 +84,16 @@ class Feed:
         closing.start()
         closing.join(_CLOSING_SECONDS)
 
-    def _prepare(self, read: Read) -> Fed:
+    def _prepare(self, read: Read) -> DeviceBatch:
         shared = MASK if read.span.examples == self._size else None
         batch = {key: self._place(key, x) for key, x in read.batch.items() if key != shared}
         digest = int(row_digests(read.batch, self._rows)[self._answered_for].sum())
         with self._arrived:
             self._coming.append(digest)
             self._arrived.notify()
-        return Fed(batch, read.span, digest, self._share(digest), digest_of_records(read.records))
+        return DeviceBatch(
+            batch, read.span, digest, self._share(digest), digest_of_records(read.records)
+        )
 
     def _place(self, key: str, column: Any) -> jax.Array:
         if column.dtype.kind not in "biuf" and not jnp.issubdtype(column.dtype, jnp.number):

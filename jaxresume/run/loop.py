@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-import jax
-
 from jaxresume import hosts, messages
 from jaxresume.checkpoint import snapshot
 from jaxresume.data import fingerprint
@@ -22,13 +20,11 @@ from jaxresume.run.control.agreement import Flags
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.ending import Ending
-from jaxresume.run.loader import Fed, Feed
+from jaxresume.run.loader import Batch, DeviceBatch, DeviceLoader
 from jaxresume.run.options import Options
-from jaxresume.run.recorder import Entry, as_numbers, marker_for, scalars
-from jaxresume.run.resume.opening import Opened
+from jaxresume.run.recorder import PendingStep, as_numbers, marker_for, scalars
+from jaxresume.run.resume.opening import AttemptContext
 from jaxresume.run.saving.triggers import Moment
-
-Batch = dict[str, jax.Array]
 
 # After dispatching step n the loop waits for step n - 2: the device never idles, and a stop
 # never has more than three steps to wait for.
@@ -42,7 +38,7 @@ _LOOK_SECONDS = 1
 class Loop:
     """Each decision rests on the step and on `Agreement.known`, so all hosts take it alike."""
 
-    def __init__(self, options: Options, opened: Opened, signals: Signals) -> None:
+    def __init__(self, options: Options, opened: AttemptContext, signals: Signals) -> None:
         self._options, self._opened, self._signals = options, opened, signals
         self._state = opened.state
         self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
@@ -53,7 +49,7 @@ class Loop:
         )
         self.at, self.last_step = opened.moment, opened.last_step
         self._tracking, self._standing = opened.tracking, opened.standing
-        self._entry: Entry | None = None
+        self._entry: PendingStep | None = None
         self._logged: dict[str, Any] | None = None  # a dict only while the loop's body runs
         self._evaluation_changed_state: Callable[[], bool] | None = None  # set while one runs
         self._evaluated_at = 0
@@ -79,10 +75,10 @@ class Loop:
             self._evaluate_if_due()
         self._drain()
         self._watchdog.stop()
-        hosts.together(lambda: self._owner.prune() if self._owner else None)
+        hosts.together("prune", lambda: self._owner.prune() if self._owner else None)
         self._finished = True
 
-    def _begin_step(self) -> Fed:
+    def _begin_step(self) -> DeviceBatch:
         fed, step = next(self._opened.feed), self.at.step + 1
         self.at = Moment(step, fed.span.start.epoch, fed.span.end.epoch, step == self.last_step)
         self._logged = {}
@@ -90,12 +86,12 @@ class Loop:
             self._tracking.tokens_per_example = tokens.shape[1] - 1
         return fed
 
-    def _record(self, fed: Fed) -> None:
+    def _record(self, fed: DeviceBatch) -> None:
         step, values, self._logged = self.at.step, self._logged or {}, None
         marker = marker_for(values, self._state.tree)
         self._settle(step - _AHEAD)
         digest = self._vote(fed.share)
-        self._entry = Entry(step, fed.span, digest, fed.records, values, time.time(), marker)
+        self._entry = PendingStep(step, fed.span, digest, fed.records, values, time.time(), marker)
         self._ledger.add(self._entry)
         self._saver.let_start()
         # A loop that waited for this step itself gets its row now. The first step is always
@@ -154,7 +150,7 @@ class Loop:
 
     def _fail_if_told(self) -> None:
         if self._agreement.known.failed:
-            hosts.together(self._raise_trouble)
+            hosts.together("raise a host's failure", self._raise_trouble)
 
     def _finish_if_told(self) -> None:
         """A host that did not call finish() hears of it a step later, unless it waits anyway."""
@@ -191,7 +187,7 @@ class Loop:
         self._signals.save = False
         if self._owner:
             self._owner.take_requests()
-        parts = hosts.gather(self._opened.feed.next_digest(_PATIENCE_SECONDS))
+        parts = hosts.gather("the next batch", self._opened.feed.next_digest(_PATIENCE_SECONDS))
         facts = {
             **self._opened.constants,
             "reasons": reasons,
@@ -200,13 +196,13 @@ class Loop:
             "evaluated": self._evaluated_at == at.step,
             "finished": self._finish_agreed,
             "standing": asdict(self._standing),
-            "next_batch": None if None in parts else as_text(sum(parts)),
+            "next_batch": None if None in parts else as_text(sum(filter(None, parts))),
         }
 
         def describe() -> dict[str, Any]:
             return {**facts, "totals": asdict(self._ledger.seal(entry))}
 
-        state = hosts.together(self._state.for_saving)
+        state = hosts.together("check the state", self._state.for_saving)
         with self._watchdog.excused():
             self._saver.begin(at.step, state, entry.span.end, describe, since)
         self._ask()  # What was known is out of date: this save has answered timer and request.
@@ -243,8 +239,8 @@ class Loop:
         self._watchdog.beat()
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         self._tracking.evaluation(step, metrics)
-        out_of_patience = hosts.on_first(lambda: self._loses_patience(metrics))
-        if out_of_patience or any(hosts.gather(self._finish_called)):
+        out_of_patience = hosts.on_first("early stopping", lambda: self._loses_patience(metrics))
+        if out_of_patience or any(hosts.gather("who has called finish()", self._finish_called)):
             self._finish()
         finishes = self._finish_agreed and not agreed_before
         data = self._evaluation_data
@@ -257,7 +253,10 @@ class Loop:
             self._ledger.note(step, **fields, **{key: True for key in marks if marks[key]})
             return self._owner is not None and self._owner.score(step, metrics, data)
 
-        if reasons := ["best"] * hosts.on_first(note) + ["last"] * finishes:
+        if (
+            reasons := ["best"] * hosts.on_first("record the evaluation", note)
+            + ["last"] * finishes
+        ):
             self._save(reasons)
         self._ask()
 
@@ -277,7 +276,7 @@ class Loop:
         is_first = self._evaluation_changed_state and not self._evaluated_at
         if is_first and self._options.retention.keep_best:
             self._evaluation_data = fingerprint.digest(pipeline.source, self._evaluation_data)
-        feed = Feed(pipeline, self._opened.batch_sharding, Cursor())
+        feed = DeviceLoader(pipeline, self._opened.batch_sharding, Cursor())
         with contextlib.closing(feed):
             for fed in feed:
                 self._watchdog.beat()

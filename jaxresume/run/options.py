@@ -8,7 +8,7 @@ from typing import Any, Literal
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
 from jaxresume.run import durations
-from jaxresume.run.evaluation import Patience
+from jaxresume.run.evaluation import EarlyStopping
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.saving.triggers import Triggers
@@ -58,7 +58,7 @@ class Options:
     init_from: PathLike | Callable[[Any], Any] | None
     init_only: Sequence[str] | None
     on_step: Callable[[Progress], None] | None
-    patience: Patience
+    patience: EarlyStopping
     tensorboard: bool
     tracker: Tracker | None
     launched: float  # by the wall clock, for the record

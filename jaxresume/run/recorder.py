@@ -44,7 +44,7 @@ class Totals:
 
 
 @dataclass
-class Entry:
+class PendingStep:
     step: int
     span: Span
     digest: int | jax.Array
@@ -61,10 +61,10 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Scribe:
+class HistoryWriter:
     """What host 0 does with a row. The other hosts only keep count."""
 
-    writer: journal.Writer
+    writer: journal.JournalWriter
     replay: Replay
 
     def write(self, row: Line) -> None:
@@ -72,19 +72,21 @@ class Scribe:
         self.writer.add({**row, "replay": verdict} if verdict else row)
 
 
-class Ledger:
+class StepRecorder:
     """Both the loop and the saving thread settle entries, so that neither waits for the other."""
 
-    def __init__(self, scribe: Scribe | None, totals: Totals, max_skipped: int | None) -> None:
+    def __init__(
+        self, scribe: HistoryWriter | None, totals: Totals, max_skipped: int | None
+    ) -> None:
         self._scribe, self._max_skipped = scribe, max_skipped
         self._totals = totals
-        self._open: collections.deque[Entry] = collections.deque()
+        self._open: collections.deque[PendingStep] = collections.deque()
         self._unreported: collections.deque[tuple[Line, Totals]] = collections.deque()
         self._lock = threading.Lock()
         self.failure: Exception | None = None
         self._loss_was_finite = True
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: PendingStep) -> None:
         with self._lock:
             self._open.append(entry)
 
@@ -109,7 +111,7 @@ class Ledger:
                     except Exception as error:
                         self.failure = error
 
-    def seal(self, entry: Entry) -> Totals:
+    def seal(self, entry: PendingStep) -> Totals:
         """Make the history durable through `entry`. A step that failed a check is never saved."""
         self.settle(entry.step)
         if entry.totals is None:
@@ -133,7 +135,7 @@ class Ledger:
         if self._scribe:
             self._scribe.replay.conclude()
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, entry: PendingStep) -> None:
         span, values = entry.span, as_numbers(entry.values)
         loss, skipped = values.pop("loss", None), bool(values.pop("skipped", False))
         weight = values.pop("loss_weight", None)
@@ -169,7 +171,7 @@ class Ledger:
             )
         entry.totals = totals
 
-    def _tell(self, entry: Entry, row: Line, totals: Totals) -> None:
+    def _tell(self, entry: PendingStep, row: Line, totals: Totals) -> None:
         finite = row["skipped"] or row["loss"] is not None or "loss" not in entry.values
         if self._loss_was_finite and not finite:
             log.warning(f"The loss of step {entry.step} is not finite.")

@@ -12,13 +12,13 @@ from jaxresume.checkpoint.reading import contents, entries
 from jaxresume.checkpoint.reading.selection import Only, Selection, select
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
-from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage.files import PathLike
 
 
 def restore(
     path: PathLike,
-    step: Step = "latest",
+    step: StepChoice = "latest",
     *,
     only: Only = None,
     dtype: Any = None,

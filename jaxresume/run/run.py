@@ -16,8 +16,9 @@ from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.durations import Duration
-from jaxresume.run.evaluation import Patience
-from jaxresume.run.loop import Batch, Loop
+from jaxresume.run.evaluation import EarlyStopping
+from jaxresume.run.loader import Batch
+from jaxresume.run.loop import Loop
 from jaxresume.run.options import (
     Options,
     Progress,
@@ -109,7 +110,7 @@ class Run:
             init_from=init_from,
             init_only=init_only,
             on_step=on_step,
-            patience=Patience(
+            patience=EarlyStopping(
                 count("patience", patience),
                 abs(min_delta),
                 best_metric,

@@ -32,7 +32,7 @@ class _Place:
         return other_layout or self.in_host_memory != other.in_host_memory
 
 
-class Held:
+class StateGuard:
     def __init__(self, tree: Tree, resumed: bool) -> None:
         self.tree = tree
         self._resumed, self._was_read = resumed, False

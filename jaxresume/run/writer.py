@@ -1,4 +1,4 @@
-"""All that changes a run's directory. Only host 0, which holds its lock, has an `Owner`."""
+"""All that changes a run's directory. Only host 0, which holds its lock, has an `RunWriter`."""
 
 import contextlib
 import time
@@ -22,14 +22,14 @@ from jaxresume.storage.lock import Lock
 _STRAGGLERS_SECONDS = 0.5
 
 
-class Owner:
+class RunWriter:
     def __init__(
         self, directory: RunDirectory, lock: Lock, attempt: Attempt, retention: Retention
     ) -> None:
         self._directory, self._folder = directory, directory.checkpoints
         self._lock, self._attempt, self._retention = lock, attempt, retention
-        self.history = journal.Writer(directory.history(attempt.number))
-        self._saves = journal.Writer(directory.saves(attempt.number))
+        self.history = journal.JournalWriter(directory.history(attempt.number))
+        self._saves = journal.JournalWriter(directory.saves(attempt.number))
         self.inbox = Inbox(directory, attempt.number)
         self._answering: list[str] = []
         self._recorded = self._ended = False

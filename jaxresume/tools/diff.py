@@ -10,7 +10,7 @@ from jaxresume.checkpoint.reading import contents
 from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.reading.entries import Array, bytes_of, name_of
 from jaxresume.checkpoint.reading.selection import Only, names_in, under
-from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.inspect import finite
 
@@ -40,7 +40,12 @@ class Diff:
 
 
 def diff(
-    a: PathLike, b: PathLike, step_a: Step = "latest", step_b: Step = "latest", *, only: Only = None
+    a: PathLike,
+    b: PathLike,
+    step_a: StepChoice = "latest",
+    step_b: StepChoice = "latest",
+    *,
+    only: Only = None,
 ) -> Diff:
     return despite_pruning(lambda: _diff(choose(a, step_a), choose(b, step_b), only))
 

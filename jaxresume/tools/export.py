@@ -9,12 +9,12 @@ from jaxresume.checkpoint.reading import contents, items, locate
 from jaxresume.checkpoint.reading.selection import Only, float_type, select
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tasks import gpt2_export as hub
 
-_WRITERS: dict[str, writers.Writer] = {
+_WRITERS: dict[str, writers.WriteFile] = {
     "safetensors": writers.safetensors,
     "npz": writers.npz,
     "orbax": orbax_folder.write,
@@ -34,7 +34,7 @@ class Export:
 def export(
     path: PathLike,
     out: PathLike,
-    step: Step = "latest",
+    step: StepChoice = "latest",
     *,
     only: Only = None,
     dtype: Any = None,

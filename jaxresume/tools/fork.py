@@ -162,7 +162,7 @@ def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None
 
 
 def _write(folder: Path, lines: Iterable[Line]) -> None:
-    with contextlib.closing(journal.Writer(folder)) as writer:
+    with contextlib.closing(journal.JournalWriter(folder)) as writer:
         for line in lines:
             writer.add(line)
 

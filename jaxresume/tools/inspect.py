@@ -11,7 +11,7 @@ from jaxresume.checkpoint import orbax_io
 from jaxresume.checkpoint.reading import contents
 from jaxresume.checkpoint.reading.entries import Array
 from jaxresume.checkpoint.reading.selection import Only, names_in, under
-from jaxresume.run.checkpoints import Step, choose, despite_pruning, reading
+from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
 
 
@@ -47,7 +47,7 @@ class Inspection:
 
 
 def inspect(
-    path: PathLike, step: Step = "latest", *, only: Only = None, statistics: bool = False
+    path: PathLike, step: StepChoice = "latest", *, only: Only = None, statistics: bool = False
 ) -> Inspection:
     """Without `statistics`, only metadata is read."""
     return despite_pruning(lambda: _inspect(choose(path, step), only, statistics))

@@ -11,12 +11,12 @@ from jaxresume.run.directory import goodput
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History
-from jaxresume.run.directory.summaries import Summary, Surveyed, survey
+from jaxresume.run.directory.summaries import AttemptSummary, Summary, survey
 from jaxresume.storage import lock
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
 
-State = Literal["alive", "stopped", "failed", "finished"]
+RunState = Literal["alive", "stopped", "failed", "finished"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Status:
     """docs/running.md describes each field. Scripts rely on their names."""
 
     run: str
-    state: State
+    state: RunState
     outcome: str | None
     holder: str | None
     step: int
@@ -43,7 +43,7 @@ def status(run: PathLike) -> Status:
     return status_of(directory, survey(directory))
 
 
-def status_of(directory: RunDirectory, surveyed: Sequence[Surveyed]) -> Status:
+def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> Status:
     holder = lock.holder(directory.path)
     checkpoint = max(directory.checkpoints.steps(), default=None)
     latest = surveyed[-1] if surveyed else None
@@ -69,12 +69,12 @@ def status_of(directory: RunDirectory, surveyed: Sequence[Surveyed]) -> Status:
     )
 
 
-def own(surveyed: Sequence[Surveyed]) -> list[Surveyed]:
+def own(surveyed: Sequence[AttemptSummary]) -> list[AttemptSummary]:
     """A fork's time begins with its own first launch."""
     return [one for one in surveyed if one.summary.outcome != "inherited"]
 
 
-def _state(locked: bool, outcome: str | None) -> State:
+def _state(locked: bool, outcome: str | None) -> RunState:
     if locked or outcome == "alive":
         return "alive"
     if outcome == "finished":

@@ -8,7 +8,7 @@ from typing import Literal
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import contents, locate, read
 from jaxresume.messages import log
-from jaxresume.run.checkpoints import Pruned, Step, choose, despite_pruning, reading
+from jaxresume.run.checkpoints import Pruned, StepChoice, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
 
 
@@ -33,7 +33,7 @@ class Verification:
     checkpoints: list[Verdict]
 
 
-def verify(path: PathLike, step: Step | None = None) -> Verification:
+def verify(path: PathLike, step: StepChoice | None = None) -> Verification:
     """Read every array of `step`, or of all steps. A read that fails raises: it is no damage."""
     verdicts = despite_pruning(lambda: _all(path) if step is None else [_one(choose(path, step))])
     return Verification(not any(verdict.problems for verdict in verdicts), verdicts)

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxresume.config.schema import Config
+from jaxresume.run.loader import Batch
 from jaxresume.training import randomness
 from jaxresume.training.model import Tree
-from jaxresume.training.passes import Batch, Forward, Sums
+from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction
 from jaxresume.training.step import State
 from jaxresume.training.weights import weights_to_use

@@ -19,7 +19,7 @@ for _tracer in jax.core.Tracer.__subclasses__():
     nnx.register_data_type(_tracer)
 
 
-class Blueprint:
+class ModelDef:
     """A model's structure without its values."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Any], dtype: Any = jnp.float32) -> None:

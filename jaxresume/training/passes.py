@@ -9,10 +9,9 @@ from flax import nnx
 
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
-from jaxresume.training.model import Blueprint, Tree
+from jaxresume.run.loader import Batch
+from jaxresume.training.model import ModelDef, Tree
 from jaxresume.training.task import Loss, Task
-
-Batch = dict[str, jax.Array]
 
 _RESERVED = ("loss", "loss_weight", "skipped", "learning_rate", "gradient_norm", "loss_scale")
 
@@ -31,21 +30,21 @@ Sums = dict[str, Sum]
 @dataclass(frozen=True)
 class Forward:
     task: Task
-    blueprint: Blueprint
+    model_def: ModelDef
 
     def __call__(
         self, params: Tree, model_state: Tree, batch: Batch, key: jax.Array, *, training: bool
     ) -> tuple[Sums, Tree, int]:
         """The sums of the loss and the metrics, the model's new state, and the count of values."""
         own_key, given_key = jax.random.split(key)
-        model = self.blueprint.assemble(params, model_state, own_key, training=training)
+        model = self.model_def.assemble(params, model_state, own_key, training=training)
         loss = self.task.loss(model, dict(batch), nnx.Rngs(given_key))
         if not isinstance(loss, Loss):
             raise Refused(
                 f"The task's loss returned a {type(loss).__name__}. Return jr.Loss(values), with "
                 "one value for each example or token."
             )
-        new_state = self.blueprint.state_of(model, model_state)
+        new_state = self.model_def.state_of(model, model_state)
         return _sums(loss, batch[MASK]), new_state, loss.values.size
 
 

@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxresume.config.schema import Config
+from jaxresume.run.loader import Batch
 from jaxresume.training import hardware, mesh, optimizer, randomness
 from jaxresume.training.evaluation import EvalStep
-from jaxresume.training.model import Blueprint
-from jaxresume.training.passes import Batch, Forward
-from jaxresume.training.reduction import Fixed, InTurn, Reduction
+from jaxresume.training.model import ModelDef
+from jaxresume.training.passes import Forward
+from jaxresume.training.reduction import Accumulate, Reduction, TreeReduce
 from jaxresume.training.step import State, TrainStep, initial_state
 from jaxresume.training.task import Task
 from jaxresume.training.weights import weights_to_use
@@ -28,11 +29,11 @@ class Program:
         self._everywhere = NamedSharding(grid, PartitionSpec())
         size = config.microbatch_size
         self._reduce: Reduction = (
-            Fixed(grid, size, config.data.batch_size // size)
+            TreeReduce(grid, size, config.data.batch_size // size)
             if config.train.fixed_reduction
-            else InTurn(grid, size)
+            else Accumulate(grid, size)
         )
-        self._forward = Forward(task, Blueprint(task.model, jnp.dtype(config.train.precision)))
+        self._forward = Forward(task, ModelDef(task.model, jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
         any_optimizer = optimizer.build(
             config.optimizer, optimizer.schedule(config.optimizer, 1), task.optimizer
@@ -68,8 +69,8 @@ class Program:
     def model(self, state: State) -> Any:
         """The model with these weights, in float32 and set up for inference."""
         key = randomness.for_init(self._config.seed)
-        blueprint = Blueprint(self._task.model)
-        return blueprint.assemble(*weights_to_use(state), key, training=False)
+        model_def = ModelDef(self._task.model)
+        return model_def.assemble(*weights_to_use(state), key, training=False)
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         flags = hardware.compiler_options(self._config, self._platform)

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
+from jaxresume.run.loader import Batch
 from jaxresume.training.mesh import AXES
 from jaxresume.training.model import Tree
-from jaxresume.training.passes import Batch
 
 # (model state, microbatch, its number) -> (terms to add up, new model state)
 Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
@@ -21,7 +21,7 @@ Reduction = Callable[[Pass, Tree, Batch], tuple[Tree, Tree]]
 
 
 @dataclass(frozen=True)
-class InTurn:
+class Accumulate:
     """One microbatch after another, each spread over all devices."""
 
     mesh: Mesh
@@ -53,7 +53,7 @@ class InTurn:
 
 
 @dataclass(frozen=True)
-class Fixed:
+class TreeReduce:
     """The same bits on any number of devices.
 
     Each microbatch runs whole on one device, and the results are added in one pairwise tree:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxresume.config.schema import Config
+from jaxresume.run.loader import Batch
 from jaxresume.training import randomness
 from jaxresume.training.model import Tree
 from jaxresume.training.optimizer import Schedule
-from jaxresume.training.passes import Batch, Forward
+from jaxresume.training.passes import Forward
 from jaxresume.training.reduction import Reduction, choose
 
 # Plain dicts, so that the names in a checkpoint do not depend on the version of Flax.
@@ -25,7 +26,7 @@ _STEPS_UNTIL_GROWTH = 2000
 
 
 def initial_state(forward: Forward, optimizer: Any, config: Config) -> State:
-    params, model_state = forward.blueprint.initial(randomness.for_init(config.seed))
+    params, model_state = forward.model_def.initial(randomness.for_init(config.seed))
     state = {
         "params": params,
         "model_state": model_state,

@@ -116,7 +116,7 @@ def writer_in(bucket, monkeypatch, every):
     monkeypatch.setattr(growing, "EVERY_SECONDS", every)
     monkeypatch.setattr(growing, "GAP_SECONDS", 0)
     folder = files.resolve(f"{bucket.url}/history")
-    return journal.Writer(folder), lambda: [line["step"] for line in journal.read(folder)]
+    return journal.JournalWriter(folder), lambda: [line["step"] for line in journal.read(folder)]
 
 
 @inside

@@ -103,8 +103,8 @@ def test_speeds_and_tensorboard_go_by_a_clock_that_cannot_jump(run_dir, monkeypa
     clock, wall, told, written = time.monotonic, time.time, [], []
     monkeypatch.setattr(time, "monotonic", lambda: clock() + 12 * len(written))
     monkeypatch.setattr(time, "time", lambda: wall() - 3600 * len(written))
-    added, add = [], journal.Writer.add
-    monkeypatch.setattr(journal.Writer, "add", lambda *x: (added.append(x[1]), add(*x)))
+    added, add = [], journal.JournalWriter.add
+    monkeypatch.setattr(journal.JournalWriter, "add", lambda *x: (added.append(x[1]), add(*x)))
 
     def each(_):
         written.append(sum("values" in line for line in added))

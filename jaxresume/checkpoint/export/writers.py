@@ -15,7 +15,7 @@ from jaxresume.messages import log
 from jaxresume.storage.files import Path
 
 # The path is new and on a local disk. The arrays come in the layout's order.
-Writer = Callable[[Path, Layout, Pieces], None]
+WriteFile = Callable[[Path, Layout, Pieces], None]
 
 _SAFETENSORS_TYPES = {
     "bool": "BOOL",

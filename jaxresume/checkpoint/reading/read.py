@@ -40,7 +40,9 @@ def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -
     Leaves that are not data are those of `like` itself.
     """
     wanted = {name: described.leaves[name] for name in leaves.named(like)}
-    loaded = hosts.together(lambda: _load(path, wanted, shardings), least=Damaged)
+    loaded = hosts.together(
+        "load the arrays", lambda: _load(path, wanted, shardings), least=Damaged
+    )
 
     def restored(name: str, leaf: Any) -> Any:
         if not leaves.is_data(leaf):
@@ -104,6 +106,12 @@ def _begin(stored: Stored, shape: tuple[int, ...], sharding: Sharding) -> Callab
 def verify(values: Mapping[str, Any], described: Manifest) -> None:
     begun = {name: digest.begin(leaf) for name, leaf in values.items()}
     own = [name for name, finish in begun.items() if finish().text != described.digests[name]]
-    if wrong := sorted({name for names in hosts.gather(own) for name in names}):
+    if wrong := sorted(
+        {
+            name
+            for names in hosts.gather("the leaves that do not match their digests", own)
+            for name in names
+        }
+    ):
         more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
         raise Damaged(f"the values of {', '.join(wrong[:3])}{more} do not match their digest")

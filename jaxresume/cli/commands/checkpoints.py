@@ -14,7 +14,7 @@ _PATH = "A run, a folder of steps or one step."
 _STEP = "A number, latest, best, min:METRIC or max:METRIC."
 
 Place = Annotated[str, typer.Argument(metavar="PATH", help=_PATH)]
-Step = Annotated[str, typer.Option("--step", metavar="STEP", help=_STEP)]
+StepOption = Annotated[str, typer.Option("--step", metavar="STEP", help=_STEP)]
 Only = Annotated[
     list[str] | None, typer.Option(metavar="SUBTREE", help="Such as params. May be repeated.")
 ]
@@ -32,7 +32,7 @@ def checkpoints(path: Place, as_json: Json = False) -> None:
 @app.command()
 def inspect(
     path: Place,
-    step: Step = "latest",
+    step: StepOption = "latest",
     only: Only = None,
     stats: Annotated[bool, typer.Option("--stats", help="Also read the values.")] = False,
     as_json: Json = False,
@@ -90,7 +90,7 @@ def restore(
     out: Annotated[
         str, typer.Option(metavar="FILE", help="A .safetensors or .npz file, or an Orbax folder.")
     ],
-    step: Step = "latest",
+    step: StepOption = "latest",
     only: Only = None,
     dtype: Annotated[
         str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floats, say to bfloat16.")

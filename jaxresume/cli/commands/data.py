@@ -14,7 +14,7 @@ from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
     from jaxresume.data.prepare.prepare import Prepared
-    from jaxresume.data.prepare.shards import Progress
+    from jaxresume.data.prepare.shards import PrepareProgress
 
 app = typer.Typer()
 
@@ -91,7 +91,7 @@ def _prepared(prepared: "Prepared") -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _show_progress() -> Iterator[Callable[["Progress"], None]]:
+def _show_progress() -> Iterator[Callable[["PrepareProgress"], None]]:
     """A bar on a terminal, and a plain line now and then elsewhere."""
     from rich import progress
     from rich.console import Console
@@ -102,7 +102,7 @@ def _show_progress() -> Iterator[Callable[["Progress"], None]]:
     if not (sys.stderr.isatty() and console.is_interactive):
         due = 0.0
 
-        def say(now: "Progress") -> None:
+        def say(now: "PrepareProgress") -> None:
             nonlocal due
             if time.monotonic() >= due:
                 due = time.monotonic() + _LINE_EVERY_SECONDS
@@ -121,6 +121,6 @@ def _show_progress() -> Iterator[Callable[["Progress"], None]]:
         )
 
 
-def _so_far(now: "Progress") -> str:
+def _so_far(now: "PrepareProgress") -> str:
     read = f"{messages.size(now.bytes_read)} of {messages.size(now.bytes_in_all)}"
     return f"{read}  {now.documents:,} documents  {now.tokens:,} tokens"

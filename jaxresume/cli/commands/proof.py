@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Step = Annotated[int, typer.Option(metavar="N", help="Which step.")]
+StepNumber = Annotated[int, typer.Option(metavar="N", help="Which step.")]
 
 
 @app.command()
@@ -102,7 +102,7 @@ def _comparison(found: "Comparison") -> Iterator[str]:
 @app.command()
 def records(
     run: RunPath,
-    step: Step,
+    step: StepNumber,
     data: Annotated[
         list[str] | None, typer.Option(metavar="[NAME=]PATH", help="The data, if it has moved.")
     ] = None,
@@ -127,7 +127,7 @@ def _records(found: "Records") -> Iterator[str]:
 def fork(
     run: RunPath,
     new: Annotated[str, typer.Argument(metavar="NEW", help="The new run's directory.")],
-    step: Step,
+    step: StepNumber,
     skip_steps: Annotated[
         list[str] | None,
         typer.Option(metavar="A:B", help="Pass over the batches of steps A to B, both included."),

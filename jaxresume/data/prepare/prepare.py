@@ -15,9 +15,9 @@ from jaxresume.data.prepare.request import (
     warn_of_unused_flags,
     with_stored_kinds,
 )
-from jaxresume.data.prepare.shards import BOOKMARK, Bookmark, Progress, total, write_shards
+from jaxresume.data.prepare.shards import BOOKMARK, Bookmark, PrepareProgress, total, write_shards
 from jaxresume.data.prepare.texts import Unit
-from jaxresume.data.prepare.writer import Size, Writer
+from jaxresume.data.prepare.writer import PartWriter, Size
 from jaxresume.data.tokens import store
 from jaxresume.data.tokens.pretrained import load_begin_of_text, load_tokenizer
 from jaxresume.errors import Refused, SaveFailed
@@ -73,7 +73,7 @@ def prepare(
     document: Unit | None = None,
     eval_fraction: float = 0.0,
     skip_bad: bool = False,
-    on_progress: Callable[[Progress], None] = lambda _: None,
+    on_progress: Callable[[PrepareProgress], None] = lambda _: None,
 ) -> Prepared:
     if not 0 <= eval_fraction < 1:
         raise Refused(f"--eval-fraction must be at least 0 and below 1, not {eval_fraction}.")
@@ -106,7 +106,10 @@ def prepare(
 
 
 def _build(
-    request: Request, folder: Path, parts: list[Path], on_progress: Callable[[Progress], None]
+    request: Request,
+    folder: Path,
+    parts: list[Path],
+    on_progress: Callable[[PrepareProgress], None],
 ) -> None:
     at = Bookmark.read_from(folder) or Bookmark([Size()] * len(parts), [Size()] * len(parts))
     if done := total(at.sizes).documents:
@@ -114,7 +117,7 @@ def _build(
     documents.write(files.Path(folder / store.REQUEST), request.to_document())
     begin = request.begin if request.add_bos else ()
     writers = [
-        Writer(part, request.tokenizer, begin, size)
+        PartWriter(part, request.tokenizer, begin, size)
         for part, size in zip(parts, at.sizes, strict=True)
     ]
     try:

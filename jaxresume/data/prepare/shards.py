@@ -12,7 +12,7 @@ from jaxresume.data.prepare.inputs import Input
 from jaxresume.data.prepare.request import Request
 from jaxresume.data.prepare.special_tokens import SpecialTokenWarnings
 from jaxresume.data.prepare.texts import read_documents
-from jaxresume.data.prepare.writer import Size, Writer
+from jaxresume.data.prepare.writer import PartWriter, Size
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.storage import documents, files
@@ -57,7 +57,7 @@ class Bookmark:
 
 
 @dataclass(frozen=True)
-class Progress:
+class PrepareProgress:
     bytes_read: int
     bytes_in_all: int
     documents: int
@@ -67,9 +67,9 @@ class Progress:
 def write_shards(
     request: Request,
     out: Path,
-    writers: Sequence[Writer],
+    writers: Sequence[PartWriter],
     at: Bookmark,
-    on_progress: Callable[[Progress], None],
+    on_progress: Callable[[PrepareProgress], None],
 ) -> Skipped:
     def finish_shard(bookmark: Bookmark) -> None:
         for writer in writers:
@@ -101,7 +101,7 @@ def write_shards(
                 if size.tokens >= finished + SHARD_TOKENS:
                     finish_shard(at)
                     finished = size.tokens
-                on_progress(Progress(starts[at.input] + offset, starts[-1], **vars(size)))
+                on_progress(PrepareProgress(starts[at.input] + offset, starts[-1], **vars(size)))
             if empty:
                 log.warning(f"{source.name}: left out {empty:,} of its records, which are empty")
             at = Bookmark.at_start_of(at.input + 1, at.sizes, at.skipped)

@@ -19,7 +19,7 @@ class Size:
     tokens: int = 0
 
 
-class Writer:
+class PartWriter:
     """Goes on from `size`, and drops whatever an earlier process wrote beyond it."""
 
     def __init__(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxresume.data.sources import WHOLE_UP_TO, Batch, Columns, Windows, evenly_spaced
+from jaxresume.data.sources import WHOLE_UP_TO, Columns, HostBatch, Windows, evenly_spaced
 from jaxresume.data.tokens import packing
 from jaxresume.data.tokens.packing import Numbers
 from jaxresume.data.tokens.plans import plan_for
@@ -65,7 +65,7 @@ class TokenWindows(Tokens):
     def __len__(self) -> int:
         return len(self._windows)
 
-    def _gather(self, records: Numbers) -> Batch:
+    def _gather(self, records: Numbers) -> HostBatch:
         return self._windows.read(records)
 
     def about(self, record: int) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class PackedDocuments(Tokens):
     def __len__(self) -> int:
         return len(self._plan)
 
-    def _gather(self, records: Numbers) -> Batch:
+    def _gather(self, records: Numbers) -> HostBatch:
         pieces, width = packing.pieces(self._plan, self._store.ends, records), self._length + 1
         padding = width - pieces.lengths.sum(axis=1)
         lengths = np.column_stack([pieces.lengths, padding]).ravel()

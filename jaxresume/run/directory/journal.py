@@ -28,7 +28,7 @@ class Form(NamedTuple):
 _JSON = Form(lambda first: f"{first}{_SUFFIX}", lambda _: lines.HEADER, lines.encode)
 
 
-class Writer:
+class JournalWriter:
     """One thread adds at a time, and never waits for a sync; any thread may sync meanwhile."""
 
     def __init__(self, folder: Path, form: Form = _JSON) -> None:

@@ -40,14 +40,14 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class AttemptSummary:
     attempt: Attempt
     summary: Summary
     times: Times
     saved_steps: list[int]  # those that the run still descends from
 
 
-def survey(directory: RunDirectory) -> list[Surveyed]:
+def survey(directory: RunDirectory) -> list[AttemptSummary]:
     attempts = directory.attempts()
     reach = History(directory, attempts[-1].number).reach() if attempts else {}
     fork_step = (directory.forked_from() or {}).get("step", 0)
@@ -71,7 +71,7 @@ def _ending(directory: RunDirectory, number: int, latest: bool) -> Document:
 
 def _survey_one(
     directory: RunDirectory, attempt: Attempt, ending: Document, kept: int | None, furthest: int
-) -> Surveyed:
+) -> AttemptSummary:
     """`kept` is its last step that survives; `furthest` is how far earlier attempts had come."""
     history, first = directory.history(attempt.number), attempt.step + 1
     saves = [x for x in journal.read(directory.saves(attempt.number)) if x.keys() >= _SAVE_FIELDS]
@@ -107,7 +107,7 @@ def _survey_one(
         process=attempt.process,
         replays=_replays(journal.read(history, first, furthest)) if furthest >= first else [],
     )
-    return Surveyed(attempt, summary, times, [x["step"] for x in saves if x["step"] <= kept])
+    return AttemptSummary(attempt, summary, times, [x["step"] for x in saves if x["step"] <= kept])
 
 
 def _time_from(history: Path, step: int) -> float | None:

@@ -96,7 +96,7 @@ def use_one_cache_or_none() -> None:
         return
     folder = jax.config.values["jax_compilation_cache_dir"]
     folder = folder if jax.config.values["jax_enable_compilation_cache"] else None
-    folders = hosts.gather(folder and os.fspath(folder))
+    folders = hosts.gather("the cache folder", folder and os.fspath(folder))
     # On a CPU each host has keys of its own, so only host 0 ever finds an entry. With JAX 0.12, a
     # step that it has loaded then deadlocks with the one that the others have compiled.
     can_share = jax.default_backend() != "cpu"
@@ -113,18 +113,18 @@ def use_one_cache_or_none() -> None:
 
 def is_shared(folder: str) -> bool:
     """Whether every host sees, in its `folder`, what host 0 writes into its own."""
-    name = hosts.on_first(lambda: f"jaxresume-probe-{uuid.uuid4().hex}")
+    name = hosts.on_first("name the cache's probe", lambda: f"jaxresume-probe-{uuid.uuid4().hex}")
     probe = files.Path(folder) / name
     # A cache that cannot be written or read is not shared, and the caller says so.
     with contextlib.suppress(Error):
         if hosts.is_first():
             files.make_folder(probe.parent, parents=True)
             files.write(probe, b"")
-    hosts.gather(None)  # The others look only once it is written.
+    hosts.gather("the probe is written", None)  # The others look only once it is written.
     seen = False
     with contextlib.suppress(Error):
         seen = files.read(probe) is not None
-    everywhere = all(hosts.gather(seen))
+    everywhere = all(hosts.gather("who sees the probe", seen))
     with contextlib.suppress(Error):
         if hosts.is_first():
             files.remove(probe)

@@ -53,7 +53,7 @@ _OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES)
 
 def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
     """All hosts call this together. Where they differ, the value is the list of all that occur."""
-    everyone = hosts.gather(_of_this_host(mesh, settings))
+    everyone = hosts.gather("the environment", _of_this_host(mesh, settings))
     found = {}
     for key in dict.fromkeys(key for host in everyone for key in host):
         values = {repr(host.get(key)): host.get(key) for host in everyone}

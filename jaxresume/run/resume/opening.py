@@ -21,18 +21,18 @@ from jaxresume.run.control.agreement import Agreement
 from jaxresume.run.directory.attempts import Attempt, Conditions, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.journal import Line
-from jaxresume.run.evaluation import Standing
-from jaxresume.run.loader import Feed
+from jaxresume.run.evaluation import EarlyStoppingState
+from jaxresume.run.loader import DeviceLoader
 from jaxresume.run.options import Options
-from jaxresume.run.recorder import Ledger, Scribe, Totals
+from jaxresume.run.recorder import HistoryWriter, StepRecorder, Totals
 from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
 from jaxresume.run.resume.replay import Replay
 from jaxresume.run.resume.restoring import Launch, Start
 from jaxresume.run.saving.saver import Saver
 from jaxresume.run.saving.triggers import Moment
-from jaxresume.run.state import Held
+from jaxresume.run.state import StateGuard
 from jaxresume.run.tracking.reporter import Tracking
-from jaxresume.run.writer import Owner
+from jaxresume.run.writer import RunWriter
 from jaxresume.storage import files, paths
 from jaxresume.storage.lock import Lock, describe_process
 
@@ -41,21 +41,21 @@ _SHARING_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Opened:
+class AttemptContext:
     """An attempt that has passed its checks, with the parts that the loop drives."""
 
-    state: Held
+    state: StateGuard
     moment: Moment
     last_step: int | None
     evaluated: bool
-    standing: Standing
+    standing: EarlyStoppingState
     batch_sharding: NamedSharding
     constants: dict[str, Any]  # what each of its checkpoints says of the run
     agreement: Agreement
-    feed: Feed
-    ledger: Ledger
+    feed: DeviceLoader
+    ledger: StepRecorder
     saver: Saver
-    owner: Owner | None
+    owner: RunWriter | None
     tracking: Tracking
 
 
@@ -66,32 +66,41 @@ def open_run(
     options: Options,
     cleanup: contextlib.ExitStack,
     watched: Watched,
-) -> Opened:
+) -> AttemptContext:
     """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
     cleanup.enter_context(compiled.checked_cache())
     cleanup.enter_context(library_logs.quiet_orbax())
     compiled.use_one_cache_or_none()
-    hosts.together(lambda: paths.require_fit_for_checkpoints(directory.path))
+    hosts.together("check the path", lambda: paths.require_fit_for_checkpoints(directory.path))
     # A new run's directory is made only once nothing is left to refuse.
-    lock = hosts.together(lambda: _lock(directory, cleanup) if _is_ours(directory) else None)
-    launch, steps = hosts.together(
-        lambda: (_launch(pipeline, options, watched), directory.checkpoints.steps())
+    lock = hosts.together(
+        "lock the run", lambda: _lock(directory, cleanup) if _is_ours(directory) else None
     )
-    hosts.require_same(_what_hosts_share(directory, steps, pipeline, launch, options))
+    launch, steps = hosts.together(
+        "look at the data and the run",
+        lambda: (_launch(pipeline, options, watched), directory.checkpoints.steps()),
+    )
+    hosts.require_same("the launch", _what_hosts_share(directory, steps, pipeline, launch, options))
     sources = (pipeline.source, launch.settings.evaluation_source)
-    if hosts.on_first(lambda: bool(steps) or directory.has_ever_saved()):
+    if hosts.on_first(
+        "whether the run has saved", lambda: bool(steps) or directory.has_ever_saved()
+    ):
         for source in sources:
             formats.warn_of_unknown_format(source)
         start = restoring.from_checkpoint(directory, steps, state, launch)
     else:
-        hosts.together(lambda: [*map(formats.require_known_format, sources)])
+        hosts.together(
+            "check the data's format", lambda: [*map(formats.require_known_format, sources)]
+        )
         start = restoring.afresh(state, launch, options.init_from, options.init_only)
-    hosts.require_same(start.outline)
+    hosts.require_same("the state's outline", start.outline)
     start.cursor = pipeline.adopt(start.cursor)
 
     saved, step = start.saved, start.step
     history = History(directory, saved.get("attempt"), step)
-    row, number, was_finished = hosts.on_first(lambda: _look_back(directory, history, start))
+    row, number, was_finished = hosts.on_first(
+        "look back", lambda: _look_back(directory, history, start)
+    )
     by_hand = saved.get("finished") or row.get("finished")
     last_step = step if by_hand else _last_step(pipeline, options, start.cursor, step)
     # An evaluation that changed the state is owed again by a checkpoint from before it.
@@ -103,11 +112,18 @@ def open_run(
 
     # Even the last checkpoint notes the batch that would come next, in case the run is extended.
     agreement = Agreement()
-    feed = Feed(pipeline.without_end(), start.batch_sharding, start.cursor, agreement.share)
+    feed = DeviceLoader(pipeline.without_end(), start.batch_sharding, start.cursor, agreement.share)
     cleanup.callback(feed.close)
     if last_step != step:
         with watched():
-            digest = as_text(sum(hosts.gather(hosts.together(lambda: feed.peek().digest))))
+            digest = as_text(
+                sum(
+                    hosts.gather(
+                        "the first batch",
+                        hosts.together("read the first batch", lambda: feed.peek().digest),
+                    )
+                )
+            )
         announcements.check_first_batch(digest, start, conditions, pipeline, options.allow_change)
 
     attempt = Attempt(
@@ -127,7 +143,7 @@ def open_run(
     idle = last_step == step and evaluated and was_finished and not start.damaged
     tracking = Tracking(options)
 
-    def take_over() -> tuple[Owner | None, Scribe | None]:
+    def take_over() -> tuple[RunWriter | None, HistoryWriter | None]:
         if not hosts.is_first():
             return None, None
         replay = Replay(
@@ -137,28 +153,32 @@ def open_run(
             computes_records=announcements.computes_records(pipeline),
             transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
         )
-        owner = Owner(directory, lock or _lock_new(directory, cleanup), attempt, options.retention)
+        owner = RunWriter(
+            directory, lock or _lock_new(directory, cleanup), attempt, options.retention
+        )
         cleanup.callback(owner.inbox.close)
         if not idle:
             owner.begin(start.damaged, leaves.total_bytes(start.state))
             tracking.open(directory, attempt, history, evaluated, cleanup)
         owner.take_stock(history)
-        return owner, Scribe(owner.history, replay)
+        return owner, HistoryWriter(owner.history, replay)
 
-    owner, scribe = hosts.together(take_over)
+    owner, scribe = hosts.together("begin the attempt", take_over)
     if not idle and hosts.count() > 1:
-        started = hosts.on_first(lambda: attempt.started)
-        hosts.together(lambda: _require_shared(directory, number, started))
+        started = hosts.on_first("when the attempt began", lambda: attempt.started)
+        hosts.together("see the attempt", lambda: _require_shared(directory, number, started))
     announcements.announce(start, attempt, launch)
     if by_hand:
         log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
     environment.warn_of_a_gpu_step(start.batch_sharding.mesh, launch.settings)
-    return Opened(
-        state=Held(start.state, resumed=step > 0),
+    return AttemptContext(
+        state=StateGuard(start.state, resumed=step > 0),
         moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),
         last_step=last_step,
         evaluated=evaluated,
-        standing=Standing(**(row.get("standing") if done else None) or saved.get("standing", {})),
+        standing=EarlyStoppingState(
+            **(row.get("standing") if done else None) or saved.get("standing", {})
+        ),
         batch_sharding=start.batch_sharding,
         constants={
             "attempt": number,
@@ -174,7 +194,7 @@ def open_run(
         },
         agreement=agreement,
         feed=feed,
-        ledger=Ledger(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
+        ledger=StepRecorder(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
         saver=Saver(directory.checkpoints, owner, step),
         owner=owner,
         tracking=tracking,

@@ -67,8 +67,8 @@ def afresh(
         before, state = carried.describe(state), init_from(state)
         carried.require_unchanged(before, state, "in init_from, which only a new run calls")
     elif init_from is not None:
-        path = hosts.together(lambda: locate.newest(init_from))
-        hosts.require_same({"init_from": str(path)})
+        path = hosts.together("find init_from", lambda: locate.newest(init_from))
+        hosts.require_same("init_from", {"init_from": str(path)})
         if init_only is None:
             state = _initialised(state, path)
         elif isinstance(state, Mapping) and set(init_only) <= set(state):
@@ -96,8 +96,10 @@ def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launc
 
     for step in reversed(steps):
         try:
-            saved, cursor, changes = hosts.together(partial(look_at, step), least=Damaged)
-            hosts.require_same({f"checkpoint {step}": saved.run["time"]})
+            saved, cursor, changes = hosts.together(
+                "check a checkpoint", partial(look_at, step), least=Damaged
+            )
+            hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run["time"]})
             if factory.is_factory(state) and not placement.is_told_by(saved, like):
                 like = factory.built(state)
                 outline = placement.outline(like)
@@ -118,7 +120,7 @@ def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launc
 def _initialised(state: Tree, path: Path) -> Tree:
     wanted = leaves.named(state)
     try:
-        saved = hosts.together(lambda: read.check(path), least=Damaged)
+        saved = hosts.together("check init_from", lambda: read.check(path), least=Damaged)
         now = placement.outline(state)
         tops = {name.split("/")[0] for name in now}
         before = {name: x for name, x in saved.run["outline"].items() if name.split("/")[0] in tops}

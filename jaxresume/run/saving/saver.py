@@ -9,7 +9,7 @@ from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.write import Write
 from jaxresume.data.cursor import Cursor
-from jaxresume.run.writer import Owner
+from jaxresume.run.writer import RunWriter
 
 Describe = Callable[[], dict[str, Any]]
 
@@ -18,7 +18,7 @@ _COURTESY_SECONDS = 0.05
 
 
 class Saver:
-    def __init__(self, folder: Folder, owner: Owner | None, step: int) -> None:
+    def __init__(self, folder: Folder, owner: RunWriter | None, step: int) -> None:
         self._folder, self._owner = folder, owner
         self._thread: threading.Thread | None = None
         self._spare: Tree = None
@@ -52,7 +52,8 @@ class Saver:
                 self._owner.begin_save(step)
 
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
-        write = Write(draft, step, state, cursor.to_state(), prepare, spare)
+        write = Write(draft, step, cursor.to_state(), prepare)
+        write.begin(state, spare)
         self.begun, self.begun_at = step, time.monotonic()
         self._free_to_start.clear()
         self._thread = threading.Thread(

@@ -38,13 +38,13 @@ def mirror(
     for name in sorted((name for name in found if found[name] >= first), reverse=True):
         files.remove(folder / name)
     form = journal.Form(lambda at: f"events.out.tfevents.{attempt:06}.{at:010}", _header, _scalars)
-    with contextlib.closing(journal.Writer(folder, form)) as writer:
+    with contextlib.closing(journal.JournalWriter(folder, form)) as writer:
         for line in past(first):
             writer.add(line)
         yield from _in_bursts(writer)
 
 
-def _in_bursts(writer: journal.Writer) -> Iterator[Callable[[Line], None]]:
+def _in_bursts(writer: journal.JournalWriter) -> Iterator[Callable[[Line], None]]:
     """Between two steps the caches are cold, so lines cost several times less in a row."""
     waiting: list[Line] = []
     due = 0.0

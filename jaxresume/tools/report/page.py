@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxresume import messages
 from jaxresume.run.directory import goodput
 from jaxresume.run.directory.goodput import PARTS, Goodput
-from jaxresume.run.directory.summaries import Summary, Surveyed
+from jaxresume.run.directory.summaries import AttemptSummary, Summary
 from jaxresume.tools.report import charts
 from jaxresume.tools.report.curve import Curve
 from jaxresume.tools.report.markup import Markup, tag
@@ -22,7 +22,7 @@ _HEAD = Markup(
 
 
 def page(
-    name: str, status: Status, surveyed: Sequence[Surveyed], curve: Curve, kept: Sequence[int]
+    name: str, status: Status, surveyed: Sequence[AttemptSummary], curve: Curve, kept: Sequence[int]
 ) -> str:
     style = Markup((importlib.resources.files(__package__) / "style.css").read_text())
     head = tag("head", _HEAD, tag("title", f"{name}: {status.state}"), tag("style", style))
@@ -61,7 +61,7 @@ def _figures(status: Status) -> Markup:
 
 
 def _loss(
-    status: Status, surveyed: Sequence[Surveyed], curve: Curve, kept: Sequence[int]
+    status: Status, surveyed: Sequence[AttemptSummary], curve: Curve, kept: Sequence[int]
 ) -> Markup:
     if not curve.extremes and not curve.evaluations:
         return _section("Loss", tag("p", "No finite loss has been logged."))
@@ -82,7 +82,7 @@ def _loss(
     return _section("Loss", chart, _legend(keys, note))
 
 
-def _time(spent: Goodput, surveyed: Sequence[Surveyed]) -> Markup | None:
+def _time(spent: Goodput, surveyed: Sequence[AttemptSummary]) -> Markup | None:
     spans = goodput.timeline([one.times for one in surveyed])
     if not spans:
         return None
