@@ -43,6 +43,11 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def is_local(path: PathLike) -> bool:
+    """Whether the operating system can open `path`, so that it needs no network request."""
+    return not bucket.holds(path)
+
+
 def names(folder: Path) -> list[str]:
     """What is in `folder`; nothing if there is no such folder."""
     with reading(folder), contextlib.suppress(*_ABSENT):
