@@ -1,12 +1,12 @@
 """YAML 1.2 to plain values, within limits, remembering the line of each key."""
 
-import codecs
 import re
 from typing import Any
 
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from jaxresume.data.signatures import marked_encoding
 from jaxresume.errors import Refused
 
 MAX_BYTES = 256 * 1024
@@ -15,20 +15,8 @@ MAX_VALUES = 10_000
 
 Key = tuple[str, ...]
 
-# UTF-32's little-endian mark begins with UTF-16's.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _TAG = "tag:yaml.org,2002:"
 _PLAIN = {_TAG + name for name in ("null", "bool", "int", "float", "str", "seq", "map", "merge")}
-
-
-def marked_encoding(content: bytes) -> str | None:
-    """UTF-16 or UTF-32, if `content` begins with the byte-order mark of one of them."""
-    return next((encoding for bom, encoding in _BOMS.items() if content.startswith(bom)), None)
 
 
 def decode(content: bytes, name: str) -> str:

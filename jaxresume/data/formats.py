@@ -48,13 +48,6 @@ _STRUCTURED = {
     ".csv": "CSV",
     ".tsv": "TSV",
 }
-# UTF-32's little-endian mark begins with UTF-16's.
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 # Control bytes other than white space, backspace and escape. They make up about a tenth of
 # compressed data, and a twentieth or more of token ids.
 _CONTROL_BYTES = bytes({*range(32)} - {*b"\b\t\n\v\f\r\x1b"})
@@ -154,7 +147,7 @@ def _doubt_about_text(sample: _Sample) -> str | None:
             f"{file} is in the {kind} format, not text. Unpack or convert it first; `jaxresume "
             f"prepare` reads gzip, zstd, xz, bzip2 and Parquet. {_TO_READ_BYTES}"
         )
-    if encoding := next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), ""):
+    if encoding := (signatures.marked_encoding(head) or "").upper():
         return (
             f"{file} is {encoding} text, and text is read as UTF-8. Convert it with `iconv -f "
             f"{encoding} -t UTF-8`, or use `jaxresume prepare`. {_TO_READ_BYTES}"

@@ -1,5 +1,6 @@
 """Name the format of a file from its first bytes."""
 
+import codecs
 import re
 
 # Enough for every signature here. That of tar lies furthest in.
@@ -34,6 +35,18 @@ _OTHERS = {
     "JPEG": rb"\xff\xd8\xff[\xdb\xe0\xe1\xe2\xee]",
     "Microsoft Office": rb"\xd0\xcf\x11\xe0\xa1\xb1",
 }
+# UTF-32's little-endian mark begins with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if `head` begins with the byte-order mark of one of them."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
 
 
 def archive_name(head: bytes) -> str | None:

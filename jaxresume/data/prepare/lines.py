@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxresume import extras
-from jaxresume.config.yaml_text import marked_encoding
 from jaxresume.data import signatures
 from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord
 from jaxresume.errors import Refused
@@ -33,7 +32,7 @@ class TextFile:
         with self._damage_refused():
             plain = _decompressed(file, name)
             self.first_bytes: bytes = plain.peek(signatures.HEAD_BYTES)
-        encoding = marked_encoding(self.first_bytes) or "utf-8"
+        encoding = signatures.marked_encoding(self.first_bytes) or "utf-8"
         self._text = io.TextIOWrapper(plain, encoding, errors="jaxresume.mark")
 
     def read(self, count: int) -> str:
