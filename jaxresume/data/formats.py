@@ -15,9 +15,7 @@ import numpy as np
 from jaxresume.data import token_headers
 from jaxresume.data.joined import read_part
 from jaxresume.data.mixture import members_of
-from jaxresume.data.signatures import HEAD_BYTES as HEAD_BYTES
-from jaxresume.data.signatures import archive_name as archive_name
-from jaxresume.data.signatures import binary_format_name as binary_format_name
+from jaxresume.data.signatures import binary_format_name, marked_encoding
 from jaxresume.data.sources import Columns, Concerns
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -147,7 +145,7 @@ def _doubt_about_text(sample: _Sample) -> str | None:
             f"{file} is in the {kind} format, not text. Unpack or convert it first; `jaxresume "
             f"prepare` reads gzip, zstd, xz, bzip2 and Parquet. {_TO_READ_BYTES}"
         )
-    if encoding := (signatures.marked_encoding(head) or "").upper():
+    if encoding := (marked_encoding(head) or "").upper():
         return (
             f"{file} is {encoding} text, and text is read as UTF-8. Convert it with `iconv -f "
             f"{encoding} -t UTF-8`, or use `jaxresume prepare`. {_TO_READ_BYTES}"
