@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 
+from jaxresume.checkpoint.facts import Conditions
 from jaxresume.run.directory import journal
-from jaxresume.run.directory.attempts import Attempt, Conditions, RunDirectory
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
 
 STEPS, ATTEMPTS, SAVE_EVERY, LOST = 1_000_000, 10, 1000, 700
 STEP_SECONDS, SPIKE = 0.25, 654_321

@@ -45,7 +45,7 @@ def main(folder: Path) -> None:
         config = gpts.config(folder, "50ms", every_steps=100) | {"run_dir": str(folder / name)}
         launches.until(command, config, 100)
         launches.first_step(command, config)
-    times = [row["time"] for row in History(RunDirectory(folder / "ours"), 1).rows(10)]
+    times = [row.time for row in History(RunDirectory(folder / "ours"), 1).rows(10)]
     pace = (times[-1] - times[0]) / (len(times) - 1)
 
     for number, seconds in enumerate(lives):  # Life by life, so that the machine's mood is shared.

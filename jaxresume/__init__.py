@@ -3,16 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxresume.errors import Preempted, Refused, SaveFailed, Stopped
+from jaxresume.errors import Preempted, ReadFailed, Refused, SaveFailed, Stopped
 
 if TYPE_CHECKING:
     from jaxresume.cluster import connect
     from jaxresume.data.mixture import Mixture
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
+    from jaxresume.run.options import Progress
     from jaxresume.run.restore import restore
     from jaxresume.run.run import Run
-    from jaxresume.trainer import train
+    from jaxresume.trainer import Result, train
     from jaxresume.training.linen import linen
     from jaxresume.training.task import Loss, Task
 
@@ -21,7 +22,10 @@ __all__ = [
     "Loss",
     "Mixture",
     "Preempted",
+    "Progress",
+    "ReadFailed",
     "Refused",
+    "Result",
     "Run",
     "SaveFailed",
     "Stopped",
@@ -38,6 +42,8 @@ _HOMES = {
     "IndexSampler": "data.sampler",
     "Loss": "training.task",
     "Mixture": "data.mixture",
+    "Progress": "run.options",
+    "Result": "trainer",
     "Run": "run.run",
     "Stream": "data.stream",
     "Task": "training.task",
@@ -48,7 +54,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxresume' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxresume.{_HOMES[name]}"), name)

@@ -3,10 +3,13 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from jaxresume.checkpoint.facts import RunFacts, Spec
+from jaxresume.checkpoint.retention import Stock
 from jaxresume.errors import Error
 from jaxresume.storage import documents, files
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
@@ -25,7 +28,7 @@ class Leaf:
     dtype: str
     kind: Kind
     key_impl: str | None = None  # for typed PRNG keys
-    spec: list[Any] | None = None  # the PartitionSpec, for arrays on a mesh
+    spec: Spec | None = None  # the PartitionSpec, for arrays on a mesh
 
     def __str__(self) -> str:
         return f"{self.dtype}{self.shape}"
@@ -37,8 +40,12 @@ class Manifest:
     leaves: dict[str, Leaf]
     digests: dict[str, str]
     not_finite: list[str]
-    files: dict[str, dict[str, Any]]
-    run: dict[str, Any]  # whatever the layer above needs to go on
+    files: dict[str, Document]
+    run: RunFacts
+
+    @property
+    def stock(self) -> Stock:
+        return Stock(frozenset(self.not_finite), "milestone" in self.run.reasons)
 
 
 def write(path: Path, manifest: Manifest) -> None:
@@ -61,12 +68,12 @@ def read(path: Path) -> Manifest:
     if not _take_digest(body):
         raise Damaged(f"{NAME} does not match its own digest")
     body["leaves"] = {name: Leaf(**leaf) for name, leaf in body["leaves"].items()}
-    return Manifest(**body)
+    return Manifest(**{**body, "run": RunFacts.from_json(body["run"])})
 
 
-def list_files(path: Path) -> dict[str, dict[str, Any]]:
+def list_files(path: Path) -> dict[str, Document]:
     """Each file's size and, unless it holds arrays, which the leaves' digests cover, its hash."""
-    listed: dict[str, dict[str, Any]] = {}
+    listed: dict[str, Document] = {}
     for name, size in files.sizes(path).items():
         listed[name] = {"size": size}
         if "/d/" not in name:
@@ -89,10 +96,10 @@ def _hash_of(path: Path) -> str:
     return hashlib.sha256(files.read(path) or b"").hexdigest()
 
 
-def _take_digest(body: dict[str, Any]) -> bool:
+def _take_digest(body: Document) -> bool:
     """Take the digest out of `body`, and say whether it matches the rest."""
     return bool(body.pop("digest", None) == _digest(body))
 
 
-def _digest(body: dict[str, Any]) -> str:
+def _digest(body: Document) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxresume.checkpoint.manifest import Manifest
-
 SCORE_UNKNOWN = "score unknown"
 
 
@@ -79,7 +77,3 @@ class Retention:
             (sign * v, step) for step, v in values.items() if v is not None and math.isfinite(v)
         ]
         return [step for _, step in sorted(scored)]
-
-
-def stock_of(saved: Manifest) -> Stock:
-    return Stock(frozenset(saved.not_finite), "milestone" in saved.run["reasons"])

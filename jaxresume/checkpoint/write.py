@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 
 from jaxresume import hosts
 from jaxresume.checkpoint import digest, draft_check, leaves, manifest, orbax_io, snapshot
+from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.errors import Refused, SaveFailed
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 
@@ -20,9 +21,7 @@ class Write:
     `prepare` is called before anything is written.
     """
 
-    def __init__(
-        self, path: Path, step: int, data: dict[str, Any], prepare: Callable[[], None]
-    ) -> None:
+    def __init__(self, path: Path, step: int, data: Document, prepare: Callable[[], None]) -> None:
         self._path, self._step, self._data, self._prepare = path, step, data, prepare
         self._wait: Callable[[], None] | None = None
         self.spare: Tree = None
@@ -66,7 +65,7 @@ class Write:
                 wait()
         snapshot.note_release(self._snapshot_bytes)
 
-    def checked_manifest(self, run: dict[str, Any], *, read_back: bool) -> Manifest:
+    def checked_manifest(self, run: RunFacts, *, read_back: bool) -> Manifest:
         """The manifest to commit, once the files have been opened again. See `draft_check`."""
         described = Manifest(
             step=self._step,

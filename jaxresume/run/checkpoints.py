@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jaxresume.checkpoint import manifest, orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import items, locate
-from jaxresume.checkpoint.retention import Retention, Score, stock_of
+from jaxresume.checkpoint.retention import Retention, Score
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
@@ -135,10 +135,10 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
             row = Checkpoint(number, str(path), problem=str(damage))
         if not locate.is_gone(path):
             rows.append(row)
-    retention = Retention(**ours[max(ours)].run["retention"]) if ours else Retention()
+    retention = ours[max(ours)].run.retention if ours else Retention()
     # Why a step is kept depends on the others, and on the scores in the history.
     if run and (len(found) > 1 or found == locate.steps(run)):
-        stock = {step: stock_of(saved) for step, saved in ours.items()}
+        stock = {step: saved.stock for step, saved in ours.items()}
         kept = retention.reasons(stock, scores)
         rows = [replace(row, kept_for=kept.get(row.step or 0)) for row in rows]
     return rows, retention, scores
@@ -150,10 +150,10 @@ def _ours(path: Path, saved: Manifest, score: Score | None) -> Checkpoint:
         saved.step,
         str(path),
         bytes=sum(file["size"] for file in saved.files.values()),
-        time=saved.run["time"],
+        time=saved.run.time,
         epoch=cursor.get("epoch"),
         offset=cursor.get("offset"),
-        saved_for=saved.run["reasons"],
+        saved_for=saved.run.reasons,
         metrics=dict(score.metrics or {}) if score else {},
     )
 

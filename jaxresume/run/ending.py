@@ -6,7 +6,8 @@ from jaxresume import hosts, messages, peers
 from jaxresume.errors import EarlyExit, Error, Preempted, SaveFailed
 from jaxresume.messages import log
 from jaxresume.run.control.signals import Signals
-from jaxresume.run.directory.attempts import Outcome, outcome_of
+from jaxresume.run.control.voter import Voter
+from jaxresume.run.directory.attempts import outcome_of
 from jaxresume.run.resume.opening import AttemptContext
 
 # How long a save in flight may still take once another host has ended.
@@ -14,9 +15,9 @@ _LAST_SAVE_SECONDS = 10
 
 
 class Ending:
-    def __init__(self, opened: AttemptContext, signals: Signals) -> None:
-        self._ledger, self._saver, self._owner = opened.ledger, opened.saver, opened.owner
-        self._signals = signals
+    def __init__(self, context: AttemptContext, signals: Signals, voter: Voter) -> None:
+        self._saver, self._writer = context.saver, context.writer
+        self._signals, self._voter = signals, voter
 
     def close(
         self,
@@ -26,18 +27,17 @@ class Ending:
         finished: bool,
         finish_called: bool,
         settle: Callable[[], None],
-        raise_trouble: Callable[[], None],
     ) -> None:
         """`error` is what left the block. Raises another error if that one says more."""
         failure = peers.explain(error)
         peers.report(failure)
-        chores: list[Callable[[], None]] = [self._ledger.conclude]
+        chores: list[Callable[[], None]] = [self._writer.conclude_replay]
         # A save cannot complete without every host, and would be waited for in vain.
         if failure is error and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
-            chores = [settle, self._saver.wait, raise_trouble, *chores]
+            chores = [settle, self._saver.wait, self._voter.raise_own_failure, *chores]
         else:
             peers.leave_at_exit_if(lambda: self._saver.busy, getattr(failure, "exit_code", 1))
-        failure = _do_all([*chores, self._owner.close] if self._owner else chores, failure)
+        failure = _do_all([*chores, self._writer.close], failure)
         if failure is None and not finished and self._signals.stop:
             failure = Preempted(self._signals.stop)
         if self._saver.committed < step:
@@ -45,7 +45,7 @@ class Ending:
             hint = " run.finish() needs no break." if finish_called and not failure else ""
             log.warning(f"The loop ended with {unsaved} unsaved; a resume will redo that.{hint}")
         try:
-            self._record(step, *outcome_of(failure, finished))
+            self._writer.end(step, *outcome_of(failure, finished))
         except Error as late:
             if failure is None or isinstance(failure, EarlyExit):
                 raise
@@ -56,17 +56,12 @@ class Ending:
     def abandon(self, error: Error, step: int, finished: bool) -> None:
         """Called from another thread, while the loop waits for a host that has ended."""
         self._saver.wait(_LAST_SAVE_SECONDS)
-        if self._owner:
-            _do_all([self._owner.close], error)
-        self._record(step, *outcome_of(error, finished))
+        _do_all([self._writer.close], error)
+        self._writer.end(step, *outcome_of(error, finished))
 
     def after_hang(self, why: str, step: int) -> None:
-        self._record(step, "failed", why)
+        self._writer.end(step, "failed", why)
         peers.report(Error(why))
-
-    def _record(self, step: int, outcome: Outcome, reason: str) -> None:
-        if self._owner:
-            self._owner.end(outcome, step, reason)
 
 
 def _do_all(

@@ -1,42 +1,88 @@
-"""Early stopping, as a pure function of the evaluations so far."""
+"""Evaluations, and the early stopping that goes by them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
+from jaxresume import messages
+from jaxresume.checkpoint.facts import EarlyStoppingState
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.data import fingerprint
+from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.run.directory.rows import Evaluation, Metrics
+from jaxresume.run.saving.triggers import Moment, Triggers
+from jaxresume.run.scalars import as_numbers, scalars
+from jaxresume.run.state import StateGuard
 
-
-@dataclass(frozen=True)
-class EarlyStoppingState:
-    """It is stored with each checkpoint and each evaluation, so a resume goes on counting."""
-
-    goal: str = ""
-    best: float | None = None
-    waited: int = 0  # evaluations since the best
+Evaluate = Callable[[Tree], Mapping[str, object]]
 
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    evaluations: int | None
+    """The rule, as a pure function of the evaluations so far."""
+
+    patience: int | None
     min_delta: float
     metric: str
     mode: str
     data: str = ""  # what is evaluated on: a score on other data is no yardstick
 
-    def after(
-        self, standing: EarlyStoppingState, metrics: Mapping[str, float | None]
-    ) -> EarlyStoppingState:
-        if self.evaluations and self.metric not in metrics:
+    def after(self, state: EarlyStoppingState, metrics: Metrics) -> EarlyStoppingState:
+        if self.patience and self.metric not in metrics:
             raise Refused(
                 f"patience goes by {self.metric!r}, but the evaluation gives only "
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
         goal, value = f"{self.mode}:{self.metric}:{self.data}", metrics.get(self.metric)
-        standing = standing if standing.goal == goal else EarlyStoppingState(goal)
-        sign, best = 1 if self.mode == "max" else -1, standing.best
+        state = state if state.goal == goal else EarlyStoppingState(goal)
+        sign, best = 1 if self.mode == "max" else -1, state.best
         if value is not None and (best is None or sign * (value - best) > self.min_delta):
             return EarlyStoppingState(goal, value)
-        return EarlyStoppingState(goal, best, standing.waited + 1)
+        return EarlyStoppingState(goal, best, state.waited + 1)
 
-    def is_spent(self, standing: EarlyStoppingState) -> bool:
-        return self.evaluations is not None and standing.waited >= self.evaluations
+    def stops(self, state: EarlyStoppingState) -> bool:
+        return self.patience is not None and state.waited >= self.patience
+
+
+@dataclass
+class Evaluator:
+    """Runs an attempt's evaluations, and keeps count for early stopping."""
+
+    evaluate: Evaluate | None
+    triggers: Triggers
+    rule: EarlyStopping
+    early_stopping: EarlyStoppingState
+    notes_data: bool  # whether to find out what is evaluated on
+    last_step: int = 0  # of the last evaluation that this attempt has completed
+    has_changed_state: Callable[[], bool] = lambda: False  # asked while an evaluation runs
+    _data: str = ""
+
+    def is_due(self, at: Moment) -> bool:
+        return self.evaluate is not None and self.triggers.evaluates(at)
+
+    def run(self, step: int, state: StateGuard) -> Evaluation:
+        assert self.evaluate is not None
+        self.has_changed_state = state.watch()
+        try:
+            metrics = as_numbers(scalars(self.evaluate(state.tree)))
+            changed = self.has_changed_state()
+        finally:
+            self.has_changed_state = lambda: False  # The other holds a reference to the state.
+        self.last_step = step
+        log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
+        return Evaluation(metrics, data=self._data, changed_state=changed)
+
+    def note_data(self, pipeline: Pipeline) -> None:
+        """The data that an attempt's first evaluation reads stands for that of all."""
+        if self.notes_data and not self.last_step:
+            self._data = fingerprint.digest(pipeline.source, self._data)
+
+    def stops_early(self, at: Moment, metrics: Metrics) -> bool:
+        # An evaluation that only the limit brought about would not be there in a longer run.
+        if not self.triggers.evaluates(replace(at, last=False)):
+            return False
+        self.early_stopping = now = self.rule.after(self.early_stopping, metrics)
+        if stops := self.rule.stops(now) and not at.last:
+            log.info(f"stopping early: no better {self.rule.metric} in {now.waited} evaluations")
+        return stops

@@ -29,7 +29,7 @@ class DeviceBatch:
     batch: Batch
     span: Span
     digest: int  # of the rows that this host answers for
-    share: Any  # the same, as `Agreement.vote` takes it
+    share: int | jax.Array  # the same, as `Agreement.vote` takes it
     records: str
 
 
@@ -41,9 +41,9 @@ class DeviceLoader:
         pipeline: Pipeline,
         sharding: NamedSharding,
         cursor: Cursor,
-        share: Callable[[int], Any] = int,
+        share: Callable[[int], int | jax.Array] = int,
     ) -> None:
-        self._sharding, self._size, self._share = sharding, pipeline.batching.batch_size, share
+        self.sharding, self._size, self._share = sharding, pipeline.batching.batch_size, share
         _require_divisible(self._size, sharding)
         self._rows, self._answered_for = _rows_of_this_host(self._size, sharding)
         self._coming: collections.deque[int] = collections.deque()
@@ -57,25 +57,25 @@ class DeviceLoader:
         return self
 
     def __next__(self) -> DeviceBatch:
-        fed, self._held = self.peek(), None
+        loaded, self._held = self.peek(), None
         with self._arrived:
             self._coming.popleft()
-        return fed
+        return loaded
 
     def peek(self) -> DeviceBatch:
-        fed: DeviceBatch = self._held or next(self._iterator)
-        if MASK not in fed.batch:
+        loaded: DeviceBatch = self._held or next(self._iterator)
+        if MASK not in loaded.batch:
             # All full batches share one mask, for as long as no step has donated it.
             if self._full is None or self._full.is_deleted():
                 self._full = self._place(MASK, np.ones(len(self._rows), bool))
-            fed.batch[MASK] = self._full
-        self._held = fed
-        return fed
+            loaded.batch[MASK] = self._full
+        self._held = loaded
+        return loaded
 
-    def next_digest(self, patience: float) -> int | None:
-        """The digest of the batch to come, unless it takes longer than `patience` seconds."""
+    def next_digest(self, timeout: float) -> int | None:
+        """The digest of the batch to come, unless it takes longer than `timeout` seconds."""
         with self._arrived:
-            self._arrived.wait_for(lambda: self._coming, patience)
+            self._arrived.wait_for(lambda: self._coming, timeout)
             return self._coming[0] if self._coming else None
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class DeviceLoader:
             )
         if limit := narrowed(column.dtype):
             require_within(column, limit[0], f"{key} in this batch", limit[1])
-        sharding, shape = _for_rank(self._sharding, column.ndim), (self._size, *column.shape[1:])
+        sharding, shape = _for_rank(self.sharding, column.ndim), (self._size, *column.shape[1:])
         if sharding.is_fully_addressable:
             # `device_put` does the same, and takes three times as long over a small batch.
             return jax.make_array_from_callback(shape, sharding, column.__getitem__)

@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from jax.sharding import Sharding
+
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
 from jaxresume.run import durations
-from jaxresume.run.evaluation import EarlyStopping
+from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.saving.triggers import Triggers
@@ -17,7 +20,22 @@ from jaxresume.storage.files import PathLike
 
 @dataclass(frozen=True)
 class Progress:
-    """What `on_step` is told of a step, once the device has finished it."""
+    """What `on_step` is told of a step, once the device has finished it.
+
+    Attributes:
+        step: The step, from 1.
+        last_step: Where the limits will end the run, if they will.
+        epoch: The epoch of the step's first example, from 0.
+        examples: How many have been trained on so far, padding left out.
+        loss: What was logged as `loss`; None if nothing was, or if it was not finite.
+        skipped_steps: How many updates have been left out so far.
+        metrics: Whatever else was logged.
+        examples_per_second: Over the last 50 steps; None at an attempt's first.
+        tokens_per_second: The same, where the examples are tokens.
+
+    Example:
+        >>> jr.train("config.yaml", on_step=lambda now: print(now.step, now.loss))
+    """
 
     step: int
     last_step: int | None
@@ -50,17 +68,18 @@ class Options:
     retention: Retention
     settings: Settings
     allow_change: Sequence[str]
-    batch_sharding: Any
-    evaluate: Callable[[Any], Mapping[str, Any]] | None
+    batch_sharding: Sharding | None
+    evaluate: Evaluate | None
     max_time: float | None
     hang_timeout: float | None
     max_skipped_steps: int | None
-    init_from: PathLike | Callable[[Any], Any] | None
+    init_from: PathLike | Callable[[Tree], Tree] | None
     init_only: Sequence[str] | None
     on_step: Callable[[Progress], None] | None
-    patience: EarlyStopping
+    early_stopping: EarlyStopping
     tensorboard: bool
     tracker: Tracker | None
+    tokens_per_example: int | None
     launched: float  # by the wall clock, for the record
     began: float  # by the monotonic clock, for max_time
 
@@ -73,7 +92,7 @@ def duration(name: str, value: durations.Duration | None) -> float | None:
     return None if value is None else durations.seconds(value, name)
 
 
-def as_settings(given: Mapping[str, Any] | Settings | None) -> Settings:
+def as_settings(given: Mapping[str, object] | Settings | None) -> Settings:
     return given if isinstance(given, Settings) else Settings(drift.flatten(given or {}))
 
 

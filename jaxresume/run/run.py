@@ -4,11 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
 from jaxresume import hosts, messages, peers
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, whole_number
@@ -16,7 +17,7 @@ from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.durations import Duration
-from jaxresume.run.evaluation import EarlyStopping
+from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.loader import Batch
 from jaxresume.run.loop import Loop
 from jaxresume.run.options import (
@@ -29,26 +30,65 @@ from jaxresume.run.options import (
     duration,
 )
 from jaxresume.run.resume.drift import Settings
-from jaxresume.run.resume.opening import open_run
+from jaxresume.run.resume.opening import Opening
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.storage.files import PathLike
 
 
 class Run:
-    """Starts or resumes the run in `directory`. docs/library.md describes every argument.
+    """Starts the run in `directory`, or resumes it from its newest sound checkpoint.
 
-    ```python
-    with jr.Run("runs/a", state, stream, every="5m") as run:
-        for batch in run:
-            run.state, loss = train_step(run.state, batch)
-            run.log(loss=loss)
-    ```
+    Args:
+        directory: Where the run is kept: a folder, or `gs://bucket/path`.
+        state: A pytree of all that a step reads and changes, or a function that makes one.
+        stream: The training data.
+        steps: The last step. The stream's `epochs` is the other limit.
+        every_steps: Save at each multiple of this.
+        every: Save this long after the last save began, such as "5m".
+        every_epochs: Save after so many epochs. The last step is always saved.
+        keep_last: How many of the newest checkpoints to keep. None keeps all.
+        keep_every_steps: Save the multiples of this, and keep them for good.
+        keep_best: How many of the best evaluated steps to keep.
+        best_metric: The evaluation's metric that `keep_best` and `patience` go by.
+        best_mode: "min" or "max". Needed for metrics other than "loss" and "accuracy".
+        settings: Your hyperparameters. A resume refuses a change to one without consent.
+        allow_change: The keys whose change you consent to: those of `settings`, or
+            "data.batch_size", "data.transform", or "data.train" for a mixture's weights.
+        batch_sharding: For the batches. By default, rows lie along the first axis of the mesh.
+        evaluate: `(state) -> {name: number}`. Its results go into the history.
+        eval_every_steps: When to evaluate; by default at each epoch's end. The last step always is.
+        max_time: Save and raise `Preempted` this long after the `Run` is made.
+        hang_timeout: With no progress for this long, print each thread's stack and exit with 1.
+        max_skipped_steps: So many skipped steps in a row end the run as diverged.
+        init_from: A run or a checkpoint that a new run takes its state from, or a function from
+            the initial state to another. A resume ignores it.
+        init_only: The top-level keys of the state that `init_from` fills; by default all.
+        on_step: Called on host 0 with the `Progress` of each finished step.
+        patience: Stop for good after so many evaluations with no better `best_metric`.
+        min_delta: By how much a score must be better to count for `patience`.
+        tensorboard: Write event files to `directory/tensorboard`.
+        tracker: Makes a context manager for each attempt, which gives a function of a step and
+            its values. It is told the run's `id`, `path`, `step` and `config`.
+        tokens_per_example: For `tokens_per_second`. By default it follows from a `tokens` column.
+
+    Raises:
+        Preempted: After the save for a stop signal or `max_time`. It is a `SystemExit` with 75.
+        Stopped: After the save for `jaxresume stop`. It is a `SystemExit` with 3.
+        Refused: An argument is wrong, the run is in use, or something has changed without consent.
+        SaveFailed: A checkpoint or the history could not be written.
+        ReadFailed: The storage did not answer.
+
+    Example:
+        >>> with jr.Run("runs/a", state, stream, every="5m") as run:
+        ...     for batch in run:
+        ...         run.state, loss = train_step(run.state, batch)
+        ...         run.log(loss=loss)
     """
 
     def __init__(
         self,
         directory: PathLike,
-        state: Any,
+        state: Tree,
         stream: Stream,
         *,
         steps: int | None = None,
@@ -60,21 +100,22 @@ class Run:
         keep_best: int = 0,
         best_metric: str = "loss",
         best_mode: Literal["min", "max"] | None = None,
-        settings: Mapping[str, Any] | Settings | None = None,
+        settings: Mapping[str, object] | Settings | None = None,
         allow_change: Iterable[str] = (),
         batch_sharding: jax.sharding.Sharding | None = None,
-        evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+        evaluate: Evaluate | None = None,
         eval_every_steps: int | None = None,
         max_time: Duration | None = None,
         hang_timeout: Duration | None = None,
         max_skipped_steps: int | None = 20,
-        init_from: PathLike | Callable[[Any], Any] | None = None,
+        init_from: PathLike | Callable[[Tree], Tree] | None = None,
         init_only: Sequence[str] | None = None,
         on_step: Callable[[Progress], None] | None = None,
         patience: int | None = None,
         min_delta: float = 0.0,
         tensorboard: bool = False,
         tracker: Tracker | None = None,
+        tokens_per_example: int | None = None,
     ) -> None:
         if not isinstance(stream, Stream):
             raise Refused(f"A Run needs a jaxresume.Stream, not a {type(stream).__name__}.")
@@ -110,7 +151,7 @@ class Run:
             init_from=init_from,
             init_only=init_only,
             on_step=on_step,
-            patience=EarlyStopping(
+            early_stopping=EarlyStopping(
                 count("patience", patience),
                 abs(min_delta),
                 best_metric,
@@ -119,6 +160,7 @@ class Run:
             ),
             tensorboard=tensorboard,
             tracker=tracker,
+            tokens_per_example=count("tokens_per_example", tokens_per_example),
             launched=time.time(),
             began=time.monotonic(),
         )
@@ -143,11 +185,10 @@ class Run:
                 with watchdog.watching(), alone():
                     yield
 
-            opened = open_run(
-                self._directory, self._given, self._pipeline, self._options, resources, watched
-            )
-            self._given, self._held = None, opened.state
-            self._loop = loop = Loop(self._options, opened, signals)
+            opening = Opening(self._directory, self._pipeline, self._options, resources, watched)
+            context = opening.open(self._given)
+            self._given, self._guard = None, context.state
+            self._loop = loop = Loop(self._options, context, signals)
             self._steps = loop.steps()
 
             def abandon(error: Error) -> None:
@@ -175,16 +216,16 @@ class Run:
         return self._steps
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Tree:
         """The restored state once the block is entered. Assign each step's result to it."""
-        return self._given if self._loop is None else self._held.get()
+        return self._given if self._loop is None else self._guard.get()
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: Tree) -> None:
         if self._loop is None:
             self._given = state
         else:
-            self._held.set(state)
+            self._guard.set(state)
 
     @property
     def step(self) -> int:
@@ -198,6 +239,7 @@ class Run:
 
     @property
     def ends_epoch(self) -> bool:
+        """Whether the current step is the last of its epoch."""
         return self._entered.at.ends_epoch
 
     @property
@@ -205,7 +247,7 @@ class Run:
         """The step at which the limits will end the run, if they will."""
         return self._entered.last_step
 
-    def log(self, **values: Any) -> None:
+    def log(self, **values: object) -> None:
         """Record scalars for this step, without waiting for the device.
 
         `loss` is checked when steps are run again, and averaged over each epoch, weighted by

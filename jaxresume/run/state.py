@@ -24,7 +24,7 @@ _NEVER_READ = (
 class _Place:
     in_host_memory: bool
     shard_shape: tuple[int, ...]
-    layout: Any
+    layout: object
 
     def differs_from(self, other: "_Place") -> bool:
         # A TPU picks its default layout by the shard's shape.
@@ -36,7 +36,7 @@ class StateGuard:
     def __init__(self, tree: Tree, resumed: bool) -> None:
         self.tree = tree
         self._resumed, self._was_read = resumed, False
-        self._structure: Any = jax.tree.structure(tree)
+        self._structure: object = jax.tree.structure(tree)
         self._carried = carried.describe(tree)
         self._first_places = {name: _place_of(x) for name, x in leaves.named(tree).items()}
         self._remember()
@@ -93,7 +93,7 @@ class StateGuard:
 
         return changed
 
-    def _warn_of_moved_leaves(self, now: Mapping[str, Any]) -> None:
+    def _warn_of_moved_leaves(self, now: Mapping[str, object]) -> None:
         """At the first save only. A checkpoint holds neither memory kinds nor layouts."""
         places, self._first_places = self._first_places, {}
         for name, before in places.items():
@@ -112,9 +112,9 @@ class StateGuard:
 
 def require_no_sharing(tree: Tree) -> None:
     """A pytree has no shared parts: JAX would make two of one layer, and untie its weights."""
-    seen: dict[int, tuple[str, Any]] = {}
+    seen: dict[int, tuple[str, object]] = {}
 
-    def visit(path: tuple[Any, ...], node: Any) -> bool:
+    def visit(path: tuple[Any, ...], node: object) -> bool:
         if _is_mutable_node(node):
             name = leaves.name_of(path)
             if (first := seen.setdefault(id(node), (name, node))[0]) != name:
@@ -127,7 +127,7 @@ def require_no_sharing(tree: Tree) -> None:
     jax.tree.leaves_with_path(tree, is_leaf=visit, is_leaf_takes_path=True)
 
 
-def _is_mutable_node(node: Any) -> bool:
+def _is_mutable_node(node: object) -> bool:
     frozen = dataclasses.is_dataclass(node) and node.__dataclass_params__.frozen  # type: ignore[union-attr]
     # Equinox forbids changes to a module in a way of its own.
     frozen = frozen or any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
@@ -136,7 +136,7 @@ def _is_mutable_node(node: Any) -> bool:
     return bool(jax.tree.leaves(node))
 
 
-def _place_of(leaf: Any) -> _Place | None:
+def _place_of(leaf: object) -> _Place | None:
     if not isinstance(leaf, jax.Array) or leaf.is_deleted():
         return None
     layout = leaves.layout_of(leaf)
@@ -144,17 +144,17 @@ def _place_of(leaf: Any) -> _Place | None:
     return _Place(leaves.in_host_memory(leaf), shard_shape, layout and layout.major_to_minor)
 
 
-def _is_deleted(leaf: Any) -> bool:
+def _is_deleted(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
-def _differ(before: Any, now: Any) -> bool:
+def _differ(before: object, now: object) -> bool:
     if before is now:
         return False
     return _is_deleted(before) or digest.begin(before)().text != digest.begin(now)().text
 
 
-def _weakly(leaf: Any) -> Callable[[], Any]:
+def _weakly(leaf: object) -> Callable[[], object]:
     try:
         return weakref.ref(leaf)
     except TypeError:  # a number

@@ -1,20 +1,22 @@
-"""All that changes a run's directory. Only host 0, which holds its lock, has an `RunWriter`."""
+"""All that changes a run's directory. Only host 0, which holds its lock, has a `RunWriter`."""
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from jaxresume import messages
-from jaxresume.checkpoint import manifest
-from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.checkpoint.retention import Retention, Score, Stock, stock_of
-from jaxresume.errors import Refused, SaveFailed
+from jaxresume.checkpoint.manifest import Manifest
+from jaxresume.checkpoint.retention import Retention
+from jaxresume.errors import SaveFailed
 from jaxresume.messages import log
 from jaxresume.run.directory import journal
 from jaxresume.run.directory.attempts import Attempt, Outcome, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.inbox import Inbox
-from jaxresume.run.saving import scores
+from jaxresume.run.directory.rows import Evaluation, Row
+from jaxresume.run.resume.replay import Replay
+from jaxresume.run.saving.kept import KeptCheckpoints
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock
 
@@ -24,17 +26,21 @@ _STRAGGLERS_SECONDS = 0.5
 
 class RunWriter:
     def __init__(
-        self, directory: RunDirectory, lock: Lock, attempt: Attempt, retention: Retention
+        self,
+        directory: RunDirectory,
+        lock: Lock,
+        attempt: Attempt,
+        retention: Retention,
+        replay: Replay,
     ) -> None:
         self._directory, self._folder = directory, directory.checkpoints
         self._lock, self._attempt, self._retention = lock, attempt, retention
-        self.history = journal.JournalWriter(directory.history(attempt.number))
+        self._replay, self._kept = replay, KeptCheckpoints(attempt, retention)
+        self._history = journal.JournalWriter(directory.history(attempt.number))
         self._saves = journal.JournalWriter(directory.saves(attempt.number))
         self.inbox = Inbox(directory, attempt.number)
         self._answering: list[str] = []
         self._recorded = self._ended = False
-        self._stock: dict[int, Stock] = {}
-        self._scores: dict[int, Score] = {}
 
     def begin(self, damaged: Mapping[int, str], state_bytes: int) -> None:
         """The attempt's first writes."""
@@ -50,23 +56,26 @@ class RunWriter:
         self._recorded = True
 
     def take_stock(self, history: History) -> None:
-        """What is left out here is never pruned."""
-        for step in self._folder.steps():
-            try:
-                saved = manifest.read(self._folder.of(step))
-            except Damaged as damage:
-                log.warning(f"{self._folder.of(step)} is left alone: {damage}.")
-                continue
-            if self._retention.keep_best and (
-                score := scores.score_of(self._directory, history, saved)
-            ):
-                self._scores[step] = score
-                if score.metrics is None and step != self._attempt.step:  # That one is owed it.
-                    log.warning(
-                        f"Checkpoint {step} may be the best and stays: its evaluation is missing "
-                        "from the history."
-                    )
-            self._stock[step] = stock_of(saved)
+        self._kept.read(self._directory, history)
+
+    def add_row(self, row: Row) -> None:
+        verdict = self._replay.check(row)
+        self._history.add((replace(row, replay=verdict) if verdict else row).to_line())
+
+    def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self._history.add(evaluation.to_line(step))
+
+    def sync_history(self) -> None:
+        self._history.sync()
+
+    def conclude_replay(self) -> None:
+        self._replay.conclude()
+
+    def is_asked_to_save(self) -> bool:
+        return self.inbox.wants_save
+
+    def is_asked_to_stop(self) -> bool:
+        return self.inbox.wants_stop
 
     def check(self) -> None:
         if self._ended:  # A save that was given up on must not touch what may be another's now.
@@ -81,13 +90,15 @@ class RunWriter:
         self.check()
         self._folder.begin(step)
 
-    def commit(self, described: Manifest, pause: float, begun_at: float) -> None:
+    def commit(self, describe: Callable[[], Manifest], pause: float, begun_at: float) -> None:
+        """`describe` checks the draft and makes its manifest."""
+        described = describe()
         self.check()
         self._folder.commit(described)
-        step, reasons = described.step, described.run["reasons"]
+        step, reasons = described.step, described.run.reasons
         seconds = time.monotonic() - begun_at
         times = {"pause": round(pause, 4), "seconds": round(seconds, 4), "time": time.time()}
-        self._stock[step] = stock_of(described)
+        self._kept.add(described)
         answers = {"requests": self._answering} if self._answering else {}
         self._saves.add({"step": step, "reasons": reasons, **times, **answers})
         self._saves.sync()
@@ -95,46 +106,30 @@ class RunWriter:
         log.info(f"saved step {step} ({', '.join(reasons)}): {size} in {seconds:.2f}s")
 
     def discard_draft(self) -> None:
-        """It may be what filled the disk. If it has to stay, the next attempt clears it."""
+        """Delete what a failed save left. If that fails too, the next attempt clears it."""
+        # It may be what filled the disk.
         for pause in (0, _STRAGGLERS_SECONDS):
             time.sleep(pause)
             with contextlib.suppress(SaveFailed):
                 self.check()
                 self._folder.clear_leftovers()
 
-    def score(self, step: int, metrics: Mapping[str, float | None], data: str = "") -> bool:
-        """Note an evaluation, and say whether its weights are among the best."""
-        retention = self._retention
-        if not retention.keep_best:
-            return False
-        if retention.best_metric not in metrics:
-            raise Refused(
-                f"keep_best goes by {retention.best_metric!r}, but the evaluation gives only "
-                f"{', '.join(metrics)}. Set best_metric to one of those."
-            )
-        score = scores.new_score(self._attempt, metrics, data)
-        known = [self._scores[at] for at in sorted(self._scores) if self._scores[at].metrics]
-        if known and not score.compares_with(known[-1]):
-            log.info("the evaluation data has changed: the best on the old data stay as well")
-        newest = max(self._stock, default=0)  # A later step's save may still be in flight.
-        every = {**self._scores, step: score}
-        self._scores = {at: every[at] for at in every if at > newest or at in self._stock}
-        return step in retention.best(self._scores)
+    def is_among_the_best(self, step: int, evaluation: Evaluation) -> bool:
+        return self._kept.add_score(step, evaluation)
 
     def prune(self) -> None:
-        for step, reasons in self._retention.reasons(self._stock, self._scores).items():
-            if self._recorded and not reasons:
-                self.check()
-                self._folder.delete(step)
-                del self._stock[step]
+        for step in self._kept.unwanted() if self._recorded else ():
+            self.check()
+            self._folder.delete(step)
+            self._kept.remove(step)
 
     def close(self) -> None:
         try:
-            self.history.close()
+            self._history.close()
         finally:
             self._saves.close()
 
-    def end(self, outcome: Outcome, step: int, reason: str) -> None:
+    def end(self, step: int, outcome: Outcome, reason: str) -> None:
         if self._recorded:
             self.check()
             self._ended = True
@@ -154,3 +149,17 @@ class RunWriter:
             )
         if retention.keep_last == 1:
             log.warning("With keep_last: 1, a damaged checkpoint leaves nothing to fall back on.")
+
+
+class NullWriter:
+    """The writer of every host but the first. It does nothing, and nobody asks it anything."""
+
+    def _do_nothing(self, *_: object) -> None:
+        pass
+
+    def _say_no(self, *_: object) -> bool:
+        return False
+
+    add_row = add_evaluation = sync_history = conclude_replay = take_requests = _do_nothing
+    check = begin_save = commit = discard_draft = prune = close = end = _do_nothing
+    is_asked_to_save = is_asked_to_stop = is_among_the_best = _say_no

@@ -18,6 +18,7 @@ from jaxresume.run.directory import journal, positions
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.rows import Row
 from jaxresume.storage import files, lock, paths, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.verify import verify
@@ -129,7 +130,7 @@ def _empty_run(
         cut_short = (
             (target.forked_from() or {}).get("run") == str(old.path)
             and not (target.checkpoints.steps() or files.names(target.damaged))
-            and max(target.numbers(), default=0) <= saved.run["attempt"]
+            and max(target.numbers(), default=0) <= saved.run.attempt
         )
         inside = set(files.names(target.path)) - {*lock.NAMES, "lost+found"}
         if os.path.isfile(target.path) or (inside and not cut_short):
@@ -147,18 +148,22 @@ def _empty_run(
 
 def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None:
     """The attempts that led to the checkpoint, each cut where the next one took over."""
-    history, last = History(old, saved.run["attempt"], saved.step), saved.step
-    ending: Line | None = {"outcome": "left", "reason": "forked", "time": saved.run["time"]}
-    for attempt in old.lineage(old.attempt(saved.run["attempt"])):
+    history, last = History(old, saved.run.attempt, saved.step), saved.step
+    ending: Line | None = {"outcome": "left", "reason": "forked", "time": saved.run.time}
+    for attempt in old.lineage(old.attempt(saved.run.attempt)):
         number = attempt.number
         new.begin(attempt)
         # A run that was finished by hand at this step goes on in its fork.
         rows = history.rows(attempt.step + 1, last)
-        _write(new.history(number), ({k: row[k] for k in row if k != "finished"} for row in rows))
+        _write(new.history(number), (_unfinished(row).to_line() for row in rows))
         _write(new.saves(number), journal.read(old.saves(number), last=last))
         if ending := ending or old.ending(number):
             new.end(number, ending["outcome"], last, ending["reason"], ending["time"])
         last, ending = attempt.step, None
+
+
+def _unfinished(row: Row) -> Row:
+    return replace(row, evaluation=row.evaluation and replace(row.evaluation, finished=False))
 
 
 def _write(folder: Path, lines: Iterable[Line]) -> None:
@@ -173,8 +178,8 @@ def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Curs
     for name in saved.files:
         transfer.copy_file(source / name, draft / name)
     manifest.check_files(draft, saved)
-    facts = {**saved.run, "finished": False}
+    facts = replace(saved.run, finished=False)
     if cursor:
         files.write(draft / orbax_io.DATA_FILE, json.dumps(cursor.to_state()).encode())
-        facts["next_batch"] = None
+        facts = replace(facts, next_batch=None)
     folder.commit(replace(saved, files=manifest.list_files(draft), run=facts))

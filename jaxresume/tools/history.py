@@ -11,5 +11,5 @@ _SHOWN = ("step", "epoch", "examples", "batch", "loss", "skipped", "metrics", "e
 
 
 def history(run: PathLike) -> Iterator[Line]:
-    rows = History(RunDirectory.existing(run)).steps()
+    rows = (row.to_line() for row in History(RunDirectory.existing(run)).steps())
     return ({key: row[key] for key in _SHOWN if key in row} for row in rows)

@@ -37,7 +37,7 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
         raise Refused(f"There is no step {step} in the history of {directory.path}: it has {has}.")
     span = Span(found.start, found.batching.after_batch(found.start))
     epochs, numbers = found.order.of(span)
-    if digest_of_records(numbers) != found.row["records"]:
+    if digest_of_records(numbers) != found.row.records:
         raise Error(
             f"The records worked out for step {step} are not those that the run noted for it. "
             f"Its history, or the file of attempt {found.attempt.number}, is damaged."
@@ -55,7 +55,7 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
 
     rows = list(map(describe, epochs.tolist(), numbers[: span.examples].tolist()))
     row = found.row
-    return Records(step, row["epoch"], row["batch"], row["loss"], [r["record"] for r in rows], rows)
+    return Records(step, row.epoch, row.batch, row.loss, [r["record"] for r in rows], rows)
 
 
 def _moved_paths(data: Sequence[str], names: list[str]) -> dict[str | None, str]:

@@ -51,7 +51,7 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
     step = latest.summary.to_step if latest else checkpoint or 0
     # `run.finish()` may end a run short of its limit.
     last_step = step if outcome == "finished" else latest.attempt.last_step if latest else None
-    row = History(directory, latest.attempt.number).row(step) if latest else {}
+    row = History(directory, latest.attempt.number).row(step) if latest else None
     return Status(
         run=str(directory.path),
         state=_state(holder is not None, outcome),
@@ -59,8 +59,8 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
         holder=holder,
         step=step,
         last_step=last_step,
-        epoch=row.get("epoch"),
-        loss=row.get("loss"),
+        epoch=row.epoch if row else None,
+        loss=row.loss if row else None,
         checkpoint_step=checkpoint,
         checkpoint_age=None if checkpoint is None else _age(directory, checkpoint),
         forked_from=directory.forked_from(),
@@ -89,4 +89,4 @@ def _age(directory: RunDirectory, step: int) -> float | None:
         if step in directory.checkpoints.steps():  # Or else a live run has just pruned it.
             log.warning(f"Checkpoint {step} is damaged: {damage}.")
         return None
-    return max(0.0, time.time() - float(saved.run["time"]))
+    return max(0.0, time.time() - saved.run.time)

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 import jaxresume as jr
+from jaxresume.run.directory.rows import Row
 from jaxresume.tools.report import report
 from jaxresume.tools.report.charts import loss_chart
 from jaxresume.tools.report.curve import Point, thin
@@ -24,6 +25,10 @@ class Page(HTMLParser):
 
     def all(self, name, kind):
         return [x for tag, x in self.tags if (tag, x.get("class")) == (name, kind)]
+
+
+def row(step, loss):
+    return Row(step, 0, 0, 0, "", "", loss, False, 0.0)
 
 
 def page_of(run, tmp_path):
@@ -53,7 +58,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(eventful, tmp_path):
 
 def test_thinning_keeps_spikes_dips_and_gaps():
     odd = {54_321: 90.0, 54_322: 0.01, 70_001: None}
-    rows = ({"step": step, "loss": odd.get(step, 2.0)} for step in range(1, 100_001))
+    rows = (row(step, odd.get(step, 2.0)) for step in range(1, 100_001))
     curve = thin(rows, 100_000, columns=100)
     assert len(curve.extremes) <= 200
     assert {Point(54_321, 90.0), Point(54_322, 0.01)} <= set(curve.extremes)
@@ -64,7 +69,7 @@ def test_thinning_keeps_spikes_dips_and_gaps():
 
 @pytest.mark.parametrize("losses", [[0.0], [3, 3], [-2.0, 5.0], [1e-30, 3e38], [1.0, 1 + 2e-16]])
 def test_any_losses_fit_the_chart(losses):
-    curve = thin([{"step": n, "loss": x} for n, x in enumerate(losses, 1)], len(losses))
+    curve = thin([row(n, x) for n, x in enumerate(losses, 1)], len(losses))
     page = Page(loss_chart(curve, len(losses), [], [], []))
     for point in page.all("polyline", "loss")[0]["points"].split():
         x, y = map(float, point.split(","))

@@ -6,9 +6,10 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.facts import Conditions, ConsentedChange, RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Diverged, EarlyExit, Error, Refused, Stopped
 from jaxresume.messages import log
@@ -23,16 +24,6 @@ _ENDING_KEYS = {"outcome", "step", "reason", "time"}
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """All that decides which numbers a step produces, given the state before it."""
-
-    settings: dict[str, Any]
-    stream: dict[str, Any]
-    data: dict[str, Any]
-    environment: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class Attempt:
     number: int
     step: int  # the checkpoint it started from, or 0
@@ -42,9 +33,9 @@ class Attempt:
     process: str
     last_step: int | None
     conditions: Conditions
-    changes: list[dict[str, Any]]  # every change consented to so far, with its step
-    config: dict[str, Any]
-    cursor: dict[str, Any] | None = None  # where in the data it started
+    changes: list[ConsentedChange]  # every change consented to so far, with its step
+    config: Document
+    cursor: Document | None = None  # where in the data it started
 
 
 @dataclass(frozen=True)
@@ -79,7 +70,7 @@ class RunDirectory:
     def forked_from(self) -> Document | None:
         return (self._about() or {}).get("forked_from")
 
-    def create(self, **about: Any) -> None:
+    def create(self, **about: object) -> None:
         if about or not self.exists():
             documents.write(self.path / "run.json", {"id": uuid.uuid4().hex, **about})
         files.make_folder(self.checkpoints.path)
@@ -197,23 +188,22 @@ class RunDirectory:
             started=began,
             process="an unknown process",
             last_step=like.last_step if like else None,
-            conditions=like.conditions if like else Conditions({}, {}, {}, {}),
+            conditions=like.conditions if like else Conditions(),
             changes=like.changes if like else [],
             config=like.config if like else {},
             cursor=like.cursor if like else None,
         )
         if facts := self._facts_saved_by(number):
-            conditions = Conditions(**facts["conditions"])
-            return dataclasses.replace(attempt, conditions=conditions, changes=facts["changes"])
+            return dataclasses.replace(attempt, conditions=facts.conditions, changes=facts.changes)
         return attempt
 
-    def _facts_saved_by(self, number: int) -> Document | None:
+    def _facts_saved_by(self, number: int) -> RunFacts | None:
         """What a checkpoint that the attempt wrote says of the run, if one is left."""
         kept = self.checkpoints.steps()
         for step in (save["step"] for save in journal.read(self.saves(number))):
             with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
-                facts = manifest.read(self.checkpoints.of(step)).run if step in kept else {}
-                if facts.get("attempt") == number:
+                facts = manifest.read(self.checkpoints.of(step)).run if step in kept else None
+                if facts and facts.attempt == number:
                     return facts
         return None
 

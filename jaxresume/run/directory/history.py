@@ -8,6 +8,7 @@ from jaxresume.messages import log
 from jaxresume.run.directory import journal
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.rows import Evaluation, Row
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,18 @@ class History:
         self._stretches: list[_Stretch] = []
         self._older = self._walk_back()
 
-    def rows(self, first: int = 0, last: int | None = None) -> Iterator[Line]:
-        """Each step's row, with what was added to it later, such as its evaluation."""
+    def rows(self, first: int = 0, last: int | None = None) -> Iterator[Row]:
+        return filter(None, map(Row.from_line, self._lines(first, last)))
+
+    def row(self, step: int) -> Row | None:
+        return next(self.rows(step, step), None)
+
+    def evaluation(self, step: int) -> Evaluation | None:
+        """It is found even if the step's own row is lost."""
+        return Evaluation.from_line(next(self._lines(step, step), {}))
+
+    def _lines(self, first: int, last: int | None) -> Iterator[Line]:
+        """Each step's line, with what was added to it later."""
         row: Line = {}
         for stretch in reversed(self._back_to(first)):
             ends = [end for end in (last, stretch.last) if end is not None]
@@ -47,19 +58,15 @@ class History:
         if row:
             yield row
 
-    def row(self, step: int) -> Line:
-        return next(self.rows(step, step), {})
-
-    def steps(self) -> Iterator[Line]:
+    def steps(self) -> Iterator[Row]:
         """The rows of all steps, with a warning for those that are known to be missing."""
         # Asked first: a live run may move on, and a step is in the history before it is saved.
         saved = self._directory.last_saved(self._attempt) if self._attempt else 0
         expected = 1
         for row in self.rows():
-            if "batch" in row:
-                warn_of_missing(self._directory, expected, row["step"] - 1)
-                expected = row["step"] + 1
-                yield row
+            warn_of_missing(self._directory, expected, row.step - 1)
+            expected = row.step + 1
+            yield row
         warn_of_missing(self._directory, expected, saved if self._step is None else self._step)
 
     def reach(self) -> dict[int, int | None]:

@@ -8,13 +8,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from jaxresume.messages import log
 from jaxresume.storage import documents
 from jaxresume.storage.files import Path
 
-Line = dict[str, Any]
+Line = documents.Document
 
 HEADER = json.dumps({"format": documents.FORMAT}).encode() + b"\n"
 
@@ -27,7 +26,7 @@ _ROW_KEYS = {"epoch", "offset", "examples", "batch", "records", "loss", "skipped
 _as_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class Unchecked(Line):
+class Unchecked(documents.Document):
     """A line that has no checksum, so a changed digit in it would not show."""
 
 
@@ -104,7 +103,7 @@ def _parse(text: bytes) -> Line | None:
     if checked:
         return line
     line.pop("crc", None)  # Another program has written the line anew, in its own way.
-    lost_a_key = len(_ROW_KEYS - line.keys()) == 1
+    lost_a_key = 1 < len(_ROW_KEYS & line.keys()) < len(_ROW_KEYS)  # A save has a time too.
     return None if lost_a_key else Unchecked(line)
 
 

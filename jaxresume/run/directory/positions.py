@@ -8,13 +8,13 @@ from jaxresume.data.order import Order
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.rows import Row
 from jaxresume.run.resume.drift import BATCH_SIZE
 
 
 @dataclass(frozen=True)
 class PastStep:
-    row: Line
+    row: Row
     attempt: Attempt
 
     @property
@@ -39,7 +39,7 @@ class PastStep:
     @property
     def start(self) -> Cursor:
         first = Cursor.from_state(self.attempt.cursor) if self.attempt.cursor else Cursor()
-        position = (self.row["epoch"], self.row["offset"])
+        position = (self.row.epoch, self.row.offset)
         ahead = tuple(gap for gap in first.gaps if gap[0] > position)
         return replace(first.moved_to(position), gaps=ahead)
 
@@ -48,11 +48,10 @@ def find(directory: RunDirectory, step: int) -> PastStep | None:
     """None if the surviving history has no such step."""
     row = History(directory).row(step)
     attempt = next((a for a in directory.lineage(directory.latest()) if a.step < step), None)
-    known = attempt and attempt.conditions.stream and "batch" in row
-    return PastStep(row, attempt) if attempt and known else None
+    return PastStep(row, attempt) if row and attempt and attempt.conditions.stream else None
 
 
 def last_step(directory: RunDirectory) -> int:
     latest = directory.latest()
     since = directory.last_saved(latest.number) if latest else 0
-    return max((row["step"] for row in History(directory).rows(since)), default=since)
+    return max((row.step for row in History(directory).rows(since)), default=since)

@@ -9,6 +9,7 @@ from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.goodput import Interval, Times
 from jaxresume.run.directory.history import History, warn_of_missing
 from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.rows import Row, read_rows
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
@@ -105,14 +106,14 @@ def _survey_one(
         seconds=max(0.0, times.last_seen - attempt.launched),
         devices=f"{environment.get('devices')} x {environment.get('device')}{hosts}",
         process=attempt.process,
-        replays=_replays(journal.read(history, first, furthest)) if furthest >= first else [],
+        replays=_replays(read_rows(history, first, furthest)) if furthest >= first else [],
     )
     return AttemptSummary(attempt, summary, times, [x["step"] for x in saves if x["step"] <= kept])
 
 
 def _time_from(history: Path, step: int) -> float | None:
     """When that step was run; or the next one, if its row is damaged."""
-    return next((line["time"] for line in journal.read(history, step) if "time" in line), None)
+    return next((row.time for row in read_rows(history, step)), None)
 
 
 def _waits(save: Line, last_row: float | None, ended: bool) -> Iterator[Interval]:
@@ -123,10 +124,10 @@ def _waits(save: Line, last_row: float | None, ended: bool) -> Iterator[Interval
         yield max(begun, last_row), save["time"]
 
 
-def _replays(lines: Iterable[Line]) -> list[ReplayCheck]:
+def _replays(rows: Iterable[Row]) -> list[ReplayCheck]:
     checks = []
-    replayed = (line for line in lines if "replay" in line)
-    for verdict, group in itertools.groupby(replayed, key=lambda line: line["replay"]):
-        steps = [line["step"] for line in group]
+    replayed = (row for row in rows if row.replay)
+    for verdict, group in itertools.groupby(replayed, key=lambda row: row.replay or ""):
+        steps = [row.step for row in group]
         checks.append(ReplayCheck(steps[0], steps[-1], verdict))
     return checks

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxresume.checkpoint.facts import ConsentedChange
 from jaxresume.errors import Refused
+from jaxresume.storage.documents import Document
 
 BATCH_SIZE = "data.batch_size"
 TRANSFORM = "data.transform"
@@ -20,17 +22,17 @@ TRANSFORM = "data.transform"
 class Settings:
     """Hyperparameters by dotted key, and how to treat a change to each."""
 
-    values: dict[str, Any]
+    values: Document
     is_free: Callable[[str], bool] = lambda key: False  # whether it may change without consent
     fixed: Collection[str] = ()  # may never change
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys newer than the run
-    config: dict[str, Any] = field(default_factory=dict)  # kept with the attempt, not compared
+    defaults: Mapping[str, object] = field(default_factory=dict)  # for keys newer than the run
+    config: Document = field(default_factory=dict)  # kept with the attempt, not compared
     same_on_any_device_count: bool = False
     evaluation_data: str = ""  # a fingerprint, where it is known and matters
-    evaluation_source: Any = None  # opened, where it is known
+    evaluation_source: object = None  # opened, where it is known
     deterministic: bool | None = None  # of the step; None where it is the caller's own
 
-    def changes_since(self, before: Mapping[str, Any]) -> list["Change"]:
+    def changes_since(self, before: Mapping[str, object]) -> list["Change"]:
         known = {key: value for key, value in self.defaults.items() if key in self.values}
         found = changes({**known, **before}, self.values)
         return [change for change in found if not self.is_free(change.key)]
@@ -39,15 +41,18 @@ class Settings:
 @dataclass(frozen=True)
 class Change:
     key: str
-    before: Any
-    now: Any
+    before: object
+    now: object
 
     def __str__(self) -> str:
         before, now = (json.dumps(value, ensure_ascii=False) for value in (self.before, self.now))
         return f"{self.key}: {before} -> {now}"
 
+    def consented_at(self, step: int) -> ConsentedChange:
+        return ConsentedChange(key=self.key, before=self.before, now=self.now, step=step)
 
-def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+
+def changes(before: Mapping[str, object], now: Mapping[str, object]) -> list[Change]:
     keys = sorted({*before, *now})
     pairs = (Change(key, before.get(key), now.get(key)) for key in keys)
     return [pair for pair in pairs if not _same(pair.before, pair.now)]
@@ -67,13 +72,13 @@ def covers(allowed: Iterable[str], key: str) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in allowed)
 
 
-def was_consented(change: Change, recorded: Iterable[Mapping[str, Any]]) -> bool:
+def was_consented(change: Change, recorded: Iterable[ConsentedChange]) -> bool:
     """Whether the latest recorded change to this key set the value that it has now."""
     values = [entry["now"] for entry in recorded if entry["key"] == change.key]
     return bool(values) and _same(values[-1], change.now)
 
 
-def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
+def flatten(settings: object, prefix: str = "") -> Document:
     """Nested settings by dotted key, as the JSON values they will be stored as."""
     plain = as_json(settings, prefix or "settings")
     if not isinstance(plain, dict):
@@ -108,5 +113,5 @@ def as_json(value: Any, name: str) -> Any:
     )
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     return bool(one == other) or json.dumps(one) == json.dumps(other)  # NaN is NaN here

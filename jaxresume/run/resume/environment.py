@@ -5,14 +5,15 @@ import importlib.metadata
 import os
 import platform
 import re
-from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxresume import hosts
 from jaxresume.messages import log
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Change, Settings
+from jaxresume.storage.documents import Document
 
 _PACKAGES = ("jaxresume", "jax", "jaxlib", "libtpu", "numpy", "flax", "optax")
 # These decide which bytes a transform makes of a record.
@@ -51,7 +52,7 @@ _GPU_LIBRARY = re.compile(r"nvidia[-_](cublas|cudnn|nccl|cuda[-_]nvcc)|jax[-_](c
 _OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES)
 
 
-def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
+def describe(mesh: Mesh, settings: Settings) -> Document:
     """All hosts call this together. Where they differ, the value is the list of all that occur."""
     everyone = hosts.gather("the environment", _of_this_host(mesh, settings))
     found = {}
@@ -62,9 +63,9 @@ def describe(mesh: Any, settings: Settings) -> dict[str, Any]:
     return found
 
 
-def _of_this_host(mesh: Any, settings: Settings) -> dict[str, Any]:
+def _of_this_host(mesh: Mesh, settings: Settings) -> Document:
     device = mesh.devices.flat[0]
-    found: dict[str, Any] = {
+    found: Document = {
         "device": device.device_kind,
         "devices": mesh.size,
         "hosts": jax.process_count(),
@@ -92,19 +93,19 @@ def _of_this_host(mesh: Any, settings: Settings) -> dict[str, Any]:
     return found
 
 
-def changes(before: dict[str, Any], now: dict[str, Any], settings: Settings) -> list[Change]:
+def changes(before: Document, now: Document, settings: Settings) -> list[Change]:
     """Those that may change the rounding."""
     harmless = ("devices", "hosts", "mesh") if settings.same_on_any_device_count else ()
     unknown = {key for key in _OPTIONAL if key not in before}
     return [c for c in drift.changes(before, now) if c.key not in {*harmless, *unknown}]
 
 
-def repeats(environment: dict[str, Any]) -> bool:
+def repeats(environment: Document) -> bool:
     """Whether a step that is run again is meant to give the same bits."""
     return bool(environment.get("deterministic", True))
 
 
-def warn_of_a_gpu_step(mesh: Any, settings: Settings) -> None:
+def warn_of_a_gpu_step(mesh: Mesh, settings: Settings) -> None:
     own_step = settings.deterministic is None and mesh.devices.flat[0].platform == "gpu"
     if settings.deterministic is False:
         log.info("deterministic mode is off: a resume keeps the order, but not the bits")
@@ -115,7 +116,7 @@ def warn_of_a_gpu_step(mesh: Any, settings: Settings) -> None:
         )
 
 
-def same_host_platform(before: dict[str, Any], now: dict[str, Any]) -> bool:
+def same_host_platform(before: Document, now: Document) -> bool:
     return all(before.get(key) == now.get(key) for key in _HOST)
 
 

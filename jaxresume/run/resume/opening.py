@@ -1,39 +1,38 @@
-"""Open a run: every check first, and only then the first write."""
+"""Open a run: look at it, restore it, plan the attempt, and only then write for the first time."""
 
 import contextlib
 import os
 import time
 from dataclasses import asdict, dataclass
-from typing import Any
-
-from jax.sharding import NamedSharding
 
 from jaxresume import hosts, library_logs
 from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.facts import Conditions, ConsentedChange, RunFacts
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data import formats
-from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.fingerprint import Watched, fingerprint
+from jaxresume.data.records import is_stored_by_column
 from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.control.agreement import Agreement
-from jaxresume.run.directory.attempts import Attempt, Conditions, RunDirectory
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.directory.journal import Line
-from jaxresume.run.evaluation import EarlyStoppingState
+from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.loader import DeviceLoader
 from jaxresume.run.options import Options
-from jaxresume.run.recorder import HistoryWriter, StepRecorder, Totals
+from jaxresume.run.recorder import StepRecorder
 from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
+from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
 from jaxresume.run.resume.replay import Replay
-from jaxresume.run.resume.restoring import Launch, Start
+from jaxresume.run.resume.restoring import Start
 from jaxresume.run.saving.saver import Saver
-from jaxresume.run.saving.triggers import Moment
 from jaxresume.run.state import StateGuard
-from jaxresume.run.tracking.reporter import Tracking
-from jaxresume.run.writer import RunWriter
+from jaxresume.run.tracking.reporter import Reporter
+from jaxresume.run.writer import NullWriter, RunWriter
 from jaxresume.storage import files, paths
+from jaxresume.storage.documents import Document
 from jaxresume.storage.lock import Lock, describe_process
 
 # How long a network file system may take to show another host's new file.
@@ -44,241 +43,235 @@ _SHARING_SECONDS = 10
 class AttemptContext:
     """An attempt that has passed its checks, with the parts that the loop drives."""
 
+    plan: Plan
+    facts: RunFacts  # what all its checkpoints say of the run
     state: StateGuard
-    moment: Moment
-    last_step: int | None
-    evaluated: bool
-    standing: EarlyStoppingState
-    batch_sharding: NamedSharding
-    constants: dict[str, Any]  # what each of its checkpoints says of the run
+    loader: DeviceLoader
     agreement: Agreement
-    feed: DeviceLoader
-    ledger: StepRecorder
+    recorder: StepRecorder
     saver: Saver
-    owner: RunWriter | None
-    tracking: Tracking
+    writer: RunWriter | NullWriter
+    reporter: Reporter
 
 
-def open_run(
-    directory: RunDirectory,
-    state: Any,
-    pipeline: Pipeline,
-    options: Options,
-    cleanup: contextlib.ExitStack,
-    watched: Watched,
-) -> AttemptContext:
+@dataclass(frozen=True)
+class Opening:
     """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
-    cleanup.enter_context(compiled.checked_cache())
-    cleanup.enter_context(library_logs.quiet_orbax())
-    compiled.use_one_cache_or_none()
-    hosts.together("check the path", lambda: paths.require_fit_for_checkpoints(directory.path))
-    # A new run's directory is made only once nothing is left to refuse.
-    lock = hosts.together(
-        "lock the run", lambda: _lock(directory, cleanup) if _is_ours(directory) else None
-    )
-    launch, steps = hosts.together(
-        "look at the data and the run",
-        lambda: (_launch(pipeline, options, watched), directory.checkpoints.steps()),
-    )
-    hosts.require_same("the launch", _what_hosts_share(directory, steps, pipeline, launch, options))
-    sources = (pipeline.source, launch.settings.evaluation_source)
-    if hosts.on_first(
-        "whether the run has saved", lambda: bool(steps) or directory.has_ever_saved()
-    ):
-        for source in sources:
-            formats.warn_of_unknown_format(source)
-        start = restoring.from_checkpoint(directory, steps, state, launch)
-    else:
-        hosts.together(
-            "check the data's format", lambda: [*map(formats.require_known_format, sources)]
+
+    directory: RunDirectory
+    pipeline: Pipeline
+    options: Options
+    cleanup: contextlib.ExitStack
+    watched: Watched
+
+    def open(self, state: Tree) -> AttemptContext:
+        self.cleanup.enter_context(compiled.checked_cache())
+        self.cleanup.enter_context(library_logs.quiet_orbax())
+        compiled.use_one_cache_or_none()
+        lock = hosts.together("lock the run", self._lock_if_it_exists)
+        launch = hosts.together("look at the data", self._launch)
+        start = self._restore(state, launch)
+        history = History(self.directory, start.facts.attempt or None, start.step)
+        saved = self._look_back(start, history)
+        plan = make_plan(saved, launch)
+
+        found = environment.describe(start.mesh, launch.settings)
+        conditions = Conditions(launch.settings.values, launch.stream, launch.data, found)
+        agreement, changes = Agreement(), start.changes
+        # Even the last checkpoint notes the batch that comes next, in case the run is extended.
+        endless = self.pipeline.without_end()
+        loader = DeviceLoader(endless, start.batch_sharding, start.cursor, agreement.share)
+        self.cleanup.callback(loader.close)
+        if not plan.moment.last:
+            digest = self._first_batch(loader)
+            changes, warning = check_first_batch(digest, saved, changes, conditions, launch)
+            if warning:
+                log.warning(warning)
+
+        attempt, reporter = self._attempt(plan, start, conditions, changes), Reporter(self.options)
+
+        def begin() -> RunWriter | NullWriter:
+            if not hosts.is_first():
+                return NullWriter()
+            replay = Replay(self.directory, attempt, launch)
+            held = lock or self._lock_new_run()
+            writer = RunWriter(self.directory, held, attempt, self.options.retention, replay)
+            self.cleanup.callback(writer.inbox.close)
+            if not plan.only_restores:
+                writer.begin(start.damaged, leaves.total_bytes(start.state))
+                reporter.open(self.directory, attempt, history, plan.evaluated, self.cleanup)
+            writer.take_stock(history)
+            return writer
+
+        writer = hosts.together("begin the attempt", begin)
+        if not plan.only_restores and hosts.count() > 1:
+            self._require_shared(attempt)
+        announcements.announce(start, plan, attempt, launch)
+        return AttemptContext(
+            plan=plan,
+            facts=self._facts(attempt, start),
+            state=StateGuard(start.state, resumed=start.step > 0),
+            loader=loader,
+            agreement=agreement,
+            recorder=StepRecorder(writer, start.facts.totals, self.options.max_skipped_steps),
+            saver=Saver(self.directory.checkpoints, writer, start.step),
+            writer=writer,
+            reporter=reporter,
         )
-        start = restoring.afresh(state, launch, options.init_from, options.init_only)
-    hosts.require_same("the state's outline", start.outline)
-    start.cursor = pipeline.adopt(start.cursor)
 
-    saved, step = start.saved, start.step
-    history = History(directory, saved.get("attempt"), step)
-    row, number, was_finished = hosts.on_first(
-        "look back", lambda: _look_back(directory, history, start)
-    )
-    by_hand = saved.get("finished") or row.get("finished")
-    last_step = step if by_hand else _last_step(pipeline, options, start.cursor, step)
-    # An evaluation that changed the state is owed again by a checkpoint from before it.
-    lost_changes = row.get("eval_changed_state") and not saved.get("evaluated")
-    done = saved.get("evaluated") or ("eval" in row and not lost_changes)
-    evaluated = bool(done) or options.evaluate is None
-    surroundings = environment.describe(start.batch_sharding.mesh, launch.settings)
-    conditions = Conditions(launch.settings.values, launch.stream, launch.data, surroundings)
+    def _lock_if_it_exists(self) -> Lock | None:
+        """On host 0. A new run's directory is made only once nothing is left to refuse."""
+        run = self.directory
+        paths.require_fit_for_checkpoints(run.path)
+        exists = hosts.is_first() and (run.exists() or run.numbers() or run.checkpoints.steps())
+        return self._lock() if exists else None
 
-    # Even the last checkpoint notes the batch that would come next, in case the run is extended.
-    agreement = Agreement()
-    feed = DeviceLoader(pipeline.without_end(), start.batch_sharding, start.cursor, agreement.share)
-    cleanup.callback(feed.close)
-    if last_step != step:
-        with watched():
-            digest = as_text(
-                sum(
-                    hosts.gather(
-                        "the first batch",
-                        hosts.together("read the first batch", lambda: feed.peek().digest),
-                    )
-                )
+    def _lock(self) -> Lock:
+        lock = Lock(self.directory.path)
+        self.cleanup.callback(lock.release)
+        return lock
+
+    def _lock_new_run(self) -> Lock:
+        path = self.directory.path
+        if os.path.isfile(path):
+            raise Refused(f"{path} is a file, so it cannot be the run's directory.")
+        files.make_folder(path, parents=True)
+        lock = self._lock()
+        if self.directory.numbers():
+            raise Refused(f"Another process has just started the run {path}.")
+        return lock
+
+    def _launch(self) -> Launch:
+        pipeline, options, settings = self.pipeline, self.options, self.options.settings
+        stream: Document = {
+            "seed": pipeline.sampler.seed,
+            "data.shuffle": pipeline.sampler.shuffle,
+            "data.tail": pipeline.batching.tail,
+            drift.BATCH_SIZE: pipeline.batching.batch_size,
+        }
+        if pipeline.mixture:
+            stream |= {drift.weight_key(name): x for name, x in pipeline.mixture.weights.items()}
+        known = [*stream, drift.TRANSFORM, *settings.values, *drift.flatten(settings.config)]
+        for name in options.allow_change:
+            if not any(drift.covers([name], key) for key in known):
+                hint = suggest(name, known)
+                log.warning(f"allow_change names {name}, which is no setting. {hint}")
+        return Launch(
+            settings,
+            stream,
+            fingerprint(pipeline.source, self.watched),
+            options.allow_change,
+            computes_records=pipeline.transform is not None
+            or not is_stored_by_column(pipeline.source),
+            evaluates=options.evaluate is not None,
+            steps=options.steps,
+        )
+
+    def _restore(self, state: Tree, launch: Launch) -> Start:
+        run, options = self.directory, self.options
+        steps = hosts.together("list the checkpoints", run.checkpoints.steps)
+        hosts.require_same("the launch", self._what_hosts_share(steps, launch))
+        sources = (self.pipeline.source, launch.settings.evaluation_source)
+        has_saved = hosts.on_first("has it saved", lambda: bool(steps) or run.has_ever_saved())
+        if has_saved:
+            for source in sources:
+                formats.warn_of_unknown_format(source)
+            start = restoring.from_checkpoint(run, steps, state, launch, options.batch_sharding)
+        else:
+            hosts.together(
+                "check the format", lambda: [*map(formats.require_known_format, sources)]
             )
-        announcements.check_first_batch(digest, start, conditions, pipeline, options.allow_change)
+            start = restoring.afresh(state, options)
+        hosts.require_same("the state's outline", start.outline)
+        start.cursor = self.pipeline.adopt(start.cursor)
+        return start
 
-    attempt = Attempt(
-        number=number,
-        step=step,
-        origin=saved.get("attempt"),
-        launched=options.launched,
-        started=time.time(),
-        process=describe_process(),
-        last_step=last_step,
-        conditions=conditions,
-        changes=start.changes,
-        config=launch.settings.config,
-        cursor=start.cursor.to_state(),
-    )
-    # A finished run that is owed nothing is only restored, and no attempt is recorded.
-    idle = last_step == step and evaluated and was_finished and not start.damaged
-    tracking = Tracking(options)
+    def _what_hosts_share(self, steps: list[int], launch: Launch) -> Document:
+        options = self.options
+        return {
+            "the run directory": str(self.directory.path),
+            "the newest checkpoints": steps[-3:],
+            "the number of checkpoints": len(steps),
+            "the training data": launch.data,
+            "the limits": [options.steps, self.pipeline.batching.epochs, options.max_skipped_steps],
+            "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
+            "allow_change": sorted(options.allow_change),
+            "whether to use init_from": options.init_from is None,
+            **launch.settings.values,
+            **launch.stream,
+        }
 
-    def take_over() -> tuple[RunWriter | None, HistoryWriter | None]:
-        if not hosts.is_first():
-            return None, None
-        replay = Replay(
-            directory,
-            attempt,
-            launch.settings,
-            computes_records=announcements.computes_records(pipeline),
-            transform_may_change=drift.covers(options.allow_change, drift.TRANSFORM),
+    def _look_back(self, start: Start, history: History) -> SavedRun:
+        run = self.directory
+
+        def read() -> tuple[Document, int, bool]:
+            latest, evaluation = run.latest(), history.evaluation(start.step)
+            ending = run.ending(latest.number) if latest else None
+            finished = bool(ending and ending["outcome"] == "finished")
+            line = evaluation.to_line(start.step) if evaluation else {}
+            return line, max(run.numbers(), default=0), finished
+
+        line, last_attempt, finished = hosts.on_first("look back", read)
+        return SavedRun(
+            step=start.step,
+            facts=start.facts,
+            next_epoch=start.cursor.epoch,
+            steps_left=self.pipeline.batching.steps_left(start.cursor),
+            evaluation=Evaluation.from_line(line),
+            last_attempt=last_attempt,
+            last_attempt_finished=finished,
+            has_damaged_checkpoints=bool(start.damaged),
         )
-        owner = RunWriter(
-            directory, lock or _lock_new(directory, cleanup), attempt, options.retention
-        )
-        cleanup.callback(owner.inbox.close)
-        if not idle:
-            owner.begin(start.damaged, leaves.total_bytes(start.state))
-            tracking.open(directory, attempt, history, evaluated, cleanup)
-        owner.take_stock(history)
-        return owner, HistoryWriter(owner.history, replay)
 
-    owner, scribe = hosts.together("begin the attempt", take_over)
-    if not idle and hosts.count() > 1:
-        started = hosts.on_first("when the attempt began", lambda: attempt.started)
-        hosts.together("see the attempt", lambda: _require_shared(directory, number, started))
-    announcements.announce(start, attempt, launch)
-    if by_hand:
-        log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
-    environment.warn_of_a_gpu_step(start.batch_sharding.mesh, launch.settings)
-    return AttemptContext(
-        state=StateGuard(start.state, resumed=step > 0),
-        moment=Moment(step, saved.get("epoch", 0), start.cursor.epoch, last_step == step),
-        last_step=last_step,
-        evaluated=evaluated,
-        standing=EarlyStoppingState(
-            **(row.get("standing") if done else None) or saved.get("standing", {})
-        ),
-        batch_sharding=start.batch_sharding,
-        constants={
-            "attempt": number,
-            "conditions": asdict(conditions),
-            "changes": start.changes,
-            "outline": start.outline,
-            "mesh": placement.describe_mesh(start.batch_sharding.mesh),
-            "retention": asdict(options.retention),
-            "evaluation": {
+    def _first_batch(self, loader: DeviceLoader) -> str:
+        with self.watched():
+            own = hosts.together("read the first batch", lambda: loader.peek().digest)
+            return as_text(sum(hosts.gather("the first batch", own)))
+
+    def _attempt(
+        self, plan: Plan, start: Start, conditions: Conditions, changes: list[ConsentedChange]
+    ) -> Attempt:
+        return Attempt(
+            number=plan.attempt,
+            step=start.step,
+            origin=start.facts.attempt or None,
+            launched=self.options.launched,
+            started=time.time(),
+            process=describe_process(),
+            last_step=plan.last_step,
+            conditions=conditions,
+            changes=changes,
+            config=self.options.settings.config,
+            cursor=start.cursor.to_state(),
+        )
+
+    def _facts(self, attempt: Attempt, start: Start) -> RunFacts:
+        options = self.options
+        return RunFacts(
+            attempt=attempt.number,
+            conditions=attempt.conditions,
+            changes=attempt.changes,
+            outline=start.outline,
+            mesh=placement.describe_mesh(start.mesh),
+            retention=options.retention,
+            evaluation={
                 "on": options.evaluate is not None,
                 "every_steps": options.triggers.eval_every_steps,
             },
-        },
-        agreement=agreement,
-        feed=feed,
-        ledger=StepRecorder(scribe, Totals(**saved.get("totals", {})), options.max_skipped_steps),
-        saver=Saver(directory.checkpoints, owner, step),
-        owner=owner,
-        tracking=tracking,
-    )
+        )
 
+    def _require_shared(self, attempt: Attempt) -> None:
+        started = hosts.on_first("when the attempt began", lambda: attempt.started)
+        path, deadline = self.directory.path, time.monotonic() + _SHARING_SECONDS
 
-def _is_ours(directory: RunDirectory) -> bool:
-    """Whether this is host 0, and there is a run to take the lock of."""
-    return hosts.is_first() and bool(
-        directory.exists() or directory.numbers() or directory.checkpoints.steps()
-    )
+        def wait_for_it() -> None:
+            while getattr(RunDirectory(path).attempt(attempt.number), "started", None) != started:
+                if time.monotonic() > deadline:
+                    raise Refused(
+                        f"The hosts do not share {path}: what host 0 wrote there cannot be seen "
+                        "here. Keep the run in a bucket, or on a file system that every host "
+                        "mounts."
+                    )
+                time.sleep(0.2)
 
-
-def _lock(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
-    lock = Lock(directory.path)
-    cleanup.callback(lock.release)
-    return lock
-
-
-def _lock_new(directory: RunDirectory, cleanup: contextlib.ExitStack) -> Lock:
-    if os.path.isfile(directory.path):
-        raise Refused(f"{directory.path} is a file, so it cannot be the run's directory.")
-    files.make_folder(directory.path, parents=True)
-    lock = _lock(directory, cleanup)
-    if directory.numbers():
-        raise Refused(f"Another process has just started the run {directory.path}.")
-    return lock
-
-
-def _require_shared(directory: RunDirectory, number: int, started: float) -> None:
-    deadline = time.monotonic() + _SHARING_SECONDS
-    while getattr(RunDirectory(directory.path).attempt(number), "started", None) != started:
-        if time.monotonic() > deadline:
-            raise Refused(
-                f"The hosts do not share {directory.path}: what host 0 wrote there cannot be seen "
-                "here. Keep the run in a bucket, or on a file system that every host mounts."
-            )
-        time.sleep(0.2)
-
-
-def _what_hosts_share(
-    directory: RunDirectory, steps: list[int], pipeline: Pipeline, launch: Launch, options: Options
-) -> dict[str, Any]:
-    return {
-        "the run directory": str(directory.path),
-        "the newest checkpoints": steps[-3:],
-        "the number of checkpoints": len(steps),
-        "the training data": launch.data,
-        "the limits": [options.steps, pipeline.batching.epochs, options.max_skipped_steps],
-        "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
-        "allow_change": sorted(options.allow_change),
-        "whether to use init_from": options.init_from is None,
-        **launch.settings.values,
-        **launch.stream,
-    }
-
-
-def _look_back(directory: RunDirectory, history: History, start: Start) -> tuple[Line, int, bool]:
-    """The row of the restored step, this attempt's number, and whether the last one finished."""
-    latest = directory.latest()
-    ending = directory.ending(latest.number) if latest else None
-    number = max([0, start.saved.get("attempt", 0), *directory.numbers()]) + 1
-    return history.row(start.step), number, bool(ending and ending.get("outcome") == "finished")
-
-
-def _launch(pipeline: Pipeline, options: Options, watched: Watched) -> Launch:
-    stream: dict[str, Any] = {
-        "seed": pipeline.sampler.seed,
-        "data.shuffle": pipeline.sampler.shuffle,
-        "data.tail": pipeline.batching.tail,
-        drift.BATCH_SIZE: pipeline.batching.batch_size,
-    }
-    if pipeline.mixture:
-        stream |= {drift.weight_key(name): x for name, x in pipeline.mixture.weights.items()}
-    settings = options.settings
-    known = [*stream, drift.TRANSFORM, *settings.values, *drift.flatten(settings.config)]
-    for name in options.allow_change:
-        if not any(drift.covers([name], key) for key in known):
-            log.warning(f"allow_change names {name}, which is no setting. {suggest(name, known)}")
-    data = fingerprint(pipeline.source, watched)
-    return Launch(settings, stream, data, options.allow_change, options.batch_sharding)
-
-
-def _last_step(pipeline: Pipeline, options: Options, cursor: Cursor, step: int) -> int | None:
-    left = pipeline.batching.steps_left(cursor)
-    limits = [options.steps, None if left is None else step + left]
-    return min((max(step, limit) for limit in limits if limit is not None), default=None)
+        hosts.together("see the attempt", wait_for_it)

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.facts import MeshOutline, Outline
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Leaf, Manifest
 from jaxresume.errors import Refused
 from jaxresume.run import carried
 from jaxresume.run.resume import factory
 from jaxresume.run.state import require_no_sharing
-
-Outline = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Placed:
 def outline(state: Tree) -> Outline:
     """The state before its first step, as JAX sees it. A resume must start from the same."""
     carried.describe(state)  # It refuses the other leaves if a resume could lose part of them.
-    described, named = {}, leaves.named(state)
+    described: Outline = {}
+    named = leaves.named(state)
     for name, value in named.items():
         leaf = leaves.describe(name, value)
         dtype = leaf.dtype
@@ -41,16 +41,6 @@ def outline(state: Tree) -> Outline:
     return described
 
 
-def differences(before: Outline, now: Outline) -> list[str]:
-    found = [f"{name} is missing from the state" for name in before if name not in now]
-    found += [f"{name} is not in the checkpoint" for name in now if name not in before]
-    return found + [
-        f"{name} was {before[name]['type']} and is now {leaf['type']}"
-        for name, leaf in now.items()
-        if name in before and before[name]["type"] != leaf["type"]
-    ]
-
-
 def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> Placed:
     """Arrays that their maker did not place go on every device of the mesh."""
     if factory.is_factory(state):
@@ -60,7 +50,7 @@ def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> 
     sharding = batch_sharding_for(state, batch_sharding)
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
 
-    def place(leaf: Any) -> Any:
+    def place(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
         if _chosen(leaf):
@@ -76,7 +66,7 @@ def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> 
 
 
 def batch_sharding_for(
-    state: Tree, given: Sharding | None, saved_mesh: dict[str, Any] | None = None
+    state: Tree, given: Sharding | None, saved_mesh: MeshOutline | None = None
 ) -> NamedSharding:
     """By default, rows are divided along the first axis of the mesh that the state is on."""
     if isinstance(given, NamedSharding):
@@ -98,7 +88,7 @@ def batch_sharding_for(
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names[0]))
 
 
-def describe_mesh(mesh: Any) -> dict[str, Any]:
+def describe_mesh(mesh: Mesh) -> MeshOutline:
     return {
         "axes": [[name, size] for name, size in mesh.shape.items()],
         "types": [kind.name for kind in mesh.axis_types],
@@ -112,17 +102,17 @@ def is_told_by(saved: Manifest, like: Tree) -> bool:
     It does not if the run was on fewer devices than there are, which may be the function's choice.
     Nor does it if the step moved leaves to a mesh of its own, as `pmap` does.
     """
-    mesh = saved.run["mesh"]
+    mesh = saved.run.mesh
     hidden = [
         saved.leaves[name]
         for name, leaf in leaves.named(like).items()
         if isinstance(leaf, jax.ShapeDtypeStruct) and _chosen(leaf) is None
     ]
     on_all = len(mesh["devices"]) >= jax.device_count()
-    return all(on_all and _axes(leaf) <= dict(mesh["axes"]).keys() for leaf in hidden)
+    return all(on_all and _axes(leaf) <= {name for name, _ in mesh["axes"]} for leaf in hidden)
 
 
-def for_restoring(like: Tree, saved: Manifest, mesh: Any) -> dict[str, Sharding]:
+def for_restoring(like: Tree, saved: Manifest, mesh: Mesh) -> dict[str, Sharding]:
     """The sharding to restore each leaf into.
 
     A step may hand back a leaf sharded otherwise than it came in. Where nothing has changed, the
@@ -138,15 +128,15 @@ def for_restoring(like: Tree, saved: Manifest, mesh: Any) -> dict[str, Sharding]
             isinstance(wanted, NamedSharding)
             and leaf.spec is not None
             and _axes(leaf) <= wanted.mesh.shape.keys()
-            and describe_mesh(wanted.mesh)["axes"] == saved.run["mesh"]["axes"]
-            and leaves.spec_of(wanted) == (saved.run["outline"][name]["spec"] or [])
+            and [[*axis] for axis in wanted.mesh.shape.items()] == saved.run.mesh["axes"]
+            and leaves.spec_of(wanted) == (saved.run.outline[name]["spec"] or [])
         ):
             wanted = wanted.update(spec=_spec(leaf, wanted.mesh))
         shardings[name] = wanted
     return shardings
 
 
-def _chosen(leaf: Any) -> Sharding | None:
+def _chosen(leaf: object) -> Sharding | None:
     """The sharding that someone picked for `leaf`, as against JAX's default device."""
     if isinstance(leaf, jax.Array):
         return leaf.sharding if leaf.committed else None
@@ -161,7 +151,7 @@ def _axes(leaf: Leaf) -> set[str]:
     return {axis for entry in entries for axis in entry if axis is not None}
 
 
-def _spec(leaf: Leaf, mesh: Any) -> PartitionSpec:
+def _spec(leaf: Leaf, mesh: Mesh | AbstractMesh) -> PartitionSpec:
     """The saved spec, as far as `mesh` has its axes and divides the leaf."""
     spec: list[Any] = []
     for size, entry in zip(leaf.shape, leaf.spec or [], strict=False):
@@ -172,7 +162,7 @@ def _spec(leaf: Leaf, mesh: Any) -> PartitionSpec:
     return PartitionSpec(*spec)
 
 
-def _rebuilt(saved: dict[str, Any] | None) -> Mesh:
+def _rebuilt(saved: MeshOutline | None) -> Mesh:
     devices = {device.id: device for device in jax.devices()}
     if saved is None:
         return Mesh(jax.devices(), ("data",))
@@ -182,3 +172,8 @@ def _rebuilt(saved: dict[str, Any] | None) -> Mesh:
         return Mesh(jax.devices(), names[:1], axis_types=types[:1])
     grid = np.array([devices[number] for number in saved["devices"]]).reshape(sizes)
     return Mesh(grid, names, axis_types=types)
+
+
+def mesh_of(sharding: NamedSharding) -> Mesh:
+    assert isinstance(sharding.mesh, Mesh)  # Only a trace has an abstract one.
+    return sharding.mesh

@@ -1,19 +1,20 @@
 """The self-check: steps that a crash lost are run again, and compared with what was written."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from jaxresume import messages
+from jaxresume.checkpoint.facts import Conditions
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.run.directory import journal
-from jaxresume.run.directory.attempts import Attempt, Conditions, InferredAttempt, RunDirectory
-from jaxresume.run.directory.journal import Line
-from jaxresume.run.directory.lines import Unchecked
+from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
+from jaxresume.run.directory.rows import Row, read_rows
 from jaxresume.run.resume import drift, environment
 from jaxresume.run.resume.drift import Settings
+from jaxresume.run.resume.plan import Launch
 
 
 @dataclass
@@ -23,42 +24,34 @@ class _Witness:
     number: int
     same_platform: bool
     same_arithmetic: bool
-    rows: Iterator[Line]
-    row: Line | None = field(init=False)
+    rows: Iterator[Row]
+    row: Row | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.row = next(self.rows, None)
 
-    def take(self, step: int) -> Line | None:
+    def take(self, step: int) -> Row | None:
         found = None
-        while self.row is not None and self.row["step"] <= step:
-            found = self.row if self.row["step"] == step else None
+        while self.row is not None and self.row.step <= step:
+            found = self.row if self.row.step == step else None
             self.row = next(self.rows, None)
         return found
 
 
 class Replay:
-    def __init__(
-        self,
-        directory: RunDirectory,
-        attempt: Attempt,
-        settings: Settings,
-        *,
-        computes_records: bool,
-        transform_may_change: bool,
-    ) -> None:
-        self._computes_records, self._transform_may_change = computes_records, transform_may_change
-        self._witnesses = list(_witnesses(directory, attempt, settings))[::-1]
+    def __init__(self, directory: RunDirectory, attempt: Attempt, launch: Launch) -> None:
+        self._launch = launch
+        self._witnesses = list(_witnesses(directory, attempt, launch.settings))[::-1]
         self._verdicts: list[tuple[int, str]] = []
 
-    def check(self, row: Line) -> str | None:
+    def check(self, row: Row) -> str | None:
         """Compare a new row with the latest earlier one for its step, if there is any."""
-        taken = [(witness, witness.take(row["step"])) for witness in self._witnesses]
+        taken = [(witness, witness.take(row.step)) for witness in self._witnesses]
         self._witnesses = [witness for witness in self._witnesses if witness.row]
         sound = ((old, by) for by, old in taken if old and not _shows_damage(old, row, by))
         verdict = next((self._judge(row, old, witness) for old, witness in sound), None)
         if verdict:
-            self._verdicts = [*self._verdicts[:1], (row["step"], verdict)]
+            self._verdicts = [*self._verdicts[:1], (row.step, verdict)]
         if not self._witnesses:
             self.conclude()
         return verdict
@@ -69,16 +62,16 @@ class Replay:
             log.info(f"{messages.steps(first, last)} run again: {verdict}")
             self._verdicts = []
 
-    def _judge(self, row: Line, old: Line, witness: _Witness) -> str:
+    def _judge(self, row: Row, old: Row, witness: _Witness) -> str:
         so_far = self._verdicts[-1][1] if self._verdicts else "identical"
-        where = f"Step {row['step']} was run before, by attempt {witness.number}"
-        if any(row[key] != old.get(key) for key in ("epoch", "offset", "records")):
+        where = f"Step {row.step} was run before, by attempt {witness.number}"
+        if (row.epoch, row.offset, row.records) != (old.epoch, old.offset, old.records):
             raise Refused(f"{where}, on other records. The order of the data has changed.")
-        if row["batch"] != old.get("batch"):
-            elsewhere = self._computes_records and not witness.same_platform
-            if not (elsewhere or self._transform_may_change):
+        if row.batch != old.batch:
+            elsewhere = self._launch.computes_records and not witness.same_platform
+            if not (elsewhere or self._launch.transform_may_change):
                 raise Refused(
-                    f"{where}, with another batch (digest {old.get('batch')}, now {row['batch']}). "
+                    f"{where}, with another batch (digest {old.batch}, now {row.batch}). "
                     "The same records gave other bytes: the data has changed, or a transform has "
                     "changed or draws from a generator other than the one it is given. Mend that, "
                     f"or go on regardless with --allow-change {drift.TRANSFORM}."
@@ -90,10 +83,10 @@ class Replay:
             return so_far
         if not witness.same_arithmetic:
             return _SAME_BATCHES
-        if (row["loss"], row["skipped"]) != (old.get("loss"), old.get("skipped")):
+        if (row.loss, row.skipped) != (old.loss, old.skipped):
             log.warning(
                 f"THIS RESUME IS NOT EXACT. {where}, on the same batch, devices and settings, with "
-                f"the loss {old.get('loss')}; now it is {row['loss']}. The step depends on "
+                f"the loss {old.loss}; now it is {row.loss}. The step depends on "
                 "something outside the state, or is not deterministic, or its code has changed."
             )
             return _OTHER_LOSS
@@ -105,21 +98,19 @@ _OTHER_BYTES = "the same records, other bytes"
 _OTHER_LOSS = "the same batches, BUT OTHER LOSSES"
 
 
-def _shows_damage(old: Line, new: Line, witness: _Witness) -> bool:
+def _shows_damage(old: Row, new: Row, witness: _Witness) -> bool:
     """Whether a row with no checksum differs from the new one in a way that no run could cause."""
-    if not isinstance(old, Unchecked):
+    if old.has_checksum:
         return False
     # Other records or other bytes give an unrelated digest, never one with a digit or two changed.
-    nearly = any(
-        0 < sum(a != b for a, b in zip(str(old.get(key)), new[key], strict=False)) <= 2
-        for key in ("records", "batch")
-    )
-    same = {key: old.get(key) == new[key] for key in ("epoch", "offset", "records", "batch")}
-    misplaced = same["records"] and same["batch"] and not (same["epoch"] and same["offset"])
-    impossible_loss = _fits_float32(new["loss"]) and not _fits_float32(old.get("loss"))
+    digests = ((old.records, new.records), (old.batch, new.batch))
+    nearly = any(0 < sum(map(operator.ne, str(a), b)) <= 2 for a, b in digests)
+    same_data = all(a == b for a, b in digests)
+    misplaced = same_data and (old.epoch, old.offset) != (new.epoch, new.offset)
+    impossible_loss = _fits_float32(new.loss) and not _fits_float32(old.loss)
     if damaged := nearly or misplaced or (impossible_loss and witness.same_arithmetic):
         log.warning(
-            f"The row of step {new['step']} in the history of attempt {witness.number} is damaged, "
+            f"The row of step {new.step} in the history of attempt {witness.number} is damaged, "
             "so that step is not compared."
         )
     return damaged
@@ -152,9 +143,9 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) ->
         )
         alike[old.number] = (batches, losses)
         if batches and _transform_changes(old) == _transform_changes(attempt):
-            lines = journal.read(directory.history(old.number), attempt.step + 1)
+            rows = read_rows(directory.history(old.number), attempt.step + 1)
             platform = environment.same_host_platform(old.conditions.environment, now.environment)
-            witness = _Witness(old.number, platform, losses, (x for x in lines if "batch" in x))
+            witness = _Witness(old.number, platform, losses, rows)
             if witness.row:
                 yield witness
 

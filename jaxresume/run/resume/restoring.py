@@ -1,39 +1,26 @@
-"""Find where a run goes on from, and refuse if it would not be the same run. Writes nothing."""
+"""The state that an attempt starts with: a new one, or the newest sound checkpoint's."""
 
-import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxresume import hosts
 from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.facts import ConsentedChange, Outline, RunFacts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import locate, read
-from jaxresume.data import fingerprint
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run import carried
-from jaxresume.run.directory.attempts import Conditions, RunDirectory
-from jaxresume.run.resume import drift, factory, placement
-from jaxresume.run.resume.drift import Change, Settings
-from jaxresume.run.resume.placement import Outline
-from jaxresume.storage.files import Path, PathLike
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What this launch brings, to be held against what the run has been so far."""
-
-    settings: Settings
-    stream: dict[str, Any]
-    data: fingerprint.Fingerprint
-    allow_change: Sequence[str]
-    batch_sharding: Sharding | None
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.options import Options
+from jaxresume.run.resume import factory, placement, plan
+from jaxresume.run.resume.plan import Launch
+from jaxresume.storage.files import Path
 
 
 @dataclass
@@ -43,7 +30,7 @@ class Start:
     outline: Outline
     checkpoint: Manifest | None = None
     cursor: Cursor = field(default_factory=Cursor)
-    changes: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[ConsentedChange] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -51,17 +38,17 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
     @property
-    def saved(self) -> dict[str, Any]:
-        return self.checkpoint.run if self.checkpoint else {}
+    def facts(self) -> RunFacts:
+        return self.checkpoint.run if self.checkpoint else RunFacts()
+
+    @property
+    def mesh(self) -> Mesh:
+        return placement.mesh_of(self.batch_sharding)
 
 
-def afresh(
-    state: Any,
-    launch: Launch,
-    init_from: PathLike | Callable[[Tree], Tree] | None,
-    init_only: Sequence[str] | None,
-) -> Start:
-    placed = placement.fresh(state, launch.batch_sharding)
+def afresh(state: Tree, options: Options) -> Start:
+    init_from, init_only = options.init_from, options.init_only
+    placed = placement.fresh(state, options.batch_sharding)
     state, outline = placed.state, placement.outline(placed.state)
     if callable(init_from):
         before, state = carried.describe(state), init_from(state)
@@ -81,30 +68,36 @@ def afresh(
     return Start(state, placed.batch_sharding, outline)
 
 
-def from_checkpoint(directory: RunDirectory, steps: list[int], state: Any, launch: Launch) -> Start:
+def from_checkpoint(
+    directory: RunDirectory,
+    steps: list[int],
+    state: Tree,
+    launch: Launch,
+    batch_sharding: Sharding | None,
+) -> Start:
     """The newest sound checkpoint. Damaged ones are only noted here."""
     like = factory.abstract(state)
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
 
-    def look_at(step: int) -> tuple[Manifest, Cursor, list[dict[str, Any]]]:
+    def look_at(step: int) -> tuple[Manifest, Cursor, list[ConsentedChange]]:
         path = directory.checkpoints.of(step)
         saved = read.check(path, step)
-        _require_same_run(saved, outline, launch, path)
+        plan.require_same_run(step, saved.run, outline, launch, str(path))
         cursor = Cursor.from_state(read.iterator_state(path))
-        return saved, cursor, _consent(saved, launch, directory)
+        return saved, cursor, plan.consented_changes(step, saved.run, directory.latest(), launch)
 
     for step in reversed(steps):
         try:
             saved, cursor, changes = hosts.together(
                 "check a checkpoint", partial(look_at, step), least=Damaged
             )
-            hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run["time"]})
+            hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run.time})
             if factory.is_factory(state) and not placement.is_told_by(saved, like):
                 like = factory.built(state)
                 outline = placement.outline(like)
-            sharding = placement.batch_sharding_for(like, launch.batch_sharding, saved.run["mesh"])
-            shardings = placement.for_restoring(like, saved, sharding.mesh)
+            sharding = placement.batch_sharding_for(like, batch_sharding, saved.run.mesh)
+            shardings = placement.for_restoring(like, saved, placement.mesh_of(sharding))
             restored = read.restore(directory.checkpoints.of(step), saved, like, shardings)
         except Damaged as damage:
             damaged[step] = str(damage)
@@ -123,59 +116,10 @@ def _initialised(state: Tree, path: Path) -> Tree:
         saved = hosts.together("check init_from", lambda: read.check(path), least=Damaged)
         now = placement.outline(state)
         tops = {name.split("/")[0] for name in now}
-        before = {name: x for name, x in saved.run["outline"].items() if name.split("/")[0] in tops}
-        if problems := placement.differences(before, now):
-            raise Refused(f"init_from {path} does not fit this model:{_listed(problems)}")
+        before = {name: x for name, x in saved.run.outline.items() if name.split("/")[0] in tops}
+        if problems := plan.differences(before, now):
+            raise Refused(f"init_from {path} does not fit this model:{plan.listed(problems)}")
         shardings = {name: getattr(leaf, "sharding", None) for name, leaf in wanted.items()}
         return read.restore(path, saved, state, shardings)
     except Damaged as damage:
         raise Refused(f"init_from {path} is damaged: {damage}. Name another step.") from damage
-
-
-def changes_since(before: Conditions, launch: Launch) -> list[Change]:
-    return drift.changes(before.stream, launch.stream) + launch.settings.changes_since(
-        before.settings
-    )
-
-
-def _require_same_run(saved: Manifest, outline: Outline, launch: Launch, path: Path) -> None:
-    before = Conditions(**saved.run["conditions"])
-    stream = drift.changes(before.stream, launch.stream)
-    settings = launch.settings.changes_since(before.settings)
-    problems = [str(change) for change in stream if not drift.may_change(change.key)]
-    problems += [str(change) for change in settings if change.key in launch.settings.fixed]
-    if how := fingerprint.difference(before.data, launch.data):
-        problems.append(f"data.train: the training data has changed; {how}")
-    if structure := placement.differences(saved.run["outline"], outline):
-        problems += [str(change) for change in settings if str(change) not in problems]
-        problems += structure
-    if problems:
-        raise Refused(
-            f"This is not the run that was saved at step {saved.step}:{_listed(problems)}\n"
-            "No consent can allow that. Change it back, or start a new run from these weights: "
-            f"set another run_dir, and init_from={shlex.quote(str(path))}"
-        )
-
-
-def _consent(saved: Manifest, launch: Launch, directory: RunDirectory) -> list[dict[str, Any]]:
-    """Every change consented to so far, those of this launch included."""
-    latest = directory.latest()
-    recorded = latest.changes if latest else saved.run["changes"]
-    changes = changes_since(Conditions(**saved.run["conditions"]), launch)
-    new = [change for change in changes if not drift.was_consented(change, recorded)]
-    if refused := [c for c in new if not drift.covers(launch.allow_change, c.key)]:
-        flags = " ".join(f"--allow-change {change.key}" for change in refused)
-        raise Refused(
-            f"Settings have changed since step {saved.step}:{_listed([*map(str, refused)])}\n"
-            f"Change them back, or go on with the new ones by adding {flags} "
-            "(in Python: allow_change=[...])."
-        )
-    if latest:  # A return to the checkpoint's own value needs no consent, but is a change too.
-        keys = {change.key for change in changes}
-        new += [c for c in changes_since(latest.conditions, launch) if c.key not in keys]
-    return [*recorded, *({**asdict(change), "step": saved.step} for change in new)]
-
-
-def _listed(lines: list[str], most: int = 8) -> str:
-    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in lines[:most] + more)

@@ -3,26 +3,28 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
+from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.write import Write
 from jaxresume.data.cursor import Cursor
-from jaxresume.run.writer import RunWriter
+from jaxresume.messages import log
+from jaxresume.run.saving.triggers import Triggers
+from jaxresume.run.writer import NullWriter, RunWriter
 
-Describe = Callable[[], dict[str, Any]]
+Describe = Callable[[], RunFacts]
 
 # The longest that a save holds back for the loop's next step.
 _COURTESY_SECONDS = 0.05
 
 
 class Saver:
-    def __init__(self, folder: Folder, owner: RunWriter | None, step: int) -> None:
-        self._folder, self._owner = folder, owner
+    def __init__(self, folder: Folder, writer: RunWriter | NullWriter, step: int) -> None:
+        self._folder, self._writer = folder, writer
         self._thread: threading.Thread | None = None
         self._spare: Tree = None
-        self._is_first_save = True
+        self._is_first_save, self._has_warned = True, False
         self._free_to_start = threading.Event()
         self.begun = self.committed = step
         self.begun_at = time.monotonic()
@@ -31,6 +33,11 @@ class Saver:
     @property
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
+
+    def warn_if_unprotected(self, triggers: Triggers) -> None:
+        if not self._has_warned and triggers.unprotected(time.monotonic() - self.begun_at):
+            self._has_warned = True
+            log.warning("Nothing has been saved for ten minutes. Set checkpoint.every (every=).")
 
     def let_start(self) -> None:
         """Orbax's start holds the interpreter, which hurts least once the device has work again."""
@@ -46,13 +53,8 @@ class Saver:
         self, step: int, state: Tree, cursor: Cursor, describe: Describe, since: float
     ) -> None:
         """`since` is when the loop paused for this; `describe` is called in the background."""
-
-        def prepare() -> None:
-            if self._owner:
-                self._owner.begin_save(step)
-
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
-        write = Write(draft, step, cursor.to_state(), prepare)
+        write = Write(draft, step, cursor.to_state(), lambda: self._writer.begin_save(step))
         write.begin(state, spare)
         self.begun, self.begun_at = step, time.monotonic()
         self._free_to_start.clear()
@@ -69,15 +71,15 @@ class Saver:
         try:
             write.wait()
             self._spare = write.spare
-            if self._owner:
-                described = write.checked_manifest(describe(), read_back=self._is_first_save)
-                self._owner.commit(described, pause, self.begun_at)
+            self._writer.commit(
+                lambda: write.checked_manifest(describe(), read_back=self._is_first_save),
+                pause,
+                self.begun_at,
+            )
             self.committed, self._is_first_save = self.begun, False
-            if self._owner:
-                self._owner.prune()
+            self._writer.prune()
         except Exception as error:
             try:
-                if self._owner:
-                    self._owner.discard_draft()
+                self._writer.discard_draft()
             finally:
                 self.failure = error

@@ -1,51 +1,43 @@
 """What each checkpoint scored in its evaluation, as far as the history still says."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from jaxresume.checkpoint import orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import items
 from jaxresume.checkpoint.retention import Score
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
+from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.saving.triggers import Moment, Triggers
 
 
 def score_of(directory: RunDirectory, history: History, saved: Manifest) -> Score | None:
     """None if that step was not meant to be evaluated."""
-    row, attempt = history.row(saved.step), directory.attempt(saved.run["attempt"])
-    if "eval" in row:
-        return new_score(attempt, row["eval"], row.get("eval_data", ""))
+    attempt = directory.attempt(saved.run.attempt)
+    if evaluation := history.evaluation(saved.step):
+        return new_score(attempt, evaluation)
     return Score(None) if _was_due(directory, saved, attempt) else None
 
 
-def new_score(attempt: Attempt | None, metrics: Mapping[str, float | None], data: str) -> Score:
-    return Score(metrics, data, str(_config(attempt, "data", "eval")))
+def new_score(attempt: Attempt | None, evaluation: Evaluation) -> Score:
+    config = attempt.config if attempt else {}
+    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")))
 
 
 def _was_due(directory: RunDirectory, saved: Manifest, attempt: Attempt | None) -> bool:
     facts = saved.run
-    if facts["evaluated"]:
+    if facts.evaluated:
         return True
-    if (evaluation := facts.get("evaluation")) is None:
+    if (evaluation := facts.evaluation) is None:
         # It does not say when its attempt evaluated. A config does; a loop of one's own does not.
-        if not facts["retention"]["keep_best"]:
+        if not facts.retention.keep_best:
             return False
-        if not _config(attempt, "eval"):
+        if not (attempt and attempt.config):
             return True
-        evaluation = {"on": True, "every_steps": _config(attempt, "eval", "every_steps")}
+        evaluation = {"on": True, "every_steps": attempt.config["eval"]["every_steps"]}
     try:
         cursor = items.read_object(directory.checkpoints.of(saved.step), orbax_io.DATA_FILE)
-        moment = Moment(saved.step, facts["epoch"], cursor["epoch"], "last" in facts["reasons"])
+        moment = Moment(saved.step, facts.epoch, cursor["epoch"], "last" in facts.reasons)
     except (Damaged, KeyError):
         return True  # Its cursor is damaged, so there is no telling.
     due = Triggers(eval_every_steps=evaluation["every_steps"]).evaluates(moment)
-    return bool(evaluation["on"]) and due
-
-
-def _config(attempt: Attempt | None, *keys: str) -> Any:
-    value: Any = attempt.config if attempt else {}
-    for key in keys:
-        value = (value or {}).get(key)
-    return value
+    return evaluation["on"] and due

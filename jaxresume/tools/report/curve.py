@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.rows import Row
 
 COLUMNS = 800
 
@@ -25,19 +25,19 @@ class Curve:
     not_finite: list[int]  # each column's first step that was skipped or has no loss
 
 
-def thin(rows: Iterable[Line], last_step: int, columns: int = COLUMNS) -> Curve:
+def thin(rows: Iterable[Row], last_step: int, columns: int = COLUMNS) -> Curve:
     width = max(1, math.ceil(last_step / columns))
     curve = Curve(width, [], [], [], [])
-    for _, group in itertools.groupby(rows, key=lambda row: (row["step"] - 1) // width):
+    for _, group in itertools.groupby(rows, key=lambda row: (row.step - 1) // width):
         column = list(group)
-        losses = [(row["loss"], row["step"]) for row in column if row.get("loss") is not None]
-        scores = [(row["eval"].get("loss"), row["step"]) for row in column if "eval" in row]
+        losses = [(row.loss, row.step) for row in column if row.loss is not None]
+        scores = [(x.metrics.get("loss"), row.step) for row in column if (x := row.evaluation)]
         curve.extremes.extend(_extremes(losses))
-        curve.evaluations.extend(_extremes([score for score in scores if score[0] is not None]))
+        curve.evaluations.extend(_extremes([(x, step) for x, step in scores if x is not None]))
         if losses:
             mean = sum(loss / len(losses) for loss, _ in losses)
             curve.means.append(Point((losses[0][1] + losses[-1][1]) / 2, mean))
-        bad = (row["step"] for row in column if row.get("skipped") or row.get("loss", 0) is None)
+        bad = (row.step for row in column if row.skipped or row.loss is None)
         curve.not_finite.extend(itertools.islice(bad, 1))
     if not curve.extremes:  # A loop that logs no loss has had no trouble with it.
         curve.not_finite.clear()

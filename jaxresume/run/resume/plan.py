@@ -1,0 +1,176 @@
+"""What a launch does with a saved run. Pure functions: no file, no clock and no other host."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxresume.checkpoint.facts import (
+    Conditions,
+    ConsentedChange,
+    EarlyStoppingState,
+    Outline,
+    RunFacts,
+)
+from jaxresume.data import fingerprint
+from jaxresume.errors import Refused
+from jaxresume.run.directory.attempts import Attempt
+from jaxresume.run.directory.rows import Evaluation
+from jaxresume.run.resume import drift, environment
+from jaxresume.run.resume.drift import Change, Settings
+from jaxresume.run.saving.triggers import Moment
+from jaxresume.storage.documents import Document
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What this launch brings, to be held against what the run has been so far."""
+
+    settings: Settings
+    stream: Document
+    data: fingerprint.Fingerprint
+    allow_change: Sequence[str] = ()
+    computes_records: bool = False  # Code stands between the stored bytes and the batch.
+    evaluates: bool = False
+    steps: int | None = None
+
+    @property
+    def transform_may_change(self) -> bool:
+        return drift.covers(self.allow_change, drift.TRANSFORM)
+
+    def changes_since(self, before: Conditions) -> list[Change]:
+        stream = drift.changes(before.stream, self.stream)
+        return stream + self.settings.changes_since(before.settings)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """Where the run stands, by its newest sound checkpoint and by its attempts."""
+
+    step: int
+    facts: RunFacts
+    next_epoch: int
+    steps_left: int | None  # in the data
+    evaluation: Evaluation | None  # of `step`, in the history
+    last_attempt: int
+    last_attempt_finished: bool
+    has_damaged_checkpoints: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    attempt: int
+    moment: Moment
+    last_step: int | None
+    ended_early: bool
+    evaluated: bool  # The restored step is owed no evaluation.
+    early_stopping: EarlyStoppingState
+    only_restores: bool  # Then no attempt is recorded.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.moment.last and self.evaluated
+
+
+def make_plan(saved: SavedRun, launch: Launch) -> Plan:
+    step, facts, evaluation = saved.step, saved.facts, saved.evaluation
+    ended_early = facts.finished or bool(evaluation and evaluation.finished)
+    limits = [launch.steps, None if saved.steps_left is None else step + saved.steps_left]
+    limit = min((max(step, limit) for limit in limits if limit is not None), default=None)
+    last_step = step if ended_early else limit
+    # An evaluation that changed the state is owed again by a checkpoint from before it.
+    done = facts.evaluated or bool(evaluation and not evaluation.changed_state)
+    evaluated = done or not launch.evaluates
+    nothing_left = last_step == step and evaluated and not saved.has_damaged_checkpoints
+    return Plan(
+        attempt=max(facts.attempt, saved.last_attempt) + 1,
+        moment=Moment(step, facts.epoch, saved.next_epoch, last_step == step),
+        last_step=last_step,
+        ended_early=ended_early,
+        evaluated=evaluated,
+        early_stopping=(evaluation.early_stopping if done and evaluation else None)
+        or facts.standing,
+        only_restores=nothing_left and saved.last_attempt_finished,
+    )
+
+
+def require_same_run(
+    step: int, facts: RunFacts, outline: Outline, launch: Launch, path: str
+) -> None:
+    """Refuse the changes that no consent can allow. `path` is the checkpoint's."""
+    before = facts.conditions
+    stream = drift.changes(before.stream, launch.stream)
+    settings = launch.settings.changes_since(before.settings)
+    problems = [str(change) for change in stream if not drift.may_change(change.key)]
+    problems += [str(change) for change in settings if change.key in launch.settings.fixed]
+    if how := fingerprint.difference(before.data, launch.data):
+        problems.append(f"data.train: the training data has changed; {how}")
+    if structure := differences(facts.outline, outline):
+        problems += [str(change) for change in settings if str(change) not in problems]
+        problems += structure
+    if problems:
+        raise Refused(
+            f"This is not the run that was saved at step {step}:{listed(problems)}\n"
+            "No consent can allow that. Change it back, or start a new run from these weights: "
+            f"set another run_dir, and init_from={shlex.quote(path)}"
+        )
+
+
+def consented_changes(
+    step: int, facts: RunFacts, latest: Attempt | None, launch: Launch
+) -> list[ConsentedChange]:
+    """Every change consented to so far, those of this launch included. Others are refused."""
+    recorded = latest.changes if latest else facts.changes
+    changes = launch.changes_since(facts.conditions)
+    new = [change for change in changes if not drift.was_consented(change, recorded)]
+    if refused := [c for c in new if not drift.covers(launch.allow_change, c.key)]:
+        flags = " ".join(f"--allow-change {change.key}" for change in refused)
+        raise Refused(
+            f"Settings have changed since step {step}:{listed([*map(str, refused)])}\n"
+            f"Change them back, or go on with the new ones by adding {flags} "
+            "(in Python: allow_change=[...])."
+        )
+    if latest:  # A return to the checkpoint's own value needs no consent, but is a change too.
+        keys = {change.key for change in changes}
+        new += [c for c in launch.changes_since(latest.conditions) if c.key not in keys]
+    return [*recorded, *(change.consented_at(step) for change in new)]
+
+
+def check_first_batch(
+    digest: str, saved: SavedRun, changes: list[ConsentedChange], now: Conditions, launch: Launch
+) -> tuple[list[ConsentedChange], str | None]:
+    """Hold the first batch against the one that the checkpoint saw coming.
+
+    Returns the consented changes, with a changed transform added, and a warning if there is one.
+    """
+    before, expected = saved.facts.conditions, saved.facts.next_batch
+    consented = any(x["key"] == drift.TRANSFORM for x in changes[len(saved.facts.changes) :])
+    if expected in (None, digest) or before.stream != now.stream or consented:
+        return changes, None
+    if launch.transform_may_change:
+        return [*changes, Change(drift.TRANSFORM, expected, digest).consented_at(saved.step)], None
+    what = f"The batch of step {saved.step + 1} is not the one that this run had read for it"
+    same_platform = environment.same_host_platform(before.environment, now.environment)
+    if launch.computes_records and not same_platform:
+        return changes, f"{what}. Another processor or NumPy may be why; the records are the same."
+    raise Refused(
+        f"{what}: a transform or the data has changed, or a transform draws from a generator "
+        "other than the one it is given. Change it back, or go on with the new batches by "
+        f"adding --allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
+    )
+
+
+def differences(before: Outline, now: Outline) -> list[str]:
+    found = [f"{name} is missing from the state" for name in before if name not in now]
+    found += [f"{name} is not in the checkpoint" for name in now if name not in before]
+    return found + [
+        f"{name} was {before[name]['type']} and is now {leaf['type']}"
+        for name, leaf in now.items()
+        if name in before and before[name]["type"] != leaf["type"]
+    ]
+
+
+def listed(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)
