@@ -13,8 +13,7 @@ import re
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.messages import log
-from jaxresume.storage import bucket, bucket_costs, bucket_folders, documents, files, mounts
+from jaxresume.storage import documents, files, mounts
 from jaxresume.storage.files import Path
 
 _LEFTOVER = re.compile(r"\d+\.(saving|deleting)(\.orbax-checkpoint-tmp)?")
@@ -35,7 +34,7 @@ _CANNOT_RENAME = (
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._in_bucket = bucket.holds(path)
+        self._store = files.store_for(path)
         self._being_written: int | None = None
 
     def steps(self) -> list[int]:
@@ -51,16 +50,19 @@ class Folder:
 
         Steps count from 1. The draft of 0 is for trying the storage, and never looks like a step.
         """
-        return self.of(step) if self._in_bucket and step else self.path / f"{step}.saving"
+        return self.path / f"{step}.saving" if self._store.renames or not step else self.of(step)
 
     def try_storage(self) -> None:
         """Do what a save and a prune do, so that storage which cannot do it fails at the start."""
         draft = self.draft(0)
-        if self._in_bucket:
+        if self._store.renames:
+            self._try_folder(draft)
+        else:
             files.write(draft, bytes(4096))
             files.remove(draft)
-            bucket_costs.warn_of_billed_deletions(os.fspath(self.path))
-            return
+        self._store.warn_of_settings(self.path)
+
+    def _try_folder(self, draft: Path) -> None:
         renamed = self.path / "0.deleting"
         try:
             files.make_folder(draft / "state", parents=True)
@@ -70,12 +72,6 @@ class Folder:
         finally:
             files.remove(draft)
         files.remove(renamed)
-        if mounts.is_gcsfuse(self.path):
-            log.warning(
-                f"{self.path.parent} is in a bucket that gcsfuse has mounted. A lock there does "
-                "not keep out other machines, and a kill can leave a checkpoint half renamed. "
-                "Give the run directory as gs://BUCKET/PATH instead."
-            )
 
     def _try_renaming(self, draft: Path, renamed: Path) -> None:
         try:
@@ -95,7 +91,7 @@ class Folder:
     def begin(self, step: int) -> None:
         """Called by the run's owner before any host writes the draft."""
         draft = self.draft(step)
-        if not self._in_bucket:
+        if self._store.renames:
             files.remove(draft)
             return
         names = files.names(self.path)
@@ -108,13 +104,13 @@ class Folder:
             )
         else:
             _mark(draft)
-            bucket_folders.remove_empty(os.fspath(draft))  # Orbax would not write into one.
+            self._store.remove_hidden_folders(draft)  # Orbax would not write into one.
         self._being_written = step
 
     def commit(self, described: Manifest) -> None:
         draft = self.draft(described.step)
         manifest.write(draft, described)
-        if self._in_bucket:
+        if not self._store.renames:
             files.remove(_marker(draft))
             self._being_written = None
         else:
@@ -122,7 +118,7 @@ class Folder:
             files.move(draft, self.of(described.step))
 
     def delete(self, step: int) -> None:
-        if self._in_bucket:
+        if not self._store.renames:
             _mark(self.of(step))
             _discard(self.of(step))
         else:
@@ -137,13 +133,13 @@ class Folder:
         target = into / next(n for n in choices if n not in names or n + _MARKER in names)
         if _marker(target).name in names:  # a copy of this same step, cut short
             _discard(target)
-        if not self._in_bucket:
+        if self._store.renames:
             files.move(self.of(step), target)
             return target
         # The step is not touched until its copy is whole, so no kill can lose it.
         _mark(target)
         with files.writing(target):
-            bucket.copy_all(os.fspath(self.of(step)), os.fspath(target), last=_SEALS)
+            self._store.copy(self.of(step), target, last=_SEALS)
         files.remove(_marker(target))
         self.delete(step)
         return target

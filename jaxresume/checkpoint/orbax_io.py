@@ -19,7 +19,7 @@ from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume.checkpoint import timeouts
-from jaxresume.storage import bucket, lock, paths
+from jaxresume.storage import files, lock, paths
 from jaxresume.storage.files import Path
 
 STATE = "state"
@@ -76,7 +76,7 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
     if not lock.works_in(path):
         _write_without_file_locks()
     context = _context()
-    if bucket.holds(path):
+    if not files.is_local(path):
         _limit_retries_of_orbax()
         # Orbax gives a whole save 20 minutes, however large it is.
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state))
@@ -86,7 +86,7 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
     with context:
         response = ocp.save_checkpointables_async(path, {STATE: state, DATA: data})
     wait: Callable[[], None] = response.result
-    return functools.partial(_wait_for_bucket, response) if bucket.holds(path) else wait
+    return wait if files.is_local(path) else functools.partial(_wait_for_bucket, response)
 
 
 def _wait_for_bucket(response: Any) -> None:
@@ -121,7 +121,7 @@ def kvstore(folder: Path) -> dict[str, Any]:
     """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
     paths.require_fit_for_arrays(folder)
     spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
-    if bucket.holds(folder):
+    if not files.is_local(folder):
         timeouts.limit_silence()
         spec |= timeouts.retries()
     return {**spec, "path": posixpath.join(spec["path"], "")}

@@ -14,7 +14,7 @@ from typing import Any
 import tensorstore as ts
 
 from jaxresume import messages
-from jaxresume.storage import client
+from jaxresume.storage.gcs import client
 
 # A request that moves no byte for this long has failed.
 _SILENCE_SECONDS = 30
@@ -37,7 +37,7 @@ def limit_silence() -> None:
 
 def retries() -> dict[str, Any]:
     """For a TensorStore context: five pauses, each twice the last, as long in all as our own."""
-    first = client.PATIENCE_SECONDS / 31
+    first = client.RETRY_SECONDS / 31
     pauses = {"max_retries": 5, "initial_delay": f"{first:f}s", "max_delay": f"{16 * first:f}s"}
     return {"gcs_request_retries": pauses}
 
@@ -56,8 +56,8 @@ def result(future: Any) -> Any:
         if failures != (failures := _failures()):
             failed_at.append(time.monotonic())
         # Two failures may be chance, during uploads that take minutes.
-        if len(failed_at) > 2 and failed_at[-1] - failed_at[0] >= client.PATIENCE_SECONDS:
-            tried = messages.duration(client.PATIENCE_SECONDS)
+        if len(failed_at) > 2 and failed_at[-1] - failed_at[0] >= client.RETRY_SECONDS:
+            tried = messages.duration(client.RETRY_SECONDS)
             raise OSError(f"the bucket does not answer (still, after {tried} of retries)")
     return future.result()
 

@@ -19,7 +19,7 @@ from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import entries
 from jaxresume.checkpoint.reading.entries import Array, Entry
 from jaxresume.errors import Error, ReadFailed, SaveFailed
-from jaxresume.storage import bucket, lock
+from jaxresume.storage import files, lock
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
@@ -154,7 +154,7 @@ def write(path: Path, array: Any, at: int, piece: Array) -> None:
 
 
 def _result(path: Path, future: Any) -> Any:
-    return timeouts.result(future) if not future.done() and bucket.holds(path) else future.result()
+    return future.result() if future.done() or files.is_local(path) else timeouts.result(future)
 
 
 def _room_for(array: Any) -> int:

@@ -20,8 +20,8 @@ from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Columns, Sliceable, Text
 from jaxresume.data.tokens import source as tokens
 from jaxresume.errors import Refused, suggest, whole_number
 from jaxresume.messages import log
-from jaxresume.storage import bucket, copies
-from jaxresume.storage.files import reading
+from jaxresume.storage import copies
+from jaxresume.storage.files import find, is_local, reading
 
 Packing = Literal["windows", "documents"]
 
@@ -99,16 +99,14 @@ def _open_columns(columns: Mapping[str, Any]) -> Arrays:
 
 def _load_column(key: str, name: str, watch: Watch) -> Any:
     not_a_column = Refused(f"{name}, given for {key}, is not one column. {_MAPPING_IS_ONE_SET}")
-    if bucket.holds(name):
-        with reading(name):
-            found = bucket.find(name)
-            if found is None:
-                raise not_a_column if copies.matching(name) else Refused(f"No such file: {name}.")
+    if not is_local(name):
+        if (found := find(name)) is None:
+            raise not_a_column if copies.matching(name) else Refused(f"No such file: {name}.")
         path = copies.fetch([found])[0]
     elif not os.path.isfile(path := paths.expand(name)):
         paths.find_files(name)  # It says so if there is nothing of this name.
         raise not_a_column
-    with _copied_from(name) if bucket.holds(name) else contextlib.nullcontext():
+    with _copied_from(name):
         if idx.is_named_so(path):
             return _load_idx(path)
         is_npy_without_header = path.suffix.lower() == ".npy" and not numpy_files.has_header(path)
@@ -118,20 +116,16 @@ def _load_column(key: str, name: str, watch: Watch) -> Any:
 
 
 def _open_path(name: str, length: int, packing: Packing, format: Format) -> Any:
-    if tokens.is_store(place := name if bucket.holds(name) else str(paths.expand(name))):
+    if tokens.is_store(place := str(paths.expand(name)) if is_local(name) else name):
         return tokens.open_store(place, length, packing)
     if packing == "documents":
         raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
-    if not bucket.holds(name):
+    if is_local(name):
         return _open_local(name, length, format)
-    with reading(name):
-        alone = None if name.endswith("/") else bucket.find(name)
-        objects = [alone] if alone else copies.matching(name)
-    if not objects:
-        raise Refused(f"No such file or folder: {name}.")
-    arrays = [found for found in objects if found.url.lower().endswith(numpy_files.SUFFIXES)]
+    objects, alone = copies.named_by(name)
+    arrays = [found for found in objects if found.path.lower().endswith(numpy_files.SUFFIXES)]
     with _copied_from(name):
-        return _open_files(name, copies.fetch(arrays or objects), alone is not None, length, format)
+        return _open_files(name, copies.fetch(arrays or objects), alone, length, format)
 
 
 def _open_local(name: str, length: int, format: Format) -> Any:
@@ -152,7 +146,7 @@ def _copied_from(name: str) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        if name not in str(error):
+        if not is_local(name) and name not in str(error):
             error.add_note(f"That file was copied from {name}.")
         raise
 

@@ -12,24 +12,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxresume import messages
-from jaxresume.errors import ReadFailed
+from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.storage import bucket, lock
-from jaxresume.storage.bucket import Object
+from jaxresume.storage import bucket, files, lock
+from jaxresume.storage.store import File
+from jaxresume.storage.stores import bucket_for
 
 _PART_BYTES = 16 * 2**20
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def matching(url: str) -> list[Object]:
+def named_by(url: str) -> tuple[list[File], bool]:
+    """The objects that a file's name, a folder or a glob stands for, and whether it is a file."""
+    alone = None if url.endswith("/") else files.find(url)
+    if objects := [alone] if alone else matching(url):
+        return objects, alone is not None
+    raise Refused(f"No such file or folder: {url}.")
+
+
+def matching(url: str) -> list[File]:
     """The objects of a folder or a glob: those that a local disk would give, in the same order."""
-    objects = bucket.below(url)
-    pattern = ["**"]
-    if not objects and (wildcard := _WILDCARD.search(url)):
-        fixed = url[: wildcard.start()]
-        folder = fixed[: fixed.rindex("/") + 1]
-        objects = {found.url.removeprefix(folder): found for found in bucket.starting_with(fixed)}
-        pattern = url.removeprefix(folder).split("/")
+    store, pattern = bucket_for(url), ["**"]
+    assert store, "`glob` does this on a disk"
+    with files.reading(url):
+        objects = store.below(url)
+        if not objects and (wildcard := _WILDCARD.search(url)):
+            fixed = url[: wildcard.start()]
+            folder = fixed[: fixed.rindex("/") + 1]
+            objects = {x.path.removeprefix(folder): x for x in store.service.listing(fixed)[0]}
+            pattern = url.removeprefix(folder).split("/")
     paths = sorted(name.split("/") for name in objects)
     return [objects["/".join(parts)] for parts in paths if parts[-1] and _matches(parts, pattern)]
 
@@ -46,12 +57,12 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fits and _matches(parts[1:], pattern[1:])
 
 
-def fetch(objects: list[Object]) -> list[Path]:
-    """A copy of each, under its own file name. It is of one generation, so never stale."""
-    if missing := [found for found in objects if not _is_copied(found)]:
+def fetch(objects: list[File]) -> list[Path]:
+    """A local path for each. A copy keeps its file name, and is of one generation: never stale."""
+    if missing := [x for x in objects if bucket_for(x.path) and not _is_copied(x)]:
         size = messages.size(sum(found.size for found in missing))
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        log.info(f"copying {missing[0].url}{more} ({size}) to {_cache()}")
+        log.info(f"copying {missing[0].path}{more} ({size}) to {_cache()}")
         bucket.each(_copy, missing)
     return [_place(found) for found in objects]
 
@@ -60,17 +71,19 @@ def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "data")
 
 
-def _place(found: Object) -> Path:
-    entry = hashlib.sha256(found.url.encode()).hexdigest()[:32]
-    return _cache() / entry / str(found.generation) / found.url.rpartition("/")[2]
+def _place(found: File) -> Path:
+    if files.is_local(found.path):
+        return Path(found.path).absolute()
+    entry = hashlib.sha256(found.path.encode()).hexdigest()[:32]
+    return _cache() / entry / str(found.generation) / found.path.rpartition("/")[2]
 
 
-def _is_copied(found: Object) -> bool:
+def _is_copied(found: File) -> bool:
     place = _place(found)
     return os.path.isfile(place) and os.path.getsize(place) == found.size
 
 
-def _copy(found: Object) -> None:
+def _copy(found: File) -> None:
     place = _place(found)
     entry = place.parents[1]
     # Its own name, in case this process is paused and another takes over its lease.
@@ -92,23 +105,23 @@ def _copy(found: Object) -> None:
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        local = error.filename != found.url
+        local = error.filename != found.path
         advice = "Make room there, or set XDG_CACHE_HOME." if local else "Try again."
         raise ReadFailed(
-            f"Could not copy {found.url} to {_cache()}: {error.strerror}. {advice}"
+            f"Could not copy {found.path} to {_cache()}: {error.strerror}. {advice}"
         ) from error
 
 
-def download(found: Object, target: os.PathLike[str]) -> None:
+def download(found: File, target: os.PathLike[str]) -> None:
     import google_crc32c
 
     checksum = google_crc32c.Checksum()
     with open(target, "wb") as file:
         for start in range(0, found.size, _PART_BYTES):
-            part = bucket.read_part(found, start, _PART_BYTES)
+            part = files.store_for(found.path).read_part(found, start, _PART_BYTES)
             checksum.update(part)
             file.write(part)
         file.flush()
         os.fsync(file.fileno())
     if found.crc32c and base64.b64decode(found.crc32c) != checksum.digest():
-        raise OSError(errno.EIO, "what arrived does not match its checksum", found.url)
+        raise OSError(errno.EIO, "what arrived does not match its checksum", found.path)

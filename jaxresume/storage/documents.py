@@ -11,8 +11,6 @@ from jaxresume.storage.files import Path
 
 FORMAT = 1
 
-_READ_AT_ONCE = 8
-
 Document = dict[str, Any]
 
 
@@ -31,7 +29,7 @@ class OddFormat(Malformed):
         self.version, self.document = version, document
 
 
-def write(path: Path, document: Mapping[str, Any]) -> None:
+def write(path: Path, document: Mapping[str, object]) -> None:
     files.write(path, json.dumps({"format": FORMAT, **document}, indent=1).encode() + b"\n")
 
 
@@ -43,12 +41,12 @@ def read(path: Path) -> Document | None:
 
 def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
     """Each file's bytes. Several at a time from a bucket, where each costs a round trip."""
-    if len(paths) < 2 or not bucket.holds(paths[0]):
+    if len(paths) < 2 or files.is_local(paths[0]):
         yield from map(files.read, paths)
         return
-    for start in range(0, len(paths), _READ_AT_ONCE):
-        with ThreadPoolExecutor(_READ_AT_ONCE) as pool:
-            found = pool.map(files.read, paths[start : start + _READ_AT_ONCE])
+    for start in range(0, len(paths), bucket.AT_ONCE):
+        with ThreadPoolExecutor(bucket.AT_ONCE) as pool:
+            found = pool.map(files.read, paths[start : start + bucket.AT_ONCE])
         yield from found
 
 

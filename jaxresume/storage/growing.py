@@ -3,8 +3,7 @@
 import threading
 import time
 
-from jaxresume.storage import bucket
-from jaxresume.storage.client import Conflict
+from jaxresume.storage.service import Conflict, Service
 
 EVERY_SECONDS = 3.0
 # Cloud Storage takes about one write a second to one object.
@@ -12,8 +11,8 @@ GAP_SECONDS = 1.0
 
 
 class GrowingObject:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, service: Service, url: str) -> None:
+        self._service, self._url = service, url
         self._pieces: list[bytes] = []  # Appending is atomic, so `add` takes no lock.
         self._uploaded = self._generation = 0
         self._not_before = 0.0
@@ -53,10 +52,10 @@ class GrowingObject:
         """On a precondition, so that a request that arrives late cannot undo a newer one."""
         while True:
             try:
-                self._generation = bucket.write(self._url, content, self._generation)
+                self._generation = self._service.write(self._url, content, self._generation)
             except Conflict:
-                found = bucket.find(self._url)
-                there = bucket.read(self._url, found.generation) if found else None
+                found = self._service.find(self._url)
+                there = self._service.read(self._url, found.generation) if found else None
                 if not (found and there and content.startswith(there)):
                     raise
                 self._generation = found.generation  # It was ours, and the reply was lost.

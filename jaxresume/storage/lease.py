@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from jaxresume import messages
 from jaxresume.errors import Error, Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.storage import bucket, documents, files, guards
-from jaxresume.storage.files import Path
-from jaxresume.storage.lease_places import InBucket, OnDisk, Version, place_in
+from jaxresume.storage import documents, files, guards
+from jaxresume.storage.lease_places import OnDisk
+from jaxresume.storage.store import LeasePlace, Limits, Path, Version
 
 TERM_SECONDS = 20.0
 _RENEWALS_IN_A_TERM = 5
@@ -47,14 +47,15 @@ class Lease:
     """Taking it raises `InUse`, or an `OSError` if it cannot be written."""
 
     def __init__(self, directory: Path, holder: str) -> None:
-        self._place, self._token, self._term = place_in(directory), uuid.uuid4().hex, TERM_SECONDS
+        self._place = files.store_for(directory).lease_place(directory)
+        self._token, self._term = uuid.uuid4().hex, TERM_SECONDS
         self._path, self._folder = self._place.path, f"{guards.full_name(directory)}/"
         fields = {"holder": holder, "token": self._token, "seconds": self._term}
         if isinstance(self._place, OnDisk):
             fields |= {"machine": _machine(), "pid": os.getpid()}
         self._content = json.dumps({"format": documents.FORMAT, **fields}).encode() + b"\n"
         # One connection that hangs must not use up the term.
-        self._limits = bucket.Limits(timeout=max(2.0, self._term / 4), patience=self._term)
+        self._limits = Limits(timeout=max(2.0, self._term / 4), retry_timeout=self._term)
         self._renewed = (-float("inf"), -float("inf"))
         self._lost: str | None = None
         self._renewing = threading.Lock()
@@ -83,7 +84,7 @@ class Lease:
         self._thread.join()
         self._lost = self._lost or "it was released"
         guards.active.remove(self._guard)
-        limits = bucket.Limits(self._limits.timeout, patience=self._term / 4)
+        limits = Limits(self._limits.timeout, retry_timeout=self._term / 4)
         try:
             seen = _look(self._place, limits)
             if seen and seen.token == self._token:
@@ -170,9 +171,9 @@ class Lease:
 
 
 def holder(directory: Path) -> str | None:
-    place = place_in(directory)
+    place = files.store_for(directory).lease_place(directory)
     with files.reading(place.path):
-        seen = _look(place, bucket.Limits())
+        seen = _look(place, Limits())
     return None if seen is None or seen.has_died or seen.overdue() else seen.holder
 
 
@@ -185,7 +186,7 @@ def _same(seen: _Seen, other: _Seen | None) -> bool:
     return other is not None and seen.stored.name == other.stored.name
 
 
-def _look(place: InBucket | OnDisk, limits: bucket.Limits) -> _Seen | None:
+def _look(place: LeasePlace, limits: Limits) -> _Seen | None:
     if (stored := place.read(limits)) is None:
         return None
     try:

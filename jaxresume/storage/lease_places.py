@@ -10,11 +10,9 @@ import shutil
 import tempfile
 import time
 import uuid
-from dataclasses import dataclass
 
-from jaxresume.storage import bucket
-from jaxresume.storage.client import Conflict
-from jaxresume.storage.files import Path
+from jaxresume.storage.service import Conflict, Service
+from jaxresume.storage.store import File, Limits, Path, Version
 
 BUCKET_NAME = "lease.json"
 DISK_NAME = "lock.lease"
@@ -25,40 +23,31 @@ _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
 _RECENT_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class Version:
-    """One version of a lease. Every write makes a new one."""
-
-    name: str
-    content: bytes
-    age: float | None  # seconds since it was written
-
-
 class InBucket:
     """An object, and its generation is the version."""
 
     has_one_clock = True
 
-    def __init__(self, directory: Path) -> None:
-        self.path = directory / BUCKET_NAME
+    def __init__(self, service: Service, directory: Path) -> None:
+        self._service, self.path = service, directory / BUCKET_NAME
         self._url = os.fspath(self.path)
 
-    def read(self, limits: bucket.Limits) -> Version | None:
-        while found := bucket.find(self._url, limits):
-            content = bucket.read(self._url, found.generation, limits)
+    def read(self, limits: Limits) -> Version | None:
+        while found := self._service.find(self._url, limits):
+            content = self._service.read(self._url, found.generation, limits)
             if content is not None:  # Otherwise it was renewed between the two requests.
                 return Version(str(found.generation), content, found.age)
         return None
 
-    def replace(self, old: Version | None, content: bytes, limits: bucket.Limits) -> bool:
+    def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool:
         try:
-            bucket.write(self._url, content, int(old.name) if old else 0, limits)
+            self._service.write(self._url, content, int(old.name) if old else 0, limits)
         except Conflict:
             return False
         return True
 
-    def delete(self, old: Version, limits: bucket.Limits) -> None:
-        bucket.delete(bucket.Object(self._url, int(old.name), 0, None, None), limits)
+    def delete(self, old: Version, limits: Limits) -> None:
+        self._service.delete(File(self._url, 0, int(old.name)), limits)
 
 
 class OnDisk:
@@ -74,14 +63,14 @@ class OnDisk:
         self.path = directory / DISK_NAME
         self._held = self.path / "held"
 
-    def read(self, limits: bucket.Limits) -> Version | None:
+    def read(self, limits: Limits) -> Version | None:
         while name := self._name():
             # If the file is gone, it was renewed after the listing.
             with contextlib.suppress(FileNotFoundError), open(self._held / name, "rb") as file:
                 return Version(name, file.read(), self._age(os.fstat(file.fileno()).st_mtime))
         return None
 
-    def replace(self, old: Version | None, content: bytes, limits: bucket.Limits) -> bool:
+    def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool:
         try:
             if old and old.content == content:
                 os.utime(self._held / old.name)
@@ -93,7 +82,7 @@ class OnDisk:
             return False
         return self._create(content)
 
-    def delete(self, old: Version, limits: bucket.Limits) -> None:
+    def delete(self, old: Version, limits: Limits) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._held / old.name)
         for folder in (self._held, self.path):
@@ -128,10 +117,6 @@ class OnDisk:
             with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=self.path) as new:
                 age = os.fstat(new.fileno()).st_mtime - written
         return age
-
-
-def place_in(directory: Path) -> InBucket | OnDisk:
-    return InBucket(directory) if bucket.holds(directory) else OnDisk(directory)
 
 
 def _remove_if_empty(folder: Path) -> None:

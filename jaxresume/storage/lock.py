@@ -16,14 +16,14 @@ from typing import IO
 
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.storage import bucket, files, lease, lease_places
+from jaxresume.storage import files, lease, lease_places
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.storage.lease import InUse, Lease
 
 FILE = "lock"
 NAMES = (FILE, lease_places.BUCKET_NAME, lease_places.DISK_NAME)
 # A reader that asks whether the run is alive holds the lock for an instant.
-_PATIENCE = 0.5
+_TIMEOUT_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 _UNSIGNED = "a process that is starting"
 # How file systems say that they have no locks. 524 is the Linux kernel's own ENOTSUPP.
@@ -34,7 +34,7 @@ class Lock:
     """The right to write to a run. Refused while another process has it."""
 
     def __init__(self, directory: Path) -> None:
-        self._file = None if bucket.holds(directory) else _FileLock(directory)
+        self._file = _FileLock(directory) if files.is_local(directory) else None
         self._lease: Lease | None = None
         try:
             with files.writing(directory):
@@ -89,7 +89,7 @@ def holder(directory: Path) -> str | None:
 
 def is_lease(directory: Path) -> bool:
     """Whether the folder's writer, if it has one, holds a lease instead of a file lock."""
-    return bucket.holds(directory) or lease.is_on_disk(directory)
+    return not files.is_local(directory) or lease.is_on_disk(directory)
 
 
 @contextlib.contextmanager
@@ -104,7 +104,7 @@ def wait_for(folder: PathLike) -> Iterator[None]:
 
 def works_in(folder: Path) -> bool:
     """False if the file system under this folder, which need not exist yet, has no locks."""
-    if bucket.holds(folder):
+    if not files.is_local(folder):
         return True
     existing = next(filter(os.path.isdir, (folder, *folder.parents)))
     # Any other failure is reported by the write that the caller is about to make.
@@ -145,7 +145,7 @@ class _FileLock:
 
     def acquire(self) -> bool:
         """False if the file system has no locks."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             try:
                 return _flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

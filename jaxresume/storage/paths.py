@@ -3,35 +3,32 @@
 import os
 import re
 
-from etils.epath import Path as Path
-
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket, client
+from jaxresume.storage.store import Path, PathLike
+from jaxresume.storage.stores import bucket_for
 
-PathLike = str | os.PathLike[str]
-
-# In bytes: Linux's limits on a name and on a path, and Cloud Storage's on an object's name.
+# In bytes: Linux's limits on a name and on a path, and a bucket's on an object's name.
 _LONGEST_NAME = 255
 _LONGEST_PATH = 4095
 _LONGEST_KEY = 1024
 # What Orbax and TensorStore add to a run's path for the deepest file of a checkpoint.
 _ROOM_FOR_A_RUN = 128
 
-_NOT_UTF8 = "[\ud800-\udfff]"
 # What TensorStore and Orbax cannot take in a local path, and why.
 _NOT_FOR_ARRAYS = {
     r"\\": "TensorStore reads a backslash as a slash",
     r"\.__lock(/|$)": "TensorStore keeps names that end in .__lock for itself",
     r"gs:(/|$)": "Orbax takes a name that ends in gs: for a bucket",
-    _NOT_UTF8: "TensorStore takes only names in UTF-8",
+    "[\ud800-\udfff]": "TensorStore takes only names in UTF-8",
 }
 
 
 def resolve(path: PathLike) -> Path:
     """An absolute path, which Orbax insists on."""
     name = os.fspath(path)
-    if bucket.holds(name):
-        return _in_bucket(name)
+    if bucket := bucket_for(name):
+        bucket.service.prepare(name)
+        return Path(name)
     if name.startswith("gs:/"):
         raise Refused(f"Cannot use the path {name!r}: write gs://, in a str (pathlib drops a /).")
     if not name or "://" in name:
@@ -47,7 +44,7 @@ def require_fit_for_arrays(folder: Path) -> None:
     name = os.fspath(folder)
     for pattern, reason in _NOT_FOR_ARRAYS.items():
         # A bucket's names may hold anything that `resolve` lets through.
-        if re.search(pattern, name) and not bucket.holds(name):
+        if re.search(pattern, name) and not bucket_for(name):
             raise Refused(
                 f"Cannot keep a checkpoint under {name!r}: {reason}. Rename that folder, or give "
                 "the full path of a link to it."
@@ -58,8 +55,8 @@ def require_fit_for_checkpoints(folder: Path) -> None:
     """Refuse a folder in which a save would fail, before any work is done for it."""
     require_fit_for_arrays(folder)
     name = os.fspath(folder)
-    in_bucket = bucket.holds(name)
-    length = len(os.fsencode(bucket.split(name)[1] if in_bucket else name))
+    in_bucket = bucket_for(name)
+    length = len(os.fsencode(name.split("/", 3)[-1] if in_bucket else name))
     longest = (_LONGEST_KEY if in_bucket else _LONGEST_PATH) - _ROOM_FOR_A_RUN
     if length > longest:
         raise Refused(
@@ -70,22 +67,8 @@ def require_fit_for_checkpoints(folder: Path) -> None:
 
 def lies_in(path: Path, folder: Path) -> bool:
     """Whether `path` is `folder` or is below it, once links are followed."""
-    inner, outer = (x if bucket.holds(x) else os.path.realpath(x) for x in (path, folder))
+    inner, outer = (x if bucket_for(x) else os.path.realpath(x) for x in (path, folder))
     return f"{inner}/".startswith(f"{outer}/")
-
-
-def _in_bucket(name: str) -> Path:
-    key = bucket.split(name)[1]
-    # Orbax reads the path as a URL, and gcsfs as a glob.
-    if set(key) & set("#?*[") or ".." in key.split("/"):
-        raise Refused(f"Cannot use the path {name!r}: leave out # ? * [ and '..'.")
-    if re.search(rf"[\x00-\x1f\x7f]|{_NOT_UTF8}|gs:(/|$)", key):
-        raise Refused(
-            f"Cannot use the path {name!r}: leave out control characters, bytes that are not "
-            "UTF-8, and names that end in gs:."
-        )
-    client.prepare_for_orbax()
-    return Path(name)
 
 
 def _absolute(name: str) -> str:

@@ -1,29 +1,27 @@
 """Copy large files between disks and buckets, in bounded memory."""
 
 import os
-import shutil
 
-from jaxresume.storage import bucket, copies, files
+from jaxresume.storage import copies, files
 from jaxresume.storage.files import Path
+from jaxresume.storage.stores import bucket_for
 
 
 def copy_file(source: Path, target: Path) -> None:
     """An object appears whole or not at all. A file on a disk does not, and is not synced."""
     files.make_folder(target.parent, parents=True)
-    found = None
-    if bucket.holds(source):
-        with files.reading(source):
-            if (found := bucket.find(os.fspath(source))) is None:
-                raise FileNotFoundError("No such object")
-    else:
-        with files.reading(source):
+    found, bucket = None, bucket_for(target)
+    with files.reading(source):
+        if files.is_local(source):
             open(source, "rb").close()
+        elif (found := files.find(source)) is None:
+            raise FileNotFoundError("No such object")
     with files.writing(target):
-        if found and bucket.holds(target):
-            bucket.copy(found, os.fspath(target))
+        if found and bucket:
+            bucket.service.copy(found, os.fspath(target))
         elif found:
             copies.download(found, target)
-        elif bucket.holds(target):
-            bucket.upload(source, os.fspath(target))
+        elif bucket:
+            bucket.service.upload(source, os.fspath(target))
         else:
-            shutil.copyfile(source, target)
+            files.store_for(source).copy(source, target)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 import jaxresume as jr
 from jaxresume.errors import Error
-from jaxresume.storage import client
+from jaxresume.storage.gcs import client
 from tests.support.loops import loop, make_stream
 
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -88,7 +88,7 @@ def main(url, state):
     link = Link(int(os.environ["TENSORSTORE_GCS_HTTP_URL"].rpartition(":")[2]))
     os.environ["TENSORSTORE_GCS_HTTP_URL"] = f"http://127.0.0.1:{link.own_port}"
     os.environ["TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS"] = "3" if state == "slow" else "1"
-    client.PATIENCE_SECONDS = 1
+    client.RETRY_SECONDS = 1
     size = 4_000_000 if state == "slow" else 2048
 
     def train(**options):

@@ -4,7 +4,8 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.checkpoint.folder import Folder
-from jaxresume.storage import client, files
+from jaxresume.storage import files
+from jaxresume.storage.gcs import client
 from tests.bucket.test_runs import assert_ends_on_the_baseline, run_in
 from tests.support.bucket import inside
 from tests.support.loops import loop

@@ -7,12 +7,13 @@ import pytest
 from jaxresume.config.load import load
 from jaxresume.errors import ReadFailed, Refused, SaveFailed
 from jaxresume.run.directory import journal
-from jaxresume.storage import client, files, growing
+from jaxresume.storage import files, growing
+from jaxresume.storage.gcs import client
 from tests.support.bucket import inside, until
 
 
 def impatient(monkeypatch, seconds=0.05):
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", seconds)
+    monkeypatch.setattr(client, "RETRY_SECONDS", seconds)
     monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.01)
 
 

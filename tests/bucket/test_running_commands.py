@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import jaxresume as jr
-from jaxresume.run.directory import inbox, journal
+from jaxresume.run.directory import journal
 from jaxresume.storage import files, growing
 from jaxresume.storage.lock import Lock
 from jaxresume.tools.report import report
@@ -19,7 +19,7 @@ from tests.tools.live import beside_a_run
 @inside
 def test_a_live_run_is_watched_and_asked(bucket, tmp_path, monkeypatch, said):
     monkeypatch.setattr(growing, "GAP_SECONDS", 0)
-    monkeypatch.setattr(inbox, "BUCKET_POLL_SECONDS", 0.2)
+    monkeypatch.setattr("jaxresume.storage.bucket.Bucket.poll_seconds", 0.2)
     run = f"{bucket.url}/run"
 
     def ask():

@@ -21,7 +21,7 @@ from tests.tools.live import beside_a_run
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(inbox, "DISK_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("jaxresume.storage.disk.Disk.poll_seconds", 0.01)
 
 
 def heard(run):

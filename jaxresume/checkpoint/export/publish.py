@@ -8,15 +8,8 @@ from collections.abc import Iterator
 
 from jaxresume.checkpoint.reading import items
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket, files, transfer
+from jaxresume.storage import files, transfer
 from jaxresume.storage.files import Path
-
-
-def exists(path: Path) -> bool:
-    if not bucket.holds(path):
-        return os.path.lexists(path)
-    with files.reading(path):
-        return bool(bucket.find(os.fspath(path)) or files.names(path))
 
 
 @contextlib.contextmanager
@@ -24,7 +17,8 @@ def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
     """A local path to write to. If the block ends well, what is there becomes `target`."""
     _require_room(target, overwrite)
     files.make_folder(target.parent, parents=True)
-    beside = None if bucket.holds(target) else target.parent
+    renames = files.store_for(target).renames
+    beside = target.parent if renames else None
     with (
         files.writing(target),
         tempfile.TemporaryDirectory(".draft", f".{_plain_name(target)}.", beside) as scratch,
@@ -32,7 +26,7 @@ def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
         draft = Path(scratch) / "new"
         yield draft
         _require_room(target, overwrite)  # Writing may have taken long.
-        if bucket.holds(target):
+        if not renames:
             _upload(draft, target)
         else:
             files.sync_below(draft.parent)
@@ -45,12 +39,12 @@ def _plain_name(target: Path) -> str:
 
 
 def _require_room(target: Path, overwrite: bool) -> None:
-    if not overwrite and exists(target):
+    if not overwrite and files.exists(target):
         raise Refused(f"{target} exists already. Name another, or give --overwrite.")
 
 
 def _swap(draft: Path, target: Path) -> None:
-    if not (os.path.isdir(draft) and exists(target)):
+    if not (os.path.isdir(draft) and files.exists(target)):
         files.move(draft, target)
         return
     old = draft.parent / "old"  # A rename replaces no folder that holds something.
@@ -58,7 +52,7 @@ def _swap(draft: Path, target: Path) -> None:
     try:
         files.move(draft, target)
     finally:
-        if not exists(target):
+        if not files.exists(target):
             files.move(old, target)
 
 

@@ -1,7 +1,6 @@
 """The files of any Orbax checkpoint: which folders hold pytrees, and what its JSON says."""
 
 import json
-import os
 import posixpath
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from jaxresume.checkpoint import orbax_io
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import msgpack_file
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -97,10 +96,7 @@ def _trees_without_metadata(
 
 
 def _size_of(file: Path) -> int:
-    with files.reading(file):
-        if not bucket.holds(file):
-            return os.path.getsize(file)
-        found = bucket.find(os.fspath(file))
+    found = files.find(file)
     return found.size if found else 0
 
 

@@ -1,6 +1,5 @@
 """From a path that a user gives, which may be a run, a folder of steps or one step, to a step."""
 
-import os
 import re
 from collections.abc import Iterable
 
@@ -9,7 +8,7 @@ from jaxresume.checkpoint.folder import Folder, is_unfinished
 from jaxresume.checkpoint.reading import items, msgpack_file
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 
 # Orbax's managers name a step 100, 000100 or checkpoint_100.
@@ -89,11 +88,7 @@ def is_ours(step: Path) -> bool:
 def is_gone(step: Path) -> bool:
     """Whether it has been pruned, or is being pruned."""
     # The marker is looked at first, since it is the first thing written and the last removed.
-    if is_unfinished(step):
-        return True
-    if not bucket.holds(step):
-        return not os.path.lexists(step)
-    return not files.names(step) and not msgpack_file.is_file(step)
+    return is_unfinished(step) or not files.exists(step)
 
 
 def _steps_in(folder: Path) -> dict[int, Path]:
@@ -186,4 +181,4 @@ def _has_items(place: Path, inside: list[str]) -> bool:
 def _uncommitted(place: Path, inside: list[str]) -> bool:
     """In a bucket, stock Orbax writes a step where it stands and then seals it."""
     sealed = items.COMMITTED in inside or manifest.NAME in inside
-    return bucket.holds(place) and items.STEP_METADATA in inside and not sealed
+    return not files.store_for(place).renames and items.STEP_METADATA in inside and not sealed

@@ -15,7 +15,7 @@ import numpy as np
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading.entries import Array, Keys, name_of
 from jaxresume.errors import Error, Refused
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 NAME = "checkpoint"  # in the folder of an Orbax pytree
@@ -37,16 +37,16 @@ class Placeholder:
 
 
 def is_file(path: Path) -> bool:
-    return _head(path, 1) is not None
+    return files.head(path, 1) is not None
 
 
 def is_flax_file(path: Path) -> bool:
-    return bool(_START.match(_head(path, 8) or b""))
+    return bool(_START.match(files.head(path, 8) or b""))
 
 
 def is_in(folder: Path) -> bool:
     """Whether `folder` has Orbax's file, even a damaged one. TensorFlow's of that name is text."""
-    start = _head(folder / NAME, 16)
+    start = files.head(folder / NAME, 16)
     return start is not None and not _TEXT.fullmatch(start)
 
 
@@ -61,18 +61,6 @@ def read(path: Path) -> dict[Keys, Any]:
     except (msgpack.UnpackException, ValueError, TypeError, KeyError, RecursionError) as error:
         why = str(error) or type(error).__name__
         raise Damaged(f"{path.name} is not readable msgpack ({why})") from error
-
-
-def _head(path: Path, count: int) -> bytes | None:
-    """The first bytes of a file, or None if it is no file."""
-    with files.reading(path):
-        if bucket.holds(path):
-            found = bucket.find(os.fspath(path))
-            return bucket.read_part(found, 0, count) if found else None
-        if not os.path.isfile(path):
-            return None
-        with open(path, "rb") as file:
-            return file.read(count)
 
 
 def _unpack(path: Path) -> Any:
@@ -99,9 +87,7 @@ def _unpack(path: Path) -> Any:
 
 
 def _open(path: Path) -> io.BufferedIOBase:
-    if bucket.holds(path):
-        return io.BytesIO(files.read(path) or b"")
-    return open(path, "rb")
+    return open(path, "rb") if files.is_local(path) else io.BytesIO(files.read(path) or b"")
 
 
 def _array(path: Path, shape: list[int], type_name: str, content: bytes) -> Array:

@@ -12,8 +12,8 @@ from jaxresume.data.prepare.kinds import Kind
 from jaxresume.data.tokens.store import sha256
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage import bucket, copies
-from jaxresume.storage.files import reading
+from jaxresume.storage import copies
+from jaxresume.storage.files import is_local
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def find_inputs(
     """In the order named; within a folder or a glob, by path. Nothing below `out` counts."""
     found: dict[Path, str] = {}
     for name in names:
-        for shown, path in _in_bucket(name) if bucket.holds(name) else _on_disk(name, out):
+        for shown, path in _on_disk(name, out) if is_local(name) else _copied(name):
             if (real := path.resolve()) in found:
                 log.warning(f"{shown} is named more than once, and is read once")
             found.setdefault(real, shown)
@@ -69,12 +69,9 @@ def _on_disk(name: str, out: Path) -> list[tuple[str, Path]]:
     return [(each, Path(each)) for each in names]
 
 
-def _in_bucket(name: str) -> list[tuple[str, Path]]:
-    with reading(name):
-        alone = None if name.endswith("/") else bucket.find(name)
-        objects = {found.url: found for found in ([alone] if alone else copies.matching(name))}
-    if not objects:
-        raise Refused(f"No such file or folder: {name}.")
+def _copied(name: str) -> list[tuple[str, Path]]:
+    named, alone = copies.named_by(name)
+    objects = {found.path: found for found in named}
     urls = list(objects) if alone or glob.has_magic(name) else _data_among(list(objects), name)
     return list(zip(urls, copies.fetch([objects[url] for url in urls]), strict=True))
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket, copies, documents, files
+from jaxresume.storage import copies, documents, files
 
 MANIFEST = "token-store.json"
 REQUEST = "prepare.json"
@@ -146,21 +146,13 @@ def _read_manifest(name: str, folder: str) -> dict[str, Any]:
 
 def _local(name: str, folder: str, expected: Mapping[str, Any]) -> dict[str, Path]:
     """The files on this machine, once each is known to be there at its full size."""
-    places = {file: _place(folder, file) for file in expected}
-    with files.reading(folder):
-        if bucket.holds(folder):
-            objects = {file: found for file, url in places.items() if (found := bucket.find(url))}
-            sizes = {file: found.size for file, found in objects.items()}
-        else:
-            sizes = {file: os.path.getsize(at) for file, at in places.items() if os.path.isfile(at)}
+    found = {file: each for file in expected if (each := files.find(_place(folder, file)))}
     for file, described in expected.items():
-        if file not in sizes:
+        if file not in found:
             raise _damaged(name, f"{file} is missing")
-        if sizes[file] != described["bytes"]:
-            raise _damaged(name, f"{file} has {sizes[file]} bytes, not {described['bytes']}")
-    if bucket.holds(folder):
-        return dict(zip(objects, copies.fetch(list(objects.values())), strict=True))
-    return {file: Path(place).absolute() for file, place in places.items()}
+        if found[file].size != described["bytes"]:
+            raise _damaged(name, f"{file} has {found[file].size} bytes, not {described['bytes']}")
+    return dict(zip(found, copies.fetch(list(found.values())), strict=True))
 
 
 def _place(folder: str, file: str) -> str:
@@ -168,10 +160,7 @@ def _place(folder: str, file: str) -> str:
 
 
 def _exists(folder: str, file: str) -> bool:
-    if not bucket.holds(folder):
-        return os.path.isfile(_place(folder, file))
-    with files.reading(folder):
-        return bucket.find(_place(folder, file)) is not None
+    return files.find(_place(folder, file)) is not None
 
 
 def _damaged(name: str, how: str) -> Refused:

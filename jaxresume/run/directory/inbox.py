@@ -12,19 +12,18 @@ from typing import Literal
 from jaxresume.errors import Error, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
-from jaxresume.storage import bucket, documents, files, lock
+from jaxresume.storage import documents, files, lock
 from jaxresume.storage.files import Path
 
 Action = Literal["save", "stop"]
 
-DISK_POLL_SECONDS = 0.2
-BUCKET_POLL_SECONDS = 2.0
+_CLOSE_SECONDS = 0.2
 _SUFFIX = ".json"
 _LISTENER = "listener"
 
 
 def poll_seconds(directory: RunDirectory) -> float:
-    return BUCKET_POLL_SECONDS if bucket.holds(directory.path) else DISK_POLL_SECONDS
+    return files.store_for(directory.path).poll_seconds
 
 
 def send(directory: RunDirectory, attempt: int, action: Action) -> str:
@@ -79,7 +78,7 @@ class Inbox:
     def close(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
-            self._thread.join(DISK_POLL_SECONDS)  # Storage that hangs must not hold up an exit.
+            self._thread.join(_CLOSE_SECONDS)  # Storage that hangs must not hold up an exit.
         if self._lock:
             self._lock.release()
 

@@ -15,7 +15,7 @@ import google_crc32c
 
 from jaxresume.run.directory import journal
 from jaxresume.run.directory.journal import Line
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 FOLDER = "tensorboard"
@@ -33,7 +33,7 @@ def mirror(
     """Lines have `step`, `time` and `values`. `past(first)` gives those from there to `step`."""
     found = {name: int(m[1]) for name in files.names(folder) if (m := _NAME.fullmatch(name))}
     # A crash may have cut the last file short; in a bucket, where uploads lag, the last two.
-    doubtful = sorted([0, 0, *found.values()])[-2 if bucket.holds(folder) else -1]
+    doubtful = sorted([0, 0, *found.values()])[-1 if files.store_for(folder).appends else -2]
     first = min(journal.file_of(step), doubtful)
     for name in sorted((name for name in found if found[name] >= first), reverse=True):
         files.remove(folder / name)

@@ -7,7 +7,8 @@ import contextlib
 
 from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.storage import client, guards
+from jaxresume.storage import guards
+from jaxresume.storage.gcs import client
 
 
 def remove_empty(url: str) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxresume.messages import log
-from jaxresume.storage import bucket, client
+from jaxresume.storage.gcs import client
 
 _TIMEOUT_SECONDS = 5.0
 _SECONDS_IN_A_DAY = 86400
@@ -11,8 +11,8 @@ _LEAST_DAYS_BILLED = {"NEARLINE": 30, "COLDLINE": 90, "ARCHIVE": 365}
 
 
 def warn_of_billed_deletions(url: str) -> None:
-    name = bucket.split(url)[0]
-    root = f"{bucket.SCHEME}{name}"
+    name = client.split(url)[0]
+    root = f"{client.SCHEME}{name}"
 
     def send() -> Any:
         return client.connect().get_bucket(name, retry=None, timeout=_TIMEOUT_SECONDS)

@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -15,19 +16,26 @@ from typing import Any, TypeVar
 
 from jaxresume import messages
 from jaxresume.errors import Refused
+from jaxresume.storage.service import Conflict
 
 T = TypeVar("T")
 
+SCHEME = "gs://"
+_BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
+
 # How long a request that keeps failing is tried again, counted from its first failure.
-PATIENCE_SECONDS = 60.0
+RETRY_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 8.0
 
 _latest = threading.local()
 
 
-class Conflict(OSError):
-    """The object is not at the generation that the request named."""
+def split(url: str) -> tuple[str, str]:
+    name, _, key = url.removeprefix(SCHEME).partition("/")
+    if not _BUCKET_NAME.fullmatch(name):
+        raise Refused(f"Cannot use {url}: {name!r} is no bucket's name. Write gs://bucket/path.")
+    return name, key
 
 
 @functools.cache
@@ -64,9 +72,9 @@ def store_time() -> float | None:
     return email.utils.parsedate_to_datetime(date).timestamp() if date else None
 
 
-def request(url: str, send: Callable[[], T], patience: float | None = None) -> T:
+def request(url: str, send: Callable[[], T], retry_timeout: float | None = None) -> T:
     """The result of `send`, which must be safe to repeat: a reply may be lost on its way."""
-    patience = PATIENCE_SECONDS if patience is None else patience
+    retry_timeout = RETRY_SECONDS if retry_timeout is None else retry_timeout
     deadline, pause = None, _FIRST_PAUSE_SECONDS
     while True:
         try:
@@ -75,10 +83,12 @@ def request(url: str, send: Callable[[], T], patience: float | None = None) -> T
             if not _may_pass(error):
                 _raise_translated(error, url)
                 raise
-            deadline = deadline or time.monotonic() + patience
+            deadline = deadline or time.monotonic() + retry_timeout
             left = deadline - time.monotonic()
             if left <= 0:
-                tried = f"{_cause(error)} (still, after {messages.duration(patience)} of retries)"
+                tried = (
+                    f"{_cause(error)} (still, after {messages.duration(retry_timeout)} of retries)"
+                )
                 raise OSError(errno.EIO, tried, url) from error
         time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,89 @@
+"""What jaxresume needs of a place that keeps files. `stores.store_for` picks one for a path."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from etils.epath import Path as Path
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was found. In a bucket, each write makes a new generation."""
+
+    path: str
+    size: int
+    generation: int = 0
+    crc32c: str | None = None
+    age: float | None = None  # seconds since it was written, by the store's clock alone
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float = 30.0  # of one try
+    retry_timeout: float | None = None  # of all further tries
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of a lease. Every write makes a new one."""
+
+    name: str
+    content: bytes
+    age: float | None  # seconds since it was written
+
+
+class LeasePlace(Protocol):
+    """Holds a lease, and replaces it only if it is still the version that the caller saw."""
+
+    path: Path
+    has_one_clock: bool
+
+    def read(self, limits: Limits) -> Version | None: ...
+    def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool: ...
+    def delete(self, old: Version, limits: Limits) -> None: ...
+
+
+class Growing(Protocol):
+    """A new file that grows at its end. What is added is durable after the next `sync`."""
+
+    def add(self, content: bytes) -> None: ...
+    def sync(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    """The functions of the same names in `files` describe these methods, and name the cause of
+    each `OSError` that they raise. Call those where there is one."""
+
+    is_local: bool  # The operating system can open, map and lock its files.
+    renames: bool  # `move` is one atomic step, so a rename can commit a folder.
+    appends: bool  # What is added to a `Growing` file reaches the store at once.
+    poll_seconds: float  # How often it is cheap enough to list a folder.
+
+    def find(self, path: PathLike) -> File | None: ...
+    def exists(self, path: Path) -> bool: ...
+    def names(self, folder: Path) -> list[str]: ...
+    def sizes(self, folder: Path) -> dict[str, int]: ...
+    def read(self, path: Path) -> bytes | None: ...
+    def read_part(self, file: File, start: int, count: int) -> bytes: ...
+    def write(self, path: Path, content: bytes) -> None: ...
+    def grow(self, path: Path) -> Growing: ...
+    def make_folder(self, folder: Path, parents: bool) -> None: ...
+    def move(self, source: Path, target: Path) -> None: ...
+    def remove(self, path: Path) -> None: ...
+    def sync_below(self, folder: Path) -> None: ...
+    def free_space(self, folder: Path) -> int | None: ...
+    def lease_place(self, directory: Path) -> LeasePlace: ...
+
+    def copy(self, source: Path, target: Path, last: Collection[str] = ()) -> None:
+        """Copy a file, or a folder with the names in `last` after all the others."""
+
+    def remove_hidden_folders(self, folder: Path) -> None:
+        """Delete empty folders here that `names` does not show. Never deletes a file."""
+
+    def warn_of_settings(self, folder: Path) -> None:
+        """Log what makes this a costly or unsafe place for a run's folder of checkpoints."""
