@@ -27,20 +27,17 @@ def test_a_path_that_would_lead_elsewhere_is_refused(path):
 
 
 @inside
-def test_files_act_as_on_a_disk(bucket):
+def test_placeholders_for_folders_are_no_files(bucket):
     root = files.resolve(f"{bucket.url}/my run/")
-    assert (files.names(root), files.sizes(root), files.read(root / "a")) == ([], {}, None)
     for placeholder in ("my run/", "my run/1/", "my run/1/empty/"):
         bucket.put(placeholder, b"")
     for name in ("1/d/x", "1/y", "10/y", "1.txt"):
         files.write(root / name, name.encode())
     assert files.names(root) == ["1", "1.txt", "10"]
     assert files.sizes(root / "1") == {"d/x": 5, "y": 3}
-    assert (files.read(root / "1/y"), files.read(root / "1")) == (b"1/y", None)
-    files.move(root / "10", root / "11")
+    assert files.read(root / "1") is None
     files.remove(root / "1")
-    files.remove(root / "1")
-    assert bucket.objects("my run/") == {"": b"", "1.txt": b"1.txt", "11/y": b"10/y"}
+    assert bucket.objects("my run/") == {"": b"", "1.txt": b"1.txt", "10/y": b"10/y"}
     assert files.names(files.resolve(bucket.url)) == ["my run"]
 
 

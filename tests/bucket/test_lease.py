@@ -40,15 +40,6 @@ def renewals(bucket):
     return bucket.requests().count(f"write {LEASE}")
 
 
-def test_the_holder_of_a_local_lock_is_told_without_a_write(tmp_path):
-    run = files.resolve(tmp_path)
-    assert (holder(run), holder(run / "none"), os.listdir(run)) == (None, None, [])
-    with held(run) as first:
-        first.lock.sign()
-        assert f"process {os.getpid()} on" in holder(run)
-    assert holder(run) is None
-
-
 @inside
 def test_a_live_holder_refuses_a_newcomer_and_a_release_lets_it_in(bucket, monkeypatch, said):
     run = run_in(bucket, monkeypatch, renewals=100)

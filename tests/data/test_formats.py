@@ -17,7 +17,8 @@ import jaxresume as jr
 from jaxresume.data import files
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
-from jaxresume.data.formats import archive_name, require_known_format, warn_of_unknown_format
+from jaxresume.data.formats import require_known_format, warn_of_unknown_format
+from jaxresume.data.signatures import archive_name
 from jaxresume.messages import log
 
 TEXT = "".join(f"Line {number * 7919} of a naïve story, 物語.\n" for number in range(600))
