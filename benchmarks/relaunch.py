@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
         return seconds
 
     rows = History(RunDirectory(folder / "long"), attempt=1).rows()
-    times = [row["time"] for row in rows if row["step"] % 1000 == 0]
+    times = [row.time for row in rows if row.step % 1000 == 0]
     paces = [later - earlier for earlier, later in itertools.pairwise(times)]
     results = measure.in_turns({name: lambda name=name: relaunch(name) for name in runs}, ROUNDS)
 

@@ -1,7 +1,7 @@
 """JAX/Flax training that resumes exactly, however it was stopped."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxresume.errors import Preempted, ReadFailed, Refused, SaveFailed, Stopped
 

@@ -38,11 +38,22 @@ def connect(
     """Start `jax.distributed` if this is one of several processes. Call it before using JAX.
 
     With no arguments it acts on a TPU VM and under Slurm or Open MPI, and elsewhere does nothing.
-    `num_processes=1` keeps this process alone wherever it runs.
+    The timeouts are in seconds. Variables such as `JAXRESUME_JOIN_TIMEOUT` change their defaults.
 
-    The timeouts are in seconds: how long to wait for all hosts to start (1800), how long a host
-    may be silent before it counts as dead (100), and how long to wait at exit for the other hosts
-    (3600). Variables such as `JAXRESUME_JOIN_TIMEOUT` change the defaults.
+    Args:
+        coordinator: Process 0's address, as HOST:PORT.
+        num_processes: How many there are. 1 keeps this process alone wherever it runs.
+        process_id: This one's number, from 0.
+        join_timeout: How long to wait for all hosts to start; 1800.
+        heartbeat_timeout: How long a host may be silent before it counts as dead; 100.
+        exit_timeout: How long to wait at exit for the other hosts; 3600.
+
+    Raises:
+        Refused: An argument is missing or wrong, or JAX is already in use.
+        errors.Error: The other hosts did not join in time.
+
+    Example:
+        >>> jr.connect("10.0.0.1:1234", num_processes=2, process_id=0)
     """
     global _alone
     given = {"join": join_timeout, "heartbeat": heartbeat_timeout, "exit": exit_timeout}

@@ -17,7 +17,16 @@ class Error(Exception):
 
 
 class Refused(Error, ValueError):
-    """A rerun cannot help: bad config or data, a change without consent, a run in use."""
+    """A rerun cannot help: bad config or data, a change without consent, a run in use.
+
+    The message names the cause and the way out. The command line exits with code 2.
+
+    Example:
+        >>> try:
+        ...     jr.train("config.yaml", ["seed=1"])
+        ... except jr.Refused as error:
+        ...     print(error)
+    """
 
     exit_code = 2
 
@@ -27,11 +36,25 @@ class Diverged(Refused):
 
 
 class SaveFailed(Error):
-    """A checkpoint or the history could not be written. Older checkpoints are whole."""
+    """A checkpoint or the history could not be written. Older checkpoints are whole.
+
+    Example:
+        >>> try:
+        ...     jr.train("config.yaml")
+        ... except jr.SaveFailed:
+        ...     free_some_space()  # and then train again
+    """
 
 
 class ReadFailed(Error):
-    """Storage did not answer. That says nothing about what is stored, so a retry may work."""
+    """Storage did not answer. That says nothing about what is stored, so a retry may work.
+
+    Example:
+        >>> try:
+        ...     state = jr.restore("gs://bucket/runs/a")
+        ... except jr.ReadFailed:
+        ...     time.sleep(60)  # and then try again
+    """
 
 
 class EarlyExit(SystemExit):
@@ -43,14 +66,31 @@ class EarlyExit(SystemExit):
 
 
 class Preempted(EarlyExit):
-    """The run stopped early, saved, and should be started again. Exits with code 75."""
+    """The run stopped early, saved, and should be started again. Exits with code 75.
+
+    It is a `SystemExit`, so the code after the run's block does not run. `reason` says why.
+
+    Example:
+        >>> try:
+        ...     jr.train("config.yaml")
+        ... except jr.Preempted as stop:
+        ...     print(f"interrupted by {stop.reason}")
+        ...     raise
+    """
 
     def __init__(self, reason: str = "preempted") -> None:
         super().__init__(75, reason)
 
 
 class Stopped(EarlyExit):
-    """The run was asked to stop, and saved. Exits with code 3: only a person restarts it."""
+    """The run was asked to stop, and saved. Exits with code 3: only a person restarts it.
+
+    It is a `SystemExit`, and no `Preempted`. `jaxresume stop` brings it about.
+
+    Example:
+        >>> with contextlib.suppress(jr.Stopped):
+        ...     jr.train("config.yaml")
+    """
 
     def __init__(self, reason: str = "jaxresume stop") -> None:
         super().__init__(3, reason)

@@ -26,9 +26,21 @@ def restore(
 ) -> Tree:
     """The state in a run, a folder of steps or any Orbax checkpoint, checked as far as it can be.
 
-    `step` is a number, "latest", "best", "min:METRIC" or "max:METRIC". `only` names a subtree, such
-    as "params". `dtype` casts the floating-point arrays. The result is dicts and lists of JAX
-    arrays on the default device, or else has the structure and the shardings of `like`.
+    Args:
+        path: A run, a folder of steps, or one checkpoint; on a disk or in a bucket.
+        step: A number, "latest", "best", "min:METRIC" or "max:METRIC".
+        only: A subtree, such as "params", or a list of them.
+        dtype: Casts the floating-point arrays.
+        like: A tree whose structure and shardings the result takes. Without it, the result is
+            dicts and lists of JAX arrays on the default device.
+
+    Raises:
+        Refused: There is no such step or subtree, or `like` does not fit.
+        ReadFailed: The storage did not answer.
+        errors.Error: The checkpoint is damaged.
+
+    Example:
+        >>> params = jr.restore("runs/a", "best", only="params", dtype="bfloat16")
     """
 
     def attempt() -> Tree:
