@@ -1,9 +1,12 @@
 """What a run says goes through the `jaxresume` logger, in a few shared forms."""
 
 import logging
+import time
 from collections.abc import Mapping
 
 log = logging.getLogger("jaxresume")
+
+_REPEAT_SECONDS = 10
 
 
 class Formatter(logging.Formatter):
@@ -31,8 +34,26 @@ def _left_by_absl(handler: logging.Handler) -> bool:
     )
 
 
+class _NoRepeats(logging.Filter):
+    """A damaged file is read several times in a row, and each read warns of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said_at: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        now, text = time.monotonic(), record.getMessage()
+        self._said_at = {x: at for x, at in self._said_at.items() if now - at < _REPEAT_SECONDS}
+        is_new = text not in self._said_at
+        self._said_at.setdefault(text, now)
+        return is_new
+
+
 def show_with(handler: logging.Handler) -> None:
     handler.setFormatter(Formatter())
+    handler.addFilter(_NoRepeats())
     log.handlers = [handler]
     log.propagate = False
 

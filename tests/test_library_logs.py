@@ -1,9 +1,11 @@
 """The libraries' warnings reach the user, and their narration does not."""
 
+import io
 import logging
 
 import pytest
 
+from jaxresume import messages
 from tests.support.loops import loop
 
 
@@ -18,6 +20,15 @@ def test_orbax_does_not_narrate_saves_at_info(run_dir, tmp_path, caplog):
     with caplog.at_level(logging.DEBUG, "absl"):
         loop(tmp_path / "debugged", steps=1)
     assert from_orbax()
+
+
+def test_a_warning_is_not_printed_twice_in_a_row(monkeypatch):
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(messages.log, name, getattr(messages.log, name))
+    messages.show_with(logging.StreamHandler(printed := io.StringIO()))
+    for text in ("damaged", "other", "damaged"):
+        messages.log.warning(text)
+    assert printed.getvalue() == "warning: damaged\nwarning: other\n"
 
 
 @pytest.mark.process

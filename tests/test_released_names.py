@@ -19,7 +19,9 @@ from jaxresume.config.schema import SECTIONS, Config
 
 TOOLS = {
     **{name: [name] for name in ("checkpoints", "inspect", "verify", "diff", "export")},
-    **{"status": ["status"], "requests": ["save", "stop"], "report": ["report"]},
+    "status": ["status"],
+    "requests": ["save", "stop"],
+    "report": ["report"],
 }
 
 

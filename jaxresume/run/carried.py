@@ -42,12 +42,14 @@ def describe(tree: Tree) -> dict[str, Any]:
             raise Refused(
                 f"{what}, which cannot be saved, and it holds an array that a resume would lose. "
                 "Make the array a leaf: register the class as a pytree, or use "
-                "jax.tree_util.Partial for a function. Or keep the object outside the state."
+                "jax.tree_util.Partial for a function. If no step changes the object, keep it "
+                "outside the state. For random numbers, put a jax.random.key in the state."
             ) from None
         except Exception as error:
             raise Refused(
                 f"{what}, which cannot be saved, and a change in it could not be noticed "
-                f"({error}). Keep it outside the state."
+                f"({error}). If no step changes it, keep it outside the state. Otherwise hold "
+                "what changes in arrays or numbers."
             ) from error
     return described
 

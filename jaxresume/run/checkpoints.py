@@ -132,7 +132,10 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
             else:
                 row = _stock(number, path)
         except Damaged as damage:
-            row = Checkpoint(number, str(path), problem=str(damage))
+            # It may still be the best, and then no other step must be taken for that.
+            evaluation = history.evaluation(number) if history and number else None
+            metrics = dict(evaluation.metrics) if evaluation else {}
+            row = Checkpoint(number, str(path), metrics=metrics, problem=str(damage))
         if not locate.is_gone(path):
             rows.append(row)
     retention = ours[max(ours)].run.retention if ours else Retention()

@@ -125,6 +125,7 @@ def _empty_run(
     """Lock the new directory, which may hold nothing but a fork that was cut short."""
     if paths.lies_in(target.path, old.path):
         raise Refused(f"{target.path} lies in the old run. Choose a place beside it.")
+    target.require_outside_other_runs()
 
     def require_unused() -> None:
         cut_short = (

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxresume as jr
+from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.run.checkpoints import checkpoints, choose
 from jaxresume.run.directory import lines
 from jaxresume.storage import files
@@ -104,6 +105,39 @@ def test_a_lost_record_of_an_attempt_costs_no_row(made, run_dir, tmp_path, lost,
     fork(run_dir, tmp_path / "fork", 6)
     loop(tmp_path / "fork")
     assert_same_run(tmp_path / "fork", made / "baseline")
+
+
+def test_a_lost_folder_of_an_attempt_costs_only_its_own_rows(made, run_dir, caplog):
+    shutil.copytree(made / "thrice", run_dir)
+    shutil.rmtree(run_dir / "attempts/2")
+    assert [row["step"] for row in history(run_dir)] == [1, 2, 6, 7, 8, 9]
+    assert "it lacks steps 3-5" in caplog.text
+    assert status(run_dir).attempts[0].superseded_steps == 0
+
+
+@pytest.mark.parametrize("emptied", [True, False])
+def test_a_lost_run_json_costs_nothing_and_a_resume_writes_it_anew(run_dir, emptied):
+    loop(run_dir, stop_at=5, **BEST)
+    (run_dir / "run.json").write_text("") if emptied else (run_dir / "run.json").unlink()
+    assert status(run_dir).step == 5
+    loop(run_dir, **BEST)
+    assert json.loads((run_dir / "run.json").read_text())["id"]
+    assert choose(run_dir, "best").name == "2"
+
+
+def test_no_other_step_passes_for_a_best_one_that_is_damaged(run_dir):
+    loop(run_dir, **BEST)
+    (run_dir / "checkpoints/2/manifest.json").write_text("")
+    with pytest.raises(Damaged, match="checkpoints/2 is damaged"):
+        jr.restore(run_dir, "best")
+
+
+def test_a_run_is_not_made_among_the_checkpoints_of_another(made, run_dir):
+    shutil.copytree(made / "thrice", run_dir)
+    for make in (loop, lambda place: fork(made / "thrice", place, 6)):
+        with pytest.raises(jr.Refused, match="lies among the checkpoints"):
+            make(run_dir / "checkpoints/70")
+    assert steps(run_dir) == [6, 9]
 
 
 @pytest.mark.parametrize("version", [3, 5, 9])

@@ -133,3 +133,14 @@ def test_a_step_may_donate_its_batch(run_dir):
             run.state = {**run.state, "example_mask": keep(batch)["example_mask"]}
             assert batch["example_mask"].is_deleted()
     assert run.state["example_mask"].all()
+
+
+def test_a_function_may_make_a_python_int_beyond_32_bits(run_dir):
+    def state():
+        return {"n": jnp.zeros(()), "seed": 3141592653}
+
+    for limit in (1, 2):
+        with jr.Run(run_dir, state, make_stream(), steps=limit) as run:
+            for _ in run:
+                run.state = {**run.state, "n": run.state["n"] + 1}
+    assert run.state == {"n": 2, "seed": 3141592653}

@@ -54,12 +54,21 @@ class RunDirectory:
     @classmethod
     def existing(cls, path: PathLike) -> "RunDirectory":
         directory = cls(path)
-        if not directory.exists():
+        if not (directory.exists() or directory.numbers()):
             raise Refused(f"There is no run at {directory.path}: it has no run.json.")
         return directory
 
     def exists(self) -> bool:
         return self._about() is not None
+
+    def require_outside_other_runs(self) -> None:
+        """The other run would take this one for a damaged checkpoint, and move it away."""
+        for folder in self.path.parents:
+            if folder.name == "checkpoints" and RunDirectory(folder.parent).exists():
+                raise Refused(
+                    f"{self.path} lies among the checkpoints of the run {folder.parent}. Choose "
+                    "a place outside them."
+                )
 
     def identity(self) -> str:
         """Given once, when the run is made. If it is lost, one is derived from the path."""
@@ -71,8 +80,12 @@ class RunDirectory:
         return (self._about() or {}).get("forked_from")
 
     def create(self, **about: object) -> None:
-        if about or not self.exists():
-            documents.write(self.path / "run.json", {"id": uuid.uuid4().hex, **about})
+        before = self._about()
+        if before == {}:
+            log.warning(f"{self.path}/run.json is damaged, and is written anew.")
+        if about or not before:
+            identity = uuid.uuid4().hex if before is None else self.identity()
+            documents.write(self.path / "run.json", {"id": identity, **about})
         files.make_folder(self.checkpoints.path)
         files.make_folder(self.path / "attempts")
 
@@ -173,6 +186,10 @@ class RunDirectory:
         """Its first line tells where it began, and the earlier attempts' saves tell from what."""
         if (line := next(journal.read(self.history(number)), None)) is None:
             return None
+        log.warning(
+            f"Attempt {number} has no sound attempt.json, so its place in the run is inferred, and "
+            "its steps are not compared if they are run again."
+        )
         step = line["step"] - ("batch" in line)
         earlier = [other for other in reversed(self.numbers()) if other < number]
         savers = (other for other in earlier if any(journal.read(self.saves(other), step, step)))

@@ -96,7 +96,13 @@ class History:
                 yield from (_Stretch(heir, last, last) for heir in heirs.get((number, last), ()))
             attempt = self._directory.attempt(number)
             if attempt is None:
-                return
+                # Its whole folder is lost. It most likely began at the last save before it.
+                if not (earlier := [other for other in unseen if other < number]):
+                    return
+                number = earlier[-1]
+                saved = self._directory.last_saved(number)
+                last = saved if last is None else min(last, saved)
+                continue
             yield _Stretch(number, attempt.step + 1, last)
             if attempt.origin is not None and attempt.origin >= number:
                 return

@@ -90,6 +90,7 @@ def _parse_or_salvage(text: bytes) -> list[Line | None]:
 
 
 def _parse(text: bytes) -> Line | None:
+    text = text.removesuffix(b"\r")
     body, ending = text[:-_ENDING_BYTES], text[-_ENDING_BYTES:]
     checked = ending == _ENDING % zlib.crc32(body)
     if not checked and _CHECKSUM_KEY in text[-2 * _ENDING_BYTES :]:

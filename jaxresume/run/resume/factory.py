@@ -15,7 +15,8 @@ from jaxresume.messages import log
 Factory = Callable[[], Tree]
 
 _Jitted = type(jax.jit(lambda: None))
-_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+# The last is for a Python int that does not fit 32 bits.
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, OverflowError)
 
 
 def is_factory(state: Any) -> bool:

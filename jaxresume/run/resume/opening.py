@@ -123,6 +123,7 @@ class Opening:
         """On host 0. A new run's directory is made only once nothing is left to refuse."""
         run = self.directory
         paths.require_fit_for_checkpoints(run.path)
+        run.require_outside_other_runs()
         exists = hosts.is_first() and (run.exists() or run.numbers() or run.checkpoints.steps())
         return self._lock() if exists else None
 
