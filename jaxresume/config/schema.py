@@ -1,7 +1,11 @@
-"""Every config key, with its type and default. docs/config.md says what each one does."""
+"""Every config key, with its type, its default, its rule at a resume and its description.
+
+After a change here, `python -m tests.config.tables` writes the tables in the docs again.
+"""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -17,26 +21,49 @@ from jaxresume.errors import Refused
 from jaxresume.run import durations
 
 
-def _not_a_truth_value(value: Any) -> Any:
+@dataclass(frozen=True)
+class AtResume:
+    """Whether a key may change once the run has a checkpoint. Every key has one of these."""
+
+    rule: Literal["free", "consent", "never"]
+    note: str = ""  # for the docs
+
+
+@dataclass(frozen=True)
+class ToRun:
+    """The trainer hands this key to `Run`, as `keyword` or else under its own name."""
+
+    keyword: str = ""
+
+
+FREE, CONSENT, NEVER = AtResume("free"), AtResume("consent"), AtResume("never")
+_LIMIT = AtResume("consent", "free unless it reshapes the schedule")
+_CONTENT = AtResume("never", "its content; the path is free")
+_SAME_RECORDS = AtResume("free", "if the records stay the same")
+# `Run` checks the rule of a key with this mark on the stream, so it is not among the settings.
+IN_STREAM = "in the stream"
+
+
+def _not_a_truth_value(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
-def _seconds(value: Any) -> float:
+def _seconds(value: durations.Duration) -> float:
     try:
         return durations.seconds(value, "it")
     except Refused:
         raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
 
 
-def _axis(value: Any) -> Any:
+def _axis(value: object) -> object:
     if isinstance(value, int | float) and value < 1 and value != -1:
         raise ValueError("must be a number of devices, or -1 for all that are left")
     return -1 if value is None else value
 
 
-def _path(value: Any) -> Any:
+def _path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -52,25 +79,30 @@ Format = Literal["auto", "bytes", "uint16", "uint32"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class TaskConfig(Section):
     """The other keys are the arguments of the task's function."""
 
     model_config = ConfigDict(extra="allow")
-    name: PathText
+    name: Annotated[PathText, CONSENT]
+    """[`mlp`, `resnet`, `gpt`](models.md), `my_file.py:function` or `package.module:function`.
+    Other keys under `task` are its arguments."""
 
 
 class Member(Section):
     """One source of a mixture."""
 
-    path: Source
-    weight: Rate = 1.0
-    format: Format | None = None  # None takes data.format
+    path: Annotated[Source, _CONTENT, IN_STREAM]
+    """The data of one source of a mixture."""
+    weight: Annotated[Rate, CONSENT, IN_STREAM] = 1.0
+    """That source's share of the examples, relative to the other weights."""
+    format: Annotated[Format | None, _SAME_RECORDS] = None
+    """That source's format; by default `data.format`."""
 
 
-def _kind_of_data(value: Any) -> str:
+def _kind_of_data(value: object) -> str:
     members = value.values() if isinstance(value, dict) else ()
     return "mixture" if any(isinstance(x, dict | Member) for x in members) else "source"
 
@@ -81,24 +113,38 @@ TrainingData = Annotated[
 ]
 
 
-def _one_set(value: Any) -> Any:
+def _one_set(value: object) -> object:
     if isinstance(value, list) or _kind_of_data(value) == "mixture":
         raise ValueError("must be one set of records: a path, or its columns as {x: ..., y: ...}")
     return value
 
 
 class DataConfig(Section):
-    train: TrainingData | None = None
-    eval: Annotated[Source | None, BeforeValidator(_one_set)] = None
-    batch_size: Count
-    shuffle: bool = True
-    tail: Literal["pad", "drop", "carry"] = "pad"
-    sequence_length: Count = 128
-    packing: Literal["windows", "documents"] = "windows"
-    format: Format = "auto"
-    prefetch: Whole = 2
-    readers: Count = 1
-    reader_processes: bool = False
+    train: Annotated[TrainingData | None, _CONTENT, IN_STREAM] = None
+    """The training [data](data.md)."""
+    eval: Annotated[Source | None, BeforeValidator(_one_set), FREE] = None
+    """The evaluation [data](data.md)."""
+    batch_size: Annotated[Count, CONSENT, IN_STREAM]
+    """Examples in a step, over all devices."""
+    shuffle: Annotated[bool, NEVER, IN_STREAM] = True
+    """Read each epoch in a new order."""
+    tail: Annotated[Literal["pad", "drop", "carry"], NEVER, IN_STREAM] = "pad"
+    """An epoch's last short batch: `pad` fills it with masked records, `drop` leaves it out,
+    `carry` fills it from the next epoch."""
+    sequence_length: Annotated[Count, NEVER] = 128
+    """Inputs in a record cut from text or flat tokens."""
+    packing: Annotated[Literal["windows", "documents"], NEVER] = "windows"
+    """For a token store: or whole [`documents`](tokens.md)."""
+    format: Annotated[Format, _SAME_RECORDS] = "auto"
+    """What files without a header hold: `bytes`, or token ids as `uint16` or `uint32`. `auto` takes
+    them for text, and a new run refuses [those that are not](data.md#formats). A mixture's source
+    may have its own `format`."""
+    prefetch: Annotated[Whole, FREE] = 2
+    """Batches read ahead."""
+    readers: Annotated[Count, FREE] = 1
+    """Threads that share the records of a batch, for slow sources and transforms."""
+    reader_processes: Annotated[bool, FREE] = False
+    """Makes the [readers](data.md#readers) processes."""
 
     @property
     def paths(self) -> list[str]:
@@ -117,44 +163,72 @@ class DataConfig(Section):
         return {name: member for name, member in members if isinstance(member, Member)}
 
 
-def _paths(data: Any) -> list[str]:
+def _paths(data: object) -> list[str]:
     if isinstance(data, dict):
         return [path for part in data.values() for path in _paths(part)]
-    return _paths(data.path) if isinstance(data, Member) else [data] if data else []
+    return _paths(data.path) if isinstance(data, Member) else [str(data)] if data else []
 
 
 class TrainConfig(Section):
-    epochs: Count | None = None
-    steps: Count | None = None
-    microbatch_size: Count | None = None
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    fixed_reduction: bool = False
-    deterministic: bool = True
-    ema_decay: Annotated[Rate, Field(gt=0, lt=1)] | None = None
-    max_skipped_steps: Count | None = 20
-    max_time: Seconds | None = None
-    hang_timeout: Seconds | None = None
+    epochs: Annotated[Count | None, _LIMIT] = None
+    """The limit in epochs."""
+    steps: Annotated[Count | None, _LIMIT, ToRun()] = None
+    """The limit in steps. With both limits, whichever comes first."""
+    microbatch_size: Annotated[Count | None, CONSENT] = None
+    """Examples in one forward pass, over all devices; by default the batch. Gradients are
+    accumulated inside the step."""
+    precision: Annotated[Literal["float32", "bfloat16", "float16"], CONSENT] = "float32"
+    """`bfloat16`, or `float16` with a dynamic loss scale. Weights stay float32. By default, matrix
+    products in `float32` round their inputs on a [GPU](gpu.md) and on a [TPU](tpu.md#precision)."""
+    fixed_reduction: Annotated[bool, CONSENT] = False
+    """[The same bits on any number of
+    devices](scaling.md#the-same-bits-on-any-number-of-devices)."""
+    deterministic: Annotated[bool, FREE] = True
+    """On a GPU, [false gives up bits for speed](gpu.md#deterministic-mode)."""
+    ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None
+    """Keep [an average of the weights](tracking.md#an-average-of-the-weights), and evaluate
+    that."""
+    max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
+    """So many steps in a row that are not finite end the run as diverged."""
+    max_time: Annotated[Seconds | None, FREE] = None
+    """Save and exit 75 this long after the trainer starts, but not before one step is made. Leave
+    room for the imports, three steps and a save."""
+    hang_timeout: Annotated[Seconds | None, FREE, ToRun()] = None
+    """With no progress for this long, print every thread's stack and exit 1. Compiling and waiting
+    for a save do not count."""
 
 
 class MeshConfig(Section):
     """-1 takes all the devices that the other axis leaves."""
 
-    data: Axis = -1
-    fsdp: Axis = 1
+    data: Annotated[Axis, FREE] = -1
+    """Devices that each get a part of the batch: see [the mesh](scaling.md#the-mesh)."""
+    fsdp: Annotated[Axis, FREE] = 1
+    """Devices that each get a part of the batch and of the state."""
 
 
 class OptimizerConfig(Section):
     """The other keys are the arguments of the Optax optimizer."""
 
     model_config = ConfigDict(extra="allow")
-    name: str = "adamw"
-    learning_rate: Rate = 1e-3
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
-    warmup_steps: Whole = 0
-    decay_steps: Count | None = None
-    final_learning_rate: Rate = 0.0
-    clip_norm: Annotated[Rate, Field(gt=0)] | None = None
-    decay_only_matrices: bool = False
+    name: Annotated[str, CONSENT] = "adamw"
+    """Any optimizer of `optax` or `optax.contrib` that needs only gradients. Other keys under
+    `optimizer`, such as `weight_decay`, are its arguments."""
+    learning_rate: Annotated[Rate, CONSENT] = 1e-3
+    """The peak rate."""
+    schedule: Annotated[Literal["constant", "cosine", "linear"], CONSENT] = "constant"
+    """After the warm-up: `cosine` or `linear` decay."""
+    warmup_steps: Annotated[Whole, CONSENT] = 0
+    """Updates over which the rate rises in a straight line."""
+    decay_steps: Annotated[Count | None, CONSENT] = None
+    """Updates until the decay ends, warm-up included; by default the run's length. Set it if you
+    may extend the run."""
+    final_learning_rate: Annotated[Rate, CONSENT] = 0.0
+    """Where the decay ends."""
+    clip_norm: Annotated[Annotated[Rate, Field(gt=0)] | None, CONSENT] = None
+    """The largest global gradient norm."""
+    decay_only_matrices: Annotated[bool, CONSENT] = False
+    """Spare biases and norm scales from weight decay."""
 
     @property
     def follows_the_limit(self) -> bool:
@@ -162,34 +236,59 @@ class OptimizerConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every_steps: Count | None = None
-    every: Seconds | None = None
-    every_epochs: Count | None = 1
-    keep_last: Count | None = 2
-    keep_every_steps: Count | None = None
-    keep_best: Whole = 0
-    best_metric: str = "loss"
-    best_mode: Literal["min", "max"] | None = None
+    every_steps: Annotated[Count | None, FREE, ToRun()] = None
+    """Save at each multiple of this step."""
+    every: Annotated[Seconds | None, FREE, ToRun()] = None
+    """Save when this long has passed since the last save began."""
+    every_epochs: Annotated[Count | None, FREE, ToRun()] = 1
+    """Save after so many epochs; `null` turns it off. The last step is always saved."""
+    keep_last: Annotated[Count | None, FREE, ToRun()] = 2
+    """How many of the newest checkpoints to keep; `null` keeps all."""
+    keep_every_steps: Annotated[Count | None, FREE, ToRun()] = None
+    """Milestones: multiples of this are saved, and kept for good, also if this setting changes."""
+    keep_best: Annotated[Whole, FREE, ToRun()] = 0
+    """How many of the best evaluated steps to keep. A new best is saved even if no save was due.
+    Scores compare only on the same evaluation data, so the best on earlier data stay as well. So
+    does a checkpoint whose score was lost from the history."""
+    best_metric: Annotated[str, FREE, ToRun()] = "loss"
+    """The evaluation's metric that says which step is the best."""
+    best_mode: Annotated[Literal["min", "max"] | None, FREE, ToRun()] = None
+    """`min` or `max`; needed for metrics other than `loss` and `accuracy`."""
 
 
 class EvalConfig(Section):
-    every_steps: Count | None = None
-    prompt: str | None = None
-    patience: Count | None = None
-    min_delta: Rate = 0.0
+    every_steps: Annotated[Count | None, FREE, ToRun("eval_every_steps")] = None
+    """Evaluate at each multiple of this step; by default at each epoch's end. The last step is
+    always evaluated."""
+    prompt: Annotated[str | None, FREE] = None
+    """When the run ends, print the task's continuation of this text."""
+    patience: Annotated[Count | None, FREE, ToRun()] = None
+    """[Stop early](tracking.md#early-stopping) after so many evaluations with no gain in
+    `checkpoint.best_metric`."""
+    min_delta: Annotated[Rate, FREE, ToRun()] = 0.0
+    """A gain counts for `eval.patience` only if it is larger than this."""
 
 
 class LogConfig(Section):
-    tensorboard: bool = False
-    tracker: PathText | None = None
-    profile_at: Count | None = None
-    profile_steps: Count = 5
+    tensorboard: Annotated[bool, FREE, ToRun()] = False
+    """Write [event files](tracking.md#tensorboard) to `RUN/tensorboard`."""
+    tracker: Annotated[PathText | None, FREE] = None
+    """`my_file.py:function`, for [another tracker](tracking.md#other-trackers)."""
+    profile_at: Annotated[Count | None, FREE] = None
+    """[Profile](tracking.md#profiling) from this step on."""
+    profile_steps: Annotated[Count, FREE] = 5
+    """How many steps to profile."""
 
 
 class Config(Section):
-    run_dir: PathText
-    seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric] = 0
-    init_from: PathText | None = None
+    run_dir: Annotated[PathText, FREE]
+    """Where the run is kept: a folder, or [`gs://bucket/path`](buckets.md)."""
+    seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric, NEVER, IN_STREAM] = 0
+    """Decides the initial weights, the order, dropout and transforms."""
+    init_from: Annotated[PathText | None, FREE] = None
+    """A run (its newest step) or one checkpoint, whose weights and model statistics a new run
+    starts from; or [a Hugging Face GPT-2](models.md#gpt-2-in-and-out), or [your own pretrained
+    model](models.md#a-family-of-your-own). A resume ignores it."""
     task: TaskConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
@@ -234,4 +333,9 @@ SECTIONS: dict[str, type[BaseModel]] = {
     name: field.annotation
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+}
+KEYS = {name: field for name, field in Config.model_fields.items() if name not in SECTIONS} | {
+    f"{name}.{key}": field
+    for name, section in SECTIONS.items()
+    for key, field in section.model_fields.items()
 }

@@ -1,28 +1,34 @@
-"""Which config keys a resume compares, and how it treats a change to each."""
+"""What the schema's marks mean for a `Run`: its keywords, and the settings that it compares."""
 
+import operator
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxresume.config.schema import SECTIONS, Config
-from jaxresume.run.resume.drift import Settings, as_json, covers, flatten
+from jaxresume.config.schema import CONSENT, IN_STREAM, KEYS, AtResume, Config, ToRun
+from jaxresume.run.resume.drift import Settings, as_json, flatten
 
-# Seed, shuffle, tail, batch size and the data's content are not here: `Run` compares them itself.
-_COMPARED = (
-    "task",
-    "optimizer",
-    "data.sequence_length",
-    "data.packing",
-    "train.epochs",
-    "train.steps",
-    "train.microbatch_size",
-    "train.precision",
-    "train.ema_decay",
-    "train.fixed_reduction",
-)
 _LIMITS = ("train.epochs", "train.steps")
 _DECAY = ("decay_steps", "final_learning_rate")
 _SCHEDULE = ("learning_rate", "schedule", "warmup_steps", *_DECAY)
+
+
+def run_keywords(config: Config) -> dict[str, Any]:
+    """The keys that `Run` takes as they are."""
+    return {
+        mark.keyword or key.split(".")[-1]: operator.attrgetter(key)(config)
+        for key, field in KEYS.items()
+        for mark in field.metadata
+        if isinstance(mark, ToRun)
+    }
+
+
+def _stored_rule(key: str) -> str | None:
+    """The rule of a key that the run stores among its settings, or None for any other key."""
+    field = KEYS.get(".".join(key.split(".")[:2]))
+    marks = field.metadata if field else [CONSENT]  # an argument of the task or the optimizer
+    (rule,) = (mark.rule for mark in marks if isinstance(mark, AtResume))
+    return None if rule == "free" or IN_STREAM in marks else rule
 
 
 def optimizer_uses(key: str, own_optimizer: object) -> bool:
@@ -33,7 +39,7 @@ def optimizer_uses(key: str, own_optimizer: object) -> bool:
 
 def settings(
     config: Config,
-    defaults: Mapping[str, Any],
+    defaults: Mapping[str, object],
     deterministic: bool = True,
     evaluation_data: str = "",
     own_optimizer: object = None,
@@ -41,10 +47,9 @@ def settings(
     """`defaults` holds those of the task's and the optimizer's own arguments, by section."""
     written = flatten(config.model_dump())
     implied = flatten(defaults)
-    values = {key: v for key, v in {**implied, **written}.items() if covers(_COMPARED, key)}
+    values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}
     values["task.name"] = os.path.basename(config.task.name)  # The file may move.
-    for name, section in SECTIONS.items():
-        implied |= {f"{name}.{key}": f.default for key, f in section.model_fields.items()}
+    implied |= {key: field.default for key, field in KEYS.items()}
 
     def is_free(key: str) -> bool:
         if key in _LIMITS:
@@ -58,7 +63,7 @@ def settings(
     return Settings(
         values,
         is_free=is_free,
-        fixed=("data.sequence_length", "data.packing"),
+        fixed=[key for key in values if _stored_rule(key) == "never"],
         defaults=implied,
         same_on_any_device_count=config.train.fixed_reduction,
         evaluation_data=evaluation_data,

@@ -1,0 +1,83 @@
+"""The tables of the docs that come from the schema. Run this module to write them again."""
+
+import json
+import re
+
+from jaxresume.config.schema import KEYS, SECTIONS, AtResume, Member
+from tests.support.runs import ROOT
+
+FIELDS = {}
+for _key, _field in KEYS.items():
+    FIELDS[_key] = _field
+    if _key == "data.train":
+        FIELDS |= {f"data.train.NAME.{key}": field for key, field in Member.model_fields.items()}
+
+_RULES = {
+    "free": (
+        "Free",
+        ["hosts and devices", "`optimizer` keys that have no effect"],
+        "The run goes on, and says so where rounding may now differ",
+    ),
+    "consent": (
+        "With `--allow-change KEY`",
+        ["a new source in a mixture", "keys of `settings`"],
+        "Refused by name without consent. With it, the change is recorded with its step and not "
+        "asked about again",
+    ),
+    "never": (
+        "Never",
+        ["the state's structure, shapes or types"],
+        "Refused. The message shows how to start a new run from these weights with `init_from`",
+    ),
+}
+
+
+def rules_of(field):
+    return [mark for mark in field.metadata if isinstance(mark, AtResume)]
+
+
+def _default(field):
+    if field.is_required() or field.default is None:
+        return ""
+    value = field.default
+    return f"`{value}`" if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+
+
+def _keys():
+    yield "Key", "Default", "Meaning"
+    for key, field in FIELDS.items():
+        yield f"`{key}`", _default(field), " ".join(field.description.split()).removesuffix(".")
+
+
+def _with_rule(rule):
+    """A section whose keys all have the rule is named once."""
+    marks = {key: rules_of(field)[0] for key, field in FIELDS.items()}
+    for key, mark in marks.items():
+        section = key.split(".")[0]
+        alike = {other for name, other in marks.items() if name.startswith(f"{section}.")} == {mark}
+        name = f"{section}.*" if section in SECTIONS and alike else key
+        if mark.rule == rule:
+            yield f"`{name}` ({mark.note})" if mark.note else f"`{name}`"
+
+
+def _changes():
+    yield "Kind", "What", "Result"
+    for rule, (kind, more, result) in _RULES.items():
+        yield kind, f"{', '.join(dict.fromkeys(_with_rule(rule)))}; {'; '.join(more)}", result
+
+
+TABLES = {ROOT / "docs/config.md": _keys, ROOT / "docs/guarantees.md": _changes}
+
+
+def up_to_date(page):
+    """The page's text, with the table as the schema has it."""
+    head, *rows = (f"| {' | '.join(row)} |\n".replace("|  |", "| |") for row in TABLES[page]())
+    table = "".join([head, "|---|---|---|\n", *rows])
+    text, found = re.subn(rf"{re.escape(head)}(\|.*\n)+", lambda _: table, page.read_text())
+    assert found == 1, f"{page} must have one table that begins with {head}"
+    return text
+
+
+if __name__ == "__main__":
+    for page in TABLES:
+        page.write_text(up_to_date(page))
