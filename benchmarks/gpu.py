@@ -14,7 +14,7 @@ import measure
 import numpy as np
 
 from jaxresume.job import prepare
-from jaxresume.trainer import Training
+from jaxresume.trainer import Training, set_up
 from jaxresume.training import compilation_cache
 
 BATCH, LENGTH, STEPS = 32, 512, 10
@@ -49,7 +49,7 @@ def main(folder: Path, cleanup: contextlib.ExitStack) -> None:
         "log": {"tensorboard": True},
     }
     trainings = {
-        name: Training(prepare({**config, "run_dir": folder / name}, overrides), 0)
+        name: set_up(prepare({**config, "run_dir": folder / name}, overrides), 0)
         for name, overrides in MODES.items()
     }
     loops = {}

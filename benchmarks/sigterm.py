@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
 
     def preempted() -> float:
         """The save is the attempt's first, as it may well be."""
-        training, sent = trainer.Training(job, 0), []
+        training, sent = trainer.set_up(job, 0), []
 
         def send() -> None:
             sent.append(time.time())
@@ -45,7 +45,7 @@ def main(folder: Path) -> None:
         return latest_save()["time"] - sent[0]
 
     def by_parts() -> float:
-        training, ends = trainer.Training(job, 0), []
+        training, ends = trainer.set_up(job, 0), []
         with contextlib.suppress(jr.Preempted), training.run:
             for _, metrics in training.steps():
                 jax.block_until_ready(metrics)

@@ -33,7 +33,7 @@ def stock_grain(path: str, size: int, sharding: Any) -> Iterator[Any]:
 def compare(size: str, window: float, rounds: int, fed: bool, **checkpoint: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         config = gpts.config(Path(folder), size, **checkpoint)
-        training = trainer.Training(prepare(config, ()), 0, on_step=lambda _: None)
+        training = trainer.set_up(prepare(config, ()), 0, on_step=lambda _: None)
         run, ours = cleanup.enter_context(training.run), training.steps()
         data, program = config["data"], training.program
         batches = stock_grain(data["train"], data["batch_size"], program.batch_sharding)

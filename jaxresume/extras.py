@@ -1,7 +1,7 @@
 """Optional dependencies, and the command that installs one that is missing."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from jaxresume.errors import Refused
 
@@ -14,7 +14,7 @@ def missing(what: str, extra: str) -> Refused:
     return Refused(f"{what}. Run {install_command(extra)}.")
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

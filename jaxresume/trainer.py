@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+from pydantic.main import IncEx
 
 from jaxresume import hosts, messages, profiling
 from jaxresume.cluster import connect
 from jaxresume.config.schema import Config
-from jaxresume.config.settings import settings
+from jaxresume.config.settings import run_keywords, settings
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Pipeline, Stream
@@ -34,7 +35,18 @@ from jaxresume.training.task import Task
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `model` is ready for inference; `sample` answers `eval.prompt`."""
+    """A finished run, as `train` returns it.
+
+    Attributes:
+        step: The last step.
+        state: The training state, with `params`, `model_state` and `optimizer` among its keys.
+        model: The task's model in float32, ready for inference. It has the averaged weights, if
+            the run keeps any.
+        sample: The task's answer to `eval.prompt`, or None if there is no prompt.
+
+    Example:
+        >>> logits = jr.train("config.yaml").model(images)
+    """
 
     step: int
     state: State = field(repr=False)
@@ -44,24 +56,40 @@ class Result:
 
 @compilation_cache.enabled()
 def train(
-    config: PathLike | Mapping[str, Any],
+    config: PathLike | Mapping[str, object],
     overrides: Sequence[str] = (),
     *,
     allow_change: Iterable[str] = (),
     on_step: Callable[[Progress], None] | None = None,
 ) -> Result:
-    """Start or resume the run that `config`, a YAML file or a mapping, describes.
+    """Start or resume the run that a config describes, and train it to its end.
 
-    Raises `Preempted` if it is stopped early, `Refused` if it cannot go on, and `SaveFailed`.
+    Args:
+        config: The path of a YAML file, or a mapping with the same keys.
+        overrides: Texts such as `"train.epochs=5"`, which go before the config.
+        allow_change: Keys that may differ from those that the run was begun with.
+        on_step: Called with the `Progress` of each step, once the device has finished it.
+
+    Returns:
+        The `Result`. For a run that had finished already, it comes from the last checkpoint.
+
+    Raises:
+        Preempted: A signal or `train.max_time` stopped the run. Call again to resume it.
+        Refused: The config or the data cannot be used, or does not fit the saved run.
+        SaveFailed: A checkpoint could not be written.
+        ReadFailed: A file could not be read.
+
+    Example:
+        >>> result = jr.train("configs/demo.yaml", ["train.steps=100"])
     """
     began = time.monotonic()
     hardware.pin_cpu_threads(config, overrides)
     connect()
     messages.show_by_default(hosts.is_first())
     job = hosts.together("prepare the job", lambda: prepare(config, overrides))
-    training = Training(job, began, allow_change, on_step)
+    training = set_up(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
-    with _memory_explained(job.config), training.run as run:
+    with _memory_explained(job), training.run as run:
         for _ in training.steps():
             pass
     model, prompt = training.program.model(run.state), job.config.eval.prompt
@@ -69,69 +97,70 @@ def train(
     return Result(run.step, run.state, model, sample)
 
 
+@dataclass(frozen=True)
 class Training:
-    """A job's compiled program and its `Run`, which has yet to be entered."""
+    """A job's compiled program and its `Run`, which has yet to be entered. `set_up` makes one."""
 
-    def __init__(
-        self,
-        job: Job,
-        began: float,
-        allow_change: Iterable[str] = (),
-        on_step: Callable[[Progress], None] | None = None,
-    ) -> None:
-        config, task, limit = job.config, job.task, job.config.train.max_time
-        hosts.require_same("the config", _what_hosts_share(config, task))
-        self._config = config
-        self.program = program = Program(task, config, jax.devices())
-        self._held_out = hosts.together(
-            "open the evaluation data", lambda: _evaluation_stream(task, config, program)
-        )
-        defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
-        deterministic = hardware.is_deterministic(config, jax.default_backend())
-        held_out = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
-        compared = settings(config, defaults, deterministic, held_out, task.optimizer)
-        self.run = Run(
-            config.run_dir,
-            program.initial_state,
-            _training_stream(task, config),
-            steps=config.train.steps,
-            **config.checkpoint.model_dump(),
-            settings=replace(compared, evaluation_source=task.eval),
-            allow_change=allow_change,
-            batch_sharding=program.batch_sharding,
-            evaluate=None if self._held_out is None else self._evaluate,
-            eval_every_steps=config.eval.every_steps,
-            max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
-            hang_timeout=config.train.hang_timeout,
-            max_skipped_steps=config.train.max_skipped_steps,
-            init_from=job.init_from,
-            init_only=WEIGHTS,
-            on_step=on_step,
-            patience=config.eval.patience,
-            min_delta=config.eval.min_delta,
-            tensorboard=config.log.tensorboard,
-            tracker=job.tracker,
-        )
+    config: Config
+    program: Program
+    run: Run
 
     def steps(self) -> Iterator[tuple[Batch, dict[str, jax.Array]]]:
         """Take each step, and give its batch and its metrics."""
         run = self.run
         assert run.last_step is not None
         train_step = self.program.train_step(run.last_step)
-        with contextlib.closing(_profile_window(self._config)) as profile:
+        with contextlib.closing(_profile_window(self.config)) as profile:
             for batch in run:
                 profile.before(run.step, run.state)
                 run.state, metrics = train_step(run.state, batch)
                 log_as_they_are(run, metrics)
                 yield batch, metrics
 
-    def _evaluate(self, state: State) -> dict[str, float]:
-        assert self._held_out is not None
-        return evaluation.evaluate(self.program.eval_step, state, self.run.batches(self._held_out))
+
+def set_up(
+    job: Job,
+    began: float,
+    allow_change: Iterable[str] = (),
+    on_step: Callable[[Progress], None] | None = None,
+) -> Training:
+    """Build the job's program and its `Run`. Every host must call it, since it makes exchanges."""
+    config, task, limit = job.config, job.task, job.config.train.max_time
+    if hosts.count() > 1:
+        _require_same_job(config, task)
+    program = Program(task, config, jax.devices())
+    held_out = hosts.together(
+        "open the evaluation data", lambda: _evaluation_stream(task, config, program)
+    )
+
+    def evaluate(state: State) -> dict[str, float]:
+        assert held_out is not None
+        return evaluation.evaluate(program.eval_step, state, run.batches(held_out))
+
+    defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
+    deterministic = hardware.is_deterministic(config, jax.default_backend())
+    scored_on = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
+    compared = settings(config, defaults, deterministic, scored_on, task.optimizer)
+    run = Run(
+        config.run_dir,
+        program.initial_state,
+        _training_stream(task, config),
+        **run_keywords(config),
+        settings=replace(compared, evaluation_source=task.eval),
+        allow_change=allow_change,
+        batch_sharding=program.batch_sharding,
+        evaluate=None if held_out is None else evaluate,
+        max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
+        init_from=job.init_from,
+        init_only=WEIGHTS,
+        on_step=on_step,
+        tracker=job.tracker,
+    )
+    return Training(config, program, run)
 
 
 @contextlib.contextmanager
-def _memory_explained(config: Config) -> Iterator[None]:
+def _memory_explained(job: Job) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -139,7 +168,7 @@ def _memory_explained(config: Config) -> Iterator[None]:
             raise
         raise Error(
             f"The device ran out of memory ({str(error).splitlines()[0][:200]}). "
-            f"{hardware.memory_advice(config, jax.device_count())}"
+            f"{hardware.memory_advice(job.config, jax.device_count(), job.task.memory_advice)}"
         ) from error
 
 
@@ -149,11 +178,9 @@ def _profile_window(config: Config) -> profiling.Window:
     return profiling.Window(steps, files.resolve(config.run_dir) / tensorboard.FOLDER)
 
 
-def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
-    """Beyond what `Run` compares. Each host may keep its copy of the data where it likes."""
-    if hosts.count() == 1:
-        return {}
-    own: Any = {
+def _require_same_job(config: Config, task: Task) -> None:
+    """Compare what `Run` does not. Each host may keep its copy of the data where it likes."""
+    own: dict[str, IncEx | bool] = {
         "run_dir": True,
         "task": {"name"},
         "data": {"train", "eval", "prefetch", "readers", "reader_processes"},
@@ -162,7 +189,8 @@ def _what_hosts_share(config: Config, task: Task) -> dict[str, Any]:
         "fingerprint the evaluation data",
         lambda: None if task.eval is None else fingerprint(task.eval),
     )
-    return {**flatten(config.model_dump(exclude=own)), "the evaluation data": held_out}
+    shared = flatten(config.model_dump(exclude=own))
+    hosts.require_same("the config", {**shared, "the evaluation data": held_out})
 
 
 def _stream(config: Config) -> Callable[..., Stream]:

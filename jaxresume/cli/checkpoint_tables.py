@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxresume.cli.options import printable
 from jaxresume.messages import size
@@ -86,7 +86,7 @@ def export(result: Export) -> Iterator[str]:
         yield f"The checkpoint reads. {_NO_DIGESTS}"
 
 
-def _difference(leaf: Difference) -> list[Any]:
+def _difference(leaf: Difference) -> list[object]:
     if leaf.a is None or leaf.b is None:
         note = f"{leaf.a or leaf.b}, only in {'A' if leaf.a else 'B'}"
     else:
@@ -101,13 +101,13 @@ def _leaves(count: int) -> str:
     return "1 leaf" if count == 1 else f"{count} leaves"
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
     return "-" if value is None else printable(value)
 
 
-def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> Iterator[str]:
+def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
     """A head that starts with > aligns its column right. Columns with no value are left out."""
     columns = []
     for head, *values in zip(heads, *rows, strict=True):

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -29,7 +29,7 @@ def show(result: T, as_json: bool, as_text: Callable[[T], Iterable[str]]) -> Non
     sys.stdout.writelines(f"{line}\n" for line in lines)
 
 
-def printable(text: Any) -> str:
+def printable(text: object) -> str:
     """Users' text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in str(text))
 

@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from rich import progress
 from rich.console import Console
@@ -52,7 +52,7 @@ class _Terminal:
         with contextlib.suppress(OSError):
             self._stream.flush()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 

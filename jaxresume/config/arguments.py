@@ -3,7 +3,6 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -12,20 +11,20 @@ from jaxresume.errors import Refused, suggest
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def defaults(function: Callable[..., Any]) -> dict[str, Any]:
+def defaults(function: Callable[..., object]) -> dict[str, object]:
     """The defaults that a config could have spelled out."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.kind in _BY_NAME and _is_plain(p.default)}
 
 
 def bind(
-    function: Callable[..., Any],
-    given: Mapping[str, Any],
+    function: Callable[..., object],
+    given: Mapping[str, object],
     section: str,
     *,
     supplied: Iterable[str] = (),
     other_keys: Iterable[str] = (),
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """`given`, checked against the names and the simple annotations of `function`."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -43,7 +42,7 @@ def bind(
     }
 
 
-def _checked(value: Any, parameter: inspect.Parameter, key: str) -> Any:
+def _checked(value: object, parameter: inspect.Parameter, key: str) -> object:
     wanted = parameter.annotation
     if not _is_simple(wanted):
         is_number = type(parameter.default) in (int, float)
@@ -57,7 +56,7 @@ def _checked(value: Any, parameter: inspect.Parameter, key: str) -> Any:
         raise Refused(f"{key} {problem}, not {value!r}.") from None
 
 
-def _is_simple(annotation: Any) -> bool:
+def _is_simple(annotation: object) -> bool:
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is None:
         return annotation in (int, float, bool, str, type(None), Ellipsis)
@@ -66,7 +65,7 @@ def _is_simple(annotation: Any) -> bool:
     return origin is typing.Literal or (origin is not type and all(map(_is_simple, parts)))
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, bool | int | float | str)

@@ -1,7 +1,7 @@
 """What the tasks share that sort arrays `x` into the classes `y`."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def as_floats(x: jax.Array) -> jax.Array:
     return x / 255 if x.dtype == jnp.uint8 else x.astype(jnp.float32)  # bytes are pixels
 
 
-def loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
+def loss(model: Callable[..., jax.Array], batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
     logits, wanted = model(batch["x"], rngs), labels.as_indices(batch["y"])
     values = optax.softmax_cross_entropy_with_integer_labels(logits, wanted)
     return Loss(values, metrics={"accuracy": logits.argmax(-1) == wanted})

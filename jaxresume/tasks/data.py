@@ -1,9 +1,10 @@
-"""What a built-in task asks of its data before it builds a model for it."""
+"""What a task asks of its data before it builds a model for it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Columns
@@ -13,18 +14,27 @@ from jaxresume.errors import Refused
 
 @dataclass(frozen=True)
 class TaskData:
-    task: str
-    train: Any  # by columns, or a mixture of such
-    eval: Columns | None
+    """The config's data, opened. A task's function gets it by an argument `data: jr.TaskData`.
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(source, Columns) for source in self._sources()):
-            raise Refused(
-                f"The task {self.task} needs arrays of numbers, and these records have to be "
-                "decoded first. Do that in the transform of a task of your own."
-            )
+    Attributes:
+        task: The task's name, for messages.
+        train: `data.train`, as a source of records or a mixture of sources.
+        eval: `data.eval`, if there is any.
+
+    The methods look at every source. They raise `Refused` if the sources disagree, lack the
+    column, or hold records that must be decoded first.
+
+    Example:
+        >>> def make_task(data: jr.TaskData, width: int = 128) -> jr.Task:
+        ...     (inputs,) = data.row_shape("x")
+    """
+
+    task: str
+    train: Any
+    eval: Any
 
     def row_shape(self, key: str) -> tuple[int, ...]:
+        """The shape of one record's value in this column."""
         shapes = {self._first(source, key).shape: source.name for source in self._sources()}
         if len(shapes) > 1:
             found = " but ".join(f"{shape} in {name}" for shape, name in shapes.items())
@@ -53,20 +63,23 @@ class TaskData:
         return self._sources()
 
     def require(self, key: str, allowed: range, why: str) -> None:
-        """JAX would clip an index that is out of range, and train on."""
-        self._require_integers(key)
-        for source in self._sources():
-            source.require(key, allowed, why)
-
-    def _require_integers(self, key: str) -> None:
+        """Refuse values outside `allowed`. JAX would clip such an index, and train on."""
         for source in self._sources():
             if (dtype := self._first(source, key).dtype).kind not in "iub":
                 raise Refused(f"{key} in {source.name} must hold integers, not {dtype}.")
+        for source in self._sources():
+            source.require(key, allowed, why)
 
     def _sources(self) -> list[Columns]:
-        return [source for source in (*members_of(self.train), self.eval) if source is not None]
+        sources = [source for source in (*members_of(self.train), self.eval) if source is not None]
+        if not all(isinstance(source, Columns) for source in sources):
+            raise Refused(
+                f"The task {self.task} needs arrays of numbers, and these records have to be "
+                "decoded first. Do that in the transform of a task of your own."
+            )
+        return sources
 
-    def _first(self, source: Columns, key: str) -> np.ndarray[Any, Any]:
+    def _first(self, source: Columns, key: str) -> NDArray[np.generic]:
         record = source[0]
         if key not in record:
             raise Refused(

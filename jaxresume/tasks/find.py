@@ -1,6 +1,7 @@
 """From `task.name` to a `Task` with its data."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,25 +16,36 @@ from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
 from jaxresume.tasks import gpt, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.family import Family
 from jaxresume.training.task import Task
 
-_BUILT_IN: dict[str, Callable[..., Task]] = {
-    "gpt": gpt.make_task,
-    "mlp": mlp.make_task,
-    "resnet": resnet.make_task,
+BUILT_IN = {
+    "gpt": gpt.FAMILY,
+    "mlp": Family(mlp.make_task),
+    "resnet": Family(resnet.make_task),
 }
 _NO_DATA = "data.train is missing from the config, and the task brings no data of its own."
 
 
-def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any]]:
-    """The task, with `train` and `eval` opened as sources, and its function's defaults.
+def find_family(name: str) -> Family:
+    """What `task.name` names. For a task of the user's own, this runs their code."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if ":" not in name:
+        hint = "" if name.endswith(".py") else f"{suggest(name, BUILT_IN)} "
+        raise Refused(
+            f"Unknown task {name!r}. {hint}A task of your own is named my_file.py:make_task "
+            "or package.module:function."
+        )
+    found = own_code.load(name, "task", also=Family)
+    return found if isinstance(found, Family) else Family(found)
 
-    `stand_in` takes the place of `data.train`.
-    """
-    name, given = config.task.name, config.task.model_extra or {}
-    make = _BUILT_IN.get(name) or _own_task(name)
-    supplied = ["data"] if name in _BUILT_IN else []
-    options = arguments.bind(make, given, "task", supplied=supplied)
+
+def load_task(config: Config, family: Family, stand_in: object = None) -> Task:
+    """The task, with `train` and `eval` opened as sources. `stand_in` replaces `data.train`."""
+    name, make = config.task.name, family.make_task
+    supplied = ["data"] if _takes_data(make) else []
+    options = arguments.bind(make, config.task.model_extra or {}, "task", supplied=supplied)
     train, held_out = (
         _open(source, config)
         for source in (stand_in or _training_data(config), _held_out(config.data.eval))
@@ -58,7 +70,7 @@ def load_task(config: Config, stand_in: Any = None) -> tuple[Task, dict[str, Any
     task = dataclasses.replace(task, train=train, eval=held_out)
     if stand_in is None:
         _warn_of_unused_keys(task, config.data)
-    return task, arguments.defaults(make)
+    return task
 
 
 def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
@@ -75,7 +87,7 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
     )
 
 
-def _training_data(config: Config) -> Any:
+def _training_data(config: Config) -> object:
     if members := config.data.mixture:
         return Mixture(
             {name: member.path for name, member in members.items()},
@@ -85,17 +97,17 @@ def _training_data(config: Config) -> Any:
     return config.data.train
 
 
-def _held_out(source: Any) -> Any:
+def _held_out(source: object) -> object:
     return held_out_part(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
 
 
-def _open(source: Any, config: Config) -> Any:
+def _open(source: object, config: Config) -> Any:
     if source is None:
         return None
     return open_source(source, config.data.sequence_length, config.data.packing, config.data.format)
 
 
-def _require_32_bits(data: Any) -> None:
+def _require_32_bits(data: object) -> None:
     """Each batch is checked as well, but this says so before the run has begun."""
     for source in members_of(data):
         for key, column in source.stored.items() if isinstance(source, Columns) else ():
@@ -103,11 +115,9 @@ def _require_32_bits(data: Any) -> None:
                 source.require(key, *limit)
 
 
-def _own_task(name: str) -> Callable[..., Task]:
-    if ":" not in name:
-        hint = "" if name.endswith(".py") else f"{suggest(name, _BUILT_IN)} "
-        raise Refused(
-            f"Unknown task {name!r}. {hint}A task of your own is named my_file.py:make_task "
-            "or package.module:function."
-        )
-    return own_code.load(name, "task")
+def _takes_data(make: Callable[..., Task]) -> bool:
+    """The annotation decides, since `data` may also be an ordinary key under `task`."""
+    data = inspect.signature(make).parameters.get("data")
+    return data is not None and (
+        data.annotation is TaskData or str(data.annotation).split(".")[-1] == "TaskData"
+    )

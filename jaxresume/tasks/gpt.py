@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,14 @@ import optax
 from flax import nnx
 from pydantic import Field
 
-from jaxresume.config.schema import Count, DataConfig
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.config.schema import Config, Count
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
+from jaxresume.tasks import gpt2
 from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.family import Family
+from jaxresume.training import hardware
 from jaxresume.training.task import Loss, Task
 
 Attention = Literal["xla", "cudnn"]
@@ -58,7 +62,9 @@ class Block(nnx.Module):
         self.mlp_out = _linear(4 * width, width, rngs, residual)
         self.dropout = nnx.Dropout(shape.dropout)
 
-    def __call__(self, x: jax.Array, mask: jax.Array | None, keys: list[Any]) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, mask: jax.Array | None, keys: list[jax.Array | None]
+    ) -> jax.Array:
         """`x` is [batch, time, width]. With keys instead of `Rngs` it is pure, for `remat`."""
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
         query, key, value = jnp.split(qkv, 3, axis=2)
@@ -141,22 +147,51 @@ def make_task(
     )
     tokenizer = tokenizer or (BYTES if vocab_size == BYTES.vocab_size else None)
     sample = _Sampler(tokenizer) if tokenizer else None
-    return Task(model=lambda rngs: GPT(shape, rngs), loss=_loss, sample=sample)
+
+    def check(config: Config) -> None:
+        if sample and config.eval.prompt is not None:
+            sample.encode(config.eval.prompt)  # The tokenizer may need an extra that is missing.
+        if attention == "cudnn":
+            _require_cudnn(config)
+
+    return Task(
+        model=lambda rngs: GPT(shape, rngs),
+        loss=_loss,
+        sample=sample,
+        check=check,
+        memory_advice=[] if remat else ["task.remat=true"],
+        tokens_per_example=row[0] - 1,
+    )
 
 
-def check_prompt(task: Task, prompt: str) -> None:
-    """Fail now if a GPT could not answer `prompt` at the end: its tokenizer may need an extra."""
-    if isinstance(task.sample, _Sampler):
-        task.sample.encode(prompt)
+def _stand_in(config: Config) -> tuple[dict[str, object], str | None]:
+    columns = ("tokens", *(_PACKED if config.data.packing == "documents" else ()))
+    row = np.zeros((1, config.data.sequence_length + 1), np.int32)
+    note = "The data was not read, so this is for 256 tokens. For more, set task.vocab_size."
+    return dict.fromkeys(columns, row), None if getattr(config.task, "vocab_size", None) else note
 
 
-def stand_in_data(config: DataConfig) -> dict[str, Any]:
-    """One record of the right shape, for compiling without the data."""
-    columns = ("tokens", *(_PACKED if config.packing == "documents" else ()))
-    return dict.fromkeys(columns, np.zeros((1, config.sequence_length + 1), np.int32))
+FAMILY = Family(
+    make_task,
+    shape_keys=gpt2.SHAPE,
+    read_shape=gpt2.read_shape,
+    load_weights=gpt2.load_weights,
+    stand_in=_stand_in,
+    export=gpt2.export,
+)
 
 
-def _loss(model: Any, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
+def _require_cudnn(config: Config) -> None:
+    # In deterministic mode, XLA fails to compile its backward pass (seen with JAX 0.11.2).
+    deterministic = hardware.is_deterministic(config, jax.default_backend())
+    if config.train.precision == "float32" or deterministic:
+        raise Refused(
+            "task.attention=cudnn needs an NVIDIA GPU, a 16-bit train.precision and "
+            "train.deterministic=false. Leave it out to keep resumes bit for bit."
+        )
+
+
+def _loss(model: GPT, batch: dict[str, jax.Array], rngs: nnx.Rngs) -> Loss:
     tokens, weights = batch["tokens"].astype(jnp.int32), None
     packed = {key: batch[key][:, :-1].astype(jnp.int32) for key in _PACKED if key in batch}
     if "segments" in packed:
@@ -178,12 +213,12 @@ class _Sampler:
             raise Refused(f"eval.prompt is not UTF-8 text: {prompt!r}.") from None
         return self.tokenizer.encode(prompt or "\n")
 
-    def __call__(self, model: Any, prompt: str) -> str:
+    def __call__(self, model: GPT, prompt: str) -> str:
         graph, state = nnx.split(model)
         tokenizer = self.tokenizer
 
         @jax.jit
-        def draw(state: Any, window: jax.Array, last: int, number: int) -> jax.Array:
+        def draw(state: Tree, window: jax.Array, last: int, number: int) -> jax.Array:
             logits = nnx.merge(graph, state)(window[None])[0, last, : tokenizer.vocab_size]
             key = jax.random.fold_in(jax.random.key(0), number)
             return jax.random.categorical(key, logits / _TEMPERATURE)

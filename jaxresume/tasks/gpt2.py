@@ -1,21 +1,19 @@
 """GPT-2 as Hugging Face stores it, and how that corresponds to the task `gpt`."""
 
 import json
-import os
-import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxresume import extras
-from jaxresume.config.schema import Config
-from jaxresume.data.tokens.tokenizer import Tokenizer, vocabulary
-from jaxresume.errors import ReadFailed, Refused
-
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.data.mixture import members_of
+from jaxresume.errors import Refused
+from jaxresume.storage import files
+from jaxresume.tasks import hub
+from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.hub import CONFIG, WEIGHTS
+from jaxresume.tasks.trained import Trained
 
 # The task's keys, and theirs.
 SHAPE = {
@@ -26,7 +24,7 @@ SHAPE = {
     "context": "n_positions",
 }
 # What the task does not let vary.
-FIXED: dict[str, Any] = {
+FIXED = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
     "layer_norm_epsilon": 1e-5,
@@ -54,39 +52,9 @@ def their_name(leaf: str) -> str:
     return ".".join(["transformer", *(_PARTS.get(part, part) for part in leaf.split("/"))])
 
 
-def starts_from_one(config: Config) -> bool:
-    """A name goes to the Hub only if it could not be a mistyped path."""
-    name = os.path.expanduser(config.init_from or "")
-    if config.task.name != "gpt" or not re.fullmatch(r"[^:]+", name):
-        return False
-    if os.path.exists(name):
-        return os.path.isfile(os.path.join(name, CONFIG))
-    on_the_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    return bool(on_the_hub) and not os.path.isdir(os.path.dirname(name))
-
-
-def with_shape(config: Config, known: Mapping[str, Any] | None = None) -> Config:
-    """The config, with the keys of the model's shape that it leaves out filled in from `known`."""
-    given = config.task.model_dump()
-    if known is None:
-        if not starts_from_one(config):
-            return config
-        known = _shape(config.init_from or "")
-        require_shape(config, known)
-    task = {**{key: known[key] for key in SHAPE if key in known}, **given}
-    return config.model_copy(update={"task": type(config.task)(**task)})
-
-
-def require_shape(config: Config, known: Mapping[str, Any]) -> None:
-    given = config.task.model_dump()
-    if wrong := [key for key in known if given.get(key, known[key]) != known[key]]:
-        listed = ", ".join(f"task.{key} {known[key]}, not {given[key]}" for key in wrong)
-        raise Refused(f"{config.init_from} has {listed}. Leave those keys out.")
-
-
-def _shape(name: str) -> dict[str, Any]:
+def read_shape(name: str) -> dict[str, object]:
     try:
-        theirs = json.loads(_require(name, CONFIG).read_bytes())
+        theirs = json.loads(hub.require(name, CONFIG).read_bytes())
         odd = [key for key, usual in FIXED.items() if theirs.get(key, usual) != usual]
         if odd:
             raise Refused(f"{name} is not a plain GPT-2: its {odd[0]} is {theirs[odd[0]]!r}.")
@@ -95,13 +63,13 @@ def _shape(name: str) -> dict[str, Any]:
         raise Refused(f"The {CONFIG} of {name} is not that of a GPT-2 ({error!r}).") from error
 
 
-def load_weights(name: str, params: Any, tokenizer: Tokenizer | None) -> Any:
+def load_weights(name: str, params: Tree, data: TaskData) -> Tree:
     """In the shapes and shardings of `params`, one leaf at a time."""
-    if tokenizer:
-        _require_fit(name, tokenizer, len(params["tokens"]["embedding"]))
+    if tokenizer := members_of(data.train)[0].tokenizer:
+        hub.require_tokenizer(name, tokenizer, len(params["tokens"]["embedding"]))
     safetensors = extras.require("safetensors", "text", "A Hugging Face model")
 
-    def one(path: Any, like: jax.Array) -> jax.Array:
+    def one(path: tuple[object, ...], like: jax.Array) -> jax.Array:
         wanted = their_name(jax.tree_util.keystr(path, simple=True, separator="/"))
         key = wanted if wanted in stored else wanted.removeprefix("transformer.")
         values = np.asarray(file.get_tensor(key), like.dtype)
@@ -110,43 +78,38 @@ def load_weights(name: str, params: Any, tokenizer: Tokenizer | None) -> Any:
         return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
     try:
-        with safetensors.safe_open(_require(name, WEIGHTS), "numpy") as file:
+        with safetensors.safe_open(hub.require(name, WEIGHTS), "numpy") as file:
             stored = set(file.keys())
             return jax.tree.map_with_path(one, params)
     except safetensors.SafetensorError as error:
         raise Refused(f"Cannot use the {WEIGHTS} of {name}: {error}.") from error
 
 
-def _require_fit(name: str, tokenizer: Tokenizer, vocab_size: int) -> None:
-    if own := _find(name, TOKENIZER):
-        theirs = vocabulary(name, own.read_text("utf-8"))
-        fits = tokenizer.json is not None and vocabulary(name, tokenizer.json) == theirs
-    else:
-        fits = vocab_size // 2 < tokenizer.vocab_size <= vocab_size  # It may be padded.
-    if not fits:
-        raise Refused(
-            f"The data was tokenized with {tokenizer.name}, which is not the tokenizer of {name}. "
-            f"Run jaxresume prepare with --tokenizer {name}."
-        )
-
-
-def _require(name: str, file: str) -> Path:
-    if (found := _find(name, file)) is None:
-        raise Refused(f"{name} has no {file}. Save the model again with save_pretrained().")
-    return found
-
-
-def _find(name: str, file: str) -> Path | None:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder / file if (folder / file).is_file() else None
-    hub = extras.require("huggingface_hub", "text", f"init_from {name}, which is no folder,")
-    try:
-        return Path(hub.hf_hub_download(name, file))
-    except hub.errors.RemoteEntryNotFoundError:
-        return None
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
-        raise Refused(f"init_from {name} is neither a path here nor a model on the Hub.") from None
-    except (OSError, hub.errors.HfHubHTTPError) as error:
-        raise ReadFailed(
-            f"init_from {name} is no path here, and could not be fetched from the Hub: {error}"
-        ) from error
+def export(folder: files.Path, trained: Trained) -> None:
+    """Write a folder that Hugging Face's `transformers` loads."""
+    if "tokens/embedding" not in trained.shapes:
+        raise Refused("Only the params or the ema of the task gpt make a transformers model.")
+    vocab_size, context = (trained.shapes[f"{n}/embedding"][0] for n in ("tokens", "positions"))
+    shape = {**trained.arguments, "vocab_size": vocab_size, "context": context}
+    tokenizer = trained.tokenizer()
+    config = {
+        "architectures": ["GPT2LMHeadModel"],
+        **FIXED,
+        **{theirs: shape[key] for key, theirs in SHAPE.items()},
+        **dict.fromkeys(["embd_pdrop", "resid_pdrop"], trained.arguments["dropout"]),
+        "attn_pdrop": 0.0,
+        **dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer and tokenizer.end_of_text),
+    }
+    documents = {CONFIG: config}
+    if tokenizer and tokenizer.json:
+        end = tokenizer.decode([tokenizer.end_of_text])
+        documents[hub.TOKENIZER] = json.loads(tokenizer.json)
+        documents[hub.TOKENIZER_CONFIG] = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": context,
+            "bos_token": end,
+            "eos_token": end,
+        }
+    for name, document in documents.items():
+        files.write(folder / name, json.dumps(document, indent=1).encode())
+    trained.write_safetensors(folder / WEIGHTS, their_name)

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,17 +13,18 @@ import cloudpickle
 from jaxresume.errors import Refused, suggest
 
 
-def load(name: str, kind: str) -> Callable[..., Any]:
+def load(name: str, kind: str, also: type | tuple[()] = ()) -> Any:
+    """The function that `name` names, or an instance of `also`."""
     place, _, function = name.rpartition(":")
     if not place:
         raise Refused(
             f"A {kind} is named my_file.py:function or package.module:function: {name!r}."
         )
     module = _import_file(place, kind) if place.endswith(".py") else _import_module(place)
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    functions = {key: x for key, x in vars(module).items() if callable(x) or isinstance(x, also)}
     if function not in functions:
         raise Refused(f"{place} has no function {function}. {suggest(function, functions)}")
-    return functions[function]  # type: ignore[no-any-return]
+    return functions[function]
 
 
 def _import_file(place: str, kind: str) -> ModuleType:

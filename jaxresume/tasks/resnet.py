@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxresume.config.schema import Count, Whole
+from jaxresume.data.sources import HostBatch
 from jaxresume.errors import Refused
 from jaxresume.tasks import classifier
 from jaxresume.tasks.data import TaskData
@@ -82,7 +82,7 @@ def make_task(
     )
 
 
-def _augment(crop: int, flip: bool, record: Any, generator: np.random.Generator) -> Any:
+def _augment(crop: int, flip: bool, record: HostBatch, generator: np.random.Generator) -> HostBatch:
     """Pad with zeros, crop back to size at random, and mirror half of the time."""
     image, (height, width) = record["x"], record["x"].shape[:2]
     padded = np.zeros((height + 2 * crop, width + 2 * crop, *image.shape[2:]), image.dtype)

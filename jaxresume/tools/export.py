@@ -2,7 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+
+from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.export import orbax_folder, publish, writers
 from jaxresume.checkpoint.reading import contents, items, locate
@@ -12,7 +13,8 @@ from jaxresume.messages import log
 from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tasks import gpt2_export as hub
+from jaxresume.tasks import hub
+from jaxresume.tasks.trained import Trained
 
 _WRITERS: dict[str, writers.WriteFile] = {
     "safetensors": writers.safetensors,
@@ -37,11 +39,17 @@ def export(
     step: StepChoice = "latest",
     *,
     only: Only = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     overwrite: bool = False,
     transformers: bool = False,
+    task: str | None = None,
 ) -> Export:
-    """`out` appears only once every leaf in it has been checked. Its suffix gives the format."""
+    """`out` appears only once every leaf in it has been checked. Its suffix gives the format.
+
+    With `transformers`, `task` names a `Family` of your own, whose code is then run to export.
+    """
+    if task and not transformers:
+        raise Refused("--task names the code that writes --transformers. Give both, or neither.")
     target = files.resolve(out)
     form = "transformers" if transformers else _format_of(target)
     if form == "orbax":
@@ -58,7 +66,9 @@ def export(
         _require_harmless(source, target, form)
         with reading(source):
             found = contents.sound(source)
-            chosen = select(found, only or (hub.weights_of(found) if transformers else None), dtype)
+            has_ema = any(name.startswith("ema/") for name in found.layout.arrays)
+            evaluated = "ema" if has_ema else "params"
+            chosen = select(found, only or (evaluated if transformers else None), dtype)
             chosen = chosen.for_inference()
             if chosen.averaged:
                 log.warning(
@@ -70,13 +80,31 @@ def export(
                 raise Refused(f"What was chosen of {source} holds no arrays.")
             with publish.publishing(target, overwrite) as draft:
                 if transformers:
-                    hub.write(draft, chosen)
+                    _write_model(draft, Trained(chosen), task)
                 else:
                     _WRITERS[form](draft, layout, chosen.pieces())
         checked = "digests" if chosen.contents.manifest else "readable"
         return Export(str(source), str(target), form, len(layout.arrays), layout.nbytes, checked)
 
     return despite_pruning(attempt)
+
+
+def _write_model(folder: Path, trained: Trained, task: str | None) -> None:
+    from jaxresume.tasks.find import BUILT_IN, find_family  # Only this format needs Flax.
+
+    name = str(trained.arguments.get("name", ""))
+    if task and os.path.basename(task) != name:
+        raise Refused(f"This checkpoint is not of the task {task}: its task.name is {name!r}.")
+    # The name in a checkpoint is never imported: reading one runs no code unless the user asks.
+    family = find_family(task) if task else BUILT_IN.get(name)
+    if family is None or family.export is None:
+        able = " or ".join(key for key, one in BUILT_IN.items() if one.export)
+        own = f" For {name}, name a jr.Family that has an export with --task." * (":" in name)
+        raise Refused(
+            f"Only the params or the ema of the task {able} make a transformers model.{own}"
+        )
+    files.make_folder(folder)
+    family.export(folder, trained)
 
 
 def _format_of(target: Path) -> str:

@@ -3,15 +3,15 @@
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
 from jaxresume.training import randomness
-from jaxresume.training.model import Tree
 from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction
 from jaxresume.training.step import State
@@ -24,7 +24,7 @@ class EvalStep:
     config: Config
     reduce: Reduction
 
-    def __call__(self, params: Tree, model_state: Tree, batch: Batch, number: jax.Array) -> Any:
+    def __call__(self, params: Tree, model_state: Tree, batch: Batch, number: jax.Array) -> Tree:
         def one(_: Tree, rows: Batch, microbatch: jax.Array) -> tuple[Sums, Tree]:
             key = randomness.for_evaluation(self.config.seed, number, microbatch)
             return self.forward(params, model_state, rows, key, training=False)[0], None
@@ -36,7 +36,7 @@ def evaluate(step: Callable[..., Sums], state: State, batches: Iterable[Batch]) 
     weights = weights_to_use(state)
     results = (step(*weights, batch, np.int32(number)) for number, batch in enumerate(batches))
     # Added on the host in float64, since float32 stops counting at 2**24.
-    totals: collections.defaultdict[str, Any] = collections.defaultdict(lambda: np.zeros(2))
+    totals: dict[str, NDArray[np.float64]] = collections.defaultdict(lambda: np.zeros(2))
     for sums in _one_behind(results):
         for name, pair in jax.device_get(sums).items():
             totals[name] += pair

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 from jax._src import xla_bridge
@@ -14,9 +13,9 @@ from jax._src import xla_bridge
 from jaxresume import extras
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
-from jaxresume.errors import Error, Refused
+from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.storage import bucket
+from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
@@ -30,9 +29,9 @@ def is_deterministic(config: Config, platform: str) -> bool:
     return wanted or platform != "gpu"
 
 
-def compiler_options(config: Config, platform: str) -> dict[str, Any]:
+def compiler_options(config: Config, platform: str) -> dict[str, bool | str]:
     """Given for each function, so that XLA_FLAGS and the rest of the process are left alone."""
-    options: dict[str, Any] = {}
+    options: dict[str, bool | str] = {}
     if platform == "gpu":
         # Or a host would wait for the share of another, which found the program in its cache.
         options["xla_gpu_shard_autotuning"] = False
@@ -46,7 +45,7 @@ def compiler_options(config: Config, platform: str) -> dict[str, Any]:
     return options
 
 
-def pin_cpu_threads(source: PathLike | Mapping[str, Any], overrides: Sequence[str]) -> None:
+def pin_cpu_threads(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> None:
     """Before JAX starts, under `fixed_reduction`.
 
     XLA divides a sum among its threads, and has one for each core or each simulated device,
@@ -55,19 +54,10 @@ def pin_cpu_threads(source: PathLike | Mapping[str, Any], overrides: Sequence[st
     if xla_bridge.backends_are_initialized() or "PJRT_NPROC" in os.environ:
         return
     # A pipe can be read only once. What is wrong with a config is reported when it is prepared.
-    if isinstance(source, Mapping) or os.path.isfile(source) or bucket.holds(source):
+    if isinstance(source, Mapping) or os.path.isfile(source) or not files.is_local(source):
         with contextlib.suppress(Error):
             if load(source, overrides).train.fixed_reduction:
                 os.environ["PJRT_NPROC"] = str(max(8, os.cpu_count() or 1))
-
-
-def require_cudnn(config: Config) -> None:
-    # In deterministic mode, XLA fails to compile its backward pass (seen with JAX 0.11.2).
-    if config.train.precision == "float32" or is_deterministic(config, jax.default_backend()):
-        raise Refused(
-            "task.attention=cudnn needs an NVIDIA GPU, a 16-bit train.precision and "
-            "train.deterministic=false. Leave it out to keep resumes bit for bit."
-        )
 
 
 def warn_of_an_unused_gpu() -> None:
@@ -100,14 +90,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return from_xla and bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
 
 
-def memory_advice(config: Config, devices: int) -> str:
+def memory_advice(config: Config, devices: int, from_task: Sequence[str]) -> str:
     size, batch = config.microbatch_size, config.data.batch_size
     unit = 1 if config.train.fixed_reduction else devices
     smaller = [count for count in range(unit, size // 2 + 1, unit) if batch % count == 0]
     ways = [f"train.microbatch_size={smaller[-1]}, which keeps the batch"] if smaller else []
     ways += ["train.precision=bfloat16"] * (config.train.precision == "float32")
-    ways += ["task.remat=true"] * (
-        config.task.name == "gpt" and not (config.task.model_extra or {}).get("remat")
-    )
+    ways += from_task
     ways += ["mesh.fsdp=-1"] * (devices > 1 and config.mesh.fsdp == 1)
     return f"Try {'; or '.join(ways or ['a smaller model, or more devices'])}."

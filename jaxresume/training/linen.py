@@ -2,22 +2,39 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from flax import nnx
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Refused
+
+if TYPE_CHECKING:
+    from flax import linen as nn
 
 # The names by which Linen modules ask for their mode, and each one's value in training.
 _MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
 
 
-def linen(module: Any, *example: Any) -> Callable[[nnx.Rngs], Any]:
-    """A `Task.model` for `module`, which is initialised on the `example` arguments.
+def linen(module: "nn.Module", *example: Tree) -> Callable[[nnx.Rngs], nnx.Module]:
+    """Make a Flax Linen module a task's model.
 
     The loss calls the model as it would the module. Keys, mutable collections, and an argument
     named `train`, `training`, `is_training` or `deterministic` are taken care of.
+
+    Args:
+        module: An instance of a `flax.linen.Module`.
+        *example: The arguments to initialise it on, such as a batch of one input.
+
+    Returns:
+        A function to give as `Task.model`. The weights keep their Linen names in a checkpoint.
+
+    Raises:
+        Refused: `module` is a class, or not a Linen module.
+
+    Example:
+        >>> task = jr.Task(model=jr.linen(Net(), np.zeros((1, 2), np.float32)), loss=loss)
     """
     if isinstance(module, type) or not hasattr(module, "init_with_output"):
         raise Refused(f"jr.linen takes an instance of a flax.linen.Module, not {module!r}.")
@@ -27,7 +44,7 @@ def linen(module: Any, *example: Any) -> Callable[[nnx.Rngs], Any]:
 class _Bound(nnx.Module):
     """Each parameter and each other collection is an attribute, so leaves keep Linen's names."""
 
-    def __init__(self, module: Any, example: tuple[Any, ...], rngs: nnx.Rngs) -> None:
+    def __init__(self, module: "nn.Module", example: tuple[Tree, ...], rngs: nnx.Rngs) -> None:
         self._module, self._rngs = nnx.static(module), rngs.fork()
         self.deterministic = False  # `train()` and `eval()` set this.
         others = dict(module.init(rngs(), *example, **self._mode()))
@@ -41,7 +58,7 @@ class _Bound(nnx.Module):
             for name, tree in group.items():
                 setattr(self, name, nnx.data(jax.tree.map(kind, tree)))
 
-    def __call__(self, *arguments: Any, rngs: Any = None, **options: Any) -> Any:
+    def __call__(self, *arguments: Tree, rngs: nnx.Rngs | None = None, **options: Any) -> Tree:
         variables = {"params": self._values(self._params), **self._values(self._collections)}
         result, changed = self._module.apply(
             variables,
@@ -55,23 +72,23 @@ class _Bound(nnx.Module):
             jax.tree.map(_assign, getattr(self, name), tree, is_leaf=_is_variable)
         return result
 
-    def _mode(self) -> dict[str, bool]:
+    def _mode(self) -> dict[str, Any]:
         asked = inspect.signature(self._module.__call__).parameters
         return {name: _MODES[name] != self.deterministic for name in _MODES if name in asked}
 
-    def _values(self, names: tuple[str, ...]) -> dict[str, Any]:
+    def _values(self, names: tuple[str, ...]) -> dict[str, Tree]:
         held = {name: getattr(self, name) for name in names}
         return dict(jax.tree.map(lambda variable: variable[...], held, is_leaf=_is_variable))
 
 
-def _is_sown(collection: Any) -> bool:
+def _is_sown(collection: Tree) -> bool:
     leaves = jax.tree.leaves(collection, is_leaf=lambda node: type(node) is tuple)
     return all(type(leaf) is tuple for leaf in leaves)
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _assign(variable: Any, value: jax.Array) -> None:
+def _assign(variable: "nnx.Variable[jax.Array]", value: jax.Array) -> None:
     variable[...] = value

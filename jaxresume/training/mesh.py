@@ -1,19 +1,18 @@
 """The devices as a (data, fsdp) grid, and how the state and the batch lie on it."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import MeshConfig
 from jaxresume.errors import Refused
 
 AXES = ("data", "fsdp")
 
 
-def build(config: MeshConfig, devices: list[Any]) -> Mesh:
+def build(config: MeshConfig, devices: list[jax.Device]) -> Mesh:
     count, data, fsdp = len(devices), config.data, config.fsdp
     if fsdp == -1:
         data = 1 if data == -1 else data
@@ -36,11 +35,11 @@ def for_batch(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXES))
 
 
-def for_state(state: Any, mesh: Mesh) -> Any:
+def for_state(state: Tree, mesh: Mesh) -> Tree:
     """Each array is cut along its longest axis that the fsdp devices divide, if it has one."""
     parts = mesh.shape["fsdp"]
 
-    def sharding(leaf: Any) -> NamedSharding:
+    def sharding(leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         axes = [axis for axis, size in enumerate(leaf.shape) if size and size % parts == 0]
         if parts == 1 or not axes:
             return NamedSharding(mesh, PartitionSpec())

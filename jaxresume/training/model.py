@@ -1,15 +1,14 @@
 """An NNX model as plain dicts of arrays, and back again."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Refused
-
-Tree = Any
 
 # The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
 _KINDS = (nnx.Param, nnx.RngState, ...)
@@ -22,7 +21,9 @@ for _tracer in jax.core.Tracer.__subclasses__():
 class ModelDef:
     """A model's structure without its values."""
 
-    def __init__(self, build: Callable[[nnx.Rngs], Any], dtype: Any = jnp.float32) -> None:
+    def __init__(
+        self, build: Callable[[nnx.Rngs], nnx.Module], dtype: DTypeLike = jnp.float32
+    ) -> None:
         if hasattr(build, "init_with_output"):
             raise Refused("Give a Linen module as model=jr.linen(module, example_input).")
         self._build, self._dtype = build, dtype
@@ -55,7 +56,9 @@ class ModelDef:
         strong = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, others))
         return nnx.to_pure_dict(strong[0]), nnx.to_pure_dict(strong[1])
 
-    def assemble(self, params: Tree, model_state: Tree, key: jax.Array, *, training: bool) -> Any:
+    def assemble(
+        self, params: Tree, model_state: Tree, key: jax.Array, *, training: bool
+    ) -> nnx.Module:
         rngs = [
             _rng_leaf(jax.random.fold_in(key, number), *shape)
             for number, shape in enumerate(self._rng_shapes)
@@ -65,9 +68,10 @@ class ModelDef:
             jax.tree.unflatten(structure, jax.tree.leaves(part))
             for structure, part in zip(self._structures, parts, strict=True)
         ]
-        return nnx.merge(self._graphs[training], *states)
+        model: nnx.Module = nnx.merge(self._graphs[training], *states)
+        return model
 
-    def state_of(self, model: Any, like: Tree) -> Tree:
+    def state_of(self, model: nnx.Module, like: Tree) -> Tree:
         """The variables after a pass. Those that the pass added, as `sow` does, are left out."""
         now = dict(nnx.to_flat_state(nnx.state(model)))
         values = jax.tree.leaves([now[path] for path in self._own_state])
@@ -79,13 +83,13 @@ class ModelDef:
         return weight.astype(self._dtype) if weight.dtype == jnp.float32 else weight
 
 
-def _rng_leaf(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _rng_leaf(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return jax.random.split(key, shape)
     return jnp.zeros(shape, dtype)
 
 
-def _compute_in(model: Any, dtype: Any) -> None:
+def _compute_in(model: nnx.Module, dtype: DTypeLike) -> None:
     """Set the layers' own `dtype` where it is open, so that they cast their inputs themselves.
 
     Casting the batch instead would also round targets and weights.

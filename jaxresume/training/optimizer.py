@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxresume.config.schema import OptimizerConfig
 from jaxresume.errors import Refused, suggest
 
 Schedule = Callable[[jax.Array], jax.Array]
+Optimizer: TypeAlias = optax.GradientTransformation
+OwnOptimizer: TypeAlias = Optimizer | Callable[[Schedule], Optimizer]
 
 # These want the loss or a line search at each update, which a step over batches cannot give.
 _UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learning_rate"}
@@ -36,7 +38,9 @@ def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
     return rate
 
 
-def build(config: OptimizerConfig, rate: Schedule, own: Any = None, trial: bool = True) -> Any:
+def build(
+    config: OptimizerConfig, rate: Schedule, own: OwnOptimizer | None = None, trial: bool = True
+) -> Optimizer:
     """`own` is the task's optimizer, if it has one."""
     if own is not None:
         return own if hasattr(own, "update") else own(rate)
@@ -65,13 +69,13 @@ def build(config: OptimizerConfig, rate: Schedule, own: Any = None, trial: bool 
     return built
 
 
-def defaults(config: OptimizerConfig) -> dict[str, Any]:
+def defaults(config: OptimizerConfig) -> dict[str, object]:
     """Optax's defaults are settings too: a release that changes one would change the run."""
     return arguments.defaults(_by_name(config.name))
 
 
-def _by_name(name: str) -> Callable[..., Any]:
-    known: dict[str, Callable[..., Any]] = {
+def _by_name(name: str) -> Callable[..., Optimizer]:
+    known: dict[str, Callable[..., Optimizer]] = {
         key: value
         for module in (optax.contrib, optax)
         for key, value in vars(module).items()

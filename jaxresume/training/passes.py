@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
 from jaxresume.run.loader import Batch
-from jaxresume.training.model import ModelDef, Tree
+from jaxresume.training.model import ModelDef
 from jaxresume.training.task import Loss, Task
 
 _RESERVED = ("loss", "loss_weight", "skipped", "learning_rate", "gradient_norm", "loss_scale")

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
 from jaxresume.training import hardware, mesh, optimizer, randomness
@@ -22,7 +23,7 @@ from jaxresume.training.weights import weights_to_use
 
 
 class Program:
-    def __init__(self, task: Task, config: Config, devices: list[Any]) -> None:
+    def __init__(self, task: Task, config: Config, devices: list[jax.Device]) -> None:
         self._task, self._config, self._platform = task, config, devices[0].platform
         grid = mesh.build(config.mesh, devices)
         self.batch_sharding = mesh.for_batch(grid)
@@ -44,12 +45,10 @@ class Program:
         self.abstract_state = jax.tree.map(
             lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
         )
-        self.initial_state = self._jit(make, out_shardings=self._shardings)
-        self.eval_step = self._jit(
-            EvalStep(self._forward, config, self._reduce), out_shardings=self._everywhere
-        )
+        self.initial_state = self._jit(make, self._shardings)
+        self.eval_step = self._jit(EvalStep(self._forward, config, self._reduce), self._everywhere)
 
-    def train_step(self, last_step: int) -> Any:
+    def train_step(self, last_step: int) -> jax.stages.Wrapped:
         config, own = self._config, self._task.optimizer
         rate = optimizer.schedule(config.optimizer, last_step)
         step = TrainStep(
@@ -59,19 +58,23 @@ class Program:
             config,
             self._reduce,
         )
-        return self._jit(step, donate_argnums=0, out_shardings=(self._shardings, self._everywhere))
+        return self._jit(step, (self._shardings, self._everywhere), donate=(0,))
 
     def metrics(self, batch: Batch) -> list[str]:
         """The names of what an evaluation gives."""
         weights = jax.eval_shape(weights_to_use, self.abstract_state)
-        return list(self.eval_step.eval_shape(*weights, batch, np.int32(0)))
+        return list(self.eval_step.trace(*weights, batch, np.int32(0)).out_info)
 
-    def model(self, state: State) -> Any:
+    def model(self, state: State) -> nnx.Module:
         """The model with these weights, in float32 and set up for inference."""
         key = randomness.for_init(self._config.seed)
         model_def = ModelDef(self._task.model)
         return model_def.assemble(*weights_to_use(state), key, training=False)
 
-    def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
+    def _jit(
+        self, function: Callable[..., Tree], out_shardings: Tree, donate: tuple[int, ...] = ()
+    ) -> jax.stages.Wrapped:
         flags = hardware.compiler_options(self._config, self._platform)
-        return jax.jit(function, compiler_options=flags, **options)
+        return jax.jit(
+            function, compiler_options=flags, out_shardings=out_shardings, donate_argnums=donate
+        )

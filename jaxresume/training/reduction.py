@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
 from jaxresume.run.loader import Batch
 from jaxresume.training.mesh import AXES
-from jaxresume.training.model import Tree
 
 # (model state, microbatch, its number) -> (terms to add up, new model state)
 Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
@@ -41,7 +40,7 @@ class Accumulate:
         each_spread = NamedSharding(self.mesh, PartitionSpec(None, AXES))
         microbatches = jax.lax.with_sharding_constraint(_cut(batch, self.size), each_spread)
 
-        def add(number: jax.Array, carry: tuple[Tree, Tree]) -> Any:
+        def add(number: jax.Array, carry: tuple[Tree, Tree]) -> Tree:
             rows = _pick(microbatches, number)
             terms, new_state = one(carry[1], rows, number)
             added = (_add(carry[0], terms), new_state)

@@ -2,22 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
 from jaxresume.training import randomness
-from jaxresume.training.model import Tree
-from jaxresume.training.optimizer import Schedule
-from jaxresume.training.passes import Forward
+from jaxresume.training.optimizer import Optimizer, Schedule
+from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction, choose
 
 # Plain dicts, so that the names in a checkpoint do not depend on the version of Flax.
-State = dict[str, Any]
+State = dict[str, Tree]
 
 WEIGHTS = ("params", "model_state")
 
@@ -25,7 +24,7 @@ _FIRST_SCALE, _LARGEST_SCALE = 2.0**15, 2.0**24
 _STEPS_UNTIL_GROWTH = 2000
 
 
-def initial_state(forward: Forward, optimizer: Any, config: Config) -> State:
+def initial_state(forward: Forward, optimizer: Optimizer, config: Config) -> State:
     params, model_state = forward.model_def.initial(randomness.for_init(config.seed))
     state = {
         "params": params,
@@ -44,7 +43,7 @@ def initial_state(forward: Forward, optimizer: Any, config: Config) -> State:
 @dataclass(frozen=True, eq=False)
 class TrainStep:
     forward: Forward
-    optimizer: Any
+    optimizer: Optimizer
     rate: Schedule | None  # None where the task's own optimizer decides
     config: Config
     reduce: Reduction
@@ -81,11 +80,13 @@ class TrainStep:
 
     def _gradients(
         self, state: State, batch: Batch, step: jax.Array, scale: jax.Array
-    ) -> tuple[Tree, Any, Tree]:
+    ) -> tuple[Tree, Sums, Tree]:
         """Of the weighted mean over the whole batch, whose weight is known only at the end."""
         passes = self.config.data.batch_size // self.config.microbatch_size
 
-        def objective(params: Tree, model_state: Tree, rows: Batch, key: jax.Array) -> Any:
+        def objective(
+            params: Tree, model_state: Tree, rows: Batch, key: jax.Array
+        ) -> tuple[jax.Array, Tree]:
             sums, model_state, count = self.forward(params, model_state, rows, key, training=True)
             # Divided as if nothing were masked, which keeps float16 in range; corrected below.
             factor = scale / float(count * passes)

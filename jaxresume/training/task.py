@@ -1,13 +1,15 @@
 """What a user brings to the trainer: a model and a loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from flax import nnx
 
+from jaxresume.config.schema import Config
 from jaxresume.data.records import Transform
+from jaxresume.training.optimizer import OwnOptimizer
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,14 @@ class Loss:
         values: An array whose first axis is the batch's.
         weights: What each value counts for, such as 0 on padding tokens; by default 1.
         metrics: More arrays to average, in the shape of `values` or with one value an example.
+
+    The trainer raises `Refused` for a mean in place of `values`, and for a metric that has the name
+    of one of its own, such as `loss`.
+
+    Example:
+        >>> def loss(model, batch, rngs):
+        ...     error = model(batch["x"]) - batch["y"]
+        ...     return jr.Loss(error**2, metrics={"distance": abs(error)})
     """
 
     values: jax.Array
@@ -27,7 +37,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Task:
-    """
+    """A model and its loss, for the trainer. The function that `task.name` names returns one.
+
     Attributes:
         model: Builds the model from `nnx.Rngs`. For a Linen module, see `jr.linen`.
         loss: `(model, batch, rngs) -> Loss`. It may change the model's own variables.
@@ -37,13 +48,26 @@ class Task:
         transform: `(record, generator) -> record`, for training records only.
         sample: `(model, prompt) -> text`, which `eval.prompt` calls for when the run ends.
         eval_transform: Like `transform`, for evaluation records.
+        check: `(config) -> None`, called before the run begins. It raises `Refused` if the task
+            cannot work with the config, whose keys it reads as `config.train.precision`.
+        memory_advice: Overrides to suggest when memory runs out, such as `task.width=64`.
+        tokens_per_example: For the tokens a second. By default, a column `tokens` gives it.
+
+    The trainer raises `Refused` if `model` builds no `nnx.Module`, or `loss` returns no `Loss`.
+
+    Example:
+        >>> def make_task(width: int = 128) -> jr.Task:
+        ...     return jr.Task(model=lambda rngs: Net(width, rngs), loss=loss)
     """
 
-    model: Callable[[nnx.Rngs], Any]
+    model: Callable[[nnx.Rngs], nnx.Module]
     loss: Callable[[Any, dict[str, jax.Array], nnx.Rngs], Loss]
     train: Any = None
     eval: Any = None
-    optimizer: Any = None
+    optimizer: OwnOptimizer | None = None
     transform: Transform | None = None
     sample: Callable[[Any, str], str] | None = None
     eval_transform: Transform | None = None
+    check: Callable[[Config], None] | None = None
+    memory_advice: Sequence[str] = ()
+    tokens_per_example: int | None = None

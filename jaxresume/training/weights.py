@@ -3,8 +3,7 @@
 import jax
 import optax
 
-from jaxresume.checkpoint.leaves import name_of, named
-from jaxresume.training.model import Tree
+from jaxresume.checkpoint.leaves import Tree, name_of, named
 from jaxresume.training.step import State
 
 

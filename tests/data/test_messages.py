@@ -10,7 +10,7 @@ import jaxresume as jr
 from jaxresume.config.load import load
 from jaxresume.data.files import open_source
 from jaxresume.data.formats import require_known_format
-from jaxresume.tasks.find import load_task
+from jaxresume.tasks.find import BUILT_IN, load_task
 from tests.data.test_changes import make
 from tests.support.configs import mlp_config
 
@@ -88,7 +88,7 @@ def test_a_mixture_refuses_a_misspelt_tail_and_warns_of_a_needless_format(caplog
 
 
 def test_a_config_names_its_own_keys_and_gives_each_source_its_format(tmp_path, caplog):
-    load_task(load(mlp_config(tmp_path), ["data.format=uint16"]))
+    load_task(load(mlp_config(tmp_path), ["data.format=uint16"]), BUILT_IN["mlp"])
     assert [message.split(":")[0] for message in caplog.messages] == ["data.format has no effect"]
     for dtype in ("uint16", "uint32"):
         np.arange(300, 600, dtype=dtype).tofile(tmp_path / f"{dtype}.bin")
@@ -98,7 +98,7 @@ def test_a_config_names_its_own_keys_and_gives_each_source_its_format(tmp_path, 
     }
     data = {"train": train, "batch_size": 2, "format": "uint16"}
     config = {"run_dir": "run", "data": data, "train": {"steps": 1}}
-    task, _ = load_task(load({**config, "task": {"name": "gpt", "vocab_size": 600}}))
+    task = load_task(load({**config, "task": {"name": "gpt", "vocab_size": 600}}), BUILT_IN["gpt"])
     assert [source[1]["tokens"][0] for source in task.train.members.values()] == [428, 428]
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxresume.checkpoint.leaves import named
 from jaxresume.job import prepare
-from jaxresume.trainer import Training
+from jaxresume.trainer import set_up
 
 if __name__ == "__main__":
     config, run_dir, out = sys.argv[1:]
-    with Training(prepare(config, [f"run_dir={run_dir}"]), time.monotonic()).run as run:
+    with set_up(prepare(config, [f"run_dir={run_dir}"]), time.monotonic()).run as run:
         leaves = named(run.state)
         assert all(leaf.sharding.device_set == set(jax.devices()) for leaf in leaves.values())
         np.savez(out, **leaves)

@@ -6,6 +6,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.config.load import load
+from jaxresume.tasks.find import find_family
 from jaxresume.tools.plan import abstract, flops, slices
 from tests.support.configs import mlp_config
 from tests.support.runs import ROOT
@@ -19,7 +20,8 @@ compiles = [
 
 
 def step_of(config, devices=1):
-    return abstract.abstract_step(abstract.offline_task(config), config, jax.devices()[:devices])
+    task, _ = abstract.offline_task(config, find_family(config.task.name))
+    return abstract.abstract_step(task, config, jax.devices()[:devices])
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

@@ -99,6 +99,10 @@ def restore(
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Write a gpt as a Hugging Face folder.")
     ] = False,
+    task: Annotated[
+        str | None,
+        typer.Option("--task", metavar="FILE:NAME", help="Run your own task's export for that."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's state, or a part of it, to a file."""
@@ -106,6 +110,13 @@ def restore(
     from jaxresume.tools.export import export
 
     result = export(
-        path, out, step, only=only, dtype=dtype, overwrite=overwrite, transformers=transformers
+        path,
+        out,
+        step,
+        only=only,
+        dtype=dtype,
+        overwrite=overwrite,
+        transformers=transformers,
+        task=task,
     )
     show(result, as_json, tables.export)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _seconds(text: str) -> Any:
+def _seconds(text: str) -> object:
     return typer.Option(metavar="SECONDS", help=text)
 
 

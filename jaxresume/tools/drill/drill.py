@@ -53,7 +53,7 @@ class Verdict:
 
 
 def drill(
-    config: PathLike | Mapping[str, Any],
+    config: PathLike | Mapping[str, object],
     overrides: Sequence[str] = (),
     *,
     devices: Sequence[int] = (),
@@ -158,7 +158,7 @@ class _Launcher:
     """Each launch is a new interpreter: a fork would share its generators and its hash seed."""
 
     def __init__(
-        self, config: PathLike | Mapping[str, Any], overrides: Sequence[str], folder: Path
+        self, config: PathLike | Mapping[str, object], overrides: Sequence[str], folder: Path
     ) -> None:
         self.folder = folder
         self.devices: int | None = None

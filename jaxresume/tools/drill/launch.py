@@ -29,11 +29,11 @@ class _Sample:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self.source[self.numbers[index]]
 
 
-def _shortened(source: Any, batches: float, batch_size: int) -> Any:
+def _shortened(source: Any, batches: float, batch_size: int) -> object:
     """So that a few steps cross the end of an epoch, and meet a short last batch."""
     if source is None:
         return None
@@ -42,7 +42,7 @@ def _shortened(source: Any, batches: float, batch_size: int) -> Any:
     return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
 
 
-def _digests(tree: Any) -> dict[str, str]:
+def _digests(tree: leaves.Tree) -> dict[str, str]:
     begun = {name: digest.begin(leaf) for name, leaf in leaves.named(tree).items()}
     return {name: finish().text for name, finish in begun.items()}
 
@@ -57,7 +57,7 @@ def _die_before_renaming(ending: str) -> None:
 
 @compilation_cache.enabled()
 def launch(
-    config: dict[str, Any], trace: str, stop: str | None, step: int | None, rename: str | None
+    config: dict[str, object], trace: str, stop: str | None, step: int | None, rename: str | None
 ) -> None:
     """Sends itself the signal `stop` after `step`, or SIGKILL when a save comes to `rename`."""
     hardware.pin_cpu_threads(config, ())
@@ -73,7 +73,7 @@ def launch(
         data = {**fingerprint(task.train), "drilled": fingerprint(short.train).get("sample")}
         print(json.dumps(data), file=file)
         # With this consent, a batch that differs is traced instead of refused.
-        training = trainer.Training(
+        training = trainer.set_up(
             dataclasses.replace(job, task=short), time.monotonic(), [TRANSFORM]
         )
         with training.run as run:

@@ -3,17 +3,17 @@
 import contextlib
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
 from jaxresume.config.schema import Config
 from jaxresume.data.stream import Stream
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket
-from jaxresume.tasks import gpt
+from jaxresume.storage import files
+from jaxresume.tasks.family import Family
 from jaxresume.tasks.find import load_task
 from jaxresume.training.program import Program
+from jaxresume.training.step import State
 from jaxresume.training.task import Task
 
 # The length of the run is only a constant in the schedule.
@@ -22,38 +22,27 @@ _ANY_LENGTH = 1_000_000
 
 @dataclass(frozen=True)
 class AbstractStep:
-    function: Any
-    state: Any
+    function: jax.stages.Wrapped
+    state: State
     batch: dict[str, jax.ShapeDtypeStruct]
 
 
-def _stands_in(config: Config) -> bool:
+def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
+    """The task, from no data but what is on this machine, and what had to be assumed for that."""
     named = config.data.paths
-    return config.task.name == "gpt" and not (named and all(map(os.path.exists, named)))
-
-
-def assumption(config: Config) -> str | None:
-    if not _stands_in(config) or (config.task.model_extra or {}).get("vocab_size"):
-        return None
-    return "The data was not read, so this is for 256 tokens. For more, set task.vocab_size."
-
-
-def offline_task(config: Config) -> Task:
-    """The task, from no data but what is on this machine."""
-    named = config.data.paths
-    data = config.data.model_copy(update={"eval": None})
-    config = config.model_copy(update={"data": data})
-    if _stands_in(config):
-        return load_task(config, gpt.stand_in_data(data))[0]
-    if remote := next(filter(bucket.holds, named), None):
+    config = config.model_copy(update={"data": config.data.model_copy(update={"eval": None})})
+    if family.stand_in and not (named and all(map(os.path.exists, named))):
+        columns, assumption = family.stand_in(config)
+        return load_task(config, family, columns), assumption
+    if remote := [path for path in named if not files.is_local(path)]:
         raise Refused(
             f"This task's shapes come from its data, and plan makes no network call to read "
-            f"{remote}. Set data.train to a local sample of it."
+            f"{remote[0]}. Set data.train to a local sample of it."
         )
-    return load_task(config)[0]
+    return load_task(config, family), None
 
 
-def abstract_step(task: Task, config: Config, devices: list[Any]) -> AbstractStep:
+def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> AbstractStep:
     program = Program(task, config, devices)
     with contextlib.closing(
         iter(Stream(task.train, batch_size=1, transform=task.transform))

@@ -6,10 +6,10 @@ XLA's own cost analysis counts a loop's body once, so it would miss all microbat
 import math
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 
-def count(jaxpr: Any) -> int:
+def count(jaxpr: Jaxpr) -> int:
     return sum(map(_of, jaxpr.eqns))
 
 

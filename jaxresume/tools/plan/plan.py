@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jaxresume import extras
 from jaxresume.config.load import load
@@ -31,7 +30,9 @@ class Plan:
     problem: str | None = None
 
 
-def plan(config: PathLike | Mapping[str, Any], target: str, overrides: Sequence[str] = ()) -> Plan:
+def plan(
+    config: PathLike | Mapping[str, object], target: str, overrides: Sequence[str] = ()
+) -> Plan:
     tpu = slices.find(target)
     values = load(config, overrides).model_dump(mode="json", exclude_unset=True)
     if importlib.util.find_spec("libtpu") is None:

@@ -1,0 +1,41 @@
+"""What is needed of a model before its `Task` exists, or with no `Task` at all."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.config.schema import Config
+from jaxresume.storage.files import Path
+from jaxresume.tasks import hub
+from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.trained import Trained
+from jaxresume.training.task import Task
+
+
+@dataclass(frozen=True)
+class Family:
+    """A task's function, with the ways into and out of its model. `task.name` may name one.
+
+    Attributes:
+        make_task: A function of the other keys under `task`, which returns a `Task`.
+        shape_keys: Those of its arguments that come from `init_from` if the config omits them.
+        read_shape: `(init_from) -> {key: value}`, the `shape_keys` of a pretrained model.
+        load_weights: `(init_from, params, data) -> params`, the weights of a pretrained model in
+            the shapes and shardings of `params`. Only a new run calls it.
+        is_pretrained: `(init_from) -> bool`, whether it is for `load_weights` and not a checkpoint.
+            By default, whether it is a Hugging Face folder or name.
+        stand_in: `(config) -> (columns, note)`, one record for `plan` when the data is not on
+            this machine, and what that leaves unknown, or None.
+        export: `(folder, trained) -> None`, which writes the files of `restore --transformers`.
+
+    Example:
+        >>> family = jr.Family(make_task, shape_keys=["width"])
+    """
+
+    make_task: Callable[..., Task]
+    shape_keys: Collection[str] = ()
+    read_shape: Callable[[str], Mapping[str, object]] | None = None
+    load_weights: Callable[[str, Tree, TaskData], Tree] | None = None
+    is_pretrained: Callable[[str], bool] = hub.is_model
+    stand_in: Callable[[Config], tuple[Mapping[str, object], str | None]] | None = None
+    export: Callable[[Path, Trained], None] | None = None
