@@ -155,6 +155,7 @@ def set_up(
         init_only=WEIGHTS,
         on_step=on_step,
         tracker=job.tracker,
+        tokens_per_example=task.tokens_per_example,
     )
     return Training(config, program, run)
 

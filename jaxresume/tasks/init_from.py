@@ -26,7 +26,7 @@ def with_shape(config: Config, family: Family) -> Config:
     if resumes or (family.load_weights and family.is_pretrained(config.init_from)):
         return with_pretrained_shape(config, family)
     try:
-        settings = manifest.read(locate.newest(config.init_from)).run["conditions"]["settings"]
+        settings = manifest.read(locate.newest(config.init_from)).run.conditions.settings
     except manifest.Damaged as damage:
         raise Refused(f"init_from {config.init_from} is damaged: {damage}.") from damage
     # Some keys, such as the number of heads, show in no leaf's shape. Only this check sees them.

@@ -28,7 +28,7 @@ class Trained:
 
     def __init__(self, chosen: Selection) -> None:
         self._chosen, saved = chosen, chosen.contents.manifest
-        settings = saved.run["conditions"]["settings"] if saved else {}
+        settings = saved.run.conditions.settings if saved else {}
         self.arguments = {key[5:]: x for key, x in settings.items() if key.startswith("task.")}
         self.shapes = {name: entry.shape for name, entry in chosen.layout.arrays.items()}
 
@@ -47,7 +47,7 @@ class Trained:
     def tokenizer(self) -> Tokenizer | None:
         """That of the run's token store, if that still is where it was."""
         run, saved = locate.run_of(self._chosen.contents.path), self._chosen.contents.manifest
-        attempt = RunDirectory(run).attempt(saved.run["attempt"]) if run and saved else None
+        attempt = RunDirectory(run).attempt(saved.run.attempt) if run and saved else None
         try:
             if attempt is None or not attempt.config:
                 raise Refused("The config that this checkpoint was trained with is not at hand.")

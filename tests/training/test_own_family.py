@@ -90,3 +90,18 @@ def test_only_its_annotation_makes_data_the_opened_data(tmp_path, header, argume
     )
     values = {**config(tmp_path), "task": {"name": f"{tmp_path}/own.py:make", **given}}
     assert prepare(values, ()).task.memory_advice == [found]
+
+
+def test_it_reports_tokens_a_second(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import jaxresume as jr\nfrom flax import nnx\n"
+        "def loss(model, batch, rngs): return jr.Loss(model(batch['x']) ** 2)\n"
+        "def make():\n"
+        "    return jr.Task(lambda rngs: nnx.Linear(6, 1, rngs=rngs), loss, tokens_per_example=6)\n"
+    )
+    seen = []
+    jr.train(
+        {**mlp_config(tmp_path), "task": {"name": f"{tmp_path}/own.py:make"}}, on_step=seen.append
+    )
+    last = [progress for progress in seen if progress.examples_per_second][-1]
+    assert last.tokens_per_second == pytest.approx(6 * last.examples_per_second)
