@@ -6,9 +6,9 @@ any order. The hash is a bijection of the word, so a single changed word always 
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxresume.checkpoint.leaves import in_host_memory, is_key
 # Below this many elements, NumPy is done before XLA has compiled.
 _SMALL = 2**18
 _CHUNK = 2**16
+_Words = TypeVar("_Words", np.ndarray, jax.Array)
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Digest:
     replicas_agree: bool
 
 
-def begin(leaf: Any) -> Callable[[], Digest]:
+def begin(leaf: object) -> Callable[[], Digest]:
     """Start the work on the devices. The result launches none, so any thread may call it.
 
     Until it has been called, `leaf` must not be donated or changed.
@@ -53,7 +54,7 @@ def _begin(leaf: Any) -> Callable[[], Digest]:
     return lambda: _finish(header, _copies(sums))
 
 
-def needs_collectives(leaf: Any) -> bool:
+def needs_collectives(leaf: object) -> bool:
     """If not, any thread may begin its digest."""
     return isinstance(leaf, jax.Array) and (is_key(leaf) or not leaf.is_fully_replicated)
 
@@ -65,7 +66,7 @@ class Running:
         """`header` is the dtype and shape, such as `float32[2, 3]`."""
         self._header, self._sums, self._seen = header, np.zeros(3, np.uint32), 0
 
-    def add(self, piece: np.ndarray[Any, Any]) -> None:
+    def add(self, piece: np.ndarray) -> None:
         self._sums[:2] += _on_host(piece, self._seen)[:2]
         self._seen += piece.nbytes // max(1, _bits(piece.dtype) // 8)
 
@@ -79,34 +80,35 @@ def _sums(array: jax.Array, whole: bool = False) -> jax.Array:
     return sums.block_until_ready() if in_host_memory(array) else sums
 
 
-def _copies(array: jax.Array) -> list[Any]:
+def _copies(array: jax.Array) -> list[np.ndarray]:
     return [np.asarray(shard.data) for shard in array.addressable_shards]
 
 
-def _finish(header: str, copies: list[Any]) -> Digest:
+def _finish(header: str, copies: list[np.ndarray]) -> Digest:
     distinct = sorted({tuple(sums.tolist()) for sums in copies})
     text = header + "".join(f":{first:08x}{second:08x}" for first, second, _ in distinct)
     finite = not any(flag for _, _, flag in distinct)
     return Digest(hashlib.sha256(text.encode()).hexdigest()[:16], finite, len(distinct) == 1)
 
 
-def _hashes(words: Any, index: Any) -> tuple[Any, Any]:
+def _hashes(words: _Words, index: _Words) -> tuple[_Words, _Words]:
     first = _mix(words ^ (index * np.uint32(0x9E3779B1)))
     return first, _mix(first + index + np.uint32(1))
 
 
-def _mix(words: Any) -> Any:
+def _mix(words: _Words) -> _Words:
     """MurmurHash3's 32-bit finaliser."""
     words = (words ^ (words >> 16)) * np.uint32(0x85EBCA6B)
     words = (words ^ (words >> 13)) * np.uint32(0xC2B2AE35)
-    return words ^ (words >> 16)
+    mixed: _Words = words ^ (words >> 16)
+    return mixed
 
 
-def _bits(dtype: Any) -> int:
+def _bits(dtype: np.dtype) -> int:
     return min(32, jax.dtypes.itemsize_bits(dtype))
 
 
-def _on_host(array: np.ndarray[Any, Any], seen: int = 0) -> Any:
+def _on_host(array: np.ndarray, seen: int = 0) -> np.ndarray:
     """`seen` is the number of words that came before these."""
     flat, bits = np.ascontiguousarray(array).reshape(-1), _bits(array.dtype)
     inexact = jnp.issubdtype(array.dtype, jnp.inexact)
@@ -142,7 +144,7 @@ def _on_devices(array: jax.Array, whole: bool = False) -> jax.Array:
     if not whole:
         return jnp.stack([*(term.sum(dtype=jnp.uint32) for term in terms[:2]), terms[2].max()])
 
-    def add(a: Any, b: Any) -> Any:
+    def add(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         return a[0] + b[0], a[1] + b[1], a[2] | b[2]
 
     # One pass over the array instead of three. Between shards, XLA would gather for this form.

@@ -8,7 +8,6 @@ import json
 import math
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from jaxresume.checkpoint import digest, orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
@@ -24,7 +23,7 @@ _SAMPLE_LEAVES = 256
 _LARGEST_LEAF_BYTES = 2**30
 
 
-def check(path: Path, described: Manifest, cursor: dict[str, Any], *, read_back: bool) -> None:
+def check(path: Path, described: Manifest, cursor: dict[str, object], *, read_back: bool) -> None:
     """Raise `SaveFailed` unless the draft at `path` holds the cursor and every chunk of each leaf.
 
     With `read_back`, the values of a sample of the leaves must also match their digests.

@@ -110,21 +110,21 @@ class Folder:
     def commit(self, described: Manifest) -> None:
         draft = self.draft(described.step)
         manifest.write(draft, described)
-        if not self._store.renames:
-            files.remove(_marker(draft))
-            self._being_written = None
-        else:
+        if self._store.renames:
             files.sync_below(draft)
             files.move(draft, self.of(described.step))
+        else:
+            files.remove(_marker(draft))
+            self._being_written = None
 
     def delete(self, step: int) -> None:
-        if not self._store.renames:
-            _mark(self.of(step))
-            _discard(self.of(step))
-        else:
+        if self._store.renames:
             doomed = self.path / f"{step}.deleting"
             files.move(self.of(step), doomed)
             files.remove(doomed)
+        else:
+            _mark(self.of(step))
+            _discard(self.of(step))
 
     def set_aside(self, step: int, into: Path) -> Path:
         files.make_folder(into)

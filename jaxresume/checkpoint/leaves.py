@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from jaxresume.checkpoint.manifest import Kind, Leaf
 from jaxresume.errors import Refused
@@ -19,7 +20,7 @@ HOST_MEMORY = ("pinned_host", "unpinned_host")
 _DATA = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float)
 
 
-def is_data(leaf: Any) -> bool:
+def is_data(leaf: object) -> bool:
     """Arrays and numbers are saved. Functions, strings and other objects are not."""
     return isinstance(leaf, _DATA) and not isinstance(leaf, str | bytes)
 
@@ -41,7 +42,7 @@ def named(tree: Tree) -> dict[str, Any]:
     return leaves
 
 
-def not_data(tree: Tree) -> dict[str, Any]:
+def not_data(tree: Tree) -> dict[str, object]:
     """The leaves that `named` leaves out."""
     return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree) if not is_data(x)}
 
@@ -50,26 +51,26 @@ def map_named(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
 
 
-def name_of(path: tuple[Any, ...]) -> str:
+def name_of(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def in_host_memory(leaf: Any) -> bool:
+def in_host_memory(leaf: object) -> bool:
     """Whether it is a JAX array that was offloaded from its devices."""
     return getattr(getattr(leaf, "sharding", None), "memory_kind", None) in HOST_MEMORY
 
 
-def layout_of(leaf: Any) -> Layout | None:
+def layout_of(leaf: object) -> Layout | None:
     """The order of a JAX array's axes in memory. A typed key shows none."""
     layout = getattr(getattr(leaf, "format", None), "layout", None)
     return layout if isinstance(layout, Layout) else None
 
 
-def describe(name: str, leaf: Any) -> Leaf:
+def describe(name: str, leaf: object) -> Leaf:
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         impl = (
             str(jax.random.key_impl(leaf)) if isinstance(leaf, jax.Array) and is_key(leaf) else None
@@ -89,7 +90,7 @@ def describe(name: str, leaf: Any) -> Leaf:
     )
 
 
-def spec_of(sharding: Any) -> list[Any] | None:
+def spec_of(sharding: object) -> list[str | list[str] | None] | None:
     """A PartitionSpec as JSON, without the trailing None that says nothing."""
     if not isinstance(sharding, NamedSharding):
         return None
@@ -110,7 +111,7 @@ def dtype_of(leaf: Leaf) -> Any:
     return jnp.dtype(leaf.dtype)
 
 
-def for_saving(leaf: Any) -> Any:
+def for_saving(leaf: ArrayLike) -> ArrayLike | None:
     """Orbax takes no NumPy scalars, and no empty arrays: their shapes are in the manifest."""
     if 0 in np.shape(leaf):
         return None
@@ -142,6 +143,6 @@ def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None, l
     return loaded
 
 
-def same_shard_shape(one: Any, other: Any) -> bool:
+def same_shard_shape(one: jax.Array | jax.ShapeDtypeStruct, other: jax.Array) -> bool:
     """Layouts compare only then, since a TPU picks its default layout by that shape."""
     return bool(one.sharding.shard_shape(one.shape) == other.sharding.shard_shape(other.shape))

@@ -7,7 +7,7 @@ import posixpath
 import re
 import time
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -19,6 +19,7 @@ from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume.checkpoint import timeouts
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.storage import files, lock, paths
 from jaxresume.storage.files import Path
 
@@ -29,7 +30,7 @@ DATA_FILE = f"{DATA}/data.json"
 _PROCESS_STORE = "ocdbt.process_"
 INDEX = "manifest.ocdbt"
 # Keeps TensorStore from locking each file that it writes. Each of ours has only one writer.
-NO_FILE_LOCKS: dict[str, Any] = {"file_io_locking": {"mode": "none"}}
+NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
 
 _SLOWEST_BYTES_A_SECOND = 100_000
 
@@ -59,7 +60,7 @@ class _LiteralPath(gpath.PosixGPath):
         return (self / name for name in glob.glob(pattern, root_dir=os.fspath(self)))
 
 
-def _context() -> Any:
+def _context() -> ocp.Context:
     context = ocp.Context()
     registry = ocp.handlers.local_registry()
     context.checkpointables.registry = registry.add(
@@ -70,7 +71,7 @@ def _context() -> Any:
     return context
 
 
-def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], None]:
+def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[[], None]:
     """Copy `state` to the host and write it in the background. Call the result to wait for that."""
     paths.require_fit_for_arrays(path)
     if not lock.works_in(path):
@@ -89,7 +90,7 @@ def begin_save(path: Path, state: Any, data: dict[str, Any]) -> Callable[[], Non
     return wait if files.is_local(path) else functools.partial(_wait_for_bucket, response)
 
 
-def _wait_for_bucket(response: Any) -> None:
+def _wait_for_bucket(response: ocp.AsyncResponse) -> None:
     try:
         timeouts.call(response.result)
     except OSError:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,7 @@ class _Peak:
 
 
 # Like JAX's own count, these last as long as the process.
-_peaks: defaultdict[Any, _Peak] = defaultdict(_Peak)
+_peaks: defaultdict[jax.Device, _Peak] = defaultdict(_Peak)
 
 
 def copy(tree: Tree, spare: Tree = None) -> Tree:
@@ -35,7 +34,7 @@ def copy(tree: Tree, spare: Tree = None) -> Tree:
     leaves, structure = jax.tree.flatten(tree)
     room = jax.tree.leaves(spare)
     room = room if room and [*map(_form, room)] == [*map(_form, leaves)] else []
-    together: defaultdict[Any, list[int]] = defaultdict(list)
+    together: defaultdict[object, list[int]] = defaultdict(list)
     with jax.set_mesh(None):  # The caller's mesh would refuse arrays that lie on other devices.
         for number, leaf in enumerate(leaves):
             if isinstance(leaf, jax.Array):
@@ -65,7 +64,7 @@ def fits(tree: Tree) -> bool:
     return True
 
 
-def note_release(sizes: Counter[Any]) -> None:
+def note_release(sizes: Counter[jax.Device]) -> None:
     """A snapshot of these sizes is no longer held, so any higher peak will be the loop's own."""
     for device, size in sizes.items():
         peak = _peaks[device]
@@ -75,9 +74,9 @@ def note_release(sizes: Counter[Any]) -> None:
             peak.after_last_snapshot = most
 
 
-def bytes_on_accelerators(tree: Tree) -> Counter[Any]:
+def bytes_on_accelerators(tree: Tree) -> Counter[jax.Device]:
     """For each device. A CPU is left out: Orbax's own copy would take the same memory."""
-    sizes: Counter[Any] = Counter()
+    sizes: Counter[jax.Device] = Counter()
     if not _has_accelerator():
         return sizes
     for leaf in jax.tree.leaves(tree):
@@ -101,15 +100,15 @@ def _has_accelerator() -> bool:
     return _is_accelerator(jax.local_devices()[0])
 
 
-def _is_accelerator(device: Any) -> bool:
+def _is_accelerator(device: jax.Device) -> bool:
     return bool(device.platform != "cpu")
 
 
-def _memory_stats(device: Any) -> dict[str, int]:
+def _memory_stats(device: jax.Device) -> dict[str, int]:
     return device.memory_stats() or {}
 
 
-def _form(leaf: Any) -> Any:
+def _form(leaf: object) -> object:
     return (leaf.shape, leaf.dtype, leaf.sharding) if isinstance(leaf, jax.Array) else None
 
 

@@ -35,14 +35,14 @@ def limit_silence() -> None:
     )
 
 
-def retries() -> dict[str, Any]:
+def retries() -> dict[str, object]:
     """For a TensorStore context: five pauses, each twice the last, as long in all as our own."""
     first = client.RETRY_SECONDS / 31
     pauses = {"max_retries": 5, "initial_delay": f"{first:f}s", "max_delay": f"{16 * first:f}s"}
     return {"gcs_request_retries": pauses}
 
 
-def result(future: Any) -> Any:
+def result(future: ts.Future) -> Any:
     """The result of work that TensorStore does in a bucket.
 
     Six tries that each wait for an answer take minutes, so this also stops waiting once requests
@@ -76,7 +76,7 @@ def call(wait: Callable[[], object]) -> None:
     result(future)
 
 
-def _is_done(future: Any) -> bool:
+def _is_done(future: ts.Future) -> bool:
     try:
         future.exception(timeout=_POLL_SECONDS)
     except TimeoutError:

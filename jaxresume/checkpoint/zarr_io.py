@@ -7,7 +7,7 @@ call, and hides read errors in `metadata()`.
 import contextlib
 import math
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,11 @@ class Stored:
     """One array. Its metadata is being read from the moment that it is made."""
 
     path: Path
-    spec: dict[str, Any]
-    kvstore: Any
-    opening: Any
+    spec: Mapping[str, object]
+    kvstore: ts.KvStore
+    opening: ts.Future
 
-    def shape_and_dtype(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    def shape_and_dtype(self) -> tuple[tuple[int, ...], np.dtype]:
         with _reading(self.path):
             array = _result(self.path, self.opening)
         return tuple(array.shape), array.dtype.numpy_dtype
@@ -104,12 +104,12 @@ def open_all(
     return dict(zip(names, stored, strict=True))
 
 
-def _ocdbt(base: dict[str, Any], **options: Any) -> dict[str, Any]:
+def _ocdbt(base: Mapping[str, object], **options: object) -> dict[str, object]:
     pool = {"total_bytes_limit": _INDEX_CACHE_BYTES}
     return {"driver": "ocdbt", "base": base, "cache_pool": pool, **options}
 
 
-def _merged_in_memory(path: Path, stores: Sequence[str]) -> Any:
+def _merged_in_memory(path: Path, stores: Sequence[str]) -> ts.KvStore:
     """The index that Orbax's merge would have written. The checkpoint is not changed.
 
     TensorStore copies references to values only between stores that have the same base. So that
@@ -129,7 +129,7 @@ def _merged_in_memory(path: Path, stores: Sequence[str]) -> Any:
     return merged
 
 
-def create(path: Path, name: str, entry: Entry) -> Any:
+def create(path: Path, name: str, entry: Entry) -> ts.TensorStore:
     where = orbax_io.kvstore(path)
     if not lock.works_in(path):
         where.update(orbax_io.NO_FILE_LOCKS)
@@ -145,7 +145,7 @@ def create(path: Path, name: str, entry: Entry) -> Any:
         ).result()
 
 
-def write(path: Path, array: Any, at: int, piece: Array) -> None:
+def write(path: Path, array: ts.TensorStore, at: int, piece: Array) -> None:
     """Put `piece` after the first `at` elements."""
     corner = map(int, np.unravel_index(at, array.shape))
     region = tuple(slice(start, start + n) for start, n in zip(corner, piece.shape, strict=True))
@@ -153,11 +153,11 @@ def write(path: Path, array: Any, at: int, piece: Array) -> None:
         array[region].write(piece).result()
 
 
-def _result(path: Path, future: Any) -> Any:
+def _result(path: Path, future: ts.Future) -> Any:
     return future.result() if future.done() or files.is_local(path) else timeouts.result(future)
 
 
-def _room_for(array: Any) -> int:
+def _room_for(array: ts.TensorStore) -> int:
     """The bytes of the chunks that one piece can touch, with some to spare."""
     chunk, piece = array.chunk_layout.read_chunk.shape, entries.piece_shape(array.shape)
     rows = (piece[0] // chunk[0] + 1) * chunk[0]

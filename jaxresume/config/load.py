@@ -18,7 +18,7 @@ _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "e
 _LITERAL = frozenset(tuple(key.split(".")) for key in _TEXT_KEYS)
 
 
-def load(source: PathLike | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ()) -> Config:
     places: dict[Key, str] = {}
     if isinstance(source, Mapping):
         values = _copied(source)
@@ -52,7 +52,7 @@ def _read(name: str) -> str:
         raise Refused(f"Cannot read the config {name}: {error.strerror}.") from None
 
 
-def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+def _copied(values: Mapping[str, object]) -> dict[str, Any]:
     return {key: _copied(v) if isinstance(v, Mapping) else v for key, v in values.items()}
 
 
@@ -61,7 +61,7 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
         raise Refused(f"Cannot read the override {override!r}. Write key=value: train.epochs=5.")
-    value: Any = text
+    value: object = text
     is_table = text.startswith("{") and text.endswith("}")
     if key not in _LITERAL or text in ("", "null") or is_table:
         value, _ = yaml_text.parse(text, f"The override {override!r}", _LITERAL, key)

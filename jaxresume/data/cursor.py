@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
 from jaxresume.errors import Refused, suggest, whole_number
+from jaxresume.storage.documents import Document
 
 Tail = Literal["pad", "drop", "carry"]
 _FORMAT = 1
@@ -43,8 +44,8 @@ class Cursor:
     def past_gap(self) -> "Cursor":
         return replace(self.moved_to(max(self.position, self.gaps[0][1])), gaps=self.gaps[1:])
 
-    def to_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"format": _FORMAT, **{key: getattr(self, key) for key in _COUNTS}}
+    def to_state(self) -> Document:
+        state: Document = {"format": _FORMAT, **{key: getattr(self, key) for key in _COUNTS}}
         if self.gaps:
             state["gaps"] = [[list(start), list(end)] for start, end in self.gaps]
         if self.blend:

@@ -5,7 +5,6 @@ Because it is a sum, hosts that each hold some rows add up to the digest of the 
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from jaxresume.data.hashing import Words, keys, mix
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def row_digests(batch: Mapping[str, NDArray[Any]], rows: NDArray[np.int64]) -> Words:
+def row_digests(batch: Mapping[str, np.ndarray], rows: NDArray[np.int64]) -> Words:
     """One term for each row; `rows` gives their places in the global batch."""
     total = _place_terms(rows.tobytes())
     for name, column in batch.items():
@@ -26,7 +25,7 @@ def row_digests(batch: Mapping[str, NDArray[Any]], rows: NDArray[np.int64]) -> W
     return mix(total)
 
 
-def _terms(name: str, column: NDArray[Any]) -> Words:
+def _terms(name: str, column: np.ndarray) -> Words:
     words = _words(column)
     weights = _weights(name, column.dtype, column.shape[1:], words.shape[1])
     terms: Words = np.einsum("rw,w->r", words, weights[1:], dtype=np.uint64) + weights[0]
@@ -47,7 +46,7 @@ def as_text(total: int) -> str:
     return f"{total % 2**64:016x}"
 
 
-def _words(column: NDArray[Any]) -> NDArray[np.uint32]:
+def _words(column: np.ndarray) -> NDArray[np.uint32]:
     """Each row's bytes as 32-bit words. With 64-bit weights, no changed word can cancel out."""
     raw = np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
     if short := -raw.shape[1] % 4:
@@ -56,5 +55,5 @@ def _words(column: NDArray[Any]) -> NDArray[np.uint32]:
 
 
 @functools.lru_cache(maxsize=64)
-def _weights(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], count: int) -> Words:
+def _weights(name: str, dtype: np.dtype, shape: tuple[int, ...], count: int) -> Words:
     return keys(count + 1, "batch", name, dtype.name, list(shape)) | np.uint64(1)

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TypeGuard, cast, get_args
 
 import grain
 import numpy as np
@@ -16,14 +16,21 @@ from jaxresume.data.changes.watch import Watch, total_size
 from jaxresume.data.formats import Format
 from jaxresume.data.mixture import Mixed, Mixture
 from jaxresume.data.own_sources import watched_column
-from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Columns, Sliceable, TextWindows, Windows
+from jaxresume.data.sources import (
+    WHOLE_UP_TO,
+    Arrays,
+    Columns,
+    Sliceable,
+    Source,
+    TextWindows,
+    Windows,
+)
 from jaxresume.data.tokens import source as tokens
+from jaxresume.data.tokens.source import Packing as Packing
 from jaxresume.errors import Refused, suggest, whole_number
 from jaxresume.messages import log
 from jaxresume.storage import copies
 from jaxresume.storage.files import find, is_local, reading
-
-Packing = Literal["windows", "documents"]
 
 DEFAULT_SEQUENCE_LENGTH = 128
 _ARRAY_RECORD = re.compile(r"\.array_?record(-\d+-of-\d+)?$")
@@ -35,11 +42,11 @@ _MAPPING_IS_ONE_SET = (
 
 
 def open_source(
-    source: Any,
+    source: object,
     sequence_length: int | None = None,
     packing: Packing = "windows",
     format: Format = "auto",
-) -> Any:
+) -> Source:
     """A Grain random-access source for a dict of arrays, a path, or a source as it is."""
     one_of("packing", packing, get_args(Packing))
     one_of("format", format, get_args(Format))
@@ -57,9 +64,7 @@ def open_source(
         source = _open_path(os.fspath(source), length, packing, format)
     elif isinstance(source, Mapping):
         source = _open_columns(source)
-    elif isinstance(source, np.ndarray) or not all(
-        hasattr(source, method) for method in ("__len__", "__getitem__")
-    ):
+    elif isinstance(source, np.ndarray) or not _is_source(source):
         raise Refused(
             f"A {type(source).__name__} is no source of records. Give a dict of arrays such as "
             "{'x': x}, a path, or an object with __len__ and __getitem__."
@@ -76,12 +81,17 @@ def open_source(
     return source
 
 
+def _is_source(value: object) -> TypeGuard[Source]:
+    # By `hasattr`, since a wrapper may pass these on with `__getattr__`.
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__")
+
+
 def one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise Refused(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
 
 
-def _open_columns(columns: Mapping[str, Any]) -> Arrays:
+def _open_columns(columns: Mapping[str, object]) -> Arrays:
     watch = Watch()
     arrays = {
         key: _load_column(key, os.fspath(value), watch)
@@ -97,7 +107,7 @@ def _open_columns(columns: Mapping[str, Any]) -> Arrays:
         raise
 
 
-def _load_column(key: str, name: str, watch: Watch) -> Any:
+def _load_column(key: str, name: str, watch: Watch) -> object:
     not_a_column = Refused(f"{name}, given for {key}, is not one column. {_MAPPING_IS_ONE_SET}")
     if not is_local(name):
         if (found := find(name)) is None:
@@ -115,7 +125,7 @@ def _load_column(key: str, name: str, watch: Watch) -> Any:
         return numpy_files.load(path, watch)
 
 
-def _open_path(name: str, length: int, packing: Packing, format: Format) -> Any:
+def _open_path(name: str, length: int, packing: Packing, format: Format) -> Source:
     if tokens.is_store(place := str(paths.expand(name)) if is_local(name) else name):
         return tokens.open_store(place, length, packing)
     if packing == "documents":
@@ -128,7 +138,7 @@ def _open_path(name: str, length: int, packing: Packing, format: Format) -> Any:
         return _open_files(name, copies.fetch(arrays or objects), alone, length, format)
 
 
-def _open_local(name: str, length: int, format: Format) -> Any:
+def _open_local(name: str, length: int, format: Format) -> Source:
     path = paths.expand(name)
     if tables.is_dataset(path):
         return tables.open_dataset(path, name)
@@ -151,7 +161,7 @@ def _copied_from(name: str) -> Iterator[None]:
         raise
 
 
-def _open_files(name: str, files: list[Path], alone: bool, length: int, format: Format) -> Any:
+def _open_files(name: str, files: list[Path], alone: bool, length: int, format: Format) -> Source:
     if shards := [file for file in files if _ARRAY_RECORD.search(file.name)]:
         return _open_array_records(name, shards)
     if any(file.suffix == ".arrow" for file in files):
@@ -202,9 +212,10 @@ def _open_without_header(name: str, files: list[Path], length: int, format: Form
     return source
 
 
-def _open_array_records(name: str, files: list[Path]) -> Any:
+def _open_array_records(name: str, files: list[Path]) -> Source:
     try:
-        return grain.sources.ArrayRecordDataSource([os.fsencode(file).decode() for file in files])
+        names = [os.fsencode(file).decode() for file in files]
+        return cast(Source, grain.sources.ArrayRecordDataSource(names))
     except UnicodeDecodeError:
         raise Refused(f"Cannot open {name!r}: its path is not UTF-8. Rename it.") from None
     except (RuntimeError, ValueError) as error:
@@ -221,7 +232,7 @@ def _open_idx(name: str, files: list[Path]) -> Arrays:
     return Arrays(columns, name)
 
 
-def _load_idx(file: Path) -> Any:
+def _load_idx(file: Path) -> np.ndarray:
     if problem := token_headers.megatron_problem(file):
         raise Refused(problem)
     return idx.load(file)

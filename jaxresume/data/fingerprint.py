@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.records import load_record
-from jaxresume.data.sources import Columns, evenly_spaced
+from jaxresume.data.sources import Columns, Source, evenly_spaced
 
 _SAMPLED_RECORDS = 64
 
@@ -20,7 +20,7 @@ Fingerprint = dict[str, Any]
 Watched = Callable[[], contextlib.AbstractContextManager[object]]
 
 
-def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Fingerprint:
+def fingerprint(source: Source, watched: Watched = contextlib.nullcontext) -> Fingerprint:
     """The size and a fixed sample of any source, and a hash of each column where it has them."""
     if isinstance(source, Mixed):
         members = {name: fingerprint(member, watched) for name, member in source.members.items()}
@@ -30,7 +30,7 @@ def fingerprint(source: Any, watched: Watched = contextlib.nullcontext) -> Finge
     return _fingerprint(source, watched)
 
 
-def _fingerprint(source: Any, watched: Watched) -> Fingerprint:
+def _fingerprint(source: Source, watched: Watched) -> Fingerprint:
     sample = hashlib.sha256()
     for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
         with watched():
@@ -39,7 +39,7 @@ def _fingerprint(source: Any, watched: Watched) -> Fingerprint:
     return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
 
 
-def digest(source: Any, earlier: str = "") -> str:
+def digest(source: Source, earlier: str = "") -> str:
     """The fingerprint as a short text. `earlier` is that of the sources that were read before."""
     text = earlier + json.dumps(fingerprint(source), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -69,7 +69,7 @@ def _difference_of_mixtures(before: Fingerprint | None, now: Fingerprint | None)
     return None
 
 
-def _absorb(digest: "hashlib._Hash", value: Any) -> None:
+def _absorb(digest: "hashlib._Hash", value: object) -> None:
     """Hash by value. A repr may hold an address, so an unknown object counts by its type only."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
 
@@ -17,11 +16,11 @@ from jaxresume.data.joined import read_part
 from jaxresume.data.mixture import members_of
 from jaxresume.data.signatures import binary_format_name, marked_encoding
 from jaxresume.data.sources import Columns, Concerns
+from jaxresume.data.sources import Format as Format
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 
-Format = Literal["auto", "bytes", "uint16", "uint32"]
-TOKEN_TYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+TOKEN_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 
 _SAMPLE_BYTES = 8192
 # No run has ever read these as text, so they are refused when they are opened.
@@ -53,7 +52,7 @@ _CONTROL_SHARE_OF_TEXT = 0.02
 _TO_READ_BYTES = "To train on its bytes as they are, set data.format: bytes."
 
 
-def require_known_format(source: Any) -> None:
+def require_known_format(source: object) -> None:
     """For a new run: refuse an opened source or mixture whose format is in doubt."""
     for concerns in _concerns_of(source):
         if concerns.doubt:
@@ -61,7 +60,7 @@ def require_known_format(source: Any) -> None:
     warn_of_unknown_format(source)
 
 
-def warn_of_unknown_format(source: Any) -> None:
+def warn_of_unknown_format(source: object) -> None:
     """For a run that goes on: give the same doubts as warnings, once for each source."""
     for concerns in _concerns_of(source):
         if not concerns.shown:
@@ -74,7 +73,7 @@ def warn_of_unknown_format(source: Any) -> None:
                 log.warning(warning)
 
 
-def _concerns_of(source: Any) -> Iterator[Concerns]:
+def _concerns_of(source: object) -> Iterator[Concerns]:
     return (member.concerns for member in members_of(source) if isinstance(member, Columns))
 
 

@@ -1,15 +1,14 @@
 """IDX files, as MNIST and its successors come, plain or gzipped."""
 
 import gzip
+import io
 import math
 import re
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxresume.errors import ReadFailed, Refused
 
@@ -21,7 +20,7 @@ def is_named_so(file: Path) -> bool:
     return bool(re.search(r"[.-]idx\d*(-\w+)?(\.gz)?$", file.name.lower()))
 
 
-def load(file: Path) -> NDArray[Any]:
+def load(file: Path) -> np.ndarray:
     try:
         with file.open("rb") as raw:
             packed = raw.peek(2)[:2] == b"\x1f\x8b"
@@ -34,7 +33,7 @@ def load(file: Path) -> NDArray[Any]:
         raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error
 
 
-def _parse(stream: Any) -> NDArray[Any]:
+def _parse(stream: io.BufferedIOBase) -> np.ndarray:
     zero, kind, rank = struct.unpack(">HBB", stream.read(4))
     if zero or kind not in _TYPES or not rank:
         raise ValueError("it does not begin like one")

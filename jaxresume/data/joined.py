@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +13,13 @@ from jaxresume.errors import ReadFailed, Refused
 class JoinedFiles:
     """The values in `files`, end to end. Each file holds a whole number of them."""
 
-    def __init__(self, files: Sequence[WatchedFile], dtype: np.dtype[Any]) -> None:
+    def __init__(self, files: Sequence[WatchedFile], dtype: np.dtype) -> None:
         self._files, self.dtype = files, dtype
         self._starts = np.cumsum([0, *(file.size for file in files)])
         self.nbytes = int(self._starts[-1])
         self.shape: tuple[int, ...] = (self.nbytes // dtype.itemsize,)
 
-    def __getitem__(self, rows: slice) -> NDArray[Any]:
+    def __getitem__(self, rows: slice) -> np.ndarray:
         at, stop = (index * self.dtype.itemsize for index in rows.indices(self.shape[0])[:2])
         data = bytearray()
         while at < stop:
@@ -39,7 +38,7 @@ class JoinedFiles:
         return windows[:-1], windows[1:]
 
 
-def read_whole(files: Sequence[Path], dtype: np.dtype[Any]) -> NDArray[Any]:
+def read_whole(files: Sequence[Path], dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(b"".join(read_part(file, 0, -1) for file in files), dtype)
 
 

@@ -3,31 +3,45 @@
 import bisect
 import math
 import numbers
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxresume.data import blending
 from jaxresume.data.order import Numbers
-from jaxresume.data.sources import Columns, HostBatch
+from jaxresume.data.sources import Columns, Format, HostBatch, Source
 from jaxresume.errors import Refused
+
+# What a user may name as data.
+Data = str | os.PathLike[str] | Mapping[str, ArrayLike | os.PathLike[str]] | Source
 
 
 @dataclass(frozen=True)
 class Mixture:
     """A source that draws from several, each with its own epochs and its own shuffle.
 
-    Attributes:
+    Args:
         sources: By name, whatever a `Stream` takes. The names are part of the order.
         weights: By name, each source's share of the examples. They need not add up to 1.
         formats: By name, a `format` for those sources whose own is not that of the `Stream`.
+
+    Raises:
+        Refused: The names of the sources and the weights differ, a weight is negative or not
+            finite, or all weights are 0.
+
+    Example:
+        >>> sources = {"web": {"x": np.zeros(100)}, "code": {"x": np.ones(10)}}
+        >>> mixture = jr.Mixture(sources, weights={"web": 3, "code": 1})
+        >>> stream = jr.Stream(mixture, batch_size=8)  # A quarter of the examples are code.
     """
 
-    sources: Mapping[str, Any]
+    sources: Mapping[str, Data]
     weights: Mapping[str, float]
-    formats: Mapping[str, Any] = field(default_factory=dict)
+    formats: Mapping[str, Format] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         named = isinstance(self.sources, Mapping) and isinstance(self.weights, Mapping)
@@ -48,15 +62,19 @@ class Mixed:
     name = "the mixture"
 
     def __init__(
-        self, members: Mapping[str, Any], weights: Mapping[str, float], formats: Mapping[str, Any]
+        self,
+        members: Mapping[str, Source],
+        weights: Mapping[str, float],
+        formats: Mapping[str, str],
     ) -> None:
         self.formats = formats
         self.members = {name: members[name] for name in sorted(members)}
         self.weights = {name: float(weights[name]) for name in self.members}
         self.sizes = {name: len(source) for name, source in self.members.items()}
         self._first = blending.first_numbers(self.sizes)
-        self.by_columns = all(isinstance(source, Columns) for source in members.values())
-        self._types = _common_types(self.members) if self.by_columns else {}
+        self._columns = {name: x for name, x in self.members.items() if isinstance(x, Columns)}
+        self.by_columns = len(self._columns) == len(members)
+        self._types = _common_types(self._columns) if self.by_columns else {}
 
     def __len__(self) -> int:
         return sum(self.sizes.values())
@@ -68,7 +86,7 @@ class Mixed:
         """The numbers that the mixture gives to the records of this source."""
         return range(self._first[name], self._first[name] + self.sizes[name])
 
-    def __getitem__(self, record: int) -> Any:
+    def __getitem__(self, record: int) -> object:
         if self.by_columns:
             return {key: column[0] for key, column in self.read(np.array([record])).items()}
         name, own = self.locate(record)
@@ -76,7 +94,7 @@ class Mixed:
 
     def read(self, records: Numbers) -> HostBatch:
         batch = {k: np.empty((len(records), *x.shape), x.dtype) for k, x in self._types.items()}
-        for name, source in self.members.items():
+        for name, source in self._columns.items():
             own = records - self._first[name]
             if (rows := (own >= 0) & (own < self.sizes[name])).any():
                 for key, column in source.read(own[rows]).items():
@@ -89,7 +107,8 @@ def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
     return name, record - first_numbers[name]
 
 
-def members_of(source: Any) -> list[Any]:
+def members_of(source: object) -> list[Any]:
+    """The sources of a mixture, or the source alone. The caller knows what kind they are."""
     return list(source.members.values()) if isinstance(source, Mixed) else [source]
 
 

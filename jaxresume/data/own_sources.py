@@ -15,14 +15,14 @@ import numpy as np
 from jaxresume.data.changes import watch as watching
 from jaxresume.data.changes.watch import BatchGuard, Watch
 from jaxresume.data.mixture import Mixed
-from jaxresume.data.sources import Columns
+from jaxresume.data.sources import Columns, Source
 from jaxresume.data.tables import DatasetRecords
 
 # A source may be a list of a million records, so only so much of it is looked at.
 _MOST_OBJECTS, _MOST_ITEMS = 4096, 256
 
 
-def guard_for(source: Any) -> BatchGuard:
+def guard_for(source: Source) -> BatchGuard:
     """A guard over the files behind any opened source."""
     if not isinstance(source, Mixed):
         return BatchGuard([(range(len(source)), _watch_of(source))])
@@ -30,7 +30,7 @@ def guard_for(source: Any) -> BatchGuard:
     return BatchGuard([(source.numbers_of(name), _watch_of(member)) for name, member in members])
 
 
-def _watch_of(source: Any) -> Watch:
+def _watch_of(source: Source) -> Watch:
     """Watch the `np.memmap`s, ArrayRecord files and Hugging Face datasets that `source` holds."""
     if isinstance(source, Columns | DatasetRecords):
         return source.watch
@@ -52,7 +52,7 @@ def _watch_of(source: Any) -> Watch:
     return watch
 
 
-def watched_column(value: Any, watch: Watch) -> Any:
+def watched_column(value: Any, watch: Watch) -> object:
     """A column that the user passed, with its file added to `watch` if it has one."""
     memmap = _memmap_behind(value)
     if memmap is None:
@@ -64,13 +64,13 @@ def watched_column(value: Any, watch: Watch) -> Any:
     return value
 
 
-def has_random_map(source: Any) -> bool:
+def has_random_map(source: Source) -> bool:
     """Whether `source` holds a Grain `random_map`, which draws by the record's index alone."""
     datasets = (part for part in _parts_of(source) if isinstance(part, grain.MapDataset))
     return any(type(part).__name__ == "RandomMapMapDataset" for part in datasets)
 
 
-def _memmap_behind(array: Any) -> Any:
+def _memmap_behind(array: object) -> np.memmap | None:
     """The mapping that `array` is a view of, if its file can be found."""
     outermost = None
     while array is not None:
@@ -80,18 +80,18 @@ def _memmap_behind(array: Any) -> Any:
     return outermost if os.path.isfile(getattr(outermost, "filename", None) or "") else None
 
 
-def _flushed(memmap: Any) -> Path:
+def _flushed(memmap: np.memmap) -> Path:
     """Its path. A network file system would date earlier writes later, when it stores them."""
     if memmap.mode in ("r+", "w+"):
         memmap.flush()
-    return Path(memmap.filename)
+    return Path(str(memmap.filename))
 
 
-def _is_dataset(part: Any) -> bool:
+def _is_dataset(part: object) -> bool:
     return isinstance(part, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
-def _parts_of(source: Any) -> Iterator[Any]:
+def _parts_of(source: object) -> Iterator[Any]:
     """The source, and what it holds in attributes, lists and dicts, the nearest first."""
     waiting, seen = collections.deque([source]), {id(source)}
     while waiting:
@@ -102,7 +102,7 @@ def _parts_of(source: Any) -> Iterator[Any]:
                 waiting.append(inner)
 
 
-def _held_by(part: Any) -> Iterator[Any]:
+def _held_by(part: object) -> Iterator[object]:
     if isinstance(part, list | tuple):
         return iter(part)
     if isinstance(part, dict):

@@ -1,15 +1,14 @@
 """Share a batch's records among threads or processes. Who reads a record changes nothing in it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from jaxresume.data import records
 from jaxresume.data.order import Numbers
 from jaxresume.data.records import Identity, Transform
-from jaxresume.data.sources import HostBatch
+from jaxresume.data.sources import HostBatch, Source
 from jaxresume.data.worker import Worker
 
 
@@ -18,15 +17,15 @@ class _Share:
     numbers: list[int]
     epochs: list[int]
     identities: list[Identity]
-    loaded: list[Any] | None
+    loaded: list[object] | None
 
 
 @dataclass(frozen=True)
 class _Work:
-    source: Any
+    source: Source
     transform: Transform | None
 
-    def __call__(self, share: _Share) -> list[Any]:
+    def __call__(self, share: _Share) -> list[object]:
         loaded = share.loaded or records.load_records(self.source, share.numbers)
         if self.transform is None:
             return loaded
@@ -36,20 +35,22 @@ class _Work:
 
 class Readers:
     def __init__(
-        self, source: Any, transform: Transform | None, seed: int, count: int, processes: bool
+        self, source: Source, transform: Transform | None, seed: int, count: int, processes: bool
     ) -> None:
         self._source, self._seed = source, seed
         # Columns are quick to read here, and a process would need its own copy of them.
         self._by_column = records.is_stored_by_column(source)
         self._only_gathers = self._by_column and transform is None
-        work = _Work(None if self._by_column else source, transform)
+        work = _Work(() if self._by_column else source, transform)
         in_processes = processes and not self._only_gathers
         self._workers = [Worker(work) for _ in range(count)] if in_processes else []
-        self._hands: Sequence[Any] = self._workers if in_processes else (work,) * count
+        self._hands: Sequence[Callable[[_Share], list[object]]] = (
+            self._workers if in_processes else (work,) * count
+        )
         self._pool = ThreadPoolExecutor(count, "jaxresume-reader")
 
     def read(self, epochs: Numbers, numbers: Numbers) -> HostBatch:
-        if self._only_gathers:
+        if self._only_gathers and records.is_stored_by_column(self._source):
             return records.read_columns(self._source, numbers)
         wanted = numbers.tolist()
         loaded = records.load_records(self._source, wanted) if self._by_column else None
@@ -60,7 +61,7 @@ class Readers:
             _Share(wanted[part], epochs[part].tolist(), identities[part], loaded and loaded[part])
             for part in parts
         ]
-        each: Any = self._pool.map if len(shares) > 1 else map
+        each: Callable[..., Iterator[list[object]]] = self._pool.map if len(shares) > 1 else map
         done = each(lambda hand, share: hand(share), self._hands, shares)
         return records.stack(list(itertools.chain.from_iterable(done)), wanted)
 

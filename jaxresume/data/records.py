@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxresume.data.blending import seed_of
 from jaxresume.data.hashing import keys
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers
-from jaxresume.data.sources import Columns, HostBatch
+from jaxresume.data.sources import Columns, HostBatch, Source
 from jaxresume.errors import Preempted, Refused
 
 Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
@@ -25,11 +25,11 @@ class Identity(NamedTuple):
     label: str
 
 
-def load_record(source: Any, number: int) -> Any:
+def load_record(source: Source, number: int) -> object:
     return _naming(_label(source, number), source.__getitem__, number)
 
 
-def load_records(source: Any, numbers: list[int]) -> list[Any]:
+def load_records(source: Source, numbers: list[int]) -> list[object]:
     """In one call, where the source can do that."""
     if is_stored_by_column(source):
         batch = read_columns(source, np.array(numbers))
@@ -42,7 +42,7 @@ def load_records(source: Any, numbers: list[int]) -> list[Any]:
     return [load_record(source, number) for number in numbers]
 
 
-def is_stored_by_column(source: Any) -> bool:
+def is_stored_by_column(source: Source) -> TypeGuard[Columns | Mixed]:
     return isinstance(source, Columns) or (isinstance(source, Mixed) and source.by_columns)
 
 
@@ -52,7 +52,7 @@ def read_columns(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
 
 
 @contextlib.contextmanager
-def _blaming_one(source: Any, numbers: Iterable[int]) -> Iterator[None]:
+def _blaming_one(source: Source, numbers: Iterable[int]) -> Iterator[None]:
     """After a read of many has failed, read them one by one until one names itself."""
     try:
         yield
@@ -64,14 +64,14 @@ def _blaming_one(source: Any, numbers: Iterable[int]) -> Iterator[None]:
         raise
 
 
-def identify(source: Any, seed: int, number: int) -> Identity:
+def identify(source: Source, seed: int, number: int) -> Identity:
     if not isinstance(source, Mixed):
         return Identity(seed, number, str(number))
     name, own = source.locate(number)
     return Identity(seed_of(seed, name), own, _label(source, number))
 
 
-def transform_record(transform: Transform, record: Any, epoch: int, who: Identity) -> Any:
+def transform_record(transform: Transform, record: object, epoch: int, who: Identity) -> object:
     """Apply `transform` with a generator that depends on (seed, epoch, record) alone."""
     key = keys(2, "transform", who.seed, epoch, who.number)
     generator = np.random.Generator(np.random.Philox(key=key))
@@ -95,7 +95,7 @@ def stack(records: Sequence[Any], numbers: Sequence[int]) -> HostBatch:
     return {key: _column(key, [record[key] for record in records], numbers) for key in records[0]}
 
 
-def _column(key: str, values: Sequence[Any], numbers: Sequence[int]) -> Any:
+def _column(key: str, values: Sequence[object], numbers: Sequence[int]) -> np.ndarray:
     arrays = [np.asarray(value) for value in values]
     for array, number in zip(arrays, numbers, strict=True):
         if array.shape != arrays[0].shape:
@@ -106,11 +106,11 @@ def _column(key: str, values: Sequence[Any], numbers: Sequence[int]) -> Any:
     return np.stack(arrays)
 
 
-def _label(source: Any, number: int) -> str:
+def _label(source: Source, number: int) -> str:
     return "{1} of {0}".format(*source.locate(number)) if isinstance(source, Mixed) else str(number)
 
 
-def _naming(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def _naming(label: str, function: Callable[..., object], *arguments: object) -> object:
     try:
         return function(*arguments)
     except Preempted:

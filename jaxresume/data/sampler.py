@@ -20,7 +20,21 @@ _SORTED_UP_TO = 4096
 
 @dataclass(frozen=True)
 class IndexSampler:
-    """A permutation of `range(size)` for each epoch, read at any offset in constant memory."""
+    """A permutation of `range(size)` for each epoch, read at any offset in constant memory.
+
+    Args:
+        size: The number of records, from 1 to 2**62.
+        seed: Decides the order of every epoch. A whole number, 0 or more.
+        shuffle: False gives the records in order.
+
+    Raises:
+        Refused: `size` or `seed` is not a whole number in its range.
+
+    Example:
+        >>> sampler = jr.IndexSampler(size=5, seed=0)
+        >>> sorted(sampler.indices(epoch=0, offsets=range(5)).tolist())
+        [0, 1, 2, 3, 4]
+    """
 
     size: int
     seed: int = 0
@@ -33,7 +47,11 @@ class IndexSampler:
             raise Refused(f"size is {self.size}; the most that can be sampled is 2**62.")
 
     def indices(self, epoch: int, offsets: ArrayLike) -> NDArray[np.int64]:
-        """The record numbers at `offsets` of `epoch`, in the same shape. Both count from 0."""
+        """The record numbers at `offsets` of `epoch`, in the same shape. Both count from 0.
+
+        Raises:
+            Refused: `epoch` is negative, or an offset is not an integer in `range(size)`.
+        """
         epoch = whole_number("epoch", epoch, minimum=0)
         wanted = np.asarray(offsets)
         if wanted.size and wanted.dtype.kind not in "iu":

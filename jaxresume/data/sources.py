@@ -5,7 +5,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Literal, Protocol
 
 import jax
 import numpy as np
@@ -15,9 +15,10 @@ from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 
-HostBatch = dict[str, NDArray[Any]]
+Format = Literal["auto", "bytes", "uint16", "uint32"]
+HostBatch = dict[str, np.ndarray]
 # Raises `Refused` for rows of a column that cannot be used.
-Check = Callable[[NDArray[Any]], None]
+Check = Callable[[np.ndarray], None]
 
 # Up to this many bytes, data is read whole when it is fingerprinted or checked.
 WHOLE_UP_TO = 256 * 2**20
@@ -26,16 +27,26 @@ _BLOCK_BYTES = 4096
 _CHUNK_BYTES = 16 * 2**20
 
 
+class Source(Protocol):
+    """Records that can be read in any order: what Grain calls a random-access source.
+
+    Each record is a dict of arrays or numbers, or anything that a transform makes one from.
+    """
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, record: int, /) -> object: ...
+
+
 class Sliceable(Protocol):
     """An array, or something on disk that acts like one along its first axis."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype: ...
     @property
     def nbytes(self) -> int: ...
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
 @dataclass
@@ -73,7 +84,7 @@ class Columns(ABC):
     @abstractmethod
     def _gather(self, records: NDArray[np.int64]) -> HostBatch: ...
 
-    def __getitem__(self, record: int) -> dict[str, Any]:
+    def __getitem__(self, record: int) -> HostBatch:
         if not 0 <= record < len(self):
             raise IndexError(record)
         return {key: column[0] for key, column in self.read(np.array([record])).items()}
@@ -84,7 +95,7 @@ class Columns(ABC):
             check(batch[key])
         return batch
 
-    def about(self, record: int) -> dict[str, Any]:
+    def about(self, record: int) -> dict[str, object]:
         """What a person would want to know of a record, such as its `text`."""
         return {}
 
@@ -120,7 +131,7 @@ class Arrays(Columns):
 
     def __init__(
         self,
-        arrays: Mapping[str, Any],
+        arrays: Mapping[str, object],
         name: str = "the data",
         small_file: bool = False,
         watch: Watch | None = None,
@@ -177,11 +188,11 @@ class TextWindows(Windows):
 
     tokenizer = BYTES
 
-    def about(self, record: int) -> dict[str, Any]:
+    def about(self, record: int) -> dict[str, object]:
         return {"text": self[record]["tokens"].tobytes().decode(errors="replace")}
 
 
-def require_within(values: NDArray[Any], allowed: range, what: str, why: str) -> None:
+def require_within(values: np.ndarray, allowed: range, what: str, why: str) -> None:
     if values.size == 0:
         return
     for value in (int(values.min()), int(values.max())):
@@ -189,7 +200,7 @@ def require_within(values: NDArray[Any], allowed: range, what: str, why: str) ->
             raise Refused(f"{what} holds {value}, outside {allowed[0]}..{allowed[-1]}: {why}.")
 
 
-def narrowed(dtype: np.dtype[Any]) -> tuple[range, str] | None:
+def narrowed(dtype: np.dtype) -> tuple[range, str] | None:
     """For a 64-bit integer type, the values that survive JAX's cut to 32 bits, and why."""
     if (
         dtype.itemsize < 8
@@ -203,7 +214,7 @@ def narrowed(dtype: np.dtype[Any]) -> tuple[range, str] | None:
     )
 
 
-def _native(array: NDArray[Any]) -> NDArray[Any]:
+def _native(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
@@ -211,12 +222,12 @@ def _rows_in(count: int, column: Sliceable) -> int:
     return max(1, count * column.shape[0] // max(1, column.nbytes))
 
 
-def _all_of(column: Sliceable) -> Iterator[NDArray[Any]]:
+def _all_of(column: Sliceable) -> Iterator[np.ndarray]:
     step = _rows_in(_CHUNK_BYTES, column)
     return (column[at : at + step] for at in range(0, column.shape[0], step))
 
 
-def _blocks_of(column: Sliceable) -> Iterator[NDArray[Any]]:
+def _blocks_of(column: Sliceable) -> Iterator[np.ndarray]:
     step = _rows_in(_BLOCK_BYTES, column)
     for at in evenly_spaced(column.shape[0] - step + 1, _SAMPLED_BLOCKS):
         yield column[at : at + step].flat[:_BLOCK_BYTES]

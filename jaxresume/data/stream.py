@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 import grain
 import jax
@@ -14,7 +14,7 @@ from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.formats import Format, warn_of_unknown_format
-from jaxresume.data.mixture import Mixed
+from jaxresume.data.mixture import Data, Mixed, Mixture
 from jaxresume.data.order import Numbers, Order
 from jaxresume.data.own_sources import guard_for
 from jaxresume.data.readers import Readers
@@ -24,6 +24,7 @@ from jaxresume.data.sources import Columns, HostBatch
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
+from jaxresume.storage.documents import Document
 
 MASK = "example_mask"
 
@@ -58,11 +59,23 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
         reader_processes: Makes the readers processes, for transforms that hold the interpreter.
+
+    Each batch is a dict of NumPy arrays with this host's rows. Its key `example_mask` is False
+    for the rows that only pad a short batch.
+
+    Raises:
+        Refused: An argument is not valid, or the source is missing, empty or of an unknown kind.
+        ReadFailed: A file of the source cannot be read.
+
+    Example:
+        >>> stream = jr.Stream({"x": np.arange(10)}, batch_size=4, epochs=1)
+        >>> [int(batch["example_mask"].sum()) for batch in stream]
+        [4, 4, 2]
     """
 
     def __init__(
         self,
-        source: Any,
+        source: Data | Mixture,
         *,
         batch_size: int,
         seed: int = 0,
@@ -114,7 +127,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
                 has_transform=transform is not None,
             )
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> grain.DatasetIterator:
         batch_size, hosts, host = self._batching.batch_size, 1, 0
         if jax.distributed.is_initialized():
             hosts, host = jax.process_count(), jax.process_index()
@@ -163,7 +176,9 @@ class Pipeline:
         endless.batching = replace(self.batching, epochs=None)
         return endless
 
-    def iterator(self, rows: Numbers, finish: Callable[[Read], Any], prefetch: int) -> Any:
+    def iterator(
+        self, rows: Numbers, finish: Callable[[Read], object], prefetch: int
+    ) -> grain.DatasetIterator:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""
         batches = _Batches(self, rows, finish)
         return _Prefetched(batches, prefetch)
@@ -181,7 +196,7 @@ class _Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator
 
 
 class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
-    def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], Any]) -> None:
+    def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], object]) -> None:
         super().__init__()
         self._pipeline, self._rows, self._finish = pipeline, rows, finish
         self._order, self._cursor = pipeline.order(), pipeline.adopt(Cursor())
@@ -193,7 +208,7 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
             pipeline.reader_processes,
         )
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         span = self._pipeline.batching.span(self._cursor)
         if span is None:
             raise StopIteration
@@ -209,10 +224,10 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
         self._cursor = span.end
         return element
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> Document:
         return self._cursor.to_state()
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: Document) -> None:
         self._cursor = self._pipeline.adopt(Cursor.from_state(state))
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxresume import extras
 from jaxresume.data.changes.watch import Watch, are_small
-from jaxresume.data.sources import Columns, HostBatch, evenly_spaced
+from jaxresume.data.sources import Columns, HostBatch, Source, evenly_spaced
 from jaxresume.errors import ReadFailed, Refused
 
 _SAMPLED = 64
@@ -21,7 +21,7 @@ def is_dataset(folder: Path) -> bool:
     return alone or os.path.isfile(folder / "dataset_dict.json")
 
 
-def open_dataset(folder: Path, name: str) -> Any:
+def open_dataset(folder: Path, name: str) -> Source:
     """By columns if each is numbers of one shape. Otherwise by records, for a transform."""
     if (folder / "dataset_dict.json").is_file():
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
@@ -46,7 +46,7 @@ def open_dataset(folder: Path, name: str) -> Any:
         cause = str(error).rstrip(".")
         raise Refused(f"Cannot open the dataset {name}: {cause}. Save it again.") from error
     if len(dataset) == 0:
-        return dataset
+        return DatasetRecords(dataset, watch)
     if len(blocks := getattr(dataset.data, "blocks", ())) == len(files):
         ends = np.cumsum([block[0].num_rows for block in blocks])
         watch.set_records([0, *ends[:-1]], ends - 1)
@@ -66,10 +66,10 @@ class DatasetRecords:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, record: int) -> Any:
+    def __getitem__(self, record: int) -> object:
         return self._dataset[record]
 
-    def __getitems__(self, records: list[int]) -> Any:
+    def __getitems__(self, records: list[int]) -> object:
         return self._dataset.__getitems__(records)
 
 
@@ -88,15 +88,15 @@ class Table(Columns):
 
 
 class _Column:
-    def __init__(self, dataset: Any, key: str, sample: NDArray[Any]) -> None:
+    def __init__(self, dataset: Any, key: str, sample: np.ndarray) -> None:
         self._alone, self._key = dataset.select_columns([key]), key
         self.shape, self.dtype = (len(dataset), *sample.shape[1:]), sample.dtype
         self.nbytes = len(dataset) * sample[0].nbytes
 
-    def __getitem__(self, rows: slice) -> NDArray[Any]:
+    def __getitem__(self, rows: slice) -> np.ndarray:
         return self.checked(self._alone[rows][self._key])
 
-    def checked(self, values: NDArray[Any]) -> NDArray[Any]:
+    def checked(self, values: np.ndarray) -> np.ndarray:
         if (values.dtype, values.shape[1:]) != (self.dtype, self.shape[1:]):
             raise Refused(
                 f"The dataset's column {self._key} is not {self.dtype}{list(self.shape[1:])} in "

@@ -1,18 +1,17 @@
 """Warn of options that have no effect on the data at hand."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jaxresume.data.mixture import Mixed, members_of
 from jaxresume.data.own_sources import has_random_map
 from jaxresume.data.records import is_stored_by_column
-from jaxresume.data.sources import Columns, Windows
+from jaxresume.data.sources import Columns, Source, Windows
 from jaxresume.data.tokens.source import Tokens
 from jaxresume.messages import log
 
 
 def warn_of_unused_options(
-    sources: Sequence[Any],
+    sources: Sequence[Source],
     *,
     prefix: str,
     sequence_length: int | None,
@@ -46,7 +45,7 @@ def warn_of_unused_options(
                 log.warning(f"The format of the source {name} has no effect: it has a header.")
 
 
-def warn_of_repeated_draws(source: Any) -> None:
+def warn_of_repeated_draws(source: Source) -> None:
     """For a source that is read more than once."""
     if any(has_random_map(one) for one in members_of(source) if not isinstance(one, Columns)):
         log.warning(
@@ -55,7 +54,7 @@ def warn_of_repeated_draws(source: Any) -> None:
         )
 
 
-def _fits(source: Any, sequence_length: int) -> bool:
+def _fits(source: Source, sequence_length: int) -> bool:
     """Whether the source was cut to this length, or has rows of just this length."""
     if isinstance(source, Windows | Tokens):
         return True
@@ -63,5 +62,5 @@ def _fits(source: Any, sequence_length: int) -> bool:
     return tokens is not None and tokens.shape[1:] == (sequence_length + 1,)
 
 
-def _format_of(source: Any) -> str | None:
+def _format_of(source: Source) -> str | None:
     return source.format if isinstance(source, Columns) else None

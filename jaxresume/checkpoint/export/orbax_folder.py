@@ -6,7 +6,6 @@ Leaves are marked as NumPy arrays, which ties the checkpoint to no devices.
 import json
 import time
 from collections import Counter
-from typing import Any
 
 from jaxresume.checkpoint import zarr_io
 from jaxresume.checkpoint.reading import items, nodes
@@ -46,12 +45,12 @@ def write(path: Path, layout: Layout, pieces: Pieces) -> None:
     files.write(path / items.COMMITTED, b"Exported by jaxresume.\n")
 
 
-def _metadata(layout: Layout) -> dict[str, Any]:
+def _metadata(layout: Layout) -> dict[str, object]:
     arrays, constants = layout.arrays.values(), layout.constants.items()
     kinds = {entry.keys: "scalar" if entry.scalar else "np.ndarray" for entry in arrays}
     kinds.update({keys: _CONSTANTS[type(value)] for keys, value in constants})
     tree = {str(tuple(map(str, keys))): _node(keys, kind) for keys, kind in kinds.items()}
-    documents: dict[str, Any] = {
+    documents: dict[str, object] = {
         items.TREE_METADATA: {
             "tree_metadata": tree,
             "use_ocdbt": False,
@@ -77,7 +76,7 @@ def _metadata(layout: Layout) -> dict[str, Any]:
     return documents
 
 
-def _node(keys: Keys, kind: str) -> dict[str, Any]:
+def _node(keys: Keys, kind: str) -> dict[str, object]:
     types = {int: nodes.LIST_KEY, str: nodes.DICT_KEY}
     stored = kind in ("np.ndarray", "scalar", "string")
     return {

@@ -4,7 +4,6 @@ import itertools
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +32,7 @@ def safetensors(
     path: Path, layout: Layout, pieces: Pieces, metadata: Mapping[str, str] | None = None
 ) -> None:
     """The strings of the layout join `metadata`."""
-    header: dict[str, Any] = {}
+    header: dict[str, object] = {}
     if texts := {**layout.texts, **(metadata or {})}:
         header["__metadata__"] = texts
     offsets, end = {}, 0
@@ -75,7 +74,7 @@ def npz(path: Path, layout: Layout, pieces: Pieces) -> None:
                 np.save(file, np.asarray(value))
 
 
-def npz_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def npz_type(dtype: np.dtype) -> np.dtype:
     """NumPy would store a type that is not its own, such as bfloat16, as nameless bytes."""
     if dtype.type.__module__ == "numpy":
         return dtype

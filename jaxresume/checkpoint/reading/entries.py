@@ -5,13 +5,14 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxresume.checkpoint.leaves import Tree
+
 Keys = tuple[str | int, ...]  # an int is a place in a list
-Array = np.ndarray[Any, Any]
+Array = np.ndarray
 
 # An array comes whole, or as pieces of its own rank that follow one another in row-major order.
 Pieces = Iterable[tuple[str, Array]]
@@ -25,7 +26,7 @@ class Entry:
 
     keys: Keys
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     key_impl: str | None = None
     scalar: bool = False  # It was a Python number.
 
@@ -54,7 +55,9 @@ class Entry:
 @dataclass(frozen=True)
 class Layout:
     arrays: dict[str, Entry]  # by name
-    constants: dict[Keys, Any] = field(default_factory=dict)  # strings, None and empty containers
+    constants: dict[Keys, object] = field(
+        default_factory=dict
+    )  # strings, None and empty containers
 
     @property
     def texts(self) -> dict[str, str]:
@@ -78,16 +81,16 @@ def name_of(keys: Keys) -> str:
     return "/".join(map(str, keys))
 
 
-def nested(values: Mapping[Keys, Any]) -> Any:
+def nested(values: Mapping[Keys, object]) -> Tree:
     """The tree of dicts and lists that has each value at its keys."""
-    root: dict[Any, Any] = {}
+    root: Tree = {}
     for keys, value in values.items():
         *parents, last = ["", *keys]
         functools.reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = value
     return _with_lists(root.get("", {}))
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: Tree) -> Tree:
     if not isinstance(node, dict) or not node:
         return node
     if set(node) == set(range(len(node))):

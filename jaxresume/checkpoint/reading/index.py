@@ -6,7 +6,6 @@ TensorStore calls this format OCDBT. Reading the index reads no array data.
 import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import tensorstore as ts
 
@@ -27,7 +26,7 @@ def read(folder: Path) -> dict[str, Location | None]:
     return dict(_below(base, root["location"], b"")) if "location" in root else {}
 
 
-def _below(base: Any, location: str, prefix: bytes) -> Iterator[tuple[str, Location | None]]:
+def _below(base: ts.KvStore, location: str, prefix: bytes) -> Iterator[tuple[str, Location | None]]:
     node = timeouts.result(ts.ocdbt.dump(base, location))
     for entry in node["entries"]:
         if node["height"]:

@@ -9,6 +9,7 @@ from jaxresume.checkpoint import orbax_io
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import msgpack_file
 from jaxresume.storage import files
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -22,9 +23,9 @@ _LARGEST_JSON = 2**24
 class Items:
     sizes: dict[str, int]  # of each file
     trees: list[str]  # the folders that hold a pytree; "" is the checkpoint itself
-    documents: dict[str, Any]  # the JSON items, such as an iterator's state, by file
+    documents: Document  # the JSON items, such as an iterator's state, by file
     time: float | None
-    metrics: dict[str, Any]
+    metrics: Document
     is_file: bool = False  # The whole checkpoint is one msgpack file.
 
     def files_in(self, tree: str) -> list[str]:
@@ -34,8 +35,8 @@ class Items:
 
 def read(path: Path) -> Items:
     sizes = files.sizes(path)
-    if not sizes and msgpack_file.is_file(path):
-        return Items({path.name: _size_of(path)}, [""], {}, None, {}, is_file=True)
+    if not sizes and msgpack_file.is_file(path) and (file := files.find(path)):
+        return Items({path.name: file.size}, [""], {}, None, {}, is_file=True)
     about = read_object(path, STEP_METADATA) if STEP_METADATA in sizes else {}
     handlers = about.get("item_handlers") or {}
     if not isinstance(handlers, dict):
@@ -69,7 +70,7 @@ def read_json(path: Path, name: str) -> Any:
         raise Damaged(f"{name} is not readable JSON") from None
 
 
-def read_object(path: Path, name: str) -> dict[str, Any]:
+def read_object(path: Path, name: str) -> Document:
     if not isinstance(found := read_json(path, name), dict):
         raise Damaged(f"{name} is not a JSON object")
     return found
@@ -93,11 +94,6 @@ def _trees_without_metadata(
         ):
             found.add(folder)
     return [""] if "" in found and not trees else sorted(found - {"", *trees})
-
-
-def _size_of(file: Path) -> int:
-    found = files.find(file)
-    return found.size if found else 0
 
 
 def _is_json(name: str, item: str) -> bool:

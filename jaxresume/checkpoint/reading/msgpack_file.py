@@ -50,7 +50,7 @@ def is_in(folder: Path) -> bool:
     return start is not None and not _TEXT.fullmatch(start)
 
 
-def read(path: Path) -> dict[Keys, Any]:
+def read(path: Path) -> dict[Keys, object]:
     """Each leaf: an array, a number, a string, a `Placeholder`, None or an empty container."""
     if not is_file(path):
         raise Damaged(f"{path.name} is missing")
@@ -63,8 +63,8 @@ def read(path: Path) -> dict[Keys, Any]:
         raise Damaged(f"{path.name} is not readable msgpack ({why})") from error
 
 
-def _unpack(path: Path) -> Any:
-    def extension(code: int, data: bytes) -> Any:
+def _unpack(path: Path) -> object:
+    def extension(code: int, data: bytes) -> object:
         if code in (_ARRAY, _NUMPY_SCALAR):
             return _array(path, *msgpack.unpackb(data))
         if code == _COMPLEX:
@@ -99,7 +99,7 @@ def _array(path: Path, shape: list[int], type_name: str, content: bytes) -> Arra
     return np.frombuffer(content, dtype).reshape(shape)
 
 
-def _leaves(path: Path, keys: Keys, node: Any) -> Iterator[tuple[Keys, Any]]:
+def _leaves(path: Path, keys: Keys, node: object) -> Iterator[tuple[Keys, object]]:
     if isinstance(node, dict) and _CHUNKED in node:
         shape, chunks = (_in_order(node.pop(part)) for part in ("shape", "chunks"))
         yield keys, np.concatenate(chunks).reshape(shape)
@@ -126,7 +126,7 @@ def _in_order(numbered: dict[str, Any]) -> list[Any]:
     return [numbered[str(index)] for index in range(len(numbered))]
 
 
-def _is_kept_elsewhere(node: Any) -> bool:
+def _is_kept_elsewhere(node: object) -> bool:
     if isinstance(node, str):
         return node.startswith(_FLAX_PLACEHOLDER)
     return isinstance(node, dict) and {"driver", "kvstore"} <= node.keys()

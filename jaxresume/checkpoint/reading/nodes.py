@@ -3,7 +3,6 @@
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from jaxresume.checkpoint.reading.entries import Array, Keys, name_of
 from jaxresume.checkpoint.reading.items import TREE_METADATA, Items
 from jaxresume.checkpoint.reading.msgpack_file import Placeholder
 from jaxresume.errors import Refused
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 LIST_KEY, DICT_KEY = 1, 2
 STRINGS = "_strings.json"
 KEY_TYPES = "array_metadatas/process_0"
-_HOLLOW: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
+_HOLLOW: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": (), "NamedTuple": ()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Node:
     keys: Keys
     stored: zarr_io.Stored | None = None
     loaded: Array | None = None
-    constant: Any = None
+    constant: object = None
     scalar: bool = False  # It was a Python number.
     key_impl: str | None = None
 
@@ -40,7 +40,7 @@ def read(path: Path, tree: str, listed: Items) -> Iterator[Node]:
         yield from (_from_value(keys, x) for keys, x in msgpack_file.read(path).items())
         return
 
-    def document(name: str) -> dict[str, Any]:
+    def document(name: str) -> Document:
         return items.read_object(path, posixpath.join(tree, name))
 
     inside = set(listed.files_in(tree))
@@ -74,9 +74,9 @@ def read(path: Path, tree: str, listed: Items) -> Iterator[Node]:
             yield _from_value(keys, value)
 
 
-def _values(folder: Path, described: dict[Keys, dict[str, Any]]) -> dict[Keys, Any]:
+def _values(folder: Path, described: dict[Keys, Document]) -> dict[Keys, object]:
     """For each leaf that `_METADATA` describes, its value or the name that it is stored under."""
-    values: dict[Keys, Any] = {}
+    values: dict[Keys, object] = {}
     in_msgpack = []
     for keys, value in described.items():
         if value["value_type"] in _HOLLOW:
@@ -97,7 +97,7 @@ def _values(folder: Path, described: dict[Keys, dict[str, Any]]) -> dict[Keys, A
 
 
 def _open(
-    folder: Path, names: list[str], about: dict[str, Any], inside: set[str]
+    folder: Path, names: list[str], about: Document, inside: set[str]
 ) -> dict[str, zarr_io.Stored]:
     every_chunk = bool(about.get("store_array_data_equal_to_fill_value"))
     top = {name.partition("/")[0] for name in inside}
@@ -112,7 +112,7 @@ def _open(
     )
 
 
-def _from_value(keys: Keys, value: Any) -> Node:
+def _from_value(keys: Keys, value: object) -> Node:
     if isinstance(value, Placeholder):
         raise Refused(f"{name_of(keys)} is stored beside that file. Name the folder that has both.")
     if isinstance(value, np.ndarray | bool | int | float | complex):
@@ -120,6 +120,6 @@ def _from_value(keys: Keys, value: Any) -> Node:
     return Node(keys, constant=value)
 
 
-def _keys(node: dict[str, Any]) -> Keys:
+def _keys(node: Document) -> Keys:
     keys = node["key_metadata"]
     return tuple(int(k["key"]) if k["key_type"] == LIST_KEY else k["key"] for k in keys)

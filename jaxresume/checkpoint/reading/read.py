@@ -44,7 +44,7 @@ def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -
         "load the arrays", lambda: _load(path, wanted, shardings), least=Damaged
     )
 
-    def restored(name: str, leaf: Any) -> Any:
+    def restored(name: str, leaf: object) -> object:
         if not leaves.is_data(leaf):
             return leaf
         return leaves.as_it_was(wanted[name], loaded.pop(name, None), shardings[name], leaf)
@@ -61,7 +61,7 @@ def _load(path: Path, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[
     if unreadable := wanted.keys() & found.unreadable.keys():
         raise Damaged(found.unreadable[min(unreadable)])
     loaded: dict[str, Any] = {}
-    reading: dict[str, Callable[[], Any]] = {}
+    reading: dict[str, Callable[[], object]] = {}
     names, ahead = [name for name in wanted if name in found.stored], 0
     for name in names:
         entry, on_devices = found.layout.arrays[name], wanted[name].kind in ("array", "weak")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.reading import schedule_free
 from jaxresume.checkpoint.reading.contents import Contents
@@ -38,7 +38,7 @@ class Selection:
         return ((name, piece) for name in self.layout.arrays for piece in self.pieces_of(name))
 
 
-def select(contents: Contents, only: Only = None, dtype: Any = None) -> Selection:
+def select(contents: Contents, only: Only = None, dtype: DTypeLike | None = None) -> Selection:
     """One subtree becomes the root. Several keep their places."""
     wanted = names_in(only)
     depths = under(contents.layout.paths(), wanted)
@@ -79,9 +79,9 @@ def under(paths: Sequence[Keys], subtrees: Sequence[str]) -> dict[Keys, int]:
     return depths
 
 
-def float_type(dtype: Any) -> np.dtype[Any]:
+def float_type(dtype: DTypeLike) -> np.dtype:
     try:
-        found: np.dtype[Any] = jnp.dtype(dtype)
+        found: np.dtype = jnp.dtype(dtype)
         if jnp.issubdtype(found, jnp.floating):
             return found
     except TypeError:
@@ -89,7 +89,7 @@ def float_type(dtype: Any) -> np.dtype[Any]:
     raise Refused(f"{dtype!r} is no floating-point dtype. Give one such as bfloat16 or float32.")
 
 
-def _cast(name: str, piece: Array, dtype: np.dtype[Any]) -> Array:
+def _cast(name: str, piece: Array, dtype: np.dtype) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         cast = piece.astype(dtype)
         lost = np.isfinite(piece) & ~np.isfinite(cast)

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxresume.errors import ReadFailed, Refused
 
@@ -149,7 +149,7 @@ class WatchedFile:
     def _unreadable(self, error: OSError) -> ReadFailed:
         return ReadFailed(f"Could not read {self.path}: {error.strerror}.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_descriptor": None}  # It means nothing in another process.
 
 

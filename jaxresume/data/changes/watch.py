@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,7 +40,7 @@ class Watch:
             bus_error.explain_for(file)
         return files
 
-    def add_array(self, path: Path, map_file: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    def add_array(self, path: Path, map_file: Callable[[], np.ndarray]) -> np.ndarray:
         """Watch the file that `map_file` maps. Returns the array, or a copy if it is small."""
         if not are_small([path]):
             self.add([path], mapped=True)

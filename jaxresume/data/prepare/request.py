@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxresume.data.prepare import kinds
 from jaxresume.data.prepare.inputs import Input, first_and_count
@@ -102,5 +101,5 @@ def difference(before: Document, request: Request, settled: int | None) -> str |
     return None
 
 
-def _content(described: dict[str, Any]) -> tuple[str, str]:
+def _content(described: Document) -> tuple[str, str]:
     return described["kind"], described["sha256"]

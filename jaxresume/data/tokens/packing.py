@@ -11,7 +11,6 @@ leave, and then records of its own. Successive cuts share a token, so no predict
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +26,7 @@ _TOKENS_PER_PADDING = 200
 
 @dataclass(frozen=True)
 class Plan:
-    by_length: NDArray[Any]  # [documents], the shortest first; the overflow last, in its own order
+    by_length: np.ndarray  # [documents], the shortest first; the overflow last, in its own order
     overflow: Numbers  # [long documents + 1], where each starts in the overflow
     first_record: Numbers  # [patterns + 1]
     first_slot: Numbers  # [patterns + 1]
@@ -165,7 +164,7 @@ def _fills(patterns: list[_Pattern], width: int, tolerated: int) -> list[int]:
     return fills
 
 
-def _by_length(ends: Numbers, counts: Numbers) -> NDArray[Any]:
+def _by_length(ends: Numbers, counts: Numbers) -> np.ndarray:
     """A stable counting sort, which needs little memory beyond its result."""
     order = np.empty(len(ends), np.min_scalar_type(len(ends)))
     unused, longest = _offsets(counts)[:-1], len(counts) - 1

@@ -5,11 +5,11 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from jaxresume import extras
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer, from_json, vocabulary
 from jaxresume.errors import ReadFailed, Refused
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import reading
 
 _END_SETTINGS = (
@@ -72,7 +72,7 @@ def load_begin_of_text(tokenizer: Tokenizer, required: bool) -> tuple[int, ...]:
     )
 
 
-def _added_before(processor: dict[str, Any]) -> list[int]:
+def _added_before(processor: Document) -> list[int]:
     """The ids that a `post_processor` of a tokenizer.json puts before a single text."""
     if "processors" in processor:  # Each wraps the result of the one before it.
         return [number for each in processor["processors"][::-1] for number in _added_before(each)]

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxresume.data.tokens.plans import plan_for
 from jaxresume.data.tokens.store import Store, find
 from jaxresume.data.tokens.store import is_store as is_store
 from jaxresume.data.tokens.tokenizer import Tokenizer
-from jaxresume.errors import Refused, suggest, whole_number
+from jaxresume.errors import whole_number
 
 Packing = Literal["windows", "documents"]
 
@@ -49,7 +49,7 @@ class Tokens(Columns):
                 digest.update(array[at : at + _BLOCK].tobytes())
         return {"store:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._store, self._length), {"_checks": self._checks}
 
 
@@ -68,7 +68,7 @@ class TokenWindows(Tokens):
     def _gather(self, records: Numbers) -> HostBatch:
         return self._windows.read(records)
 
-    def about(self, record: int) -> dict[str, Any]:
+    def about(self, record: int) -> dict[str, object]:
         text = self.tokenizer.decode(self[record]["tokens"])
         edges = np.array([record, record + 1]) * self._length
         first, last = np.searchsorted(self._store.ends, edges, side="right").tolist()
@@ -92,7 +92,7 @@ class PackedDocuments(Tokens):
         padding = width - pieces.lengths.sum(axis=1)
         lengths = np.column_stack([pieces.lengths, padding]).ravel()
 
-        def spread(values: Numbers, dtype: type) -> Any:
+        def spread(values: Numbers, dtype: type) -> np.ndarray:
             """From a value for each piece to one for each token, with 0 on padding."""
             padded = np.column_stack([values, np.zeros_like(padding)]).ravel()
             return np.repeat(padded.astype(dtype), lengths).reshape(-1, width)
@@ -105,7 +105,7 @@ class PackedDocuments(Tokens):
         tokens[~real] = self.tokenizer.end_of_text
         return {"tokens": tokens, "segments": segments, "positions": positions}
 
-    def about(self, record: int) -> dict[str, Any]:
+    def about(self, record: int) -> dict[str, object]:
         row = self[record]
         pieces = packing.pieces(self._plan, self._store.ends, np.array([record]))
         return {
@@ -116,8 +116,6 @@ class PackedDocuments(Tokens):
 
 def open_store(name: str, sequence_length: int, packing: Packing = "windows") -> Tokens:
     """Records of `sequence_length` + 1 tokens, from a folder that `jaxresume prepare` wrote."""
-    kinds: dict[str, type[Tokens]] = {"windows": TokenWindows, "documents": PackedDocuments}
-    if packing not in kinds:
-        raise Refused(f"Unknown packing {packing!r}. {suggest(str(packing), kinds)}")
+    kind = PackedDocuments if packing == "documents" else TokenWindows
     length = whole_number("sequence_length", sequence_length)
-    return kinds[packing](find(name, verify_up_to=WHOLE_UP_TO), length)
+    return kind(find(name, verify_up_to=WHOLE_UP_TO), length)

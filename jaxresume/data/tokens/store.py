@@ -16,6 +16,7 @@ from jaxresume.data.changes.watch import Watch
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.storage import copies, documents, files
+from jaxresume.storage.documents import Document
 
 MANIFEST = "token-store.json"
 REQUEST = "prepare.json"
@@ -48,7 +49,7 @@ class Store:
         return Tokenizer(**self.manifest["tokenizer"], json=text)
 
     @functools.cached_property
-    def tokens(self) -> NDArray[Any]:
+    def tokens(self) -> np.ndarray:
         return self._mapped(TOKENS, self.tokenizer.dtype)
 
     @functools.cached_property
@@ -60,12 +61,12 @@ class Store:
         if sha256(self.paths[file]) != self.manifest["files"][file]["sha256"]:
             raise _damaged(self.name, f"{file} does not match its checksum")
 
-    def _mapped(self, file: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _mapped(self, file: str, dtype: np.dtype) -> np.ndarray:
         path = self.paths[file]
         with files.reading(path):
             return self.watch.add_array(path, lambda: np.memmap(path, dtype, "r"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Store, (self.name, self.manifest, self.paths)
 
 
@@ -96,7 +97,7 @@ def find(name: str, verify_up_to: int) -> Store:
     return store
 
 
-def describe(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+def describe(folder: Path, tokenizer: Tokenizer) -> Document:
     """The manifest for the complete files in `folder`."""
     names = [TOKENS, ENDS, *([TOKENIZER] if tokenizer.json else [])]
     with files.reading(folder):
@@ -122,7 +123,7 @@ def _fingerprint(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def _read_manifest(name: str, folder: str) -> dict[str, Any]:
+def _read_manifest(name: str, folder: str) -> Document:
     manifest = documents.read(files.Path(_place(folder, MANIFEST)))
     if manifest is None and not _exists(folder, REQUEST):
         raise Refused(f"{name} is no token store. Make one with `jaxresume prepare`.")

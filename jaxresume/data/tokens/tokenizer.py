@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jaxresume import extras
 from jaxresume.errors import Refused
+from jaxresume.storage.documents import Document
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Tokenizer:
     json: str | None = field(default=None, repr=False)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
 
     def encode(self, text: str) -> list[int]:
@@ -36,7 +37,7 @@ class Tokenizer:
 
     def encode_documents(
         self, texts: Sequence[str], begin: Sequence[int] = ()
-    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    ) -> tuple[np.ndarray, NDArray[np.int64]]:
         """All their tokens in a row, each text followed by `end_of_text`, and each one's count.
 
         The tokens `begin` go before each text that does not start with them already.
@@ -97,7 +98,7 @@ def vocabulary(name: str, text: str) -> dict[str, int]:
 @functools.lru_cache(maxsize=4)
 def _engine(name: str, text: str) -> Any:
     tokenizers = extras.require("tokenizers", "text", f"The tokenizer {name}")
-    described: dict[str, Any] = {**json.loads(text), "truncation": None, "padding": None}
+    described: Document = {**json.loads(text), "truncation": None, "padding": None}
     if described["model"].get("dropout"):  # It would skip merges at random.
         described["model"]["dropout"] = None
     try:
