@@ -105,7 +105,3 @@ def each(action: Callable[[File], None], objects: list[File]) -> None:
 
 def _inside(folder: PathLike) -> str:
     return os.fspath(folder).rstrip("/") + "/"
-
-
-def holds(path: PathLike) -> bool:
-    return os.fspath(path).startswith("gs://")
