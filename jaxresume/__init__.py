@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from jaxresume.run.options import Progress
     from jaxresume.run.restore import restore
     from jaxresume.run.run import Run
+    from jaxresume.tasks.data import TaskData
+    from jaxresume.tasks.family import Family
     from jaxresume.trainer import Result, train
     from jaxresume.training.linen import linen
     from jaxresume.training.task import Loss, Task
 
 __all__ = [
+    "Family",
     "IndexSampler",
     "Loss",
     "Mixture",
@@ -31,6 +34,7 @@ __all__ = [
     "Stopped",
     "Stream",
     "Task",
+    "TaskData",
     "connect",
     "linen",
     "restore",
@@ -39,6 +43,7 @@ __all__ = [
 
 # Imported on first use: JAX and its friends take seconds, which `jaxresume --help` must not.
 _HOMES = {
+    "Family": "tasks.family",
     "IndexSampler": "data.sampler",
     "Loss": "training.task",
     "Mixture": "data.mixture",
@@ -47,6 +52,7 @@ _HOMES = {
     "Run": "run.run",
     "Stream": "data.stream",
     "Task": "training.task",
+    "TaskData": "tasks.data",
     "connect": "cluster",
     "linen": "training.linen",
     "restore": "run.restore",

@@ -193,7 +193,7 @@ def _require_bare_tokens(sample: _Sample, format: str) -> None:
         raise Refused(problem)
     start = f"data.format is {format}, but {file}"
     if kind := sample.binary_format:
-        raise Refused(f"{start} is in the {kind} format. Unpack it, or leave it out with a glob.")
+        raise Refused(f"{start} is in the {kind} format. Unpack or rename it, or leave it out.")
     if sample.size and sample.is_utf8 and not sample.is_binary and file.suffix.lower() != ".bin":
         raise Refused(f"{start} is text. Leave it out with a glob, or use `jaxresume prepare`.")
     if sample.size % width:

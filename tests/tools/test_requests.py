@@ -25,7 +25,7 @@ def _quick(monkeypatch):
 
 
 def heard(run):
-    return run._entered._owner.inbox
+    return run._entered._context.writer.inbox
 
 
 def test_save_and_stop_name_their_steps_and_the_resume_is_exact(run_dir, tmp_path):

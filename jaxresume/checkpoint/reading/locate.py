@@ -76,8 +76,8 @@ def listed(numbers: Iterable[int | str | None]) -> str:
 
 def run_of(step: Path) -> Path | None:
     """The run that `step` lies in."""
-    inside = step.parent.name == "checkpoints" and files.read(step.parent.parent / "run.json")
-    return step.parent.parent if inside else None
+    run = step.parent.parent
+    return run if step.parent.name == "checkpoints" and files.exists(run / "run.json") else None
 
 
 def is_ours(step: Path) -> bool:

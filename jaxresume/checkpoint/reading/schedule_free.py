@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.reading.entries import Array
+from jaxresume.errors import Refused
 
 _PARAMS = "params/"
 _FIELDS = ("b1", "weight_sum", "step_count", "max_lr")  # of Optax's ScheduleFreeState
@@ -25,6 +26,11 @@ class Blend:
     def average(self, contents: Contents) -> Iterator[Array]:
         """In the arithmetic of `optax.contrib.schedule_free_eval_params`."""
         (b1,) = contents.pieces(self.b1)
+        if b1 == 0:
+            raise Refused(
+                f"{self.b1} is 0, so the averaged weights cannot be worked out. Export the whole "
+                "state to get params as stored."
+            )
         for y, z in zip(contents.pieces(self.parameter), contents.pieces(self.z), strict=True):
             yield ((y - (1 - b1) * z) / b1).astype(y.dtype)
 
