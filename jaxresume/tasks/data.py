@@ -1,13 +1,12 @@
 """What a task asks of its data before it builds a model for it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxresume.data.mixture import members_of
-from jaxresume.data.sources import Columns
+from jaxresume.data.sources import Columns, Source
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 
@@ -30,8 +29,8 @@ class TaskData:
     """
 
     task: str
-    train: Any
-    eval: Any
+    train: Source
+    eval: Source | None
 
     def row_shape(self, key: str) -> tuple[int, ...]:
         """The shape of one record's value in this column."""
@@ -72,12 +71,13 @@ class TaskData:
 
     def _sources(self) -> list[Columns]:
         sources = [source for source in (*members_of(self.train), self.eval) if source is not None]
-        if not all(isinstance(source, Columns) for source in sources):
+        by_columns = [source for source in sources if isinstance(source, Columns)]
+        if len(by_columns) < len(sources):
             raise Refused(
                 f"The task {self.task} needs arrays of numbers, and these records have to be "
                 "decoded first. Do that in the transform of a task of your own."
             )
-        return sources
+        return by_columns
 
     def _first(self, source: Columns, key: str) -> NDArray[np.generic]:
         record = source[0]

@@ -4,13 +4,12 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
 
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config, DataConfig
 from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.mixture import Mixed, Mixture, members_of
-from jaxresume.data.sources import Columns, narrowed
+from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
@@ -101,7 +100,7 @@ def _held_out(source: object) -> object:
     return held_out_part(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
 
 
-def _open(source: object, config: Config) -> Any:
+def _open(source: object, config: Config) -> Source | None:
     if source is None:
         return None
     return open_source(source, config.data.sequence_length, config.data.packing, config.data.format)

@@ -2,12 +2,10 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxresume.data.sources import Columns, require_within
 from jaxresume.errors import Refused
@@ -33,12 +31,12 @@ def require_classes(source: Columns, classes: int) -> None:
     source.require_that("y", functools.partial(_require_classes, source.name, classes))
 
 
-def _require_classes(name: str, classes: int, y: NDArray[Any]) -> None:
+def _require_classes(name: str, classes: int, y: np.ndarray) -> None:
     why = f"there are {classes} classes (task.classes)"
     require_within(_checked_indices(y, name), range(classes), f"y in {name}", why)
 
 
-def _checked_indices(y: NDArray[Any], name: str) -> NDArray[Any]:
+def _checked_indices(y: np.ndarray, name: str) -> np.ndarray:
     rows = y.reshape(len(y), -1)
     if y.dtype.kind not in "biuf" or rows.size == 0:
         found = y.dtype if rows.size else "empty rows"
@@ -51,7 +49,7 @@ def _checked_indices(y: NDArray[Any], name: str) -> NDArray[Any]:
                 f"y in {name} must hold one label or a one-hot row for each record, not {row}. "
                 "Take its argmax; soft labels and several labels need a task of your own."
             )
-        indices: NDArray[Any] = rows.argmax(axis=1)
+        indices: np.ndarray = rows.argmax(axis=1)
         return indices
     if y.dtype.kind == "f" and not (is_whole := np.isfinite(y) & (y == np.floor(y))).all():
         raise Refused(

@@ -11,6 +11,7 @@ from jaxresume.checkpoint.reading.selection import Selection
 from jaxresume.config.schema import DataConfig
 from jaxresume.data import fingerprint
 from jaxresume.data.files import open_source
+from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
@@ -62,5 +63,4 @@ class Trained:
         except (Refused, ReadFailed) as error:
             log.warning(f"{error} So the folder gets no tokenizer.")
             return None
-        found: Tokenizer | None = store.tokenizer
-        return found
+        return store.tokenizer if isinstance(store, Columns) else None

@@ -13,7 +13,7 @@ from jaxresume.checkpoint import digest, leaves
 from jaxresume.cluster import connect
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.mixture import Mixed
-from jaxresume.data.sources import evenly_spaced
+from jaxresume.data.sources import Source, evenly_spaced
 from jaxresume.job import prepare
 from jaxresume.run.resume.drift import TRANSFORM
 from jaxresume.tools import child
@@ -23,7 +23,7 @@ from jaxresume.training import compilation_cache, hardware
 
 @dataclasses.dataclass(frozen=True)
 class _Sample:
-    source: Any
+    source: Source
     numbers: list[int]
 
     def __len__(self) -> int:
@@ -33,7 +33,7 @@ class _Sample:
         return self.source[self.numbers[index]]
 
 
-def _shortened(source: Any, batches: float, batch_size: int) -> object:
+def _shortened(source: Source | None, batches: float, batch_size: int) -> Source | None:
     """So that a few steps cross the end of an epoch, and meet a short last batch."""
     if source is None:
         return None
