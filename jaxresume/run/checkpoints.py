@@ -13,7 +13,7 @@ from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.saving.scores import score_of
+from jaxresume.run.saving.scores import new_score, score_of
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 
@@ -133,8 +133,10 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
                 row = _stock(number, path)
         except Damaged as damage:
             # It may still be the best, and then no other step must be taken for that.
-            evaluation = history.evaluation(number) if history and number else None
-            metrics = dict(evaluation.metrics) if evaluation else {}
+            metrics = {}
+            if directory and history and number and (evaluation := history.evaluation(number)):
+                metrics = dict(evaluation.metrics)
+                scores[number] = new_score(directory.latest(), evaluation)
             row = Checkpoint(number, str(path), metrics=metrics, problem=str(damage))
         if not locate.is_gone(path):
             rows.append(row)
