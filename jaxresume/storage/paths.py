@@ -63,9 +63,6 @@ def require_fit_for_checkpoints(folder: Path) -> None:
             f"The path {name[:60]!r}... has {length} bytes, which leaves no room for the names of "
             f"a checkpoint's files. Choose one of at most {longest}."
         )
-    for place in () if in_bucket else folder.parents:
-        if os.path.lexists(place) and not os.path.isdir(place):
-            raise Refused(f"{place} is a file or a broken link, so nothing can be kept below it.")
 
 
 def lies_in(path: Path, folder: Path) -> bool:
