@@ -39,7 +39,8 @@ def test_only_a_failure_is_recorded_as_one(
     options = (f"log.tracker={ROOT}/examples/wandb_tracker.py:track", "train.steps=5")
     first = train(*options, faults=[["step", 3, fault]], prefix=loopback_only).ends(code)
     train(*options, prefix=loopback_only).ends(0)
-    assert first.err.count("Traceback") == (code == 1)
+    # W&B's own hook for uncaught exceptions prints a failure a second time.
+    assert first.err.count("Traceback") == first.err.count("RuntimeError: a bug") == 2 * (code == 1)
 
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
