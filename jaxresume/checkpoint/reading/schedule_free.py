@@ -7,6 +7,9 @@ what a state holds as `params`. The average is the model.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.reading.entries import Array
 from jaxresume.errors import Refused
@@ -32,7 +35,9 @@ class Blend:
                 "state to get params as stored."
             )
         for y, z in zip(contents.pieces(self.parameter), contents.pieces(self.z), strict=True):
-            yield ((y - (1 - b1) * z) / b1).astype(y.dtype)
+            # XLA may round a division otherwise than NumPy, but it would cut 64 bits to 32.
+            place = np.asarray if y.dtype.itemsize > 4 else jnp.asarray
+            yield np.asarray((place(y) - (1.0 - place(b1)) * place(z)) / place(b1), y.dtype)
 
 
 def blends(contents: Contents, names: list[str]) -> dict[str, Blend]:
