@@ -95,7 +95,7 @@ def test_one_hosts_failed_write_ends_all_with_nothing_half_committed(start, run_
         (1, ["step", 12, "SIGKILL"]),
         (0, ["step", 12, "SIGKILL"]),
         (1, ["open", r"/21\.saving.*process_1", "SIGKILL"]),
-        (1, ["step", 12, "SIGSTOP"]),
+        pytest.param(1, ["step", 12, "SIGSTOP"], marks=pytest.mark.full),
     ],
     ids=["a worker", "host 0", "in the last save", "silently"],
 )

@@ -118,7 +118,7 @@ def environments(launcher, number):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize("launcher", ["slurm", "ompi"])
+@pytest.mark.parametrize("launcher", ["slurm", pytest.param("ompi", marks=pytest.mark.full)])
 def test_processes_find_each_other_under_a_launcher(train, loopback_only, run_dir, launcher):
     short = ("train.steps=2", "data.eval=null")
     both = Hosts(train(*short, env=environments(launcher, n), prefix=loopback_only) for n in "01")

@@ -50,7 +50,11 @@ def trained(program):
     ("task", "options"),
     [
         (with_batch_norm.make_task, ["train.microbatch_size=6"]),
-        (with_batch_norm.make_task, ["train.microbatch_size=2", "train.precision=bfloat16"]),
+        pytest.param(
+            with_batch_norm.make_task,
+            ["train.microbatch_size=2", "train.precision=bfloat16"],
+            marks=pytest.mark.full,
+        ),
         (transformer, ["train.microbatch_size=3"]),
     ],
 )
