@@ -20,7 +20,7 @@ NUMBERS = [f"number {number}" for number in range(2000)]
 HALTING = """
 import itertools, os, signal, sys
 from jaxresume.cli.main import main
-from jaxresume.tools.prepare import shards
+from jaxresume.data.prepare import shards
 
 shards.SHARD_TOKENS, shards._BATCH_DOCUMENTS = 5000, 100
 count, halt = itertools.count(1), int(sys.argv.pop(1))
