@@ -135,6 +135,7 @@ def restoring(folder: Path, state: Any, what: str) -> None:
 
 if __name__ == "__main__":
     logging.getLogger("jaxresume").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of each wait for a stock save.
     for shape in sys.argv[1:] or ("32:450", "512:450", "512:36"):
         with tempfile.TemporaryDirectory() as scratch:
             saving(Path(scratch), *map(int, shape.split(":")))
