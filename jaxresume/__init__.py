@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxresume.tasks.data import TaskData
     from jaxresume.tasks.family import Family
     from jaxresume.trainer import Result, train
+    from jaxresume.training.axes import constrain
     from jaxresume.training.linen import linen
     from jaxresume.training.task import Loss, Task
 
@@ -36,6 +37,7 @@ __all__ = [
     "Task",
     "TaskData",
     "connect",
+    "constrain",
     "linen",
     "restore",
     "train",
@@ -54,6 +56,7 @@ _HOMES = {
     "Task": "training.task",
     "TaskData": "tasks.data",
     "connect": "cluster",
+    "constrain": "training.axes",
     "linen": "training.linen",
     "restore": "run.restore",
     "train": "trainer",

@@ -169,6 +169,12 @@ def _paths(data: object) -> list[str]:
     return _paths(data.path) if isinstance(data, Member) else [str(data)] if data else []
 
 
+class LoraConfig(Section):
+    rank: Count = 8
+    alpha: Annotated[Rate, Field(gt=0)] = 16.0
+    targets: list[str] | None = None
+
+
 class TrainConfig(Section):
     epochs: Annotated[Count | None, _LIMIT] = None
     """The limit in epochs."""
@@ -188,6 +194,10 @@ class TrainConfig(Section):
     ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None
     """Keep [an average of the weights](tracking.md#an-average-of-the-weights), and evaluate
     that."""
+    lora: Annotated[LoraConfig | None, NEVER] = None
+    """Train low-rank adapters, and freeze the rest."""
+    freeze: Annotated[list[str], NEVER] = []
+    """Patterns over the names of weights that are not trained."""
     max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
     """So many steps in a row that are not finite end the run as diverged."""
     max_time: Annotated[Seconds | None, FREE] = None
@@ -199,12 +209,15 @@ class TrainConfig(Section):
 
 
 class MeshConfig(Section):
-    """-1 takes all the devices that the other axis leaves."""
+    """-1 takes all the devices that the other axes leave."""
 
     data: Annotated[Axis, FREE] = -1
     """Devices that each get a part of the batch: see [the mesh](scaling.md#the-mesh)."""
     fsdp: Annotated[Axis, FREE] = 1
     """Devices that each get a part of the batch and of the state."""
+    tensor: Annotated[Axis, FREE] = 1
+    """Devices that share the same examples, and each get a part of every layer: see [tensor
+    parallelism](scaling.md#tensor-parallelism)."""
 
 
 class OptimizerConfig(Section):

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Refused
+from jaxresume.training.axes import Names
 
 # The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
 _KINDS = (nnx.Param, nnx.RngState, ...)
@@ -26,6 +28,8 @@ class ModelDef:
     ) -> None:
         if hasattr(build, "init_with_output"):
             raise Refused("Give a Linen module as model=jr.linen(module, example_input).")
+        # Flax would take the names of a weight's axes for those of a mesh, and cut it at once.
+        build = nnx.use_eager_sharding(False)(build)
         self._build, self._dtype = build, dtype
         try:
             jax.eval_shape(self._study)
@@ -40,6 +44,7 @@ class ModelDef:
             raise Refused(f"A task's model must be an nnx.Module, not a {type(model).__name__}.")
         _, *states = nnx.split(model, *_KINDS)
         self._structures = [jax.tree.structure(state) for state in states]
+        self.axes = _axes_of(states[0])
         self._rng_shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(states[1])]
         self._own_state = [path for path, _ in nnx.to_flat_state(states[2])]
         _compute_in(model, self._dtype)
@@ -81,6 +86,15 @@ class ModelDef:
 
     def _for_compute(self, weight: jax.Array) -> jax.Array:
         return weight.astype(self._dtype) if weight.dtype == jnp.float32 else weight
+
+
+def _axes_of(params: nnx.State[str, nnx.Variable[jax.Array]]) -> dict[str, Names]:
+    """What `nnx.with_partitioning` has named the axes of each weight, where it was used."""
+    return {
+        "/".join(map(str, path)): tuple(names)
+        for path, weight in nnx.to_flat_state(params)
+        if (names := weight.get_metadata("out_sharding", None)) and not isinstance(names, Sharding)
+    }
 
 
 def _rng_leaf(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:

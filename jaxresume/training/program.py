@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
-from jaxresume.training import hardware, mesh, optimizer, randomness
+from jaxresume.training import axes, hardware, mesh, optimizer, randomness
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
 from jaxresume.training.passes import Forward
@@ -25,7 +25,7 @@ from jaxresume.training.weights import weights_to_use
 class Program:
     def __init__(self, task: Task, config: Config, devices: list[jax.Device]) -> None:
         self._task, self._config, self._platform = task, config, devices[0].platform
-        grid = mesh.build(config.mesh, devices)
+        self._mesh = grid = mesh.build(config.mesh, devices)
         self.batch_sharding = mesh.for_batch(grid)
         self._everywhere = NamedSharding(grid, PartitionSpec())
         size = config.microbatch_size
@@ -41,7 +41,7 @@ class Program:
         )
         make = functools.partial(initial_state, self._forward, any_optimizer, config)
         shapes = jax.eval_shape(make)
-        self._shardings = mesh.for_state(shapes, grid)
+        self._shardings = mesh.for_state(shapes, grid, self._forward.model_def.axes)
         self.abstract_state = jax.tree.map(
             lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
         )
@@ -75,6 +75,7 @@ class Program:
         self, function: Callable[..., Tree], out_shardings: Tree, donate: tuple[int, ...] = ()
     ) -> jax.stages.Wrapped:
         flags = hardware.compiler_options(self._config, self._platform)
+        on_mesh = axes.on(self._mesh)(function)
         return jax.jit(
-            function, compiler_options=flags, out_shardings=out_shardings, donate_argnums=donate
+            on_mesh, compiler_options=flags, out_shardings=out_shardings, donate_argnums=donate
         )

@@ -12,7 +12,7 @@ from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
 from jaxresume.run.loader import Batch
-from jaxresume.training.mesh import AXES
+from jaxresume.training.axes import BATCH, batch_parts
 
 # (model state, microbatch, its number) -> (terms to add up, new model state)
 Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
@@ -27,17 +27,17 @@ class Accumulate:
     size: int
 
     def __post_init__(self) -> None:
-        if self.size % self.mesh.size:
+        if self.size % (parts := batch_parts(self.mesh)):
             raise Refused(
                 f"A pass of {self.size} examples (train.microbatch_size, or else data.batch_size) "
-                f"does not divide among {self.mesh.size} devices. Use a multiple of that."
+                f"does not divide among {parts} devices. Use a multiple of that."
             )
 
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
         count = len(batch[MASK]) // self.size
         if count == 1:
             return one(model_state, batch, jnp.int32(0))
-        each_spread = NamedSharding(self.mesh, PartitionSpec(None, AXES))
+        each_spread = NamedSharding(self.mesh, PartitionSpec(None, BATCH))
         microbatches = jax.lax.with_sharding_constraint(_cut(batch, self.size), each_spread)
 
         def add(number: jax.Array, carry: tuple[Tree, Tree]) -> Tree:
@@ -95,7 +95,7 @@ class TreeReduce:
             local = self._local_sum(one, model_state, _cut(batch, self.size))
             return _sealed_loop(1, butterfly, local)
 
-        specs = (PartitionSpec(), PartitionSpec(AXES))
+        specs = (PartitionSpec(), PartitionSpec(BATCH))
         terms, changes, passes = jax.shard_map(
             on_each_device, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
         )(model_state, batch)

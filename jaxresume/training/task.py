@@ -52,6 +52,8 @@ class Task:
             cannot work with the config, whose keys it reads as `config.train.precision`.
         memory_advice: Overrides to suggest when memory runs out, such as `task.width=64`.
         tokens_per_example: For the tokens a second. By default, a column `tokens` gives it.
+        flops_per_example: Of one forward pass, for the MFU. By default, the trainer counts those
+            of the matrix products and convolutions in `loss`.
 
     The trainer raises `Refused` if `model` builds no `nnx.Module`, or `loss` returns no `Loss`.
 
@@ -71,3 +73,4 @@ class Task:
     check: Callable[[Config], None] | None = None
     memory_advice: Sequence[str] = ()
     tokens_per_example: int | None = None
+    flops_per_example: float | None = None

@@ -38,8 +38,9 @@ def test_the_settings_that_released_runs_stored_are_still_stored():
         "clip_norm decay_only_matrices b1",
     }
     keys = {f"{section}.{key}" for section, keys in released.items() for key in keys.split()}
-    assert set(found.values) == keys
-    assert set(found.fixed) == {"data.sequence_length", "data.packing"}
+    newer = {"train.lora", "train.freeze"}
+    assert set(found.values) == keys | newer
+    assert set(found.fixed) == {"data.sequence_length", "data.packing"} | newer
     assert found.values["optimizer.b1"] == 0.5
 
 

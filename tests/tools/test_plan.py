@@ -7,7 +7,8 @@ import pytest
 import jaxresume as jr
 from jaxresume.config.load import load
 from jaxresume.tasks.find import find_family
-from jaxresume.tools.plan import abstract, flops, slices
+from jaxresume.tools.plan import abstract, slices
+from jaxresume.training import flops
 from tests.support.configs import mlp_config
 from tests.support.runs import ROOT
 

@@ -14,9 +14,9 @@ from jaxresume.errors import Refused
 from jaxresume.tasks import init_from
 from jaxresume.tasks.find import find_family
 from jaxresume.tools import child
-from jaxresume.tools.plan import abstract, flops, slices
+from jaxresume.tools.plan import abstract, slices
 from jaxresume.tools.plan.plan import Plan
-from jaxresume.training import hardware
+from jaxresume.training import flops, hardware
 
 _TOO_LARGE = re.compile(r"(?:Used|HLO temporaries \()\s*([\d.]+)([KMGT])")
 
