@@ -1,0 +1,1 @@
+"""Parts that the built-in language models share."""
