@@ -12,6 +12,7 @@ from jaxresume.messages import log
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks import init_from, own_code
+from jaxresume.tasks.defaults import with_defaults
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
@@ -31,7 +32,7 @@ class Job:
 def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> Job:
     config = load(source, overrides)
     family = find_family(config.task.name)
-    config = init_from.with_shape(config, family)
+    config = with_defaults(init_from.with_shape(config, family), family)
     task = load_task(config, family)
     _check_fit(task, config)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None

@@ -1,7 +1,7 @@
 """What is needed of a model before its `Task` exists, or with no `Task` at all."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
@@ -27,6 +27,8 @@ class Family:
         stand_in: `(config) -> (columns, note)`, one record for `plan` when the data is not on
             this machine, and what that leaves unknown, or None.
         export: `(folder, trained) -> None`, which writes the files of `restore --transformers`.
+        new_run_defaults: Better defaults for some arguments of `make_task`. A run that began with
+            the function's own default, or before the argument existed, keeps that default.
 
     Example:
         >>> family = jr.Family(make_task, shape_keys=["width"])
@@ -39,3 +41,4 @@ class Family:
     is_pretrained: Callable[[str], bool] = hub.is_model
     stand_in: Callable[[Config], tuple[Mapping[str, object], str | None]] | None = None
     export: Callable[[Path, Trained], None] | None = None
+    new_run_defaults: Mapping[str, object] = field(default_factory=dict, hash=False)

@@ -13,13 +13,14 @@ from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
-from jaxresume.tasks import gpt, mlp, own_code, resnet
+from jaxresume.tasks import gpt, llama, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
 from jaxresume.training.task import Task
 
 BUILT_IN = {
     "gpt": gpt.FAMILY,
+    "llama": llama.FAMILY,
     "mlp": Family(mlp.make_task),
     "resnet": Family(resnet.make_task),
 }
@@ -44,7 +45,8 @@ def load_task(config: Config, family: Family, stand_in: object = None) -> Task:
     """The task, with `train` and `eval` opened as sources. `stand_in` replaces `data.train`."""
     name, make = config.task.name, family.make_task
     supplied = ["data"] if _takes_data(make) else []
-    options = arguments.bind(make, config.task.model_extra or {}, "task", supplied=supplied)
+    given = {**family.new_run_defaults, **(config.task.model_extra or {})}
+    options = arguments.bind(make, given, "task", supplied=supplied)
     train, held_out = (
         _open(source, config)
         for source in (stand_in or _training_data(config), _held_out(config.data.eval))

@@ -1,0 +1,50 @@
+"""Arguments whose default has changed: a new run gets the new one, and an old run keeps its own."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from jaxresume.checkpoint import manifest
+from jaxresume.config import arguments
+from jaxresume.config.schema import Config
+from jaxresume.messages import log
+from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.tasks.family import Family
+
+
+def with_defaults(config: Config, family: Family) -> Config:
+    """Spell out those of the family's `new_run_defaults` that the config omits."""
+    given = config.task.model_dump()
+    chosen = {key: x for key, x in family.new_run_defaults.items() if key not in given}
+    if not chosen:
+        return config
+    if settings := _recorded_settings(config):
+        old = arguments.defaults(family.make_task)
+        # A run that recorded no value began before the argument existed.
+        kept = {
+            key: old[key]
+            for key in chosen
+            if key in old and settings.get(f"task.{key}", old[key]) == old[key]
+        }
+        if kept:
+            log.info(f"this run keeps {_spelled(kept)}; a new run gets {_spelled(chosen)}")
+        chosen |= kept
+    return config.model_copy(update={"task": config.task.model_validate(given | chosen)})
+
+
+def _recorded_settings(config: Config) -> Mapping[str, object]:
+    """Those of the latest attempt, which need not have saved; or else those of a checkpoint."""
+    directory = RunDirectory(config.run_dir)
+    steps, latest = directory.checkpoints.steps(), directory.latest()
+    if latest and (settings := latest.conditions.settings):
+        # Until a run has saved, its directory may be used again for another task.
+        is_same_task = settings.get("task.name") == os.path.basename(config.task.name)
+        return settings if steps or is_same_task else {}
+    for step in reversed(steps):
+        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+            return manifest.read(directory.checkpoints.of(step)).run.conditions.settings
+    return {}
+
+
+def _spelled(values: Mapping[str, object]) -> str:
+    return " and ".join(f"task.{key}={value}" for key, value in values.items())

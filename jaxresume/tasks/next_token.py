@@ -1,0 +1,123 @@
+"""The task that `gpt` and `llama` share: predict each next token of the column `tokens`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxresume.config.schema import Config
+from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
+from jaxresume.errors import Refused
+from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.decoder import Decoder
+from jaxresume.tasks.layers.attention import Kernel, require_usable
+from jaxresume.tasks.layers.cross_entropy import cross_entropy
+from jaxresume.tasks.sampling import Sampler
+from jaxresume.training.task import Loss, Task
+
+Batch = dict[str, jax.Array]
+
+_PACKED = ("segments", "positions")
+
+
+@dataclass(frozen=True)
+class Text:
+    """What a model must know of its data."""
+
+    length: int  # the inputs in a record
+    context: int
+    vocab_size: int
+    tokenizer: Tokenizer | None
+
+
+def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> Text:
+    """Refuse data that does not fit these two keys. Where they are None, the data decides."""
+    row = data.row_shape("tokens")
+    if len(row) != 1 or row[0] < 2:
+        raise Refused(
+            f"{data.task} needs records of two or more tokens in a row, not of the shape {row}."
+        )
+    length = row[0] - 1
+    if context is not None and context < length:
+        raise Refused(f"task.context {context} is too short for records of {length} inputs.")
+    tokenizer = data.tokenizer()
+    vocab_size = vocab_size or (tokenizer or BYTES).vocab_size
+    # Text read as bytes may get by with fewer than 256, which the next check sees to.
+    if tokenizer and tokenizer is not BYTES and tokenizer.vocab_size > vocab_size:
+        raise Refused(
+            f"The data's tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, and the "
+            f"model only {vocab_size} (task.vocab_size). Raise that, or prepare the data with the "
+            "model's own tokenizer."
+        )
+    data.require("tokens", range(vocab_size), f"task.vocab_size is {vocab_size}")
+    tokenizer = tokenizer or (BYTES if vocab_size == BYTES.vocab_size else None)
+    return Text(length, context or length, vocab_size, tokenizer)
+
+
+def make_task(
+    model: Callable[[nnx.Rngs], nnx.Module],
+    text: Text,
+    *,
+    attention: Kernel,
+    remat: bool,
+    flops_per_example: int,
+) -> Task:
+    sample = Sampler(text.tokenizer) if text.tokenizer else None
+
+    def check(config: Config) -> None:
+        if sample and config.eval.prompt is not None:
+            sample.encode(config.eval.prompt)  # The tokenizer may need an extra that is missing.
+        require_usable(attention, config)
+
+    advice = [] if remat else ["task.remat=true"]
+    return Task(
+        model=model,
+        loss=loss,
+        sample=sample,
+        check=check,
+        memory_advice=advice + (["task.attention=auto"] if attention == "xla" else []),
+        tokens_per_example=text.length,
+        flops_per_example=flops_per_example,
+    )
+
+
+def forward_flops(length: int, matrix_weights: int, attention_width: int) -> int:
+    """The matrix products of one record. `attention_width` is that of all layers' queries.
+
+    Attention counts only the keys that a query may see, which are half of them on average.
+    """
+    return 2 * length * matrix_weights + 2 * length * length * attention_width
+
+
+def loss(model: Decoder, batch: Batch, rngs: nnx.Rngs) -> Loss:
+    tokens = batch["tokens"].astype(jnp.int32)
+    features = model.features(tokens[:, :-1], rngs, **packing(batch))
+    values, likeliest = cross_entropy(features, model.output_table(), tokens[:, 1:])
+    return Loss(values, target_weights(batch), {"accuracy": likeliest == tokens[:, 1:]})
+
+
+def packing(batch: Batch) -> Batch:
+    """The `segments` and `positions` of the inputs, if the batch has them."""
+    return {key: batch[key][:, :-1].astype(jnp.int32) for key in _PACKED if key in batch}
+
+
+def target_weights(batch: Batch) -> jax.Array | None:
+    """No target counts that is padding, that begins a document, or that `loss_mask` leaves out."""
+    weights = None
+    if "segments" in batch:
+        following = batch["segments"][:, 1:]
+        weights = (packing(batch)["segments"] == following) & (following != 0)
+    if "loss_mask" in batch:
+        counted = batch["loss_mask"][:, 1:] != 0
+        weights = counted if weights is None else weights & counted
+    return weights
+
+
+def stand_in(config: Config) -> tuple[dict[str, object], str | None]:
+    columns = ("tokens", *(() if config.data.packing == "windows" else _PACKED))
+    row = np.zeros((1, config.data.sequence_length + 1), np.int32)
+    note = "The data was not read, so this is for 256 tokens. For more, set task.vocab_size."
+    return dict.fromkeys(columns, row), None if getattr(config.task, "vocab_size", None) else note

@@ -1,0 +1,113 @@
+"""A decoder's answer to `eval.prompt`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.errors import Refused
+from jaxresume.tasks.decoder import CachingDecoder, Decoder
+from jaxresume.tasks.layers.cache import Cache
+
+# (logits [vocabulary], how many tokens were written before) -> the next token
+Choose = Callable[[jax.Array, int], jax.Array]
+
+_SAMPLED_BYTES, _SAMPLED_TOKENS, _TEMPERATURE = 400, 60, 0.8
+_LONGEST_ANSWER = 256
+_PROMPT_PIECE = 64
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Continues plain text at random. For a chat store it gives the likeliest answer instead."""
+
+    tokenizer: Tokenizer
+
+    def encode(self, prompt: str) -> list[int]:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise Refused(f"eval.prompt is not UTF-8 text: {prompt!r}.") from None
+        return self.tokenizer.encode(prompt or "\n")
+
+    def __call__(self, model: Decoder, prompt: str) -> str:
+        text = self.encode(prompt)
+        count = _SAMPLED_TOKENS if self.tokenizer.json else _SAMPLED_BYTES
+        return self.tokenizer.decode([*text, *generate(model, text, count, self._at_random)])
+
+    def _at_random(self, logits: jax.Array, number: int) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(0), number)
+        return jax.random.categorical(key, logits[: self.tokenizer.vocab_size] / _TEMPERATURE)
+
+
+def generate(model: Decoder, prompt: list[int], count: int, choose: Choose) -> Iterator[int]:
+    """The `count` tokens that follow the prompt, each computed when it is asked for."""
+    text, size = list(prompt), min(model.context, len(prompt) + count)
+    reader = _Cached(model, size) if isinstance(model, CachingDecoder) else _Window(model, size)
+    choose = jax.jit(choose)
+    for number in range(count):
+        text.append(int(choose(reader.next_logits(text), number)))
+        yield text[-1]
+
+
+def _padded(tokens: list[int], size: int) -> np.ndarray:
+    return np.pad(np.array(tokens, np.int32), (0, size - len(tokens)))[None]
+
+
+class _Window:
+    """Reads the last `size` tokens anew for each token."""
+
+    def __init__(self, model: Decoder, size: int) -> None:
+        graph, state = nnx.split(model)
+
+        @jax.jit
+        def read(state: Tree, tokens: jax.Array, last: int) -> jax.Array:
+            model = nnx.merge(graph, state)
+            return model.output_table() @ model.features(tokens)[0, last]
+
+        self._read, self._size = functools.partial(read, state), size
+
+    def next_logits(self, text: list[int]) -> jax.Array:
+        recent = text[-self._size :]
+        logits: jax.Array = self._read(_padded(recent, self._size), len(recent) - 1)
+        return logits
+
+
+class _Cached:
+    """Reads each token once. When `size` tokens are in the cache, it begins again with half."""
+
+    def __init__(self, model: CachingDecoder, size: int) -> None:
+        graph, state = nnx.split(model)
+
+        @functools.partial(jax.jit, donate_argnums=1)
+        def read(
+            state: Tree, cache: Cache, tokens: jax.Array, start: int, last: int
+        ) -> tuple[jax.Array, Cache]:
+            model = nnx.merge(graph, state)
+            features, cache = model.extend(tokens, cache, jnp.asarray(start))
+            return model.output_table() @ features[0, last], cache
+
+        self._read, self._size = functools.partial(read, state), size
+        # The padding of a prompt's last piece is stored too, until real tokens overwrite it.
+        self._cache = model.empty_cache(size + _PROMPT_PIECE)
+        self._first = self._end = 0  # The cache holds text[first:end].
+
+    def next_logits(self, text: list[int]) -> jax.Array:
+        if len(text) - self._first > self._size:
+            kept = (self._size + 1) // 2 if self._end else self._size
+            self._first = self._end = len(text) - kept
+        logits: jax.Array
+        for start in range(self._end, len(text), _PROMPT_PIECE):
+            piece = text[start : start + _PROMPT_PIECE]
+            tokens = _padded(piece, 1 if len(piece) == 1 else _PROMPT_PIECE)
+            logits, self._cache = self._read(
+                self._cache, tokens, start - self._first, len(piece) - 1
+            )
+        self._end = len(text)
+        return logits
