@@ -1,19 +1,15 @@
 """Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
 
 import functools
-import glob
-import os
 import posixpath
 import re
 import time
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import jax
 import orbax.checkpoint.experimental.v1 as ocp
-from etils import epath
-from etils.epath import gpath
 from orbax.checkpoint._src.serialization import tensorstore_utils
 from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
@@ -48,18 +44,6 @@ _NO_ANSWER = re.compile(
 pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monotonic)
 
 
-@epath.register_path_cls
-class _LiteralPath(gpath.PosixGPath):
-    """A local path whose own name is never a pattern.
-
-    Orbax finds each process's store with `glob`, and etils joins the folder's name to the pattern
-    unescaped. Under `lr[0.1]` it would find none, and skip the merge.
-    """
-
-    def glob(self, pattern: str) -> Iterator[Self]:
-        return (self / name for name in glob.glob(pattern, root_dir=os.fspath(self)))
-
-
 def _context() -> ocp.Context:
     context = ocp.Context()
     registry = ocp.handlers.local_registry()
@@ -77,33 +61,26 @@ def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[
     if not lock.works_in(path):
         _write_without_file_locks()
     context = _context()
-    if not files.is_local(path):
-        _limit_retries_of_orbax()
+    if retries := timeouts.limit(path):
+        # Orbax has no option for this, so the limits hold for all its work in this process.
+        tensorstore_utils._BASE_TS_CONTEXT.update(retries)
+        tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(retries)
         # Orbax gives a whole save 20 minutes, however large it is.
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state))
         context.asynchronous.timeout_secs += size // _SLOWEST_BYTES_A_SECOND
-    else:
-        path = _LiteralPath(path)
+    literal = files.store_for(path).literal(path)
     with context:
-        response = ocp.save_checkpointables_async(path, {STATE: state, DATA: data})
-    wait: Callable[[], None] = response.result
-    return wait if files.is_local(path) else functools.partial(_wait_for_bucket, response)
+        response = ocp.save_checkpointables_async(literal, {STATE: state, DATA: data})
+    return functools.partial(_wait_within_limits, path, response) if retries else response.result
 
 
-def _wait_for_bucket(response: ocp.AsyncResponse) -> None:
+def _wait_within_limits(path: Path, response: ocp.AsyncResponse) -> None:
     try:
-        timeouts.call(response.result)
+        timeouts.call(path, response.result)
     except OSError:
         # Otherwise Orbax's threads go on trying, and the process cannot exit until they end.
         response._thread_runner._future.cancel()
         raise
-
-
-def _limit_retries_of_orbax() -> None:
-    """Orbax has no option for this, so the limits hold for all its work in this process."""
-    timeouts.limit_silence()
-    tensorstore_utils._BASE_TS_CONTEXT.update(timeouts.retries())
-    tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(timeouts.retries())
 
 
 def _write_without_file_locks() -> None:
@@ -122,10 +99,7 @@ def kvstore(folder: Path) -> dict[str, Any]:
     """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
     paths.require_fit_for_arrays(folder)
     spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
-    if not files.is_local(folder):
-        timeouts.limit_silence()
-        spec |= timeouts.retries()
-    return {**spec, "path": posixpath.join(spec["path"], "")}
+    return {**spec, **timeouts.limit(folder), "path": posixpath.join(spec["path"], "")}
 
 
 def blames_the_bytes(error: BaseException) -> bool:

@@ -5,7 +5,6 @@ quarter of an hour.
 """
 
 import concurrent.futures
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,55 +13,43 @@ from typing import Any
 import tensorstore as ts
 
 from jaxresume import messages
-from jaxresume.storage.gcs import client
+from jaxresume.storage.files import Path, store_for
 
-# A request that moves no byte for this long has failed.
-_SILENCE_SECONDS = 30
-# gcsfs tries six times, and writes only small files.
-_GCSFS_SILENCE_SECONDS = 15
 _POLL_SECONDS = 0.5
 
 
-def limit_silence() -> None:
-    """Holds for the whole process. TensorStore reads these variables at its first request."""
-    import aiohttp
-
-    for name in ("LOW_SPEED_TIME", "CONNECT_TIMEOUT"):
-        os.environ.setdefault(f"TENSORSTORE_CURL_{name}_SECONDS", str(_SILENCE_SECONDS))
-    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
-    client.orbax_file_system().requests_timeout = aiohttp.ClientTimeout(
-        sock_connect=_GCSFS_SILENCE_SECONDS, sock_read=_GCSFS_SILENCE_SECONDS
-    )
-
-
-def retries() -> dict[str, object]:
-    """For a TensorStore context: five pauses, each twice the last, as long in all as our own."""
-    first = client.RETRY_SECONDS / 31
+def limit(path: Path) -> dict[str, object]:
+    """Make requests for `path` time out. Returns the keys that a TensorStore context needs too."""
+    if (retries := store_for(path).limit_libraries()) is None:
+        return {}
+    first = retries.seconds / 31  # Five pauses, each twice the last, as long in all as our own.
     pauses = {"max_retries": 5, "initial_delay": f"{first:f}s", "max_delay": f"{16 * first:f}s"}
-    return {"gcs_request_retries": pauses}
+    return {retries.resource: pauses}
 
 
-def result(future: ts.Future) -> Any:
-    """The result of work that TensorStore does in a bucket.
+def result(path: Path, future: ts.Future) -> Any:
+    """The result of work that TensorStore does at `path`.
 
     Six tries that each wait for an answer take minutes, so this also stops waiting once requests
     have kept failing, with none answered between, for as long as our own are tried.
     """
+    if future.done() or (retries := store_for(path).limit_libraries()) is None:
+        return future.result()
     failed_at: list[float] = []  # since the last answer
-    answers, failures = _answers(), _failures()
+    answers, failures = _answers(), _failures(retries.metric)
     while not _is_done(future):
         if answers != (answers := _answers()):
             failed_at.clear()
-        if failures != (failures := _failures()):
+        if failures != (failures := _failures(retries.metric)):
             failed_at.append(time.monotonic())
         # Two failures may be chance, during uploads that take minutes.
-        if len(failed_at) > 2 and failed_at[-1] - failed_at[0] >= client.RETRY_SECONDS:
-            tried = messages.duration(client.RETRY_SECONDS)
+        if len(failed_at) > 2 and failed_at[-1] - failed_at[0] >= retries.seconds:
+            tried = messages.duration(retries.seconds)
             raise OSError(f"the bucket does not answer (still, after {tried} of retries)")
     return future.result()
 
 
-def call(wait: Callable[[], object]) -> None:
+def call(path: Path, wait: Callable[[], object]) -> None:
     """Like `result`, for work that can only be waited for by calling `wait`."""
     future: concurrent.futures.Future[object] = concurrent.futures.Future()
 
@@ -73,7 +60,7 @@ def call(wait: Callable[[], object]) -> None:
             future.set_exception(error)
 
     threading.Thread(target=run, name="jaxresume-wait", daemon=True).start()
-    result(future)
+    result(path, future)
 
 
 def _is_done(future: ts.Future) -> bool:
@@ -90,8 +77,8 @@ def _answers() -> int:
     return sum(n for code, n in counts.items() if 200 <= code < 500 and code not in (408, 429))
 
 
-def _failures() -> int:
-    return sum(x["value"] for x in _counts("/tensorstore/kvstore/gcs/retries"))
+def _failures(metric: str) -> int:
+    return sum(x["value"] for x in _counts(metric))
 
 
 def _counts(name: str) -> list[dict[str, Any]]:

@@ -9,7 +9,6 @@ import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorstore as ts
@@ -19,7 +18,7 @@ from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import entries
 from jaxresume.checkpoint.reading.entries import Array, Entry
 from jaxresume.errors import Error, ReadFailed, SaveFailed
-from jaxresume.storage import files, lock
+from jaxresume.storage import lock
 from jaxresume.storage.files import Path
 
 _INDEX_CACHE_BYTES = 100 * 2**20
@@ -39,31 +38,31 @@ class Stored:
 
     def shape_and_dtype(self) -> tuple[tuple[int, ...], np.dtype]:
         with _reading(self.path):
-            array = _result(self.path, self.opening)
+            array = timeouts.result(self.path, self.opening)
         return tuple(array.shape), array.dtype.numpy_dtype
 
     def begin_read(self, region: tuple[slice, ...]) -> Callable[[], Array]:
         """Call the result to wait for the values."""
         with _reading(self.path):
-            reading = _result(self.path, self.opening)[region].read()
+            reading = timeouts.result(self.path, self.opening)[region].read()
 
         def wait() -> Array:
             with _reading(self.path):
-                return np.asarray(_result(self.path, reading))
+                return np.asarray(timeouts.result(self.path, reading))
 
         return wait
 
     def pieces(self) -> Iterator[Array]:
         with _reading(self.path):
-            array = _result(self.path, self.opening)
+            array = timeouts.result(self.path, self.opening)
             if array.size > math.prod(entries.piece_shape(array.shape)):
                 # A chunk is read whole, and may be the whole array. Cutting pieces from cached
                 # chunks holds it once; one read of it all would hold it twice.
                 pool = ts.Context({"cache_pool": {"total_bytes_limit": _room_for(array)}})
                 opening = ts.open(self.spec, kvstore=self.kvstore, read=True, context=pool)
-                array = _result(self.path, opening)
+                array = timeouts.result(self.path, opening)
             for region in entries.regions(array.shape):
-                yield _result(self.path, array[region].read())
+                yield timeouts.result(self.path, array[region].read())
 
 
 def open_all(
@@ -124,7 +123,9 @@ def _merged_in_memory(path: Path, stores: Sequence[str]) -> ts.KvStore:
     transaction = ts.Transaction(atomic=True)
     for name in stores:
         store = ts.KvStore.open(_ocdbt({**base, "path": f"{name}/"}), context=context).result()
-        _result(path, store.experimental_copy_range_to(merged.with_transaction(transaction)))
+        timeouts.result(
+            path, store.experimental_copy_range_to(merged.with_transaction(transaction))
+        )
     transaction.commit_async().result()
     return merged
 
@@ -151,10 +152,6 @@ def write(path: Path, array: ts.TensorStore, at: int, piece: Array) -> None:
     region = tuple(slice(start, start + n) for start, n in zip(corner, piece.shape, strict=True))
     with _writing(path):
         array[region].write(piece).result()
-
-
-def _result(path: Path, future: ts.Future) -> Any:
-    return future.result() if future.done() or files.is_local(path) else timeouts.result(future)
 
 
 def _room_for(array: ts.TensorStore) -> int:

@@ -11,7 +11,7 @@ from jaxresume.config import yaml_text
 from jaxresume.config.schema import SECTIONS, Config, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
-from jaxresume.storage import files
+from jaxresume.storage import inputs
 from jaxresume.storage.files import PathLike
 
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
@@ -41,13 +41,8 @@ def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ())
 
 
 def _read(name: str) -> str:
-    if not files.is_local(name):
-        if (content := files.head(name, yaml_text.MAX_BYTES + 1)) is None:
-            raise Refused(f"Cannot read the config {name}: No such object.")
-        return yaml_text.decode(content, name)
     try:
-        with open(os.path.expanduser(name), "rb") as file:
-            return yaml_text.decode(file.read(yaml_text.MAX_BYTES + 1), name)
+        return yaml_text.decode(inputs.head(name, yaml_text.MAX_BYTES + 1), name)
     except OSError as error:
         raise Refused(f"Cannot read the config {name}: {error.strerror}.") from None
 

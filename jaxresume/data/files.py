@@ -1,17 +1,16 @@
 """From what a user names as data to a random-access source. Nothing here unpickles."""
 
-import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeGuard, cast, get_args
 
 import grain
 import numpy as np
 
-from jaxresume.data import formats, idx, joined, numpy_files, paths, tables, token_headers
+from jaxresume.data import formats, idx, joined, numpy_files, tables, token_headers
 from jaxresume.data.changes.watch import Watch, total_size
 from jaxresume.data.formats import Format
 from jaxresume.data.mixture import Mixed, Mixture
@@ -29,8 +28,8 @@ from jaxresume.data.tokens import source as tokens
 from jaxresume.data.tokens.source import Packing as Packing
 from jaxresume.errors import Refused, suggest, whole_number
 from jaxresume.messages import log
-from jaxresume.storage import copies
-from jaxresume.storage.files import find, is_local, reading
+from jaxresume.storage import inputs
+from jaxresume.storage.files import reading
 
 DEFAULT_SEQUENCE_LENGTH = 128
 _ARRAY_RECORD = re.compile(r"\.array_?record(-\d+-of-\d+)?$")
@@ -109,14 +108,9 @@ def _open_columns(columns: Mapping[str, object]) -> Arrays:
 
 def _load_column(key: str, name: str, watch: Watch) -> object:
     not_a_column = Refused(f"{name}, given for {key}, is not one column. {_MAPPING_IS_ONE_SET}")
-    if not is_local(name):
-        if (found := find(name)) is None:
-            raise not_a_column if copies.matching(name) else Refused(f"No such file: {name}.")
-        path = copies.fetch([found])[0]
-    elif not os.path.isfile(path := paths.expand(name)):
-        paths.find_files(name)  # It says so if there is nothing of this name.
+    if (path := inputs.local_file(name)) is None:
         raise not_a_column
-    with _copied_from(name):
+    with inputs.naming_origin(name):
         if idx.is_named_so(path):
             return _load_idx(path)
         is_npy_without_header = path.suffix.lower() == ".npy" and not numpy_files.has_header(path)
@@ -126,39 +120,20 @@ def _load_column(key: str, name: str, watch: Watch) -> object:
 
 
 def _open_path(name: str, length: int, packing: Packing, format: Format) -> Source:
-    if tokens.is_store(place := str(paths.expand(name)) if is_local(name) else name):
+    if tokens.is_store(place := inputs.expand(name)):
         return tokens.open_store(place, length, packing)
     if packing == "documents":
         raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
-    if is_local(name):
-        return _open_local(name, length, format)
-    objects, alone = copies.named_by(name)
-    arrays = [found for found in objects if found.path.lower().endswith(numpy_files.SUFFIXES)]
-    with _copied_from(name):
-        return _open_files(name, copies.fetch(arrays or objects), alone, length, format)
-
-
-def _open_local(name: str, length: int, format: Format) -> Source:
-    path = paths.expand(name)
-    if tables.is_dataset(path):
-        return tables.open_dataset(path, name)
-    files, doubt = paths.find_files(name)
-    source = _open_files(name, files, os.path.isfile(path), length, format)
-    if doubt and isinstance(source, Columns):
-        source.concerns.doubt = doubt
-    elif doubt:
-        log.warning(doubt)
+    if tables.is_dataset(Path(place)):
+        return tables.open_dataset(Path(place), name)
+    with inputs.naming_origin(name):
+        files, found = inputs.local_files(name, preferred=numpy_files.SUFFIXES)
+        source = _open_files(name, files, found.is_file, length, format)
+    if found.doubt and isinstance(source, Columns):
+        source.concerns.doubt = found.doubt
+    elif found.doubt:
+        log.warning(found.doubt)
     return source
-
-
-@contextlib.contextmanager
-def _copied_from(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as error:
-        if not is_local(name) and name not in str(error):
-            error.add_note(f"That file was copied from {name}.")
-        raise
 
 
 def _open_files(name: str, files: list[Path], alone: bool, length: int, format: Format) -> Source:

@@ -1,20 +1,24 @@
 """The store for objects in a bucket, of any provider. Nothing is cached."""
 
 import errno
+import io
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
 
 from jaxresume.storage.growing import GrowingObject
 from jaxresume.storage.lease_places import InBucket
 from jaxresume.storage.service import Service
-from jaxresume.storage.store import File, Growing, LeasePlace, Path, PathLike
+from jaxresume.storage.store import File, Growing, LeasePlace, Path, PathLike, Retries
 
 AT_ONCE = 8  # The client keeps ten connections.
+# A request that moves no byte for this long has failed.
+_SILENCE_SECONDS = 30
 
 
 class Bucket:
-    is_local = renames = appends = False
+    renames = appends = False
     poll_seconds = 2.0
 
     def __init__(self, service: Service) -> None:
@@ -47,6 +51,9 @@ class Bucket:
 
     def read_part(self, file: File, start: int, count: int) -> bytes:
         return self.service.read_part(file, start, count)
+
+    def open(self, path: Path) -> BinaryIO:
+        return io.BytesIO(self.read(path) or b"")
 
     def write(self, path: Path, content: bytes) -> None:
         self.service.write(os.fspath(path), content)
@@ -89,6 +96,16 @@ class Bucket:
 
     def lease_place(self, directory: Path) -> LeasePlace:
         return InBucket(self.service, directory)
+
+    def literal(self, path: Path) -> Path:
+        return path  # `Service.prepare` has refused every wildcard.
+
+    def limit_libraries(self) -> Retries:
+        # TensorStore reads these variables at its first request.
+        for name in ("LOW_SPEED_TIME", "CONNECT_TIMEOUT"):
+            os.environ.setdefault(f"TENSORSTORE_CURL_{name}_SECONDS", str(_SILENCE_SECONDS))
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
+        return self.service.limit_libraries()
 
     def warn_of_settings(self, folder: Path) -> None:
         self.service.warn_of_billed_deletions(os.fspath(folder))

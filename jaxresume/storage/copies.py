@@ -2,59 +2,20 @@
 
 import base64
 import errno
-import fnmatch
 import hashlib
 import os
-import re
 import shutil
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 
 from jaxresume import messages
-from jaxresume.errors import ReadFailed, Refused
+from jaxresume.errors import ReadFailed
 from jaxresume.messages import log
 from jaxresume.storage import bucket, files, lock
 from jaxresume.storage.store import File
 from jaxresume.storage.stores import bucket_for
 
 _PART_BYTES = 16 * 2**20
-_WILDCARD = re.compile(r"[*?[]")
-
-
-def named_by(url: str) -> tuple[list[File], bool]:
-    """The objects that a file's name, a folder or a glob stands for, and whether it is a file."""
-    alone = None if url.endswith("/") else files.find(url)
-    if objects := [alone] if alone else matching(url):
-        return objects, alone is not None
-    raise Refused(f"No such file or folder: {url}.")
-
-
-def matching(url: str) -> list[File]:
-    """The objects of a folder or a glob: those that a local disk would give, in the same order."""
-    store, pattern = bucket_for(url), ["**"]
-    assert store, "`glob` does this on a disk"
-    with files.reading(url):
-        objects = store.below(url)
-        if not objects and (wildcard := _WILDCARD.search(url)):
-            fixed = url[: wildcard.start()]
-            folder = fixed[: fixed.rindex("/") + 1]
-            objects = {x.path.removeprefix(folder): x for x in store.service.listing(fixed)[0]}
-            pattern = url.removeprefix(folder).split("/")
-    paths = sorted(name.split("/") for name in objects)
-    return [objects["/".join(parts)] for parts in paths if parts[-1] and _matches(parts, pattern)]
-
-
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As in `glob`, no wildcard matches the dot that hides a file."""
-    if not parts or not pattern:
-        return not parts and not pattern
-    hidden = parts[0].startswith(".") and not pattern[0].startswith(".")
-    if pattern[0] == "**":
-        deeper = _matches(parts[1:], pattern) or (len(parts) == len(pattern) == 1)
-        return (deeper and not hidden) or _matches(parts, pattern[1:])
-    fits = fnmatch.fnmatchcase(parts[0], pattern[0]) and not hidden
-    return fits and _matches(parts[1:], pattern[1:])
 
 
 def fetch(objects: list[File]) -> list[Path]:
@@ -72,7 +33,7 @@ def _cache() -> Path:
 
 
 def _place(found: File) -> Path:
-    if files.is_local(found.path):
+    if not bucket_for(found.path):
         return Path(found.path).absolute()
     entry = hashlib.sha256(found.path.encode()).hexdigest()[:32]
     return _cache() / entry / str(found.generation) / found.path.rpartition("/")[2]

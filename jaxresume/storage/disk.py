@@ -2,21 +2,26 @@
 
 import contextlib
 import errno
+import glob
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import BinaryIO, Self
+
+from etils import epath
+from etils.epath import gpath
 
 from jaxresume.messages import log
 from jaxresume.storage import guards, mounts
 from jaxresume.storage.lease_places import OnDisk
-from jaxresume.storage.store import File, Growing, LeasePlace, Path, PathLike
+from jaxresume.storage.store import File, Growing, LeasePlace, Path, PathLike, Retries
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _GCSFUSE_ADVICE = "gcsfuse says that when it cannot rename a folder: use a gs:// path instead"
 
 
 class Disk:
-    is_local = renames = appends = True
+    renames = appends = True
     poll_seconds = 0.2
 
     def find(self, path: PathLike) -> File | None:
@@ -47,6 +52,9 @@ class Disk:
         with open(file.path, "rb") as opened:
             opened.seek(start)
             return opened.read(count)
+
+    def open(self, path: Path) -> BinaryIO:
+        return open(path, "rb")
 
     def write(self, path: Path, content: bytes) -> None:
         draft = f"{path}.draft"
@@ -108,6 +116,12 @@ class Disk:
     def lease_place(self, directory: Path) -> LeasePlace:
         return OnDisk(directory)
 
+    def literal(self, path: Path) -> Path:
+        return _LiteralPath(path)
+
+    def limit_libraries(self) -> Retries | None:
+        return None
+
     def warn_of_settings(self, folder: Path) -> None:
         if mounts.is_gcsfuse(folder):
             log.warning(
@@ -115,6 +129,18 @@ class Disk:
                 "not keep out other machines, and a kill can leave a checkpoint half renamed. "
                 "Give the run directory as gs://BUCKET/PATH instead."
             )
+
+
+@epath.register_path_cls
+class _LiteralPath(gpath.PosixGPath):
+    """A local path whose own name is never a pattern.
+
+    Orbax finds each process's store with `glob`, and etils joins the folder's name to the pattern
+    unescaped. Under `lr[0.1]` it would find none, and skip the merge.
+    """
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / name for name in glob.glob(pattern, root_dir=os.fspath(self)))
 
 
 class _GrowingFile:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxresume.errors import Refused
 from jaxresume.storage import bucket, files
 from jaxresume.storage.files import Path
+from jaxresume.storage.stores import bucket_for
 
 FORMAT = 1
 
@@ -41,7 +42,7 @@ def read(path: Path) -> Document | None:
 
 def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
     """Each file's bytes. Several at a time from a bucket, where each costs a round trip."""
-    if len(paths) < 2 or files.is_local(paths[0]):
+    if len(paths) < 2 or not bucket_for(paths[0]):
         yield from map(files.read, paths)
         return
     for start in range(0, len(paths), bucket.AT_ONCE):

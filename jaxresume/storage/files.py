@@ -37,11 +37,6 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def is_local(path: PathLike) -> bool:
-    """Whether the operating system can open `path`, so that it needs no network request."""
-    return store_for(path).is_local
-
-
 def find(path: PathLike) -> File | None:
     """The file at `path`. None if there is nothing, or a folder."""
     with reading(path):

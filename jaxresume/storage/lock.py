@@ -19,6 +19,7 @@ from jaxresume.messages import log
 from jaxresume.storage import files, lease, lease_places
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.storage.lease import InUse, Lease
+from jaxresume.storage.stores import bucket_for
 
 FILE = "lock"
 NAMES = (FILE, lease_places.BUCKET_NAME, lease_places.DISK_NAME)
@@ -34,7 +35,7 @@ class Lock:
     """The right to write to a run. Refused while another process has it."""
 
     def __init__(self, directory: Path) -> None:
-        self._file = _FileLock(directory) if files.is_local(directory) else None
+        self._file = None if bucket_for(directory) else _FileLock(directory)
         self._lease: Lease | None = None
         try:
             with files.writing(directory):
@@ -89,7 +90,7 @@ def holder(directory: Path) -> str | None:
 
 def is_lease(directory: Path) -> bool:
     """Whether the folder's writer, if it has one, holds a lease instead of a file lock."""
-    return not files.is_local(directory) or lease.is_on_disk(directory)
+    return bool(bucket_for(directory)) or lease.is_on_disk(directory)
 
 
 @contextlib.contextmanager
@@ -104,7 +105,7 @@ def wait_for(folder: PathLike) -> Iterator[None]:
 
 def works_in(folder: Path) -> bool:
     """False if the file system under this folder, which need not exist yet, has no locks."""
-    if not files.is_local(folder):
+    if bucket_for(folder):
         return True
     existing = next(filter(os.path.isdir, (folder, *folder.parents)))
     # Any other failure is reported by the write that the caller is about to make.

@@ -5,7 +5,7 @@ import re
 
 from jaxresume.errors import Refused
 from jaxresume.storage.store import Path, PathLike
-from jaxresume.storage.stores import bucket_for
+from jaxresume.storage.stores import BY_SCHEME, bucket_for
 
 # In bytes: Linux's limits on a name and on a path, and a bucket's on an object's name.
 _LONGEST_NAME = 255
@@ -29,10 +29,13 @@ def resolve(path: PathLike) -> Path:
     if bucket := bucket_for(name):
         bucket.service.prepare(name)
         return Path(name)
-    if name.startswith("gs:/"):
-        raise Refused(f"Cannot use the path {name!r}: write gs://, in a str (pathlib drops a /).")
+    if (scheme := name.partition("/")[0] + "//") in BY_SCHEME and "/" in name:
+        raise Refused(
+            f"Cannot use the path {name!r}: write {scheme}, in a str (pathlib drops a /)."
+        )
     if not name or "://" in name:
-        raise Refused(f"Cannot use the path {name!r}: give a local folder, or gs://bucket/path.")
+        urls = " or ".join(f"{scheme}bucket/path" for scheme in BY_SCHEME)
+        raise Refused(f"Cannot use the path {name!r}: give a local folder, or {urls}.")
     local = Path(_absolute(name))
     if "://" in os.fspath(local):
         raise Refused(f"Cannot use the path {name!r}: Orbax takes it for {local}. Link to it.")
@@ -65,7 +68,7 @@ def require_fit_for_checkpoints(folder: Path) -> None:
         )
 
 
-def lies_in(path: Path, folder: Path) -> bool:
+def lies_in(path: PathLike, folder: PathLike) -> bool:
     """Whether `path` is `folder` or is below it, once links are followed."""
     inner, outer = (x if bucket_for(x) else os.path.realpath(x) for x in (path, folder))
     return f"{inner}/".startswith(f"{outer}/")

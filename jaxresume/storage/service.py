@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from jaxresume.storage.store import File, Limits, Path
+from jaxresume.storage.store import File, Limits, Path, Retries
 
 
 class Conflict(OSError):
@@ -13,6 +13,7 @@ class Service(Protocol):
     """A module can be one. `gcs.service` is, and describes each function."""
 
     def prepare(self, url: str) -> None: ...
+    def limit_libraries(self) -> Retries: ...
     def find(self, url: str, limits: Limits = ...) -> File | None: ...
     def listing(self, prefix: str, delimiter: str = ...) -> tuple[list[File], list[str]]: ...
     def read(self, url: str, generation: int = ..., limits: Limits = ...) -> bytes | None: ...

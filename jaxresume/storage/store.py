@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from etils.epath import Path as Path
 
@@ -25,6 +25,15 @@ class File:
 class Limits:
     timeout: float = 30.0  # of one try
     retry_timeout: float | None = None  # of all further tries
+
+
+@dataclass(frozen=True)
+class Retries:
+    """How TensorStore, which has a client of its own, tries a store's failed requests again."""
+
+    resource: str  # the key that sets them in a TensorStore context
+    metric: str  # the name under which TensorStore counts them
+    seconds: float  # how long they may go on
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,6 @@ class Store(Protocol):
     """The functions of the same names in `files` describe these methods, and name the cause of
     each `OSError` that they raise. Call those where there is one."""
 
-    is_local: bool  # The operating system can open, map and lock its files.
     renames: bool  # `move` is one atomic step, so a rename can commit a folder.
     appends: bool  # What is added to a `Growing` file reaches the store at once.
     poll_seconds: float  # How often it is cheap enough to list a folder.
@@ -78,6 +86,18 @@ class Store(Protocol):
     def sync_below(self, folder: Path) -> None: ...
     def free_space(self, folder: Path) -> int | None: ...
     def lease_place(self, directory: Path) -> LeasePlace: ...
+
+    def open(self, path: Path) -> BinaryIO:
+        """A file to read and to seek in. It may be held in memory as a whole."""
+
+    def literal(self, path: Path) -> Path:
+        """The same path, for Orbax: its `glob` takes no part of the path itself for a pattern."""
+
+    def limit_libraries(self) -> Retries | None:
+        """Make the requests of Orbax and TensorStore time out, for the whole process.
+
+        None if they make no requests here. It is cheap to call again.
+        """
 
     def copy(self, source: Path, target: Path, last: Collection[str] = ()) -> None:
         """Copy a file, or a folder with the names in `last` after all the others."""

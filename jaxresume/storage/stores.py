@@ -1,4 +1,4 @@
-"""Which store keeps a path. A new kind of bucket is one more line in `_BY_SCHEME`."""
+"""Which store keeps a path. A new kind of bucket is one more line in `BY_SCHEME`."""
 
 import os
 
@@ -7,7 +7,7 @@ from jaxresume.storage.disk import Disk
 from jaxresume.storage.gcs import service as gcs
 from jaxresume.storage.store import PathLike, Store
 
-_BY_SCHEME = {"gs://": Bucket(gcs)}
+BY_SCHEME = {"gs://": Bucket(gcs)}
 _DISK = Disk()
 
 
@@ -16,5 +16,5 @@ def store_for(path: PathLike) -> Store:
 
 
 def bucket_for(path: PathLike) -> Bucket | None:
-    """For this package, whose code moves bytes between a bucket and the disk."""
-    return _BY_SCHEME.get("".join(os.fspath(path).partition("://")[:2]))
+    """For `storage/` only, whose code moves bytes between a bucket and the disk."""
+    return BY_SCHEME.get("".join(os.fspath(path).partition("://")[:2]))

@@ -12,7 +12,7 @@ def copy_file(source: Path, target: Path) -> None:
     files.make_folder(target.parent, parents=True)
     found, bucket = None, bucket_for(target)
     with files.reading(source):
-        if files.is_local(source):
+        if not bucket_for(source):
             open(source, "rb").close()
         elif (found := files.find(source)) is None:
             raise FileNotFoundError("No such object")

@@ -15,7 +15,7 @@ from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.storage import files
+from jaxresume.storage import inputs
 from jaxresume.storage.files import PathLike
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
@@ -53,8 +53,8 @@ def pin_cpu_threads(source: PathLike | Mapping[str, object], overrides: Sequence
     """
     if xla_bridge.backends_are_initialized() or "PJRT_NPROC" in os.environ:
         return
-    # A pipe can be read only once. What is wrong with a config is reported when it is prepared.
-    if isinstance(source, Mapping) or os.path.isfile(source) or not files.is_local(source):
+    # What is wrong with a config is reported when it is prepared.
+    if isinstance(source, Mapping) or inputs.can_be_read_twice(source):
         with contextlib.suppress(Error):
             if load(source, overrides).train.fixed_reduction:
                 os.environ["PJRT_NPROC"] = str(max(8, os.cpu_count() or 1))

@@ -4,11 +4,14 @@ import os
 
 import pytest
 
+from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.storage import copies, documents, files, growing, lease, transfer
+from jaxresume.storage import copies, documents, files, growing, inputs, lease, stores, transfer
+from jaxresume.storage.bucket import Bucket
 from jaxresume.storage.lock import Lock, holder
 from jaxresume.storage.store import Limits
 from tests.support.bucket import inside
+from tests.support.memory_service import MemoryService
 
 CHECKS = {}
 
@@ -58,6 +61,34 @@ def a_file_is_replaced_and_read_in_parts(root, _):
     found = files.find(path)
     assert (found.path, found.size, files.names(root)) == (os.fspath(path), 10, ["a"])
     assert [store.read_part(found, at, 3) for at in (2, 8, 10)] == [b"234", b"89", b""]
+    with store.open(path) as file:
+        assert (file.seek(7), file.read(), inputs.head(str(path), 2)) == (7, b"789", b"01")
+
+
+@check
+def a_name_stands_for_a_file_a_folder_or_a_glob(root, _):
+    fill(root, "d/b.txt", "d/a/c.md", "d/.hidden")
+    expected = {"d": [b"d/a/c.md", b"d/b.txt"], "d/*.txt": [b"d/b.txt"], "d/b.txt": [b"d/b.txt"]}
+    for name, content in expected.items():
+        paths, found = inputs.local_files(f"{root}/{name}")
+        assert [path.read_bytes() for path in paths] == content
+        assert (found.is_folder, found.is_file) == (name == "d", name == "d/b.txt")
+        assert inputs.local_file(f"{root}/{name}") == (paths[0] if found.is_file else None)
+    for find in (inputs.match, inputs.local_file):
+        with pytest.raises(Refused, match="No such file"):
+            find(f"{root}/none")
+
+
+@check
+def a_draft_is_no_step_and_is_cleared_away(root, _):
+    fill(root, "1/x")
+    folder = Folder(root)
+    folder.begin(2)
+    fill(folder.draft(2), "x")
+    assert folder.steps() == [1]
+    folder.delete(1)
+    Folder(root).clear_leftovers()
+    assert files.names(root) == []
 
 
 @check
@@ -155,3 +186,10 @@ def test_on_a_disk(name, tmp_path, monkeypatch):
 @inside
 def test_in_cloud_storage(name, bucket, tmp_path, monkeypatch):
     run_check(name, bucket.url, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_with_a_provider_that_one_line_adds(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(stores.BY_SCHEME, "s3://", Bucket(MemoryService()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    run_check(name, "s3://in-memory", tmp_path, monkeypatch)

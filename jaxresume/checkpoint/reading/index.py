@@ -22,15 +22,19 @@ class Location:
 def read(folder: Path) -> dict[str, Location | None]:
     """Every key. A small value lies in the index itself, and has no location."""
     base = ts.KvStore.open(orbax_io.kvstore(folder)).result()
-    root = timeouts.result(ts.ocdbt.dump(base))["versions"][-1]["root"]
-    return dict(_below(base, root["location"], b"")) if "location" in root else {}
+    root = timeouts.result(folder, ts.ocdbt.dump(base))["versions"][-1]["root"]
+    return dict(_below(folder, base, root["location"], b"")) if "location" in root else {}
 
 
-def _below(base: ts.KvStore, location: str, prefix: bytes) -> Iterator[tuple[str, Location | None]]:
-    node = timeouts.result(ts.ocdbt.dump(base, location))
+def _below(
+    folder: Path, base: ts.KvStore, location: str, prefix: bytes
+) -> Iterator[tuple[str, Location | None]]:
+    node = timeouts.result(folder, ts.ocdbt.dump(base, location))
     for entry in node["entries"]:
         if node["height"]:
-            yield from _below(base, entry["location"], prefix + entry["subtree_common_prefix"])
+            yield from _below(
+                folder, base, entry["location"], prefix + entry["subtree_common_prefix"]
+            )
         else:
             value = entry.get("indirect_value")
             yield (prefix + entry["key"]).decode(), _parse(value) if value else None

@@ -1,6 +1,5 @@
 """The msgpack files of Flax and of older Orbax. They hold only data: nothing is unpickled."""
 
-import io
 import math
 import os
 import re
@@ -73,7 +72,7 @@ def _unpack(path: Path) -> object:
             return tuple(msgpack.unpackb(data, ext_hook=extension, strict_map_key=False))
         raise Refused(f"{path} holds a value of a type that Flax and Orbax do not write ({code}).")
 
-    with files.reading(path), _open(path) as file:
+    with files.reading(path), files.store_for(path).open(path) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         # The limit keeps a damaged length from asking for more memory than the file could fill.
@@ -84,10 +83,6 @@ def _unpack(path: Path) -> object:
         if unpacker.tell() != size:
             raise ValueError("it goes on after its end")
     return tree
-
-
-def _open(path: Path) -> io.BufferedIOBase:
-    return open(path, "rb") if files.is_local(path) else io.BytesIO(files.read(path) or b"")
 
 
 def _array(path: Path, shape: list[int], type_name: str, content: bytes) -> Array:

@@ -1,19 +1,17 @@
 """From the files, folders and globs that a user names to the files to read, in order."""
 
-import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxresume.data.paths import files_below, find_files
 from jaxresume.data.prepare import kinds
 from jaxresume.data.prepare.kinds import Kind
 from jaxresume.data.tokens.store import sha256
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage import copies
-from jaxresume.storage.files import is_local
+from jaxresume.storage.inputs import match
+from jaxresume.storage.paths import lies_in
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def find_inputs(
     """In the order named; within a folder or a glob, by path. Nothing below `out` counts."""
     found: dict[Path, str] = {}
     for name in names:
-        for shown, path in _on_disk(name, out) if is_local(name) else _copied(name):
+        for shown, path in _files_of(name, out):
             if (real := path.resolve()) in found:
                 log.warning(f"{shown} is named more than once, and is read once")
             found.setdefault(real, shown)
@@ -53,27 +51,21 @@ def first_and_count(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _on_disk(name: str, out: Path) -> list[tuple[str, Path]]:
-    path, out = Path(os.path.expanduser(name)), out.resolve()
+def _files_of(name: str, out: Path) -> list[tuple[str, Path]]:
+    """Each file's name as it is shown, and its path on this machine."""
+    path = Path(os.path.expanduser(name))
     if path.exists() and not path.is_dir():
         return [(name, path)]
-    matches, doubt = find_files(name) if not path.is_dir() else (files_below(path), None)
-    if doubt:
-        log.warning(doubt)
-    names = [str(at) for at in matches if not at.resolve().is_relative_to(out)]
-    if path.is_dir():
+    found = match(name)
+    if found.doubt:
+        log.warning(found.doubt)
+    names = [each for each in found.names if not lies_in(each, out)]
+    if found.is_folder:
         names = _data_among(names, name)
     if not names:
         where = "" if path.is_absolute() else f" (relative paths start from {Path.cwd()})"
         raise Refused(f"No such file or folder: {name}{where}.")
-    return [(each, Path(each)) for each in names]
-
-
-def _copied(name: str) -> list[tuple[str, Path]]:
-    named, alone = copies.named_by(name)
-    objects = {found.path: found for found in named}
-    urls = list(objects) if alone or glob.has_magic(name) else _data_among(list(objects), name)
-    return list(zip(urls, copies.fetch([objects[url] for url in urls]), strict=True))
+    return list(zip(names, found.fetch(names), strict=True))
 
 
 def _data_among(names: list[str], folder: str) -> list[str]:

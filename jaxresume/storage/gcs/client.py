@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from jaxresume import messages
 from jaxresume.errors import Refused
 from jaxresume.storage.service import Conflict
+from jaxresume.storage.store import Retries
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 RETRY_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 8.0
+# gcsfs tries six times, and writes only small files.
+_GCSFS_SILENCE_SECONDS = 15
 
 _latest = threading.local()
 
@@ -57,6 +60,16 @@ def prepare_for_orbax() -> None:
     cache = orbax_file_system().dircache
     cache.use_listings_cache = False
     cache.clear()
+
+
+def limit_libraries() -> Retries:
+    """Make Orbax's own requests time out, and say how to bound those of TensorStore."""
+    import aiohttp
+
+    orbax_file_system().requests_timeout = aiohttp.ClientTimeout(
+        sock_connect=_GCSFS_SILENCE_SECONDS, sock_read=_GCSFS_SILENCE_SECONDS
+    )
+    return Retries("gcs_request_retries", "/tensorstore/kvstore/gcs/retries", RETRY_SECONDS)
 
 
 def orbax_file_system() -> Any:

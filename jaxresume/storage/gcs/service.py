@@ -10,6 +10,7 @@ from jaxresume.errors import Refused
 from jaxresume.storage import guards
 from jaxresume.storage.gcs import client
 from jaxresume.storage.gcs.client import SCHEME, split
+from jaxresume.storage.gcs.client import limit_libraries as limit_libraries
 from jaxresume.storage.gcs.costs import warn_of_billed_deletions as warn_of_billed_deletions
 from jaxresume.storage.gcs.folders import remove_empty as remove_empty
 from jaxresume.storage.service import Conflict

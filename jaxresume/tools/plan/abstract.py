@@ -9,7 +9,7 @@ import jax
 from jaxresume.config.schema import Config
 from jaxresume.data.stream import Stream
 from jaxresume.errors import Refused
-from jaxresume.storage import files
+from jaxresume.storage import inputs
 from jaxresume.tasks.family import Family
 from jaxresume.tasks.find import load_task
 from jaxresume.training.program import Program
@@ -34,7 +34,7 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
     if family.stand_in and not (named and all(map(os.path.exists, named))):
         columns, assumption = family.stand_in(config)
         return load_task(config, family, columns), assumption
-    if remote := [path for path in named if not files.is_local(path)]:
+    if remote := [path for path in named if inputs.needs_network(path)]:
         raise Refused(
             f"This task's shapes come from its data, and plan makes no network call to read "
             f"{remote[0]}. Set data.train to a local sample of it."
