@@ -2,16 +2,13 @@
 
 import os
 import re
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import fields
-from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init, distributed
 
-from jaxresume import noticeboard, peers
+from jaxresume import background, noticeboard, peers
 from jaxresume.errors import Error, Refused, whole_number
 from jaxresume.launchers import find_gpus, find_launcher, find_place
 from jaxresume.messages import log
@@ -138,7 +135,7 @@ def _initialize(
 
     try:
         # On this thread, the call would keep signal handlers from running.
-        _wait_for_all(_in_background(initialize), timeouts.join)
+        _wait_for_all(background.start("join", initialize), timeouts.join)
     except RuntimeError as error:
         if "must be called before" not in str(error):
             raise
@@ -146,7 +143,7 @@ def _initialize(
             raise Refused("JAX is already in use, so call jr.connect() earlier.") from error
 
 
-def _wait_for_all(joining: Future[None], limit: int) -> None:
+def _wait_for_all(joining: Future[object], limit: int) -> None:
     waiting = noticeboard.Wait()
     while not wait([joining], _POLL_SECONDS).done:
         if waiting.seconds > limit:
@@ -169,17 +166,3 @@ def _awaited() -> str:
         f"{'all of ' * (len(others) > 1)}{noticeboard.name_hosts(others)} to join at "
         f"{state.coordinator_address}"
     )
-
-
-def _in_background(function: Callable[[], Any]) -> Future[None]:
-    """Not with an executor, whose threads Python waits for at exit."""
-    future: Future[None] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, name="jaxresume-join", daemon=True).start()
-    return future

@@ -14,6 +14,7 @@ from orbax.checkpoint._src.serialization import tensorstore_utils
 from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
+from jaxresume import background
 from jaxresume.checkpoint import timeouts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.storage import files, lock, paths
@@ -76,7 +77,7 @@ def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[
 
 def _wait_within_limits(path: Path, response: ocp.AsyncResponse) -> None:
     try:
-        timeouts.call(path, response.result)
+        timeouts.result(path, background.start("wait", response.result))
     except OSError:
         # Otherwise Orbax's threads go on trying, and the process cannot exit until they end.
         response._thread_runner._future.cancel()

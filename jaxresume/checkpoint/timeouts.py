@@ -4,10 +4,7 @@ By itself, TensorStore waits for an answer without limit, and tries a failed req
 quarter of an hour.
 """
 
-import concurrent.futures
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import tensorstore as ts
@@ -47,20 +44,6 @@ def result(path: Path, future: ts.Future) -> Any:
             tried = messages.duration(retries.seconds)
             raise OSError(f"the bucket does not answer (still, after {tried} of retries)")
     return future.result()
-
-
-def call(path: Path, wait: Callable[[], object]) -> None:
-    """Like `result`, for work that can only be waited for by calling `wait`."""
-    future: concurrent.futures.Future[object] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(wait())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="jaxresume-wait", daemon=True).start()
-    result(path, future)
 
 
 def _is_done(future: ts.Future) -> bool:
