@@ -5,10 +5,9 @@ Each has a name, and hosts that meet at different ones fail with both names. The
 nesting are checked on one host too, where a mistake would otherwise go unseen.
 """
 
-import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -72,13 +71,15 @@ def together(name: str, function: Callable[[], T], *, least: type[Error] | None 
     `function` must not itself exchange anything. Any other error goes before one of kind `least`.
     """
     _require_allowed(name)
+    _running.name = name
     try:
-        with _inside(name):
-            result, own = function(), None
+        result, own = function(), None
     except Exception as error:
         if count() == 1:
             raise
         own = error
+    finally:
+        _running.name = None
     reports = gather(name, as_report(own) if own else None)
     failed = [(host, report) for host, report in enumerate(reports) if report]
     if not failed:
@@ -124,12 +125,3 @@ def _require_allowed(name: str) -> None:
             f"The exchange {name!r} is made inside {outer!r}. A host that failed before it would "
             "leave the others waiting."
         )
-
-
-@contextlib.contextmanager
-def _inside(name: str) -> Iterator[None]:
-    _running.name = name
-    try:
-        yield
-    finally:
-        _running.name = None
