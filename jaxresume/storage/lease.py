@@ -43,6 +43,13 @@ class InUse(Refused):
     """Another process is the writer."""
 
 
+def in_use(directory: Path, holder: str) -> InUse:
+    return InUse(
+        f"The run {directory} is in use by {holder}. "
+        "Wait for it to end, stop it, or choose another run directory."
+    )
+
+
 class Lease:
     """Taking it raises `InUse`, or an `OSError` if it cannot be written."""
 
@@ -100,7 +107,7 @@ class Lease:
         while not self._write_over(seen):
             before, seen = seen, _look(self._place, self._limits)
             if seen and seen.token != self._token and not _same(seen, before):
-                raise self._in_use(seen)
+                raise in_use(self._path.parent, seen.holder)
 
     def _wait_out(self, first: _Seen) -> _Seen | None:
         log.info(
@@ -114,15 +121,9 @@ class Lease:
             if seen is None:
                 return None
             if not _same(seen, first):
-                raise self._in_use(seen)
+                raise in_use(self._path.parent, seen.holder)
         log.info("the lease was not renewed; taking over")
         return first
-
-    def _in_use(self, seen: _Seen) -> InUse:
-        return InUse(
-            f"The run {self._path.parent} is in use by {seen.holder}. "
-            "Wait for it to end, stop it, or choose another run directory."
-        )
 
     def _write_over(self, seen: _Seen | None) -> bool:
         sent = (time.monotonic(), time.time())

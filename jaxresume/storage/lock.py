@@ -156,10 +156,7 @@ class _FileLock:
                 raise Refused(
                     f"Cannot lock {self._path}: {error.strerror}. Choose another file system."
                 ) from error
-        raise InUse(
-            f"The run {self._path.parent} is in use by {_signature(self._path) or _UNSIGNED}. "
-            "Wait for it to end, stop it, or choose another run directory."
-        )
+        raise lease.in_use(self._path.parent, _signature(self._path) or _UNSIGNED)
 
     def sign(self) -> None:
         with files.writing(self._path):
