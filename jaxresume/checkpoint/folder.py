@@ -13,7 +13,11 @@ from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
-_LEFTOVER = re.compile(r"\d+\.(saving|deleting)(\.orbax-checkpoint-tmp)?")
+# A step is named by its number, and a copy of frozen leaves by its digest.
+Name = int | str
+DIGEST = re.compile(r"[0-9a-f]{16}")
+
+_LEFTOVER = re.compile(rf"(\d+|{DIGEST.pattern})\.(saving|deleting)(\.orbax-checkpoint-tmp)?")
 
 
 class Folder:
@@ -21,17 +25,21 @@ class Folder:
         self.path = path
         renames = files.store_for(path).renames
         self._commits = commits.ByRenaming() if renames else commits.ByMarking()
-        self._being_written: int | None = None
+        self._being_written: Name | None = None
 
     def steps(self) -> list[int]:
         names = files.names(self.path)
         marked = set(files.numbers_in(names, MARKER))
         return [step for step in files.numbers_in(names) if step not in marked]
 
-    def of(self, step: int) -> Path:
+    def digests(self) -> list[str]:
+        names = files.names(self.path)
+        return [name for name in filter(DIGEST.fullmatch, names) if name + MARKER not in names]
+
+    def of(self, step: Name) -> Path:
         return self.path / str(step)
 
-    def draft(self, step: int) -> Path:
+    def draft(self, step: Name) -> Path:
         """Where Orbax writes. Its own commit is not durable, and lacks the manifest.
 
         Steps count from 1. The draft of 0 is for trying the storage, and never looks like a step.
@@ -43,20 +51,22 @@ class Folder:
         self._commits.try_storage(self.draft(0))
         files.store_for(self.path).warn_of_settings(self.path)
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: Name) -> None:
         """Called by the run's owner before any host writes the draft."""
         self._commits.begin(self.of(step))
         self._being_written = step
 
-    def commit(self, described: Manifest) -> None:
-        manifest.write(self.draft(described.step), described)
-        self._commits.commit(self.of(described.step))
+    def commit(self, described: Manifest, digest: str | None = None) -> None:
+        """Under its step's number, unless it has a `digest`."""
+        name = digest or described.step
+        manifest.write(self.draft(name), described)
+        self._commits.commit(self.of(name))
         self._being_written = None
 
-    def delete(self, step: int) -> None:
+    def delete(self, step: Name) -> None:
         self._commits.delete(self.of(step))
 
-    def set_aside(self, step: int, into: Path) -> Path:
+    def set_aside(self, step: Name, into: Path) -> Path:
         files.make_folder(into)
         names = files.names(into)
         choices = itertools.chain([str(step)], (f"{step}.{n}" for n in itertools.count(2)))
@@ -71,8 +81,9 @@ class Folder:
         names = files.names(self.path)
         for name in filter(_LEFTOVER.fullmatch, names):
             files.remove(self.path / name)
-        for step in files.numbers_in(names, MARKER):
-            if step == self._being_written:
+        marked = [name.removesuffix(MARKER) for name in names if name.endswith(MARKER)]
+        for step in {*map(str, files.numbers_in(marked)), *filter(DIGEST.fullmatch, marked)}:
+            if step == str(self._being_written):
                 # Other hosts may still be writing to a failed save, so its marker has to stay.
                 commits.empty(self.of(step))
             else:
@@ -80,4 +91,5 @@ class Folder:
 
 
 def is_unfinished(step: Path) -> bool:
-    return step.name.isdecimal() and files.read(commits.marker(step)) is not None
+    may_be_marked = step.name.isdecimal() or DIGEST.fullmatch(step.name)
+    return bool(may_be_marked) and files.read(commits.marker(step)) is not None

@@ -68,6 +68,16 @@ def require_fit_for_checkpoints(folder: Path) -> None:
         )
 
 
+def real(path: PathLike) -> Path:
+    """The path with its links followed. A bucket has none."""
+    return Path(path if bucket_for(path) else os.path.realpath(path))
+
+
+def is_root(folder: Path) -> bool:
+    """Whether it is the top of a disk or of a bucket. A bucket's name is no folder's name."""
+    return os.fspath(folder).count("/") == 2 if bucket_for(folder) else folder == folder.parent
+
+
 def lies_in(path: PathLike, folder: PathLike) -> bool:
     """Whether `path` is `folder` or is below it, once links are followed."""
     inner, outer = (x if bucket_for(x) else os.path.realpath(x) for x in (path, folder))

@@ -1,12 +1,23 @@
 """What every store must do. A new store needs one more test at the end of this file."""
 
+import itertools
 import os
 
 import pytest
 
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Refused, SaveFailed
-from jaxresume.storage import copies, documents, files, growing, inputs, lease, stores, transfer
+from jaxresume.storage import (
+    copies,
+    documents,
+    files,
+    growing,
+    inputs,
+    lease,
+    paths,
+    stores,
+    transfer,
+)
 from jaxresume.storage.bucket import Bucket
 from jaxresume.storage.lock import Lock, holder
 from jaxresume.storage.store import Limits
@@ -70,13 +81,21 @@ def a_name_stands_for_a_file_a_folder_or_a_glob(root, _):
     fill(root, "d/b.txt", "d/a/c.md", "d/.hidden")
     expected = {"d": [b"d/a/c.md", b"d/b.txt"], "d/*.txt": [b"d/b.txt"], "d/b.txt": [b"d/b.txt"]}
     for name, content in expected.items():
-        paths, found = inputs.local_files(f"{root}/{name}")
-        assert [path.read_bytes() for path in paths] == content
+        local, found = inputs.local_files(f"{root}/{name}")
+        assert [path.read_bytes() for path in local] == content
         assert (found.is_folder, found.is_file) == (name == "d", name == "d/b.txt")
-        assert inputs.local_file(f"{root}/{name}") == (paths[0] if found.is_file else None)
+        assert inputs.local_file(f"{root}/{name}") == (local[0] if found.is_file else None)
     for find in (inputs.match, inputs.local_file):
         with pytest.raises(Refused, match="No such file"):
             find(f"{root}/none")
+
+
+@check
+def a_path_has_a_real_form_and_one_root(root, _):
+    assert paths.lies_in(paths.real(root / "a"), root)
+    # The parents of a URL go on past its bucket.
+    above = itertools.takewhile(lambda folder: not paths.is_root(folder), [root, *root.parents])
+    assert [*above][-1].parent in (files.Path("/"), root.parent)
 
 
 @check
