@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxresume.config import yaml_text
-from jaxresume.config.schema import SECTIONS, Config, Member
+from jaxresume.config.schema import SECTIONS, Config, LoraConfig, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
 from jaxresume.storage import inputs
@@ -16,6 +16,7 @@ from jaxresume.storage.files import PathLike
 
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
 _LITERAL = frozenset(tuple(key.split(".")) for key in _TEXT_KEYS)
+_PATTERN_KEYS = ("train.freeze", "train.lora.targets", "train.lora.also_train")
 
 
 def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ()) -> Config:
@@ -58,7 +59,9 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
         raise Refused(f"Cannot read the override {override!r}. Write key=value: train.epochs=5.")
     value: object = text
     is_table = text.startswith("{") and text.endswith("}")
-    if key not in _LITERAL or text in ("", "null") or is_table:
+    # YAML would take `*norm` for an alias.
+    is_literal = key in _LITERAL or (".".join(key) in _PATTERN_KEYS and text.startswith("*"))
+    if not is_literal or text in ("", "null") or is_table:
         value, _ = yaml_text.parse(text, f"The override {override!r}", _LITERAL, key)
     for part in key[:-1]:
         if not isinstance(values.get(part), dict):
@@ -98,12 +101,14 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
 
 def _key_of(place: tuple[int | str, ...]) -> Key:
     """Pydantic also names the branch of a union that it tried."""
+    if place[:2] == ("train", "lora"):
+        return tuple(map(str, place[:3]))
     return tuple(map(str, place[:2] + place[3:5] if place[2:3] == ("mixture",) else place[:2]))
 
 
 def _nearest(path: Key) -> str:
     if len(path) > 2:
-        return suggest(path[-1], Member.model_fields)
+        return suggest(path[-1], (LoraConfig if path[0] == "train" else Member).model_fields)
     if "." in path[-1] and path[-1] in _KEYS:
         section, key = path[-1].split(".")
         return f"In a file, write it as `{key}:` indented under `{section}:`."

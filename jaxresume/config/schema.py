@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -169,10 +170,32 @@ def _paths(data: object) -> list[str]:
     return _paths(data.path) if isinstance(data, Member) else [str(data)] if data else []
 
 
+def _patterns(value: object) -> object:
+    listed = [value] if isinstance(value, str) else [] if value is None else value
+    if not isinstance(listed, list | tuple) or not all(isinstance(x, str) for x in listed):
+        raise ValueError("must be a pattern over the names of weights, or a list of them")
+    return listed
+
+
+def _not_empty(patterns: list[str]) -> list[str]:
+    if not patterns:
+        raise ValueError("must name a weight, or be left out for every projection")
+    return patterns
+
+
+Patterns = Annotated[list[str], BeforeValidator(_patterns)]
+
+
 class LoraConfig(Section):
-    rank: Count = 8
-    alpha: Annotated[Rate, Field(gt=0)] = 16.0
-    targets: list[str] | None = None
+    rank: Annotated[Count, NEVER] = 8
+    """The rank of each adapter."""
+    alpha: Annotated[Rate, Field(gt=0), NEVER] = 16.0
+    """An adapter's product is multiplied by `alpha / rank`."""
+    targets: Annotated[Annotated[Patterns, AfterValidator(_not_empty)] | None, NEVER] = None
+    """[Patterns](finetuning.md#patterns) for the weights that get adapters; by default every
+    projection."""
+    also_train: Annotated[Patterns, NEVER] = []
+    """Patterns for weights that are trained whole beside the adapters, such as a new head."""
 
 
 class TrainConfig(Section):
@@ -195,9 +218,10 @@ class TrainConfig(Section):
     """Keep [an average of the weights](tracking.md#an-average-of-the-weights), and evaluate
     that."""
     lora: Annotated[LoraConfig | None, NEVER] = None
-    """Train low-rank adapters, and freeze the rest."""
-    freeze: Annotated[list[str], NEVER] = []
-    """Patterns over the names of weights that are not trained."""
+    """Train [low-rank adapters](finetuning.md#lora), and freeze the rest. `{}` takes the
+    defaults."""
+    freeze: Annotated[Patterns, NEVER] = []
+    """[Patterns](finetuning.md#patterns) for the weights that are not trained."""
     max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
     """So many steps in a row that are not finite end the run as diverged."""
     max_time: Annotated[Seconds | None, FREE] = None

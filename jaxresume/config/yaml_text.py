@@ -47,6 +47,8 @@ def parse(
         mark = error.problem_mark or error.context_mark
         what = ", ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if "'\\t'" in what else ""
+        if "alias" in what:
+            hint += " Put quotes around text that begins with *."
         if blank := re.search("[\u00a0\u2007\u202f]", text):
             line = text.count("\n", 0, blank.start()) + 1
             hint += f" Line {line} has a no-break space, which YAML does not take for a space."

@@ -1,6 +1,6 @@
 """An NNX model as plain dicts of arrays, and back again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,12 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.leaves import Tree
+from jaxresume.config.schema import LoraConfig
 from jaxresume.errors import Refused
-from jaxresume.training.axes import Names
+from jaxresume.training import adapted, adapters, lora, subtrees, tuning
+from jaxresume.training.axes import LAYERS, Names
+
+_Weights = nnx.State[str, nnx.Variable[jax.Array]]
 
 # The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
 _KINDS = (nnx.Param, nnx.RngState, ...)
@@ -21,16 +25,28 @@ for _tracer in jax.core.Tracer.__subclasses__():
 
 
 class ModelDef:
-    """A model's structure without its values."""
+    """A model's structure without its values.
+
+    Attributes:
+        axes: The names of each weight's axes, for the weights that have them.
+        layer_axes: For each weight that is a stack of layers, the axis that they lie along.
+        layers: The nested dicts of `params`, without the weights.
+        tuning: Which weights have adapters, and which are frozen.
+    """
 
     def __init__(
-        self, build: Callable[[nnx.Rngs], nnx.Module], dtype: DTypeLike = jnp.float32
+        self,
+        build: Callable[[nnx.Rngs], nnx.Module],
+        dtype: DTypeLike = jnp.float32,
+        lora_config: LoraConfig | None = None,
+        freeze: Sequence[str] = (),
     ) -> None:
         if hasattr(build, "init_with_output"):
             raise Refused("Give a Linen module as model=jr.linen(module, example_input).")
         # Flax would take the names of a weight's axes for those of a mesh, and cut it at once.
         build = nnx.use_eager_sharding(False)(build)
         self._build, self._dtype = build, dtype
+        self._lora_config, self._freeze = lora_config, freeze
         try:
             jax.eval_shape(self._study)
         except jax.errors.JAXTypeError:
@@ -45,21 +61,47 @@ class ModelDef:
         _, *states = nnx.split(model, *_KINDS)
         self._structures = [jax.tree.structure(state) for state in states]
         self.axes = _axes_of(states[0])
+        self.layers = subtrees.without_weights(nnx.to_pure_dict(states[0]))
         self._rng_shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(states[1])]
         self._own_state = [path for path, _ in nnx.to_flat_state(states[2])]
+        self._prepare_tuning(model, states[0])
         _compute_in(model, self._dtype)
         model.train()
         self._graphs = {True: nnx.graphdef(model)}
         model.eval()
         self._graphs[False] = nnx.graphdef(model)
 
+    @property
+    def layer_axes(self) -> dict[str, int]:
+        return {name: axes.index(LAYERS) for name, axes in self.axes.items() if LAYERS in axes}
+
+    def _prepare_tuning(self, model: nnx.Module, params: _Weights) -> None:
+        self.tuning = tuning.Tuning()
+        self._added_to_activations: set[str] = set()
+        if self._lora_config is None and not self._freeze:
+            return
+        layers = dict(nnx.iter_graph(model))
+        matrices = dict.fromkeys(subtrees.by_name(nnx.to_pure_dict(params)))
+        for path, weight in nnx.to_flat_state(params):
+            name, layer = _name_of(path), layers.get(path[:-1])
+            if matrix := adapters.as_matrix(
+                path, weight.get_value(), self.axes.get(name, ()), layer
+            ):
+                matrices[name] = matrix
+        self.tuning = tuning.choose(matrices, self.layer_axes, self._lora_config, self._freeze)
+        for name, target in self.tuning.targets.items():
+            self.axes |= target.adapter_axes()
+            if target.path[-1] == "kernel" and adapted.adapt(layers.get(target.path[:-1])):
+                self._added_to_activations.add(name)
+
     def initial(self, key: jax.Array) -> tuple[Tree, Tree]:
-        """The weights, and the model's other variables, such as batch statistics."""
+        """The weights with their adapters, and the other variables, such as batch statistics."""
         _, *states = nnx.split(self._build(nnx.Rngs(key)), *_KINDS)
         params, others = states[0], states[2]
         # A weak type would turn strong in the first step, and cost a second compilation.
         strong = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), (params, others))
-        return nnx.to_pure_dict(strong[0]), nnx.to_pure_dict(strong[1])
+        weights = self.tuning.with_new_adapters(nnx.to_pure_dict(strong[0]), key)
+        return weights, nnx.to_pure_dict(strong[1])
 
     def assemble(
         self, params: Tree, model_state: Tree, key: jax.Array, *, training: bool
@@ -68,13 +110,35 @@ class ModelDef:
             _rng_leaf(jax.random.fold_in(key, number), *shape)
             for number, shape in enumerate(self._rng_shapes)
         ]
-        parts = (jax.tree.map(self._for_compute, params), rngs, model_state)
-        states = [
+        others = [
             jax.tree.unflatten(structure, jax.tree.leaves(part))
-            for structure, part in zip(self._structures, parts, strict=True)
+            for structure, part in zip(self._structures[1:], (rngs, model_state), strict=True)
         ]
-        model: nnx.Module = nnx.merge(self._graphs[training], *states)
+        model: nnx.Module = nnx.merge(self._graphs[training], self._weights(params), *others)
         return model
+
+    def _weights(self, params: Tree) -> _Weights:
+        """The weights as the model computes with them: cast, and with their adapters."""
+        if not self.tuning.targets:
+            leaves = [self._for_compute(leaf) for leaf in jax.tree.leaves(params)]
+            return jax.tree.unflatten(self._structures[0], leaves)
+        values = subtrees.by_name(params)
+        of_adapters = {x for name in self.tuning.targets for x in lora.adapter_names(name)}
+        base = subtrees.select(params, lambda name: name not in of_adapters)
+        state = jax.tree.unflatten(self._structures[0], jax.tree.leaves(base))
+        weights = {}
+        for path, weight in nnx.to_flat_state(state):
+            name, scale = _name_of(path), self.tuning.scale
+            if name not in self.tuning.targets:
+                weights[path] = jax.tree.map(self._for_compute, weight)
+                continue
+            a, b = (values[x] for x in lora.adapter_names(name))
+            factors = adapted.Factors(values[name], a, b, scale, self._type_for(values[name]))
+            if name in self._added_to_activations:
+                weights[path] = adapted.AdaptedKernel.from_metadata(factors, weight.get_metadata())
+            else:
+                weights[path] = weight.replace(factors.merged())
+        return nnx.from_flat_state(weights)
 
     def state_of(self, model: nnx.Module, like: Tree) -> Tree:
         """The variables after a pass. Those that the pass added, as `sow` does, are left out."""
@@ -87,11 +151,18 @@ class ModelDef:
     def _for_compute(self, weight: jax.Array) -> jax.Array:
         return weight.astype(self._dtype) if weight.dtype == jnp.float32 else weight
 
+    def _type_for(self, weight: jax.Array) -> DTypeLike:
+        return self._dtype if weight.dtype == jnp.float32 else weight.dtype
 
-def _axes_of(params: nnx.State[str, nnx.Variable[jax.Array]]) -> dict[str, Names]:
+
+def _name_of(path: Sequence[object]) -> str:
+    return "/".join(map(str, path))
+
+
+def _axes_of(params: _Weights) -> dict[str, Names]:
     """What `nnx.with_partitioning` has named the axes of each weight, where it was used."""
     return {
-        "/".join(map(str, path)): tuple(names)
+        _name_of(path): tuple(names)
         for path, weight in nnx.to_flat_state(params)
         if (names := weight.get_metadata("out_sharding", None)) and not isinstance(names, Sharding)
     }

@@ -1,16 +1,18 @@
 """Optax optimizers by name, and the learning rate as a function of the updates made."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxresume.checkpoint.leaves import Tree, map_named
 from jaxresume.config import arguments
 from jaxresume.config.schema import OptimizerConfig
 from jaxresume.errors import Refused, suggest
+from jaxresume.training import stacked, subtrees
 
 Schedule = Callable[[jax.Array], jax.Array]
 Optimizer: TypeAlias = optax.GradientTransformation
@@ -18,6 +20,8 @@ OwnOptimizer: TypeAlias = Optimizer | Callable[[Schedule], Optimizer]
 
 # These want the loss or a line search at each update, which a step over batches cannot give.
 _UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learning_rate"}
+# These go by the shape or the norm of each weight, so a stack of layers must not count as one.
+_BY_WEIGHT = {"adafactor", "fromage", "galore", "lamb", "lars", "muon", "novograd", "sm3"}
 
 
 def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
@@ -39,9 +43,16 @@ def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
 
 
 def build(
-    config: OptimizerConfig, rate: Schedule, own: OwnOptimizer | None = None, trial: bool = True
+    config: OptimizerConfig,
+    rate: Schedule,
+    own: OwnOptimizer | None = None,
+    trial: bool = True,
+    layer_axes: Mapping[str, int] | None = None,
 ) -> Optimizer:
-    """`own` is the task's optimizer, if it has one."""
+    """`own` is the task's optimizer, if it has one.
+
+    `layer_axes` gives, for each weight that is a stack of layers, the axis that they lie along.
+    """
     if own is not None:
         return own if hasattr(own, "update") else own(rate)
     make = _by_name(config.name)
@@ -52,12 +63,17 @@ def build(
         supplied=["learning_rate"],
         other_keys=OptimizerConfig.model_fields,
     )
+    layer_axes = layer_axes or {}
+    layer_by_layer = bool(layer_axes) and config.name.lower() in _BY_WEIGHT
     if config.decay_only_matrices:
         parameters = inspect.signature(make).parameters
         mask = next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
         if mask is None:
             raise Refused(f"optimizer.decay_only_matrices: {config.name} has no weight decay mask.")
-        options[mask] = lambda params: jax.tree.map(lambda weight: weight.ndim >= 2, params)
+        seen_as_stacks = () if layer_by_layer else layer_axes
+        options[mask] = lambda params: map_named(
+            lambda name, weight: weight.ndim - (name in seen_as_stacks) >= 2, params
+        )
     try:
         built = make(learning_rate=rate, **options)
         # Optax checks nothing until the first update, by when the run would have begun.
@@ -66,7 +82,32 @@ def build(
     except (TypeError, ValueError) as error:
         given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
         raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error
-    return built
+    return stacked.layer_by_layer(built, layer_axes) if layer_by_layer else built
+
+
+def with_every_layer(own: Optimizer, layers: Tree) -> Optimizer:
+    """Show a task's optimizer an empty dict for each of the `layers` that is wholly frozen.
+
+    Then labels such as `{"body": ..., "head": ...}` still fit the weights that it is given.
+    """
+
+    def init(trained: Tree) -> Tree:
+        try:
+            return own.init(subtrees.overlay(layers, trained))
+        except (KeyError, ValueError) as error:
+            error.add_note(
+                "With train.lora or train.freeze, the task's optimizer gets only the weights that "
+                "are trained. Give its masks and labels as functions of those weights."
+            )
+            raise
+
+    def update(gradients: Tree, state: Tree, trained: Tree) -> tuple[Tree, Tree]:
+        changes, state = own.update(
+            subtrees.overlay(layers, gradients), state, subtrees.overlay(layers, trained)
+        )
+        return subtrees.select(changes, lambda name: True), state
+
+    return optax.GradientTransformation(init, update)
 
 
 def defaults(config: OptimizerConfig) -> dict[str, object]:

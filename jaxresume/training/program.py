@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint.leaves import Tree, named
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
-from jaxresume.training import axes, hardware, mesh, optimizer, randomness
+from jaxresume.training import axes, hardware, mesh, optimizer, randomness, subtrees
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
 from jaxresume.training.passes import Forward
@@ -23,6 +24,8 @@ from jaxresume.training.weights import weights_to_use
 
 
 class Program:
+    """`frozen` has the names of the state's leaves that no step changes, such as `params/w`."""
+
     def __init__(self, task: Task, config: Config, devices: list[jax.Device]) -> None:
         self._task, self._config, self._platform = task, config, devices[0].platform
         self._mesh = grid = mesh.build(config.mesh, devices)
@@ -34,13 +37,15 @@ class Program:
             if config.train.fixed_reduction
             else Accumulate(grid, size)
         )
-        self._forward = Forward(task, ModelDef(task.model, jnp.dtype(config.train.precision)))
+        self._forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
-        any_optimizer = optimizer.build(
-            config.optimizer, optimizer.schedule(config.optimizer, 1), task.optimizer
-        )
+        any_optimizer = self._optimizer(optimizer.schedule(config.optimizer, 1), trial=True)
         make = functools.partial(initial_state, self._forward, any_optimizer, config)
         shapes = jax.eval_shape(make)
+        frozen = subtrees.select(
+            shapes["params"], self._forward.model_def.tuning.frozen.__contains__
+        )
+        self.frozen = [*named({"params": frozen})]
         self._shardings = mesh.for_state(shapes, grid, self._forward.model_def.axes)
         self.abstract_state = jax.tree.map(
             lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
@@ -53,12 +58,19 @@ class Program:
         rate = optimizer.schedule(config.optimizer, last_step)
         step = TrainStep(
             self._forward,
-            optimizer.build(config.optimizer, rate, own, trial=False),
+            self._optimizer(rate, trial=False),
             None if hasattr(own, "update") else rate,
             config,
             self._reduce,
         )
         return self._jit(step, (self._shardings, self._everywhere), donate=(0,))
+
+    def with_new_optimizer(self, state: State) -> State:
+        """For weights that were loaded. Some optimizers keep a copy of those they began with."""
+        jax.tree.map(lambda leaf: leaf.delete(), state["optimizer"])
+        trained = self._forward.model_def.tuning.trained(state["params"])
+        init = self._optimizer(optimizer.schedule(self._config.optimizer, 1), trial=False).init
+        return {**state, "optimizer": self._jit(init, self._shardings["optimizer"])(trained)}
 
     def metrics(self, batch: Batch) -> list[str]:
         """The names of what an evaluation gives."""
@@ -68,8 +80,18 @@ class Program:
     def model(self, state: State) -> nnx.Module:
         """The model with these weights, in float32 and set up for inference."""
         key = randomness.for_init(self._config.seed)
-        model_def = ModelDef(self._task.model)
-        return model_def.assemble(*weights_to_use(state), key, training=False)
+        return self._model_def(jnp.float32).assemble(*weights_to_use(state), key, training=False)
+
+    def _model_def(self, dtype: DTypeLike) -> ModelDef:
+        train = self._config.train
+        return ModelDef(self._task.model, dtype, train.lora, train.freeze)
+
+    def _optimizer(self, rate: optimizer.Schedule, trial: bool) -> optimizer.Optimizer:
+        own, model_def = self._task.optimizer, self._forward.model_def
+        built = optimizer.build(self._config.optimizer, rate, own, trial, model_def.layer_axes)
+        if own is None or not model_def.tuning.frozen:
+            return built
+        return optimizer.with_every_layer(built, model_def.layers)
 
     def _jit(
         self, function: Callable[..., Tree], out_shardings: Tree, donate: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ import optax
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.run.loader import Batch
-from jaxresume.training import randomness
+from jaxresume.training import randomness, subtrees
 from jaxresume.training.optimizer import Optimizer, Schedule
 from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction, choose
@@ -26,15 +26,16 @@ _STEPS_UNTIL_GROWTH = 2000
 
 def initial_state(forward: Forward, optimizer: Optimizer, config: Config) -> State:
     params, model_state = forward.model_def.initial(randomness.for_init(config.seed))
+    trained = forward.model_def.tuning.trained(params)
     state = {
         "params": params,
         "model_state": model_state,
-        "optimizer": optimizer.init(params),
+        "optimizer": optimizer.init(trained),
         "step": jnp.int32(0),
         "updates": jnp.int32(0),
     }
     if config.train.ema_decay:
-        state["ema"] = jax.tree.map(jnp.zeros_like, params)
+        state["ema"] = jax.tree.map(jnp.zeros_like, trained)
     if config.train.precision == "float16":
         state["loss_scale"] = {"scale": jnp.float32(_FIRST_SCALE), "good_steps": jnp.int32(0)}
     return state
@@ -49,9 +50,19 @@ class TrainStep:
     reduce: Reduction
 
     def __call__(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
+        """Frozen weights take no part in the update: they are handed back as they came."""
+        params = state["params"]
+        trained = self.forward.model_def.tuning.trained(params)
+        new_state, metrics = self._update({**state, "params": trained}, params, batch)
+        return {**new_state, "params": subtrees.overlay(params, new_state["params"])}, metrics
+
+    def _update(
+        self, state: State, all_params: Tree, batch: Batch
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """`state` has only the weights that are trained."""
         step = state["step"] + 1
         scale = state["loss_scale"]["scale"] if "loss_scale" in state else jnp.float32(1)
-        gradients, sums, model_state = self._gradients(state, batch, step, scale)
+        gradients, sums, model_state = self._gradients(state, all_params, batch, step, scale)
         norm = optax.tree.norm(gradients)
         if limit := self.config.optimizer.clip_norm:
             shrink = limit / jnp.maximum(norm, limit)
@@ -79,14 +90,15 @@ class TrainStep:
         return new_state, metrics
 
     def _gradients(
-        self, state: State, batch: Batch, step: jax.Array, scale: jax.Array
+        self, state: State, all_params: Tree, batch: Batch, step: jax.Array, scale: jax.Array
     ) -> tuple[Tree, Sums, Tree]:
         """Of the weighted mean over the whole batch, whose weight is known only at the end."""
         passes = self.config.data.batch_size // self.config.microbatch_size
 
         def objective(
-            params: Tree, model_state: Tree, rows: Batch, key: jax.Array
+            trained: Tree, model_state: Tree, rows: Batch, key: jax.Array
         ) -> tuple[jax.Array, Tree]:
+            params = subtrees.overlay(all_params, trained)
             sums, model_state, count = self.forward(params, model_state, rows, key, training=True)
             # Divided as if nothing were masked, which keeps float16 in range; corrected below.
             factor = scale / float(count * passes)

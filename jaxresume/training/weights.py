@@ -4,13 +4,15 @@ import jax
 import optax
 
 from jaxresume.checkpoint.leaves import Tree, name_of, named
+from jaxresume.training import subtrees
 from jaxresume.training.step import State
 
 
 def weights_to_use(state: State) -> tuple[Tree, Tree]:
     """The parameters and the model's other variables. Averaged ones, where there are any."""
-    params = state["ema"] if "ema" in state else _as_the_optimizer_means(state)
-    return params, state["model_state"]
+    if "ema" in state:  # It has no copy of the frozen weights.
+        return subtrees.overlay(state["params"], state["ema"]), state["model_state"]
+    return _as_the_optimizer_means(state), state["model_state"]
 
 
 def _as_the_optimizer_means(state: State) -> Tree:
