@@ -18,7 +18,7 @@ OUTSIDE = {
 @pytest.mark.parametrize(
     ("pattern", "allowed"),
     [
-        (r"\b(bucket_for|BY_SCHEME)\b", []),
+        (r"\.is_local\b|\b(bucket_for|BY_SCHEME)\b", []),
         (r"""(startswith\(\(?|== )["'](gs|s3):|["'](gs|s3)://["']""", []),
         (r"\b(gcs|s3)_request|kvstore/(gcs|s3)|TENSORSTORE_CURL", []),
         (r"\bneeds_network\(", ["tools/plan"]),  # It promises to make no request.
@@ -26,6 +26,5 @@ OUTSIDE = {
     ],
 )
 def test_no_other_layer_asks_what_kind_of_store_it_has(pattern, allowed):
-    found = [name for name, text in OUTSIDE.items() for _ in re.finditer(pattern, text)]
-    places = ["/".join(name.split("/")[:2]) for name in found]
-    assert sorted(places) == allowed
+    found = [name for name, text in OUTSIDE.items() if re.search(pattern, text)]
+    assert sorted({"/".join(name.split("/")[:2]) for name in found}) == allowed
