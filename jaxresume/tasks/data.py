@@ -41,7 +41,10 @@ class TaskData:
         return tuple(next(iter(shapes)))
 
     def tokenizer(self) -> Tokenizer | None:
-        """The one that made all the tokens, as far as the sources know."""
+        """The one that made all the tokens, as far as the sources know.
+
+        If a source is a chat store, this is its tokenizer, which has the chat template.
+        """
         known = [(s.name, s.tokenizer) for s in self._sources() if s.tokenizer]
         for name, tokenizer in known:
             if tokenizer.fingerprint != known[0][1].fingerprint:
@@ -49,7 +52,15 @@ class TaskData:
                     f"{known[0][0]} was tokenized with {known[0][1].name}, but {name} with "
                     f"{tokenizer.name}. Prepare all of them with one tokenizer."
                 )
-        return known[0][1] if known else None
+        chats = [(name, tokenizer.chat) for name, tokenizer in known if tokenizer.chat]
+        for name, chat in chats:
+            if chat.templates != chats[0][1].templates:
+                raise Refused(
+                    f"{chats[0][0]} and {name} were made with different chat templates. Prepare "
+                    "all conversations with one template."
+                )
+        tokenizers = [tokenizer for _, tokenizer in known]
+        return next((one for one in tokenizers if one.chat), tokenizers[0] if known else None)
 
     def types(self, key: str) -> dict[str, str]:
         """Each dtype that the column has, with a source in which it has it."""

@@ -25,6 +25,7 @@ ENDS = "ends.bin"
 TOKENIZER = "tokenizer.json"
 TRAIN, EVAL = "train", "eval"
 END_DTYPE = np.dtype("<i8")
+_TOKENIZER_KEYS = ("name", "vocab_size", "fingerprint", "end_of_text")
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def describe(folder: Path, tokenizer: Tokenizer) -> Document:
         "finished": True,
         "documents": sizes[ENDS] // END_DTYPE.itemsize,
         "tokens": sizes[TOKENS] // tokenizer.dtype.itemsize,
-        "tokenizer": {key: value for key, value in vars(tokenizer).items() if key != "json"},
+        "tokenizer": {key: getattr(tokenizer, key) for key in _TOKENIZER_KEYS},
         "files": {name: {"bytes": sizes[name], "sha256": sha256(folder / name)} for name in names},
     }
     return {**manifest, "fingerprint": _fingerprint(manifest)}
