@@ -134,8 +134,9 @@ class DataConfig(Section):
     `carry` fills it from the next epoch."""
     sequence_length: Annotated[Count, NEVER] = 128
     """Inputs in a record cut from text or flat tokens."""
-    packing: Annotated[Literal["windows", "documents"], NEVER] = "windows"
-    """For a token store: or whole [`documents`](tokens.md)."""
+    packing: Annotated[Literal["windows", "masked_windows", "documents"], NEVER] = "windows"
+    """For a token store: or `masked_windows`, in which attention stops at document ends, or whole
+    [`documents`](tokens.md#packing). A chat store needs none."""
     format: Annotated[Format, _SAME_RECORDS] = "auto"
     """What files without a header hold: `bytes`, or token ids as `uint16` or `uint32`. `auto` takes
     them for text, and a new run refuses [those that are not](data.md#formats). A mixture's source

@@ -122,8 +122,9 @@ def _load_column(key: str, name: str, watch: Watch) -> object:
 def _open_path(name: str, length: int, packing: Packing, format: Format) -> Source:
     if tokens.is_store(place := inputs.expand(name)):
         return tokens.open_store(place, length, packing)
-    if packing == "documents":
-        raise Refused(f"{name} has no documents to pack. Make a token store: jaxresume prepare.")
+    if packing != "windows":
+        lacks = "documents to pack" if packing == "documents" else "document ends to mask at"
+        raise Refused(f"{name} has no {lacks}. Make a token store: jaxresume prepare.")
     if tables.is_dataset(Path(place)):
         return tables.open_dataset(Path(place), name)
     with inputs.naming_origin(name):

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from jaxresume.data import blending
 from jaxresume.data.order import Numbers
 from jaxresume.data.sources import Columns, Format, HostBatch, Source
+from jaxresume.data.tokens.source import Conversations, with_chat_columns
 from jaxresume.errors import Refused
 
 # What a user may name as data.
@@ -74,7 +75,8 @@ class Mixed:
         self._first = blending.first_numbers(self.sizes)
         self._columns = {name: x for name, x in self.members.items() if isinstance(x, Columns)}
         self.by_columns = len(self._columns) == len(members)
-        self._types = _common_types(self._columns) if self.by_columns else {}
+        self._has_chat = any(isinstance(source, Conversations) for source in members.values())
+        self._types = _common_types(self._first_records()) if self.by_columns else {}
 
     def __len__(self) -> int:
         return sum(self.sizes.values())
@@ -97,9 +99,17 @@ class Mixed:
         for name, source in self._columns.items():
             own = records - self._first[name]
             if (rows := (own >= 0) & (own < self.sizes[name])).any():
-                for key, column in source.read(own[rows]).items():
+                for key, column in self._read_from(source, own[rows]).items():
                     batch[key][rows] = column
         return batch
+
+    def _read_from(self, source: Columns, records: Numbers) -> HostBatch:
+        batch = source.read(records)
+        return with_chat_columns(batch) if self._has_chat else batch
+
+    def _first_records(self) -> dict[str, HostBatch]:
+        first = np.zeros(1, np.int64)
+        return {name: self._read_from(source, first) for name, source in self._columns.items()}
 
 
 def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
@@ -112,10 +122,9 @@ def members_of(source: object) -> list[Any]:
     return list(source.members.values()) if isinstance(source, Mixed) else [source]
 
 
-def _common_types(members: Mapping[str, Columns]) -> HostBatch:
+def _common_types(batches: Mapping[str, HostBatch]) -> HostBatch:
     """Fixed at the start: a batch's type must not depend on which sources a host's rows hold."""
-    records = {name: source[0] for name, source in members.items()}
-    shapes = {name: {key: np.shape(x) for key, x in one.items()} for name, one in records.items()}
+    shapes = {name: {key: x.shape[1:] for key, x in one.items()} for name, one in batches.items()}
     first, *others = shapes
     for name in others:
         if shapes[name] != shapes[first]:
@@ -124,6 +133,6 @@ def _common_types(members: Mapping[str, Columns]) -> HostBatch:
                 f"{name} has {shapes[name]}."
             )
     return {
-        key: np.empty(shape, np.result_type(*(one[key].dtype for one in records.values())))
+        key: np.empty(shape, np.result_type(*(one[key].dtype for one in batches.values())))
         for key, shape in shapes[first].items()
     }

@@ -53,7 +53,8 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             "drop" leaves it out, "carry" fills it from the next epoch.
         transform: `(record, generator) -> record`, applied to each record.
         sequence_length: For text and flat token files, the inputs in one record; 128 by default.
-        packing: For a token store: "windows" of its tokens, or whole "documents".
+        packing: For a token store: "windows" of its tokens, "masked_windows" that also tell the
+            documents apart, or whole "documents". A chat store always gives whole conversations.
         format: What files without a header hold: "bytes", or token ids as "uint16" or "uint32".
             "auto" takes them for text, and a new `Run` refuses those that are not.
         prefetch: Batches read ahead in the background.
@@ -120,7 +121,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
                 [self._source],
                 prefix="",
                 sequence_length=sequence_length,
-                packing=packing,
+                packing=None if packing == "windows" else packing,
                 format=format,
                 readers=self._readers,
                 reader_processes=self._reader_processes,

@@ -6,7 +6,7 @@ from jaxresume.data.mixture import Mixed, members_of
 from jaxresume.data.own_sources import has_random_map
 from jaxresume.data.records import is_stored_by_column
 from jaxresume.data.sources import Columns, Source, Windows
-from jaxresume.data.tokens.source import Tokens
+from jaxresume.data.tokens.source import Conversations, Tokens
 from jaxresume.messages import log
 
 
@@ -15,13 +15,16 @@ def warn_of_unused_options(
     *,
     prefix: str,
     sequence_length: int | None,
-    packing: str,
+    packing: str | None,
     format: str,
     readers: int,
     reader_processes: bool,
     has_transform: bool,
 ) -> None:
-    """`sources` are opened ones that share these options. `prefix` goes before each name."""
+    """`sources` are opened ones that share these options. `prefix` goes before each name.
+
+    `packing` is None if the user did not ask for one.
+    """
     members = [member for source in sources for member in members_of(source)]
 
     def warn(name: str, why: str) -> None:
@@ -29,8 +32,13 @@ def warn_of_unused_options(
 
     if sequence_length is not None and not any(_fits(one, sequence_length) for one in members):
         warn("sequence_length", "it cuts text and flat token files, and this data is in records")
-    if packing != "windows" and not any(isinstance(one, Tokens) for one in members):
+    if packing not in (None, "windows") and not any(isinstance(one, Tokens) for one in members):
         warn("packing", "only a token store has documents to pack")
+    if packing not in (None, "documents") and any(isinstance(x, Conversations) for x in members):
+        log.warning(
+            f"{prefix}packing {packing} has no effect on a chat store: its conversations are "
+            "always packed whole."
+        )
     if format != "auto" and not any(_format_of(one) == format for one in members):
         warn("format", "it is for files without a header, and no such file is read with it")
     if not has_transform and all(map(is_stored_by_column, sources)):

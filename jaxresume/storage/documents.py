@@ -34,10 +34,13 @@ def write(path: Path, document: Mapping[str, object]) -> None:
     files.write(path, json.dumps({"format": FORMAT, **document}, indent=1).encode() + b"\n")
 
 
-def read(path: Path) -> Document | None:
-    """The document without its version, or None if there is no such file."""
+def read(path: Path, newest: int = FORMAT) -> Document | None:
+    """The document, or None if there is no such file.
+
+    `newest` is the last format that the caller knows. Only a later one than 1 stays in `format`.
+    """
     content = files.read(path)
-    return None if content is None else parse(content, path)
+    return None if content is None else parse(content, path, newest)
 
 
 def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
@@ -51,7 +54,7 @@ def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
         yield from found
 
 
-def parse(content: bytes, path: Path) -> Document:
+def parse(content: bytes, path: Path, newest: int = FORMAT) -> Document:
     try:
         document = json.loads(content)
     except (ValueError, RecursionError):
@@ -59,15 +62,15 @@ def parse(content: bytes, path: Path) -> Document:
     version = document.pop("format", None) if isinstance(document, dict) else None
     if not isinstance(version, int) or version < 1:
         raise Malformed(f"{path} is damaged: it is not JSON with a format version.")
-    if version > FORMAT:
+    if version > newest:
         if version < 10 and (version ^ FORMAT).bit_count() == 1:
             raise OddFormat(path, version, document)
-        raise too_new(path, version)
-    return dict(document)
+        raise too_new(path, version, newest)
+    return dict(document) if version == FORMAT else {"format": version, **document}
 
 
-def too_new(path: Path, version: int) -> Refused:
+def too_new(path: Path, version: int, newest: int = FORMAT) -> Refused:
     return Refused(
-        f"{path} has format version {version}, and this jaxresume reads up to version {FORMAT}. "
+        f"{path} has format version {version}, and this jaxresume reads up to version {newest}. "
         "Upgrade jaxresume; or, if no newer one wrote it, it is damaged: move it away."
     )

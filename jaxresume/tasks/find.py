@@ -80,7 +80,7 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
         [source for source in (task.train, task.eval) if source is not None],
         prefix="data.",
         sequence_length=None if is_default_length else data.sequence_length,
-        packing=data.packing,
+        packing=data.packing if "packing" in data.model_fields_set else None,
         format=data.format,
         readers=data.readers,
         reader_processes=data.reader_processes,

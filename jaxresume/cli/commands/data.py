@@ -1,6 +1,7 @@
 """Commands that get data ready."""
 
 import contextlib
+import datetime
 import enum
 import sys
 import time
@@ -13,8 +14,8 @@ from jaxresume import messages
 from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
-    from jaxresume.data.prepare.prepare import Prepared
     from jaxresume.data.prepare.shards import PrepareProgress
+    from jaxresume.data.prepare.summary import Part, Prepared
 
 app = typer.Typer()
 
@@ -46,7 +47,8 @@ def prepare(
     field: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="The field or column that has the text; by default text."
+            metavar="NAME",
+            help="The field or column to read: text, or messages with --chat.",
         ),
     ] = None,
     document: Annotated[
@@ -58,9 +60,22 @@ def prepare(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out bad records, and count them.")
     ] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Read conversations, with the tokenizer's chat template.")
+    ] = False,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Another template: a Jinja file, or a model's own."),
+    ] = None,
+    chat_date: Annotated[
+        datetime.datetime | None,
+        typer.Option(
+            formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="For a template that writes the date."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Turn text into tokens to train on. If it is stopped, run it again."""
+    """Turn text or conversations into tokens to train on. If it is stopped, run it again."""
     from jaxresume.data.prepare.prepare import prepare
 
     messages.show_by_default(first_host=True)
@@ -75,6 +90,9 @@ def prepare(
             document=document.value if document else None,
             skip_bad=skip_bad,
             eval_fraction=eval_fraction,
+            chat=chat,
+            chat_template=chat_template,
+            chat_date=chat_date.date() if chat_date else None,
             on_progress=on_progress,
         )
     show(prepared, as_json, _prepared)
@@ -83,11 +101,31 @@ def prepare(
 def _prepared(prepared: "Prepared") -> Iterator[str]:
     for key, part in (("data.train", prepared.train), ("data.eval", prepared.eval)):
         if part:
-            yield f"{key:13}{part.path}: {part.documents:,} documents, {part.tokens:,} tokens"
+            first, *others = _part(part)
+            yield f"{key:13}{first}"
+            yield from (f"{'':13}{line}" for line in others)
+    if chats := [part.chat for part in (prepared.train, prepared.eval) if part and part.chat]:
+        enough = max(chat.longest for chat in chats) - 1
+        yield f"length       a data.sequence_length of {enough} or more keeps every conversation"
+    if prepared.chat_date:
+        yield f"date         {prepared.chat_date} is today for the chat template"
     if prepared.skipped:
         yield f"bad records  {prepared.skipped:,} skipped"
     yield f"tokenizer    {prepared.tokenizer}, with a vocabulary of {prepared.vocab_size:,}"
     yield f"fingerprint  {prepared.fingerprint}"
+
+
+def _part(part: "Part") -> Iterator[str]:
+    if (chat := part.chat) is None:
+        yield f"{part.path}: {part.documents:,} documents, {part.tokens:,} tokens"
+        return
+    yield f"{part.path}: {part.documents:,} conversations, {part.tokens:,} tokens"
+    share = chat.counted_tokens / part.tokens
+    yield f"{chat.counted_tokens:,} tokens ({share:.1%}) count in the loss"
+    yield (
+        f"tokens in a conversation: median {chat.median:,}, 90% up to {chat.p90:,}, "
+        f"99% up to {chat.p99:,}, longest {chat.longest:,}"
+    )
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord, as_text
+from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord
+from jaxresume.data.prepare.fields import Field, T
 from jaxresume.data.prepare.lines import TextFile, open_text
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -92,10 +93,14 @@ def with_quoting_checked(layout: Layout, path: Path, name: str) -> Layout:
     return plain
 
 
-def read_column(text: TextFile, layout: Layout, field: str) -> Iterator[str | BadRecord]:
-    column, *others = _places(layout.columns, field)
-    if others:
-        raise Refused(f"{text.name} has several columns named {field!r}. Rename all but one.")
+def read_column(text: TextFile, layout: Layout, field: Field[T]) -> Iterator[T | BadRecord]:
+    places = {}
+    for name in (field.name, *field.optional):
+        if len(found := _places(layout.columns, name)) > 1:
+            raise Refused(f"{text.name} has several columns named {name!r}. Rename all but one.")
+        if found:
+            places[name] = found[0]
+    column = places[field.name]
     width = len(layout.columns)
     rows = _rows(text, layout)
     where, header = next(rows)
@@ -113,7 +118,7 @@ def read_column(text: TextFile, layout: Layout, field: str) -> Iterator[str | Ba
             if len(row) < width and not warned:
                 warned = True
                 log.warning(f"{where} is read, but {_other_width(len(row), width)}")
-            yield as_text(row[column], where, field)
+            yield field.read({name: row[at] for name, at in places.items() if at < len(row)}, where)
 
 
 def _other_width(cells: int, width: int) -> str:

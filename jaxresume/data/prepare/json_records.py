@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord, as_text
+from jaxresume.data.prepare.fields import Field, T, no_field
 from jaxresume.data.prepare.lines import TextFile
-from jaxresume.errors import Refused, suggest
+from jaxresume.errors import Refused
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile("[^ \t\n\ufeff]")
@@ -33,8 +34,8 @@ def holds_strings(head: str) -> bool:
     return bool(re.match(r'\s*\[\s*"', head))
 
 
-def read_json_lines(text: TextFile, field: str) -> Iterator[str | BadRecord]:
-    shape = f'Each line must be one JSON object, such as {{"{field}": "..."}}.'
+def read_json_lines(text: TextFile, field: Field[T]) -> Iterator[T | BadRecord]:
+    shape = f'Each line must be one JSON object, such as {{"{field.name}": {field.example}}}.'
     for line in text.lines():
         if isinstance(line, BadRecord):
             yield line
@@ -50,9 +51,19 @@ def read_json_lines(text: TextFile, field: str) -> Iterator[str | BadRecord]:
                 yield _field_of(record, text.where(), field, shape)
 
 
-def read_json_array(text: TextFile, field: str | None) -> Iterator[str | BadRecord]:
-    """With no `field`, each element is itself a document."""
-    shape = f'Each record must be a JSON object, such as {{"{field}": "..."}}.'
+def read_json_array(text: TextFile, field: Field[T]) -> Iterator[T | BadRecord]:
+    shape = f'Each record must be a JSON object, such as {{"{field.name}": {field.example}}}.'
+    return _elements(text, lambda record, where: _field_of(record, where, field, shape))
+
+
+def read_strings(text: TextFile) -> Iterator[str | BadRecord]:
+    """An array in which each element is itself a document."""
+    return _elements(text, lambda record, where: as_text(record, where, "it"))
+
+
+def _elements(
+    text: TextFile, read: Callable[[object, str], T | BadRecord]
+) -> Iterator[T | BadRecord]:
     array = _ArrayReader(text)
     array.expect("[")
     more = not array.take("]")
@@ -63,30 +74,21 @@ def read_json_array(text: TextFile, field: str | None) -> Iterator[str | BadReco
         record, spelled = array.value()
         if fault := text.fault(spelled):
             yield BadRecord(where, fault)
-        elif field is None:
-            yield as_text(record, where, "it")
         else:
-            yield _field_of(record, where, field, shape)
+            yield read(record, where)
         if not (more := array.take(",")):
             array.expect("]")
     if array.peek():
         raise Refused(f"{array.where()}: there is more after the array. Keep one array in a file.")
 
 
-def no_field(field: str, present: list[str]) -> str:
-    return (
-        f"there is no field {field!r}. --field names the one that holds the text. "
-        f"{suggest(field, present)}"
-    )
-
-
-def _field_of(record: object, where: str, field: str, shape: str) -> str | BadRecord:
+def _field_of(record: object, where: str, field: Field[T], shape: str) -> T | BadRecord:
     if not isinstance(record, dict):
         found = "null" if record is None else f"a {type(record).__name__}"
         return BadRecord(where, f"it holds {found}. {shape}")
-    if field not in record:
-        return BadRecord(where, no_field(field, list(record)))
-    return as_text(record[field], where, field)
+    if field.name not in record:
+        return BadRecord(where, no_field(field.name, list(record)))
+    return field.read(record, where)
 
 
 class _ArrayReader:

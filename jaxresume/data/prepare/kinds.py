@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxresume.data.prepare import csv_records, json_records
+from jaxresume.data.prepare.fields import DEFAULT_FIELD, chat_hint, no_field
 from jaxresume.data.prepare.lines import read_head
 from jaxresume.errors import Refused
 from jaxresume.storage import files
@@ -12,7 +13,6 @@ from jaxresume.storage import files
 # These names are stored in prepare.json. "jsonl" also covers a JSON array.
 Kind = Literal["text", "jsonl", "csv", "parquet"]
 
-DEFAULT_FIELD = "text"
 RECORD_SUFFIXES: dict[str, Kind] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -59,10 +59,12 @@ def kind_of(
         return "csv", None
     columns = csv_records.column_names(head, wanted)
     if field is not None:
-        raise Refused(f"{name}, in its header: {json_records.no_field(field, columns)}")
+        raise Refused(f"{name}, in its header: {no_field(field, columns)}")
+    hint = chat_hint(wanted, columns)
     return "text", (
         f"{name} has no column {DEFAULT_FIELD!r}, so each whole line is a document, the first one "
         f"too. To read one column, give --field. Its first row has: {', '.join(columns)}."
+        f"{f' {hint}' if hint else ''}"
     )
 
 

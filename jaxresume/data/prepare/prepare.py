@@ -1,21 +1,25 @@
 """Make a token store, go on with an unfinished one, or find that there is nothing to do."""
 
 import contextlib
-import hashlib
+import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from jaxresume.data.prepare.bad_records import Skipped
+from jaxresume.data.prepare.chat_tokenizer import with_chat_format
+from jaxresume.data.prepare.fields import DEFAULT_CHAT_FIELD
 from jaxresume.data.prepare.inputs import find_inputs
 from jaxresume.data.prepare.request import (
     Request,
     difference,
+    require_records,
     warn_of_unused_flags,
+    with_stored_date,
     with_stored_kinds,
 )
 from jaxresume.data.prepare.shards import BOOKMARK, Bookmark, PrepareProgress, total, write_shards
+from jaxresume.data.prepare.summary import Prepared, summarize
 from jaxresume.data.prepare.texts import Unit
 from jaxresume.data.prepare.writer import PartWriter, Size
 from jaxresume.data.tokens import store
@@ -24,7 +28,7 @@ from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
 from jaxresume.storage import documents, files, lock
 
-_PART_FILES = (store.TOKENS, store.ENDS, store.TOKENIZER, store.MANIFEST)
+_PART_FILES = (store.TOKENS, store.ENDS, store.MASK, store.TOKENIZER, store.CHAT, store.MANIFEST)
 _SKIPPED = "skipped.json"
 # What a file system or a file manager puts into a new volume or folder, beside hidden files.
 _SYSTEM_NAMES = {
@@ -39,29 +43,6 @@ _SYSTEM_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Part:
-    path: str
-    documents: int
-    tokens: int
-    fingerprint: str
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The counts and the fingerprint cover both parts."""
-
-    documents: int
-    tokens: int
-    fingerprint: str
-    tokenizer: str
-    vocab_size: int
-    train: Part
-    eval: Part | None
-    skipped: int  # bad records
-    first_skipped: str | None
-
-
 def prepare(
     inputs: Sequence[str],
     out: str,
@@ -73,19 +54,30 @@ def prepare(
     document: Unit | None = None,
     eval_fraction: float = 0.0,
     skip_bad: bool = False,
+    chat: bool = False,
+    chat_template: str | None = None,
+    chat_date: datetime.date | None = None,
     on_progress: Callable[[PrepareProgress], None] = lambda _: None,
 ) -> Prepared:
     if not 0 <= eval_fraction < 1:
         raise Refused(f"--eval-fraction must be at least 0 and below 1, not {eval_fraction}.")
     if not out or "://" in out:
         raise Refused(f"Cannot write to {out!r}: give a local folder, and copy it when it is done.")
+    _require_fitting_flags(chat, add_bos, document, chat_template, chat_date)
     folder = Path(os.path.expanduser(out))
     _require_free(folder)
     loaded = load_tokenizer(tokenizer, end_of_text)
+    if chat:
+        loaded = with_chat_format(loaded, chat_template, end_of_text, chat_date)
+        field = DEFAULT_CHAT_FIELD if field is None else field
     loaded.encode("")  # A tokenizer that does not load is refused before anything is written.
     begin = load_begin_of_text(loaded, required=add_bos)
     found = find_inputs(inputs, folder, field, document)
-    request = Request(found, loaded, field, document, eval_fraction, begin, add_bos, skip_bad)
+    request = Request(
+        found, loaded, field, document, eval_fraction, begin, add_bos, skip_bad, bool(chat_date)
+    )
+    if chat:
+        require_records(request)
     warn_of_unused_flags(request)
     parts = [folder / store.TRAIN, folder / store.EVAL] if eval_fraction else [folder]
 
@@ -102,7 +94,23 @@ def prepare(
     skipped = _skipped_so_far(folder)
     if skipped.count:
         log.warning(_describe(skipped))
-    return _summary(request, parts, skipped)
+    return summarize(request.tokenizer, parts, skipped)
+
+
+def _require_fitting_flags(
+    chat: bool,
+    add_bos: bool,
+    document: Unit | None,
+    chat_template: str | None,
+    chat_date: datetime.date | None,
+) -> None:
+    if chat and add_bos:
+        raise Refused("With --chat, the template decides about the BOS token. Leave out --add-bos.")
+    if chat and document:
+        raise Refused("With --chat, each record is one conversation. Leave out --document.")
+    for flag, value in (("--chat-template", chat_template), ("--chat-date", chat_date)):
+        if value is not None and not chat:
+            raise Refused(f"{flag} is for conversations. Give --chat too, or leave it out.")
 
 
 def _build(
@@ -162,16 +170,16 @@ def _require_free(folder: Path) -> None:
 
 def _match_store(request: Request, folder: Path) -> Request:
     """The request to go on with. It is refused if the store in `folder` was made from another."""
-    if (before := documents.read(files.Path(folder / store.REQUEST))) is None:
+    if (before := store.read_document(folder, store.REQUEST)) is None:
         return request
     try:
         at = Bookmark.read_from(folder)
         settled = at.input if at and at.refused else None
-        request = with_stored_kinds(request, before, settled)
+        request = with_stored_kinds(with_stored_date(request, before), before, settled)
         how = difference(before, request, settled)
         if not how and not request.skip_bad and _skipped_so_far(folder).count:
             how = "--skip-bad, which left out records"
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise Refused(
             f"The {store.REQUEST}, {BOOKMARK} or {_SKIPPED} in {folder} is damaged. Delete the "
             "folder, or give another --out."
@@ -196,7 +204,7 @@ def _describe(skipped: Skipped) -> str:
 
 
 def _is_finished(part: Path) -> bool:
-    return bool((documents.read(files.Path(part / store.MANIFEST)) or {}).get("finished"))
+    return bool((store.read_document(part, store.MANIFEST) or {}).get("finished"))
 
 
 def _discard(folder: Path, parts: list[Path]) -> None:
@@ -234,23 +242,3 @@ def _write_errors(folder: Path) -> Iterator[None]:
             f"Could not write to {folder}: {getattr(cause, 'strerror', None) or error}. Mend the "
             "cause and run the same command again: it goes on from the last finished shard."
         ) from error
-
-
-def _summary(request: Request, folders: list[Path], skipped: Skipped) -> Prepared:
-    parts = []
-    for folder in map(str, folders):
-        found = store.find(folder, verify_up_to=0).manifest
-        parts.append(Part(folder, found["documents"], found["tokens"], found["fingerprint"]))
-    train, held_out = parts[0], parts[1] if len(parts) > 1 else None
-    joint = hashlib.sha256("".join(part.fingerprint for part in parts).encode()).hexdigest()[:32]
-    return Prepared(
-        documents=sum(part.documents for part in parts),
-        tokens=sum(part.tokens for part in parts),
-        fingerprint=joint if held_out else train.fingerprint,
-        tokenizer=request.tokenizer.name,
-        vocab_size=request.tokenizer.vocab_size,
-        train=train,
-        eval=held_out,
-        skipped=skipped.count,
-        first_skipped=skipped.first,
-    )

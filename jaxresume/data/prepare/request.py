@@ -1,14 +1,18 @@
 """What a store is made from, so that a rerun can be told from another command."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxresume.data.prepare import kinds
+from jaxresume.data.prepare.fields import DEFAULT_FIELD
 from jaxresume.data.prepare.inputs import Input, first_and_count
 from jaxresume.data.prepare.texts import Unit
+from jaxresume.data.tokens.store import CHAT_FORMAT
 from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.storage.documents import Document
 
@@ -24,15 +28,17 @@ class Request:
     add_bos: bool
     # Not stored: without bad records it changes nothing, so it can be added after the first one.
     skip_bad: bool
+    date_is_given: bool = False  # by --chat-date
 
     def to_document(self) -> Document:
-        text = self.tokenizer.json
+        text, chat = self.tokenizer.json, self.tokenizer.chat
         return {
+            **({"format": CHAT_FORMAT, "chat": dataclasses.asdict(chat)} if chat else {}),
             "tokenizer": self.tokenizer.name,
             "tokenizer_sha256": text and hashlib.sha256(text.encode()).hexdigest(),
             "end_of_text": self.tokenizer.end_of_text,
             **({"begin_of_text": list(self.begin)} if self.add_bos else {}),
-            "field": kinds.DEFAULT_FIELD if self.field is None else self.field,
+            "field": DEFAULT_FIELD if self.field is None else self.field,
             "document": self.unit or "line",
             "eval_fraction": self.eval_fraction,
             "inputs": [
@@ -40,6 +46,14 @@ class Request:
                 for each in self.inputs
             ],
         }
+
+
+def require_records(request: Request) -> None:
+    if plain := [each.name for each in request.inputs if each.kind == "text"]:
+        raise Refused(
+            f"--chat finds only plain text in {first_and_count(plain)}. Name files of JSON, "
+            f"Parquet or CSV whose records have the field {request.field!r}."
+        )
 
 
 def warn_of_unused_flags(request: Request) -> None:
@@ -80,9 +94,19 @@ def with_stored_kinds(request: Request, before: Document, settled: int | None) -
     return adapted
 
 
+def with_stored_date(request: Request, before: Document) -> Request:
+    """A template that writes today's date gets the day on which the store was begun."""
+    chat, date = request.tokenizer.chat, before.get("chat", {}).get("date")
+    if request.date_is_given or not (chat and chat.date and date):
+        return request
+    return replace(request, tokenizer=replace(request.tokenizer, chat=replace(chat, date=date)))
+
+
 def difference(before: Document, request: Request, settled: int | None) -> str | None:
     """How `request` differs from `before`. With `settled`, only so many inputs must be the same."""
     now = request.to_document()
+    if ("chat" in before) != ("chat" in now):
+        return "--chat" if "chat" in before else "no --chat"
     if before["tokenizer_sha256"] != now["tokenizer_sha256"]:
         return f"another tokenizer ({before['tokenizer']}, as it was then)"
     for key in ("end_of_text", "field", "document", "eval_fraction"):
@@ -90,6 +114,10 @@ def difference(before: Document, request: Request, settled: int | None) -> str |
             return f"--{key.replace('_', '-')} {before[key]}, not {now[key]}"
     if before.get("begin_of_text") != now.get("begin_of_text"):
         return "--add-bos" if "begin_of_text" in before else "no --add-bos"
+    if (was_chat := before.get("chat")) != (chat := now.get("chat")):
+        if was_chat and chat and was_chat == {**chat, "date": was_chat["date"]}:
+            return f"--chat-date {was_chat['date']}, not {chat['date']}"
+        return "another chat template, or other special tokens"
     old, new = before["inputs"][:settled], now["inputs"][:settled]
     if len(old) != len(new):
         return f"another number of input files ({len(before['inputs'])}, not {len(now['inputs'])})"

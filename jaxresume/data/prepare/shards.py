@@ -2,16 +2,20 @@
 
 import dataclasses
 import hashlib
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from jaxresume.data.prepare.bad_records import NONE_SKIPPED, BadRecord, Skipped
+from jaxresume.data.prepare.conversations import chat_field
 from jaxresume.data.prepare.inputs import Input
 from jaxresume.data.prepare.request import Request
 from jaxresume.data.prepare.special_tokens import SpecialTokenWarnings
-from jaxresume.data.prepare.texts import read_documents
+from jaxresume.data.prepare.texts import read_documents, read_records
+from jaxresume.data.prepare.transcripts import Transcriber, Transcript
 from jaxresume.data.prepare.writer import PartWriter, Size
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -21,6 +25,9 @@ BOOKMARK = "bookmark.json"
 SHARD_TOKENS = 2**22
 _BATCH_CHARACTERS = 2**18
 _BATCH_DOCUMENTS = 4096
+
+_Entry = str | Transcript | BadRecord
+_Kept = TypeVar("_Kept", str, Transcript)
 
 
 @dataclass(frozen=True)
@@ -79,16 +86,20 @@ def write_shards(
     starts = [0, *itertools.accumulate(source.size for source in request.inputs)]
     finished = total(at.sizes).tokens
     warnings = SpecialTokenWarnings(request)
+    transcriber = Transcriber(request.tokenizer.chat) if request.tokenizer.chat else None
     try:
         for source in request.inputs[at.input :]:
             empty = 0
-            for batch, offset in _batches(source, request, skip=at.read):
+            for batch, offset in _batches(source, request, transcriber, skip=at.read):
                 bad = [each for each in batch if isinstance(each, BadRecord)]
                 texts = [each for each in batch if isinstance(each, str) and each.strip()]
-                empty += len(batch) - len(bad) - len(texts)
+                chats = [each for each in batch if isinstance(each, Transcript)]
+                empty += len(batch) - len(bad) - len(texts) - len(chats)
                 warnings.check(texts, source.name)
                 for writer, part in zip(writers, _split(texts, request.eval_fraction), strict=True):
                     writer.add(part)
+                for writer, some in zip(writers, _split(chats, request.eval_fraction), strict=True):
+                    writer.add_conversations(some)
                 sizes = [writer.size for writer in writers]
                 at = dataclasses.replace(
                     at,
@@ -118,24 +129,38 @@ def total(sizes: Sequence[Size]) -> Size:
 
 
 def _batches(
-    source: Input, request: Request, skip: int
-) -> Iterator[tuple[list[str | BadRecord], int]]:
+    source: Input, request: Request, transcriber: Transcriber | None, skip: int
+) -> Iterator[tuple[list[_Entry], int]]:
     """Each with the number of the file's bytes that have been read."""
     with files.reading(source.path), source.path.open("rb") as file:
-        texts = read_documents(file, source, request.field, request.unit or "line")
-        for batch in _grouped(itertools.islice(texts, skip, None), request.skip_bad):
+        for batch in _grouped(_entries(file, source, request, transcriber, skip), request.skip_bad):
             yield batch, source.size if file.closed else file.tell()
 
 
-def _grouped(texts: Iterable[str | BadRecord], skip_bad: bool) -> Iterator[list[str | BadRecord]]:
-    batch: list[str | BadRecord] = []
+def _entries(
+    file: io.BufferedReader,
+    source: Input,
+    request: Request,
+    transcriber: Transcriber | None,
+    skip: int,
+) -> Iterator[_Entry]:
+    if transcriber is None:
+        texts = read_documents(file, source, request.field, request.unit or "line")
+        return itertools.islice(texts, skip, None)
+    assert request.field is not None, "--chat sets its own default."
+    records = itertools.islice(read_records(file, source, chat_field(request.field)), skip, None)
+    return (x if isinstance(x, BadRecord) else transcriber.transcribe(x) for x in records)
+
+
+def _grouped(entries: Iterable[_Entry], skip_bad: bool) -> Iterator[list[_Entry]]:
+    batch: list[_Entry] = []
     characters = 0
-    for text in texts:
-        batch.append(text)
-        if isinstance(text, str):
-            characters += len(text)
+    for entry in entries:
+        batch.append(entry)
+        if not isinstance(entry, BadRecord):
+            characters += len(entry if isinstance(entry, str) else entry.text)
         elif not skip_bad:
-            raise Refused(f"{text} To leave out such records, give --skip-bad.")
+            raise Refused(f"{entry} To leave out such records, give --skip-bad.")
         if characters >= _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
             yield batch
             batch, characters = [], 0
@@ -143,12 +168,13 @@ def _grouped(texts: Iterable[str | BadRecord], skip_bad: bool) -> Iterator[list[
         yield batch
 
 
-def _split(texts: list[str], eval_fraction: float) -> Sequence[list[str]]:
+def _split(kept: list[_Kept], eval_fraction: float) -> Sequence[list[_Kept]]:
     """By content, so that the copies of a document are never on both sides."""
     if not eval_fraction:
-        return [texts]
-    parts: tuple[list[str], list[str]] = ([], [])
-    for text in texts:
-        draw = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
-        parts[draw < eval_fraction * 2**64].append(text)
+        return [kept]
+    parts: tuple[list[_Kept], list[_Kept]] = ([], [])
+    for document in kept:
+        content = document if isinstance(document, str) else document.identity
+        draw = int.from_bytes(hashlib.sha256(content.encode()).digest()[:8], "little")
+        parts[draw < eval_fraction * 2**64].append(document)
     return parts

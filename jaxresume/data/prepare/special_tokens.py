@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxresume.data.prepare.fields import CHAT_HINT, spells_messages
 from jaxresume.data.prepare.request import Request
 from jaxresume.messages import log
 
@@ -15,8 +16,12 @@ class SpecialTokenWarnings:
         # No text spells the end token of the bytes tokenizer.
         end = self._tokenizer.decode([self._tokenizer.end_of_text]) if self._tokenizer.json else ""
         self._end = end.strip()
+        self._may_be_chat = True
 
     def check(self, texts: Sequence[str], name: str) -> None:
+        if self._may_be_chat and texts and spells_messages(texts[0]):
+            log.warning(f"{name} has messages in JSON, which are read as plain text. {CHAT_HINT}")
+            self._may_be_chat = False
         if self._missing_begin and texts:
             self._check_begin(texts[0])
         if self._end and any(map(self._has_end, texts)):

@@ -7,9 +7,9 @@ from typing import Literal
 
 from jaxresume import extras
 from jaxresume.data.prepare import csv_records, json_records
-from jaxresume.data.prepare.bad_records import BadRecord, as_text
+from jaxresume.data.prepare.bad_records import BadRecord
+from jaxresume.data.prepare.fields import DEFAULT_FIELD, Field, T, no_field, text_field
 from jaxresume.data.prepare.inputs import Input
-from jaxresume.data.prepare.kinds import DEFAULT_FIELD
 from jaxresume.data.prepare.lines import TextFile, read_head
 from jaxresume.errors import Refused
 
@@ -23,19 +23,36 @@ _PARQUET_ROWS = 64
 def read_documents(
     file: io.BufferedReader, source: Input, given_field: str | None, unit: Unit
 ) -> Iterator[str | BadRecord]:
-    field = DEFAULT_FIELD if given_field is None else given_field
-    if source.kind == "parquet":
-        yield from _parquet(file, source.name, field)
+    holds_strings = source.kind == "jsonl" and _is_array_of_strings(source)
+    if source.kind != "text" and not holds_strings:
+        field = DEFAULT_FIELD if given_field is None else given_field
+        yield from read_records(file, source, text_field(field))
         return
+    if holds_strings and given_field is not None:
+        raise Refused(f"{source.name} is an array of strings, with no fields. Leave out --field.")
     with contextlib.closing(TextFile(file, source.name)) as text:
-        if source.kind == "jsonl":
-            yield from _json(text, source, field, field_is_given=given_field is not None)
-        elif source.kind == "csv":
-            yield from _csv(text, source, field)
+        if holds_strings:
+            yield from json_records.read_strings(text)
         elif unit == "line":
             yield from (line for line in text.lines() if not isinstance(line, str) or line.strip())
         else:
             yield from _joined(text.lines(), unit)
+
+
+def read_records(
+    file: io.BufferedReader, source: Input, field: Field[T]
+) -> Iterator[T | BadRecord]:
+    """The documents in a file that is not plain text."""
+    if source.kind == "parquet":
+        yield from _parquet(file, source.name, field)
+        return
+    with contextlib.closing(TextFile(file, source.name)) as text:
+        if source.kind == "csv":
+            yield from _csv(text, source, field)
+        elif json_records.is_array(read_head(source.path, source.name)):
+            yield from json_records.read_json_array(text, field)
+        else:
+            yield from json_records.read_json_lines(text, field)
 
 
 def _joined(lines: Iterable[str | BadRecord], unit: Unit) -> Iterator[str | BadRecord]:
@@ -57,28 +74,20 @@ def _joined(lines: Iterable[str | BadRecord], unit: Unit) -> Iterator[str | BadR
         yield "\n".join(kept).rstrip("\n")
 
 
-def _json(
-    text: TextFile, source: Input, field: str, field_is_given: bool
-) -> Iterator[str | BadRecord]:
+def _is_array_of_strings(source: Input) -> bool:
     head = read_head(source.path, source.name)
-    if not json_records.is_array(head):
-        return json_records.read_json_lines(text, field)
-    if not json_records.holds_strings(head):
-        return json_records.read_json_array(text, field)
-    if field_is_given:
-        raise Refused(f"{source.name} is an array of strings, with no fields. Leave out --field.")
-    return json_records.read_json_array(text, None)
+    return json_records.is_array(head) and json_records.holds_strings(head)
 
 
-def _csv(text: TextFile, source: Input, field: str) -> Iterator[str | BadRecord]:
-    layout = csv_records.find_layout(read_head(source.path, source.name), field)
+def _csv(text: TextFile, source: Input, field: Field[T]) -> Iterator[T | BadRecord]:
+    layout = csv_records.find_layout(read_head(source.path, source.name), field.name)
     if layout is None:
         raise Refused(f"{source.name} has changed since this command began. Run it again.")
     layout = csv_records.with_quoting_checked(layout, source.path, source.name)
     return csv_records.read_column(text, layout, field)
 
 
-def _parquet(file: io.BufferedReader, name: str, field: str) -> Iterator[str | BadRecord]:
+def _parquet(file: io.BufferedReader, name: str, field: Field[T]) -> Iterator[T | BadRecord]:
     parquet = extras.require("pyarrow.parquet", "text", f"Reading {name}")
     arrow = extras.require("pyarrow", "text", f"Reading {name}")
     row = 1
@@ -87,15 +96,17 @@ def _parquet(file: io.BufferedReader, name: str, field: str) -> Iterator[str | B
         table = parquet.ParquetFile(
             file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        if field not in table.schema_arrow.names:
-            raise Refused(f"{name}: {json_records.no_field(field, table.schema_arrow.names)}")
-        for batch in table.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
-            for value in batch.column(0):
-                where = f"{name}, row {row}"
+        present = table.schema_arrow.names
+        if field.name not in present:
+            raise Refused(f"{name}: {no_field(field.name, present)}")
+        wanted = [key for key in dict.fromkeys([field.name, *field.optional]) if key in present]
+        for batch in table.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
+            for values in zip(*batch.columns, strict=True):
+                where, cells = f"{name}, row {row}", zip(batch.schema.names, values, strict=True)
                 try:
-                    yield as_text(value.as_py(), where, field)
+                    yield field.read({key: cell.as_py() for key, cell in cells}, where)
                 except UnicodeDecodeError:
-                    yield BadRecord(where, f"{field!r} is not valid UTF-8. Mend the row.")
+                    yield BadRecord(where, f"{field.name!r} is not valid UTF-8. Mend the row.")
                 row += 1
     except (arrow.ArrowException, OSError) as error:
         if getattr(error, "errno", None):

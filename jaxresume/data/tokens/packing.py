@@ -37,6 +37,11 @@ class Plan:
     def __len__(self) -> int:
         return int(self.first_record[-1])
 
+    @property
+    def whole_documents(self) -> int:
+        """How many documents fit a record."""
+        return int(np.diff(self.first_record) @ np.diff(self.first_slot))
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -53,13 +58,16 @@ class _Pattern:
     records: int
 
 
-def make_plan(ends: Numbers, width: int) -> Plan:
-    """Pack the documents that end at `ends` into records of `width` tokens."""
+def make_plan(ends: Numbers, width: int, leave_out_long: bool = False) -> Plan:
+    """Pack the documents that end at `ends` into records of `width` tokens.
+
+    A document that is longer than a record is cut, or with `leave_out_long` is in no record.
+    """
     counts = np.zeros(width + 2, np.int64)
     overflow = [np.zeros(1, np.int64)]
     for _, lengths in _lengths(ends):
         counts += np.bincount(np.minimum(lengths, width + 1), minlength=width + 2)
-        if (long := lengths[lengths > width]).size:
+        if not leave_out_long and (long := lengths[lengths > width]).size:
             overflow.append(overflow[-1][-1] + np.cumsum(long))
     patterns = sorted(_patterns(counts[:-1].copy(), width), key=lambda each: sum(each.lengths))
     fills = _fills(patterns, width, int(ends[-1]) // _TOKENS_PER_PADDING)

@@ -36,7 +36,7 @@ def plan_for(store: Store, width: int) -> Plan:
 
 def _make(store: Store, width: int) -> Plan:
     store.verify(ENDS)  # A damaged copy must not leave its plan to the sound ones.
-    return make_plan(store.ends, width)
+    return make_plan(store.ends, width, leave_out_long=store.chat is not None)
 
 
 def _save(plan: Plan, folder: Path) -> None:

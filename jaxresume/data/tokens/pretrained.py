@@ -72,6 +72,20 @@ def load_begin_of_text(tokenizer: Tokenizer, required: bool) -> tuple[int, ...]:
     )
 
 
+def optional_file(name: str, file: str) -> str | None:
+    """The text of a file that may come with the tokenizer or model `name`."""
+    fetch, _ = _locate(name)
+    try:
+        return fetch(file)
+    except ReadFailed:
+        if Path(name).expanduser().exists():
+            raise
+        # Offline, the Hub's cache is all there is. transformers takes it for complete too.
+        if extras.require("huggingface_hub.constants", "text", f"Reading {name}").HF_HUB_OFFLINE:
+            return None
+        raise
+
+
 def _added_before(processor: Document) -> list[int]:
     """The ids that a `post_processor` of a tokenizer.json puts before a single text."""
     if "processors" in processor:  # Each wraps the result of the one before it.

@@ -1,4 +1,4 @@
-"""A token store as a source of records: fixed windows, or packed documents."""
+"""A token store as a source of records: fixed windows, packed documents, or conversations."""
 
 import functools
 import hashlib
@@ -13,16 +13,18 @@ from jaxresume.data.tokens.plans import plan_for
 from jaxresume.data.tokens.store import Store, find
 from jaxresume.data.tokens.store import is_store as is_store
 from jaxresume.data.tokens.tokenizer import Tokenizer
-from jaxresume.errors import whole_number
+from jaxresume.errors import Refused, whole_number
 
-Packing = Literal["windows", "documents"]
+Packing = Literal["windows", "masked_windows", "documents"]
+
+LOSS_MASK = "loss_mask"
 
 _SAMPLED_BLOCKS = 256
 _BLOCK = 1024
 
 
 class Tokens(Columns):
-    """What both ways of making records have in common."""
+    """What all ways of making records have in common."""
 
     packing: Packing
 
@@ -44,7 +46,8 @@ class Tokens(Columns):
     @functools.cached_property
     def content(self) -> dict[str, str]:
         digest = hashlib.sha256(self._store.fingerprint.encode())
-        for array in (self._store.tokens, self._store.ends):
+        masks = [self._store.mask] if self._store.chat else []
+        for array in (self._store.tokens, self._store.ends, *masks):
             for at in evenly_spaced(max(len(array) - _BLOCK, 0) + 1, _SAMPLED_BLOCKS):
                 digest.update(array[at : at + _BLOCK].tobytes())
         return {"store:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
@@ -75,6 +78,28 @@ class TokenWindows(Tokens):
         return {"documents": list(range(first, last + 1)), "text": text}
 
 
+class MaskedWindows(TokenWindows):
+    """The same windows, with `segments` that tell their documents apart."""
+
+    packing = "masked_windows"
+
+    def _gather(self, records: Numbers) -> HostBatch:
+        width, starts, ends = self._length + 1, records * self._length, self._store.ends
+        # For each window, only the documents that end inside it are looked at.
+        first = np.searchsorted(ends, starts, side="right")
+        counts = np.searchsorted(ends, starts + width, side="left") - first
+        rows = np.repeat(np.arange(len(records)), counts)
+        documents = np.arange(len(rows)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        begins = np.zeros((len(records), width), bool)
+        begins[rows, ends[documents] - starts[rows]] = True
+        columns = np.arange(width, dtype=np.int32)
+        return {
+            **super()._gather(records),
+            "segments": 1 + np.cumsum(begins, axis=1, dtype=np.int32),
+            "positions": columns - np.maximum.accumulate(columns * begins, axis=1),
+        }
+
+
 class PackedDocuments(Tokens):
     """Documents side by side, told apart by `segments`, which is 0 on padding."""
 
@@ -101,9 +126,13 @@ class PackedDocuments(Tokens):
         real = segments > 0
         first_column = np.cumsum(pieces.lengths, axis=1) - pieces.lengths
         positions = (np.arange(width, dtype=np.int32) - spread(first_column, np.int32)) * real
-        tokens = self._store.tokens[spread(pieces.starts, np.int64) + positions]
+        places = spread(pieces.starts, np.int64) + positions
+        tokens = self._store.tokens[places]
         tokens[~real] = self.tokenizer.end_of_text
-        return {"tokens": tokens, "segments": segments, "positions": positions}
+        batch = {"tokens": tokens, "segments": segments, "positions": positions}
+        if self._store.chat:
+            batch[LOSS_MASK] = (self._store.mask[places] != 0) & real
+        return batch
 
     def about(self, record: int) -> dict[str, object]:
         row = self[record]
@@ -114,8 +143,62 @@ class PackedDocuments(Tokens):
         }
 
 
+class Conversations(PackedDocuments):
+    """Whole conversations side by side. `loss_mask` is true for the tokens of the answers."""
+
+    def __init__(self, store: Store, length: int) -> None:
+        assert store.chat, "A plain store has no conversations."
+        shortest, longest = store.chat.shortest, store.chat.longest
+        to_keep_all = f"A sequence_length of {longest - 1} would keep all"
+        if shortest > length + 1:
+            raise Refused(
+                f"Every conversation in {store.name} is too long for sequence_length {length}, "
+                f"and a conversation is never cut. {to_keep_all}, {store.chat.median - 1} half of "
+                f"them, and {shortest - 1} the shortest."
+            )
+        super().__init__(store, length)
+        count = len(store.ends)
+        if too_long := count - self._plan.whole_documents:
+            self.concerns.warnings.append(
+                f"{store.name}: left out {too_long:,} of {count:,} conversations "
+                f"({too_long / count:.1%}), which are too long for sequence_length {length}. "
+                f"{to_keep_all}."
+            )
+
+    def about(self, record: int) -> dict[str, object]:
+        about, row = super().about(record), self[record]
+        counted = row[LOSS_MASK]
+        runs = np.flatnonzero(np.diff(counted, prepend=False, append=False)).reshape(-1, 2)
+        return {
+            "conversations": about["documents"],
+            "tokens": int(np.count_nonzero(row["segments"])),
+            "counted_tokens": int(counted.sum()),
+            "text": about["text"],
+            "counted_text": [self.tokenizer.decode(row["tokens"][a:b]) for a, b in runs],
+        }
+
+
+def with_chat_columns(batch: HostBatch) -> HostBatch:
+    """Records of plain tokens, in the form of a chat's, so that the two can share a batch."""
+    tokens = batch.get("tokens")
+    if LOSS_MASK in batch or tokens is None or tokens.ndim != 2:
+        return batch
+    columns = {
+        "segments": np.ones(tokens.shape, np.int32),
+        "positions": np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape),
+        **batch,
+    }
+    return {**columns, LOSS_MASK: columns["segments"] > 0}
+
+
 def open_store(name: str, sequence_length: int, packing: Packing = "windows") -> Tokens:
-    """Records of `sequence_length` + 1 tokens, from a folder that `jaxresume prepare` wrote."""
-    kind = PackedDocuments if packing == "documents" else TokenWindows
+    """Records of `sequence_length` + 1 tokens, from a folder that `jaxresume prepare` wrote.
+
+    A chat store has one way to make records, whatever the `packing`.
+    """
     length = whole_number("sequence_length", sequence_length)
-    return kind(find(name, verify_up_to=WHOLE_UP_TO), length)
+    store = find(name, verify_up_to=WHOLE_UP_TO)
+    if store.chat:
+        return Conversations(store, length)
+    kinds = {kind.packing: kind for kind in (TokenWindows, MaskedWindows, PackedDocuments)}
+    return kinds[packing](store, length)

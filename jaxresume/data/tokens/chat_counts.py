@@ -1,0 +1,23 @@
+"""What a user wants to know of a chat store. Its manifest keeps these figures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class ChatCounts:
+    """The lengths are those of conversations, in tokens. Each is the length of a real one."""
+
+    counted_tokens: int  # those that count in the loss
+    shortest: int
+    median: int
+    p90: int
+    p99: int
+    longest: int
+
+
+def count(ends: NDArray[np.int64], mask: NDArray[np.bool_]) -> ChatCounts:
+    lengths = np.quantile(np.diff(ends, prepend=0), [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf")
+    return ChatCounts(int(np.count_nonzero(mask)), *map(int, lengths))
