@@ -13,7 +13,7 @@ from jaxresume.checkpoint import leaves
 from jaxresume.config.load import load
 from jaxresume.data.sources import Arrays
 from jaxresume.job import prepare
-from jaxresume.tasks import llama, next_token
+from jaxresume.tasks import gpt, llama, next_token
 from jaxresume.tasks.find import find_family
 from jaxresume.tasks.llama_model import Llama, RMSNorm, Shape
 from jaxresume.tools.plan import abstract
@@ -138,7 +138,7 @@ def test_a_norm_in_float16_does_not_overflow():
     assert (normed.dtype, normed.tolist()) == (jnp.float16, [1] * 4)
 
 
-@pytest.mark.parametrize("family", [llama])
+@pytest.mark.parametrize("family", [llama, gpt])
 def test_the_flops_are_those_of_the_model_less_the_masked_half_of_attention(family):
     task = family.make_task(data(), layers=2, heads=2, width=16, attention="xla")
     jaxpr = jax.make_jaxpr(lambda: task.model(nnx.Rngs(0))(TOKENS))().jaxpr
