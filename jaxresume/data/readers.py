@@ -1,5 +1,6 @@
 """Share a batch's records among threads or processes. Who reads a record changes nothing in it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,17 +21,12 @@ class _Share:
     loaded: list[object] | None
 
 
-@dataclass(frozen=True)
-class _Work:
-    source: Source
-    transform: Transform | None
-
-    def __call__(self, share: _Share) -> list[object]:
-        loaded = share.loaded or records.load_records(self.source, share.numbers)
-        if self.transform is None:
-            return loaded
-        each = zip(loaded, share.epochs, share.identities, strict=True)
-        return [records.transform_record(self.transform, *one) for one in each]
+def _work_on(source: Source, transform: Transform | None, share: _Share) -> list[object]:
+    loaded = share.loaded or records.load_records(source, share.numbers)
+    if transform is None:
+        return loaded
+    each = zip(loaded, share.epochs, share.identities, strict=True)
+    return [records.transform_record(transform, *one) for one in each]
 
 
 class Readers:
@@ -41,7 +37,7 @@ class Readers:
         # Columns are quick to read here, and a process would need its own copy of them.
         self._by_column = records.is_stored_by_column(source)
         self._only_gathers = self._by_column and transform is None
-        work = _Work(() if self._by_column else source, transform)
+        work = functools.partial(_work_on, () if self._by_column else source, transform)
         in_processes = processes and not self._only_gathers
         self._workers = [Worker(work) for _ in range(count)] if in_processes else []
         self._hands: Sequence[Callable[[_Share], list[object]]] = (

@@ -1,8 +1,6 @@
 """Where the state and the batches live, in a fresh run and in a resumed one."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,12 +15,6 @@ from jaxresume.errors import Refused
 from jaxresume.run import carried
 from jaxresume.run.resume import factory
 from jaxresume.run.state import require_no_sharing
-
-
-@dataclass(frozen=True)
-class Placed:
-    state: Tree
-    batch_sharding: NamedSharding
 
 
 def outline(state: Tree) -> Outline:
@@ -41,13 +33,16 @@ def outline(state: Tree) -> Outline:
     return described
 
 
-def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> Placed:
-    """Arrays that their maker did not place go on every device of the mesh."""
+def fresh(state: Tree | factory.Factory, given: Sharding | None) -> tuple[Tree, NamedSharding]:
+    """The state on its devices, and the batches' sharding, which may be `given`.
+
+    Arrays that their maker did not place go on every device of the mesh.
+    """
     if factory.is_factory(state):
         make, state = state, state()
         factory.warn_of_hidden_memory(make, state)
     require_no_sharing(state)
-    sharding = batch_sharding_for(state, batch_sharding)
+    sharding = batch_sharding_for(state, given)
     everywhere = NamedSharding(sharding.mesh, PartitionSpec())
 
     def place(leaf: object) -> object:
@@ -62,7 +57,7 @@ def fresh(state: Tree | Callable[[], Tree], batch_sharding: Sharding | None) -> 
             return leaf
         return jax.device_put(leaf, everywhere)
 
-    return Placed(jax.tree.map(place, state), sharding)
+    return jax.tree.map(place, state), sharding
 
 
 def batch_sharding_for(

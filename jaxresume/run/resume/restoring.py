@@ -42,9 +42,9 @@ class Start:
 
 
 def afresh(state: Tree, options: Options) -> Start:
-    placed = placement.fresh(state, options.batch_sharding)
-    outline = placement.outline(placed.state)
-    return Start(init_from.initialised(placed.state, options), placed.batch_sharding, outline)
+    placed, sharding = placement.fresh(state, options.batch_sharding)
+    outline = placement.outline(placed)
+    return Start(init_from.initialised(placed, options), sharding, outline)
 
 
 def from_checkpoint(
