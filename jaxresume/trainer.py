@@ -153,6 +153,7 @@ def set_up(
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
         init_from=job.init_from,
         init_only=WEIGHTS,
+        frozen=program.frozen,
         on_step=on_step,
         tracker=job.tracker,
         tokens_per_example=task.tokens_per_example,

@@ -8,6 +8,7 @@ import json
 import math
 import random
 from collections.abc import Iterator
+from typing import Literal
 
 from jaxresume.checkpoint import digest, orbax_io
 from jaxresume.checkpoint.manifest import Damaged, Manifest
@@ -16,17 +17,21 @@ from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.errors import SaveFailed
 from jaxresume.storage.files import Path
 
-# The most that is read back. It is all in memory at once.
+ReadBack = Literal["nothing", "sample", "all"]
+
+# The most that is read back as a sample. It is all in memory at once.
 _SAMPLE_BYTES = 64 * 2**20
 _SAMPLE_LEAVES = 256
 # A state may be nearly all larger leaves. Then the smallest is read too, if it is below this.
 _LARGEST_LEAF_BYTES = 2**30
 
 
-def check(path: Path, described: Manifest, cursor: dict[str, object], *, read_back: bool) -> None:
+def check(
+    path: Path, described: Manifest, cursor: dict[str, object], *, read_back: ReadBack
+) -> None:
     """Raise `SaveFailed` unless the draft at `path` holds the cursor and every chunk of each leaf.
 
-    With `read_back`, the values of a sample of the leaves must also match their digests.
+    The values of the leaves that are read back must also match their digests.
     """
     try:
         if f"{orbax_io.STATE}/{orbax_io.INDEX}" not in described.files:
@@ -37,15 +42,22 @@ def check(path: Path, described: Manifest, cursor: dict[str, object], *, read_ba
         _require_chunks(found, described)
         if read.iterator_state(path) != json.loads(json.dumps(cursor)):
             raise Damaged(f"{orbax_io.DATA_FILE} does not hold the cursor")
-        if read_back:
+        if read_back == "sample":
             _require_values(found, described)
+        elif read_back == "all":
+            found.check_values(found.stored)
     except Exception as error:
         what = error if isinstance(error, Damaged) else orbax_io.cause(error)
         raise SaveFailed(
-            f"Could not save step {described.step}: what was written to {path} does not open "
+            f"Could not save {subject(described.step)}: what was written to {path} does not open "
             f"again: {what}. It was not committed, and earlier checkpoints are untouched. Check "
             "the storage, and run the same command again."
         ) from error
+
+
+def subject(step: int) -> str:
+    """What is being saved, for messages. Steps count from 1, and a frozen copy has the number 0."""
+    return f"step {step}" if step else "the frozen leaves"
 
 
 def _require_chunks(found: Contents, described: Manifest) -> None:
@@ -87,8 +99,7 @@ def _require_values(found: Contents, described: Manifest) -> None:
     sizes = {name: found.layout.arrays[name].nbytes for name in found.stored}
     large = [name for name, size in sizes.items() if _SAMPLE_BYTES < size <= _LARGEST_LEAF_BYTES]
     if large and sum(sizes[name] for name in reads) < _SAMPLE_BYTES // 4:
-        for _ in found.pieces(min(large, key=sizes.__getitem__)):
-            pass  # The digest is compared after the last piece.
+        found.check_values([min(large, key=sizes.__getitem__)])
 
 
 def _sample(found: Contents, described: Manifest) -> list[str]:

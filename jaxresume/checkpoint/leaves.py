@@ -59,6 +59,11 @@ def is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_deleted(leaf: object) -> bool:
+    """Whether it is a JAX array that was donated."""
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
 def in_host_memory(leaf: object) -> bool:
     """Whether it is a JAX array that was offloaded from its devices."""
     return getattr(getattr(leaf, "sharding", None), "memory_kind", None) in HOST_MEMORY

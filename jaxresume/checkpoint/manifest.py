@@ -7,12 +7,14 @@ from typing import Literal
 
 from jaxresume.checkpoint.facts import RunFacts, Spec
 from jaxresume.checkpoint.retention import Stock
-from jaxresume.errors import Error
+from jaxresume.errors import Error, Refused
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
+# A checkpoint has the second format only if it refers to a frozen copy.
+_WHOLE, _WITH_FROZEN = _FORMATS = 1, 2
 
 # How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
 Kind = Literal["array", "weak", "numpy", "numpy scalar", "python"]
@@ -35,13 +37,34 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class Frozen:
+    """A step's reference to the copy of the run's frozen leaves."""
+
+    digest: str  # the copy's name
+    leaves: list[str]  # all that the copy holds
+    changed: list[str]  # those with other values at this step, which it holds itself
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """It describes every leaf of the state, also those in a frozen copy. `files` are its own."""
+
     step: int
     leaves: dict[str, Leaf]
     digests: dict[str, str]
     not_finite: list[str]
     files: dict[str, Document]
     run: RunFacts
+    frozen: Frozen | None = None
+
+    @property
+    def bytes(self) -> int:
+        return sum(file["size"] for file in self.files.values())
+
+    @property
+    def in_frozen_copy(self) -> set[str]:
+        """The leaves whose values are not in this checkpoint's own files."""
+        return set(self.frozen.leaves) - set(self.frozen.changed) if self.frozen else set()
 
     @property
     def stock(self) -> Stock:
@@ -49,25 +72,20 @@ class Manifest:
 
 
 def write(path: Path, manifest: Manifest) -> None:
-    body = asdict(manifest)
-    documents.write(path / NAME, {**body, "digest": _digest(json.loads(json.dumps(body)))})
+    body = json.loads(json.dumps(asdict(manifest)))
+    version = _WITH_FROZEN if manifest.frozen else _WHOLE
+    if version == _WHOLE:
+        del body["frozen"]
+    documents.write(path / NAME, {"format": version, **body, "digest": _digest(body, version)})
 
 
 def read(path: Path) -> Manifest:
-    try:
-        body = documents.read(path / NAME)
-    except documents.OddFormat as odd:
-        # The digest of any later format must cover its number, so that it cannot hold here.
-        if not _take_digest(odd.document):
-            raise documents.too_new(path / NAME, odd.version) from None
-        raise Damaged(f"the format version in {NAME} has turned to {odd.version}") from None
-    except documents.Malformed:
-        raise Damaged(f"{NAME} is not readable JSON") from None
-    if body is None:
+    if (content := files.read(path / NAME)) is None:
         raise Damaged(f"{NAME} is missing")
-    if not _take_digest(body):
-        raise Damaged(f"{NAME} does not match its own digest")
+    body = _checked(content, path / NAME)
     body["leaves"] = {name: Leaf(**leaf) for name, leaf in body["leaves"].items()}
+    if "frozen" in body:
+        body["frozen"] = Frozen(**body["frozen"])
     return Manifest(**{**body, "run": RunFacts.from_json(body["run"])})
 
 
@@ -81,14 +99,14 @@ def list_files(path: Path) -> dict[str, Document]:
     return listed
 
 
-def check_files(path: Path, manifest: Manifest) -> None:
+def check_files(path: Path, manifest: Manifest, *, hashes: bool = True) -> None:
     found = files.sizes(path)
     for name, written in manifest.files.items():
         if name not in found:
             raise Damaged(f"{name} is missing")
         if found[name] != written["size"]:
             raise Damaged(f"{name} has {found[name]} bytes instead of {written['size']}")
-        if "sha256" in written and _hash_of(path / name) != written["sha256"]:
+        if hashes and "sha256" in written and _hash_of(path / name) != written["sha256"]:
             raise Damaged(f"{name} does not match its digest")
 
 
@@ -96,10 +114,33 @@ def _hash_of(path: Path) -> str:
     return hashlib.sha256(files.read(path) or b"").hexdigest()
 
 
-def _take_digest(body: Document) -> bool:
-    """Take the digest out of `body`, and say whether it matches the rest."""
-    return bool(body.pop("digest", None) == _digest(body))
+def _checked(content: bytes, file: Path) -> Document:
+    """The manifest's fields, without its format and its digest."""
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        body = None
+    version = body.pop("format", None) if isinstance(body, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise Damaged(f"{NAME} is not readable JSON")
+    digest = body.pop("digest", None)
+    # The digest tells which format was written, whatever has happened to the number.
+    written = next((each for each in _FORMATS if _digest(body, each) == digest), None)
+    if version == written:
+        return dict(body)
+    if written and version < 10 and (version ^ written).bit_count() == 1:
+        raise Damaged(f"the format version in {NAME} has turned to {version}")
+    if version not in _FORMATS:
+        raise documents.too_new(file, version, _FORMATS[-1])
+    if written:
+        raise Refused(
+            f"{file} has format version {version}, but it was written with version {written}. "
+            "Change the number back."
+        )
+    raise Damaged(f"{NAME} does not match its own digest")
 
 
-def _digest(body: Document) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+def _digest(body: Document, version: int) -> str:
+    """From format 2 on it covers the number, so that no older reader takes that for damage."""
+    covered = body if version == _WHOLE else {**body, "format": version}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()

@@ -7,6 +7,7 @@ import jax
 
 from jaxresume import hosts
 from jaxresume.checkpoint import digest, draft_check, leaves, manifest, orbax_io, snapshot
+from jaxresume.checkpoint.draft_check import ReadBack
 from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Manifest
@@ -26,13 +27,13 @@ class Write:
         self._wait: Callable[[], None] | None = None
         self.spare: Tree = None
 
-    def begin(self, state: Tree, spare: Tree = None) -> None:
+    def begin(self, state: Tree, spare: Tree = None, *, may_snapshot: bool = True) -> None:
         """All hosts call this together. `spare` is the last write's."""
         state = jax.tree.map(lambda leaf: leaf if leaves.is_data(leaf) else None, state)
         named = leaves.named(state)
         self._leaves = {name: leaves.describe(name, leaf) for name, leaf in named.items()}
         # On many hosts Orbax's save begins with collectives, which only this thread may launch.
-        copied = hosts.count() == 1 and snapshot.fits(state)
+        copied = may_snapshot and hosts.count() == 1 and snapshot.fits(state)
         self._state = snapshot.copy(state, spare) if copied else state
         self._snapshot_bytes = snapshot.bytes_on_accelerators(self._state if copied else None)
         self.spare = snapshot.as_spare(self._state) if copied else None
@@ -65,7 +66,7 @@ class Write:
                 wait()
         snapshot.note_release(self._snapshot_bytes)
 
-    def checked_manifest(self, run: RunFacts, *, read_back: bool) -> Manifest:
+    def checked_manifest(self, run: RunFacts, *, read_back: ReadBack) -> Manifest:
         """The manifest to commit, once the files have been opened again. See `draft_check`."""
         described = Manifest(
             step=self._step,
@@ -112,6 +113,6 @@ class Write:
             if hosts.is_lost_peer(error):
                 raise
             raise SaveFailed(
-                f"Could not save step {self._step}: {orbax_io.cause(error)}. Earlier checkpoints "
-                "are untouched; mend the cause and run the same command again."
+                f"Could not save {draft_check.subject(self._step)}: {orbax_io.cause(error)}. "
+                "Earlier checkpoints are untouched; mend the cause and run the same command again."
             ) from error

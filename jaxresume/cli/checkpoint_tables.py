@@ -31,6 +31,7 @@ def checkpoints(found: list[Checkpoint]) -> Iterator[str]:
             row.offset,
             row.time and time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(row.time)),
             row.bytes and size(row.bytes),
+            row.frozen and row.frozen.rpartition("/")[2],
             row.saved_for and ", ".join(row.saved_for),
             None if row.kept_for is None else ", ".join(row.kept_for) or "to be pruned",
             ", ".join(f"{name} {_cell(value)}" for name, value in row.metrics.items()) or None,
@@ -38,16 +39,22 @@ def checkpoints(found: list[Checkpoint]) -> Iterator[str]:
         ]
         for row in found
     ]
-    heads = [">step", ">epoch", ">offset", "time (UTC)", ">size", "saved for", "kept for"]
-    yield from _table([*heads, "metrics", "damage"], rows)
+    heads = [">step", ">epoch", ">offset", "time (UTC)", ">size", "frozen", "saved for"]
+    yield from _table([*heads, "kept for", "metrics", "damage"], rows)
+    for path, count in {row.frozen: row.frozen_bytes for row in found if row.frozen_bytes}.items():
+        yield printable(
+            f"{path}: {size(count)} of frozen leaves, stored once and not counted above"
+        )
 
 
 def inspection(result: Inspection) -> Iterator[str]:
     rows = []
     for leaf in result.leaves:
         values = vars(leaf.statistics).values() if leaf.statistics else [None] * 5
-        rows.append([leaf.name, leaf.dtype, leaf.shape, size(leaf.bytes), *values])
-    heads = ["leaf", "dtype", "shape", ">size", ">min", ">max", ">mean", ">std", ">not finite"]
+        frozen = "yes" if leaf.frozen else None
+        rows.append([leaf.name, leaf.dtype, leaf.shape, size(leaf.bytes), frozen, *values])
+    heads = ["leaf", "dtype", "shape", ">size", "frozen"]
+    heads += [">min", ">max", ">mean", ">std", ">not finite"]
     yield printable(result.path)
     yield from _table(heads, rows)
     yield f"{_leaves(len(rows))}, {result.elements:,} elements, {size(result.bytes)}"
@@ -58,7 +65,7 @@ def inspection(result: Inspection) -> Iterator[str]:
 
 
 def verification(result: Verification) -> Iterator[str]:
-    for verdict in result.checkpoints:
+    for verdict in [*result.frozen, *result.checkpoints]:
         path, count = printable(verdict.path), _leaves(verdict.leaves)
         if verdict.problems:
             yield f"{path}: DAMAGED"

@@ -1,11 +1,13 @@
 """The checkpoints at a path, and the choice of one of them while a live run may be pruning."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from jaxresume.checkpoint import manifest, orbax_io
+from jaxresume.checkpoint import frozen, manifest, orbax_io
+from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import items, locate
 from jaxresume.checkpoint.retention import Retention, Score
@@ -32,7 +34,7 @@ class Pruned(Refused):
 class Checkpoint:
     step: int | None
     path: str
-    bytes: int | None = None
+    bytes: int | None = None  # of its own files
     time: float | None = None
     epoch: int | None = None  # with `offset`, the next unread example
     offset: int | None = None
@@ -40,6 +42,8 @@ class Checkpoint:
     kept_for: list[str] | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # with its metadata; the arrays are not looked at
+    frozen: str | None = None  # the path of the frozen copy, which it shares with other steps
+    frozen_bytes: int | None = None
 
 
 def checkpoints(path: PathLike) -> list[Checkpoint]:
@@ -78,6 +82,8 @@ def reading(step: Path) -> Iterator[None]:
                 f"{step} was pruned while it was being read. Choose a step that the run keeps "
                 "for longer, such as a milestone."
             ) from error
+        if isinstance(error, CopyDamaged):
+            raise CopyDamaged(frozen.explain(step, error)) from error
         if isinstance(error, Damaged):
             raise Damaged(f"{step} is damaged: {error}.") from error
         raise
@@ -122,12 +128,14 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
     run = locate.run_of(next(iter(found.values()))) if found else None
     directory = RunDirectory(run) if run else None
     history = History(directory) if directory else None
+    read_copy = functools.cache(manifest.read)
     for number, path in found.items():
         try:
             if locate.is_ours(path):
                 saved = manifest.read(path)
                 score = score_of(directory, history, saved) if directory and history else None
                 row, ours[saved.step] = _ours(path, saved, score), saved
+                row = _with_frozen_copy(row, path, saved, read_copy)
                 scores |= {saved.step: score} if score else {}
             else:
                 row = _stock(number, path)
@@ -154,13 +162,28 @@ def _ours(path: Path, saved: Manifest, score: Score | None) -> Checkpoint:
     return Checkpoint(
         saved.step,
         str(path),
-        bytes=sum(file["size"] for file in saved.files.values()),
+        bytes=saved.bytes,
         time=saved.run.time,
         epoch=cursor.get("epoch"),
         offset=cursor.get("offset"),
         saved_for=saved.run.reasons,
         metrics=dict(score.metrics or {}) if score else {},
     )
+
+
+def _with_frozen_copy(
+    row: Checkpoint, path: Path, saved: Manifest, read: Callable[[Path], Manifest]
+) -> Checkpoint:
+    if saved.frozen is None:
+        return row
+    try:
+        copy = frozen.find(path, saved.frozen.digest)
+    except CopyDamaged as missing:
+        return replace(row, problem=str(missing))
+    try:
+        return replace(row, frozen=str(copy), frozen_bytes=read(copy).bytes)
+    except Damaged as damage:
+        return replace(row, frozen=str(copy), problem=str(frozen.damage_in(copy, damage)))
 
 
 def _stock(number: int | None, path: Path) -> Checkpoint:

@@ -70,6 +70,7 @@ class Loop:
         self._voter.ask()
         if not self._context.plan.evaluated:
             self._evaluate_if_due()
+        self._begin_frozen_copy()
         while not self.at.last:
             self._stop_if_told()
             loaded = self._begin_step()
@@ -82,6 +83,14 @@ class Loop:
         self._watchdog.stop()
         hosts.together("prune", self._context.writer.prune)
         self._phase = Phase.FINISHED
+
+    def _begin_frozen_copy(self) -> None:
+        """Now, and not at the first save, which may be one that a preemption gives seconds for."""
+        saver, state = self._context.saver, self._context.state.tree
+        will_step = not (self.at.last or self._context.agreement.known.stop)
+        if will_step and saver.frozen and saver.frozen.are_in(state):
+            with self._watchdog.excused():
+                saver.check_frozen(state)
 
     def _begin_step(self) -> DeviceBatch:
         loaded, step = next(self._context.loader), self.at.step + 1
@@ -148,6 +157,10 @@ class Loop:
         latest = context.recorder.latest
         if latest is None or context.saver.begun == at.step:
             return
+        if context.saver.frozen:
+            # Their check waits for this step anyway. While the device works, nothing is paused.
+            self._settle(at.step)
+            since = time.monotonic()
         self._wait_for_save()
         self._voter.take_save_requests()
         parts = hosts.gather("the next batch", context.loader.next_digest(_NEXT_BATCH_TIMEOUT))
@@ -163,12 +176,17 @@ class Loop:
         )
         state = hosts.together("check the state", context.state.for_saving)
         with self._watchdog.excused():
+            frozen = context.saver.check_frozen(state)
+        if frozen:
+            self._wait_for_save()  # of the frozen copy, if it had to be written
+        with self._watchdog.excused():
             context.saver.begin(
                 at.step,
                 state,
                 latest.span.end,
                 lambda: replace(facts, totals=context.recorder.seal(latest)),
                 since,
+                frozen,
             )
         self._voter.ask()  # What was known is out of date: this save answers timer and request.
 

@@ -1,6 +1,6 @@
 """`Run`'s arguments, checked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -75,6 +75,7 @@ class Options:
     max_skipped_steps: int | None
     init_from: PathLike | Callable[[Tree], Tree] | None
     init_only: Sequence[str] | None
+    frozen: Sequence[str]
     on_step: Callable[[Progress], None] | None
     early_stopping: EarlyStopping
     tensorboard: bool
@@ -90,6 +91,18 @@ def count(name: str, value: int | None) -> int | None:
 
 def duration(name: str, value: durations.Duration | None) -> float | None:
     return None if value is None else durations.seconds(value, name)
+
+
+def subtrees(name: str, value: str | Iterable[str] | None) -> list[str]:
+    given = [value] if isinstance(value, str) else [] if value is None else value
+    names = list(given) if isinstance(given, Iterable) else [given]
+    # A mapping would give its keys, and a tree of flags would then freeze all that it mentions.
+    if isinstance(value, Mapping) or not all(isinstance(each, str) for each in names):
+        raise Refused(
+            f"{name} takes names of leaves or subtrees, such as ['params/embed']; this "
+            f"{type(value).__name__} is something else."
+        )
+    return sorted({each.strip("/") for each in names})
 
 
 def as_settings(given: Mapping[str, object] | Settings | None) -> Settings:

@@ -28,6 +28,7 @@ from jaxresume.run.options import (
     count,
     direction,
     duration,
+    subtrees,
 )
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.opening import Opening
@@ -61,8 +62,10 @@ class Run:
         hang_timeout: With no progress for this long, print each thread's stack and exit with 1.
         max_skipped_steps: So many skipped steps in a row end the run as diverged.
         init_from: A run or a checkpoint that a new run takes its state from, or a function from
-            the initial state to another. A resume ignores it.
+            the initial state to another. A resume ignores it, unless a frozen copy needs mending.
         init_only: The top-level keys of the state that `init_from` fills; by default all.
+        frozen: Leaves or subtrees of the state that do not change, such as "params/embed". They
+            are stored once in the run, and not in each checkpoint. Each save checks them.
         on_step: Called on host 0 with the `Progress` of each finished step.
         patience: Stop for good after so many evaluations with no better `best_metric`.
         min_delta: By how much a score must be better to count for `patience`.
@@ -110,6 +113,7 @@ class Run:
         max_skipped_steps: int | None = 20,
         init_from: PathLike | Callable[[Tree], Tree] | None = None,
         init_only: Sequence[str] | None = None,
+        frozen: Iterable[str] | None = None,
         on_step: Callable[[Progress], None] | None = None,
         patience: int | None = None,
         min_delta: float = 0.0,
@@ -150,6 +154,7 @@ class Run:
             max_skipped_steps=count("max_skipped_steps", max_skipped_steps),
             init_from=init_from,
             init_only=init_only,
+            frozen=subtrees("frozen", frozen),
             on_step=on_step,
             early_stopping=EarlyStopping(
                 count("patience", patience),

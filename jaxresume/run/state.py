@@ -68,7 +68,7 @@ class StateGuard:
                 "run.state = ..."
             )
         for name, leaf in now.items():
-            if _is_deleted(leaf):
+            if leaves.is_deleted(leaf):
                 raise Refused(f"{name} in run.state was donated, and never replaced by its result.")
         if self._structure is not None and jax.tree.structure(self.tree) != self._structure:
             self._structure = None
@@ -144,14 +144,10 @@ def _place_of(leaf: object) -> _Place | None:
     return _Place(leaves.in_host_memory(leaf), shard_shape, layout and layout.major_to_minor)
 
 
-def _is_deleted(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
-
-
 def _differ(before: object, now: object) -> bool:
     if before is now:
         return False
-    return _is_deleted(before) or digest.begin(before)().text != digest.begin(now)().text
+    return leaves.is_deleted(before) or digest.begin(before)().text != digest.begin(now)().text
 
 
 def _weakly(leaf: object) -> Callable[[], object]:

@@ -40,14 +40,16 @@ class RunWriter:
         self._saves = journal.JournalWriter(directory.saves(attempt.number))
         self.inbox = Inbox(directory, attempt.number)
         self._answering: list[str] = []
+        self._frozen_copies: set[str] = set()  # by digest
         self._recorded = self._ended = False
 
-    def begin(self, damaged: Mapping[int, str], state_bytes: int) -> None:
-        """The attempt's first writes."""
+    def begin(self, damaged: Mapping[int, str], step_bytes: int, frozen_bytes: int) -> None:
+        """The attempt's first writes. `frozen_bytes` is the size of a copy that it has to write."""
         self._lock.sign()
         self._directory.create()
         self._folder.clear_leftovers()
-        self._try_storage(state_bytes)
+        self._directory.frozen.clear_leftovers()
+        self._try_storage(step_bytes, frozen_bytes)
         for step, what in damaged.items():
             place = self._folder.set_aside(step, self._directory.damaged)
             log.warning(f"Checkpoint {step} is damaged: {what}. It is set aside as {place}.")
@@ -57,6 +59,9 @@ class RunWriter:
 
     def take_stock(self, history: History) -> None:
         self._kept.read(self._directory, history)
+        if self._recorded:
+            self._frozen_copies = set(self._directory.frozen.digests())
+            self._prune_frozen_copies()
 
     def add_row(self, row: Row) -> None:
         verdict = self._replay.check(row)
@@ -86,6 +91,10 @@ class RunWriter:
         """The save that begins now answers all that have asked for one."""
         self._answering = self.inbox.take_saves()
 
+    def note_frozen_copy(self, digest: str) -> None:
+        """It is pruned with the next step that does not refer to it, unless an older one does."""
+        self._frozen_copies.add(digest)
+
     def begin_save(self, step: int) -> None:
         self.check()
         self._folder.begin(step)
@@ -102,7 +111,7 @@ class RunWriter:
         answers = {"requests": self._answering} if self._answering else {}
         self._saves.add({"step": step, "reasons": reasons, **times, **answers})
         self._saves.sync()
-        size = messages.size(sum(file["size"] for file in described.files.values()))
+        size = messages.size(described.bytes)
         log.info(f"saved step {step} ({', '.join(reasons)}): {size} in {seconds:.2f}s")
 
     def discard_draft(self) -> None:
@@ -113,6 +122,7 @@ class RunWriter:
             with contextlib.suppress(SaveFailed):
                 self.check()
                 self._folder.clear_leftovers()
+                self._directory.frozen.clear_leftovers()
 
     def is_among_the_best(self, step: int, evaluation: Evaluation) -> bool:
         return self._kept.add_score(step, evaluation)
@@ -122,6 +132,7 @@ class RunWriter:
             self.check()
             self._folder.delete(step)
             self._kept.remove(step)
+        self._prune_frozen_copies()
 
     def close(self) -> None:
         try:
@@ -135,17 +146,27 @@ class RunWriter:
             self._ended = True
             self._directory.end(self._attempt.number, outcome, step, reason)
 
-    def _try_storage(self, size: int) -> None:
+    def _prune_frozen_copies(self) -> None:
+        """Only after their steps, so a reader that misses a copy finds its step pruned too."""
+        folder = self._directory.frozen
+        for digest in self._kept.unwanted_copies(self._directory, self._frozen_copies):
+            self.check()
+            if digest in folder.digests():
+                folder.delete(digest)
+            self._frozen_copies.remove(digest)
+
+    def _try_storage(self, size: int, frozen_bytes: int) -> None:
         """Fail now, not at the first save, if nothing can be written; warn of what may not fit."""
         folder, retention = self._folder, self._retention
         folder.try_storage()
         # An old checkpoint goes only once the new one is durable, so there is always one more.
         count = max(1, (retention.keep_last or 1) + retention.keep_best + 1 - len(folder.steps()))
         free = files.free_space(folder.path)
-        if free is not None and free < size * count:
+        if free is not None and free < size * count + frozen_bytes:
+            once = f", and {messages.size(frozen_bytes)} for the frozen leaves" * (frozen_bytes > 0)
             log.warning(
                 f"{folder.path} has {messages.size(free)} free, but needs space for {count} more "
-                f"checkpoints of {messages.size(size)} each. Free some space, or keep fewer."
+                f"checkpoints of {messages.size(size)} each{once}. Free some space, or keep fewer."
             )
         if retention.keep_last == 1:
             log.warning("With keep_last: 1, a damaged checkpoint leaves nothing to fall back on.")
@@ -161,5 +182,6 @@ class NullWriter:
         return False
 
     add_row = add_evaluation = sync_history = conclude_replay = take_requests = _do_nothing
+    note_frozen_copy = _do_nothing
     check = begin_save = commit = discard_draft = prune = close = end = _do_nothing
     is_asked_to_save = is_asked_to_stop = is_among_the_best = _say_no

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxresume.checkpoint import manifest, orbax_io
+from jaxresume.checkpoint import frozen, manifest, orbax_io
 from jaxresume.checkpoint.folder import Folder
+from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
@@ -45,18 +46,29 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
     try:
         saved = read.check(source, step)
         cursor = Cursor.from_state(read.iterator_state(source))
-        for problem in verify(source).checkpoints[0].problems:
+        copy = frozen.find(source, saved.frozen.digest) if saved.frozen else None
+        if copy:
+            paths.require_fit_for_checkpoints(target.frozen.path)
+        verified = verify(source)
+        for verdict in verified.frozen:
+            for problem in verdict.problems:
+                raise frozen.damage_in(files.resolve(verdict.path), problem.what)
+        for problem in verified.checkpoints[0].problems:
             raise Damaged(problem.what)
         cursor = _with_gaps(old, cursor, ranges)
         with _empty_run(target, old, saved):
             # First of all, so that `train` never takes half a fork for a new run.
             target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
             _copy_history(old, target, saved)
+            if copy:
+                _copy_frozen(copy, target.frozen)
             _copy_checkpoint(source, target.checkpoints, saved, cursor if ranges else None)
     except (Damaged, ReadFailed) as error:
         _require_kept(old, step)  # A live run may have pruned it meanwhile.
         if isinstance(error, ReadFailed):
             raise
+        if isinstance(error, CopyDamaged):
+            raise Refused(frozen.explain(source, error)) from error
         raise Refused(f"Checkpoint {step} is damaged: {error}. Fork from another step.") from error
     return Fork(str(target.path), str(old.path), step, ranges)
 
@@ -144,6 +156,7 @@ def _empty_run(
         require_unused()
         files.remove(target.path / "attempts")
         target.checkpoints.clear_leftovers()
+        files.remove(target.frozen.path)
         return held.pop_all()
 
 
@@ -173,12 +186,27 @@ def _write(folder: Path, lines: Iterable[Line]) -> None:
             writer.add(line)
 
 
-def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Cursor | None) -> None:
-    draft = folder.draft(saved.step)
-    folder.begin(saved.step)
-    for name in saved.files:
-        transfer.copy_file(source / name, draft / name)
+def _copy_frozen(source: Path, folder: Folder) -> None:
+    """The fork gets a copy of its own, so it stands when the old run is deleted."""
+    try:
+        saved = manifest.read(source)
+        _draft_from(source, folder, source.name, saved)
+    except Damaged as damage:
+        raise frozen.damage_in(source, damage) from damage
+    folder.commit(saved, source.name)
+
+
+def _draft_from(source: Path, folder: Folder, name: int | str, saved: Manifest) -> Path:
+    draft = folder.draft(name)
+    folder.begin(name)
+    for file in saved.files:
+        transfer.copy_file(source / file, draft / file)
     manifest.check_files(draft, saved)
+    return draft
+
+
+def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Cursor | None) -> None:
+    draft = _draft_from(source, folder, saved.step, saved)
     facts = replace(saved.run, finished=False)
     if cursor:
         files.write(draft / orbax_io.DATA_FILE, json.dumps(cursor.to_state()).encode())

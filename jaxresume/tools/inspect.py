@@ -33,6 +33,7 @@ class Leaf:
     shape: list[int]
     bytes: int
     statistics: Statistics | None
+    frozen: bool = False  # It is stored in the run's frozen copy.
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,12 @@ def _inspect(step: Path, only: Only, statistics: bool) -> Inspection:
         found = contents.sound(step)
         chosen = under(found.layout.paths(), names_in(only))
         layout = found.layout.moved({keys: keys for keys in chosen})
+        found.require(layout.arrays)
         leaves = []
         for name, entry in layout.arrays.items():
             values = _summed_up(found.pieces(name)) if statistics and not entry.key_impl else None
-            leaves.append(Leaf(name, *entry.as_seen(), entry.nbytes, values))
+            is_frozen = name in found.frozen_leaves
+            leaves.append(Leaf(name, *entry.as_seen(), entry.nbytes, values, is_frozen))
     others = dict(found.items.documents)
     iterator = others.pop(orbax_io.DATA_FILE) if found.manifest else None
     elements = sum(math.prod(leaf.shape) for leaf in leaves)

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from jaxresume.checkpoint import frozen
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import contents, locate, read
+from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.messages import log
 from jaxresume.run.checkpoints import Pruned, StepChoice, choose, despite_pruning, reading
 from jaxresume.storage.files import Path, PathLike
@@ -31,52 +33,92 @@ class Verdict:
 class Verification:
     ok: bool
     checkpoints: list[Verdict]
+    frozen: list[Verdict] = field(default_factory=list)  # the copies that those refer to
 
 
 def verify(path: PathLike, step: StepChoice | None = None) -> Verification:
-    """Read every array of `step`, or of all steps. A read that fails raises: it is no damage."""
-    verdicts = despite_pruning(lambda: _all(path) if step is None else [_one(choose(path, step))])
-    return Verification(not any(verdict.problems for verdict in verdicts), verdicts)
+    """Read every array of `step`, or of all steps. A read that fails raises: it is no damage.
+
+    A frozen copy is read once, however many of the steps refer to it.
+    """
+
+    def attempt() -> Verification:
+        copies: dict[Path, Verdict] = {}
+        verdicts = _all(path, copies) if step is None else [_one(choose(path, step), copies)]
+        is_sound = not any(verdict.problems for verdict in [*verdicts, *copies.values()])
+        return Verification(is_sound, verdicts, list(copies.values()))
+
+    return despite_pruning(attempt)
 
 
-def _all(path: PathLike) -> list[Verdict]:
-    verdicts = []
-    for step in locate.steps(path).values():
-        try:
-            verdicts.append(_one(step))
-        except Pruned:
-            log.info(f"{step} was pruned meanwhile, and is left out.")
-    return verdicts or [_one(choose(path))]
+class _Findings:
+    """What is wrong with a step or its frozen copy. Once the step is pruned, nothing counts."""
 
-
-def _one(step: Path) -> Verdict:
-    problems: list[Problem] = []
+    def __init__(self, step: Path) -> None:
+        self._step = step
+        self.problems: list[Problem] = []
 
     @contextlib.contextmanager
-    def noting(leaf: str | None = None) -> Iterator[None]:
+    def noting(self, leaf: str | None = None) -> Iterator[None]:
         try:
             yield
         except Damaged as damage:
-            if locate.is_gone(step):
+            if locate.is_gone(self._step):
                 raise
-            if (problem := Problem(leaf, str(damage))) not in problems:
-                problems.append(problem)
+            if (problem := Problem(leaf, str(damage))) not in self.problems:
+                self.problems.append(problem)
 
+    def check_leaves(self, found: Contents) -> int:
+        """Read those in the checkpoint's own files. Returns the number of all its leaves."""
+        for name, what in found.unreadable.items():
+            with self.noting(name):
+                raise Damaged(what)
+        for name in found.layout.arrays:
+            if name not in found.frozen_leaves:
+                with self.noting(name):
+                    found.check_values([name])
+        return len(found.layout.arrays) + len(found.unreadable)
+
+
+def _all(path: PathLike, copies: dict[Path, Verdict]) -> list[Verdict]:
+    verdicts = []
+    for step in locate.steps(path).values():
+        try:
+            verdicts.append(_one(step, copies))
+        except Pruned:
+            log.info(f"{step} was pruned meanwhile, and is left out.")
+    return verdicts or [_one(choose(path), copies)]
+
+
+def _one(step: Path, copies: dict[Path, Verdict]) -> Verdict:
+    """`copies` holds the verdicts on frozen copies so far, and gets that on this step's."""
+    findings = _Findings(step)
     with reading(step):
         ours, count = locate.is_ours(step), 0
         if ours:
-            with noting():
+            with findings.noting():
                 # A resume goes by the folder's name, and would set the step aside.
                 in_run = step.name.isdecimal() and locate.run_of(step)
                 read.check(step, int(step.name) if in_run else None)
-        with noting():
-            found = contents.read(step)
-            count = len(found.layout.arrays) + len(found.unreadable)
-            for name, what in found.unreadable.items():
-                with noting(name):
-                    raise Damaged(what)
-            for name in found.layout.arrays:
-                with noting(name):
-                    for _ in found.pieces(name):
-                        pass
-    return Verdict(str(step), "digests" if ours else "readable", count, problems)
+        with findings.noting():
+            found = contents.without_frozen_values(step)
+            count = findings.check_leaves(found)
+            if found.manifest and found.manifest.frozen:
+                _require_sound_copy(step, found.manifest.frozen.digest, copies)
+    return Verdict(str(step), "digests" if ours else "readable", count, findings.problems)
+
+
+def _require_sound_copy(step: Path, digest: str, copies: dict[Path, Verdict]) -> None:
+    try:
+        path = frozen.find(step, digest)
+    except Damaged as missing:
+        raise Damaged(f"{missing}. {frozen.way_out(step)}") from missing
+    if path not in copies:
+        findings, count = _Findings(step), 0
+        with findings.noting():
+            frozen.require_digest(read.check(path), digest)
+        with findings.noting():
+            count = findings.check_leaves(contents.read(path))
+        copies[path] = Verdict(str(path), "digests", count, findings.problems)
+    if copies[path].problems:
+        raise Damaged(f"its frozen copy {path} is damaged. {frozen.way_out(step)}")

@@ -1,14 +1,15 @@
 """What any Orbax checkpoint holds, by its metadata, and its values, checked as they pass."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 
-from jaxresume.checkpoint import digest, leaves, manifest, zarr_io
-from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint import digest, frozen, leaves, manifest, zarr_io
+from jaxresume.checkpoint.frozen import CopyDamaged
+from jaxresume.checkpoint.manifest import Damaged, Frozen, Manifest
 from jaxresume.checkpoint.reading import entries, items, locate, nodes
 from jaxresume.checkpoint.reading.entries import Array, Entry, Keys, Layout, name_of
 from jaxresume.checkpoint.reading.items import TREE_METADATA, Items
@@ -19,6 +20,8 @@ from jaxresume.storage.files import Path
 
 @dataclass(frozen=True)
 class Contents:
+    """The whole state, with the leaves that a step keeps in its run's frozen copy."""
+
     path: Path
     manifest: Manifest | None  # None unless jaxresume wrote it
     items: Items
@@ -26,9 +29,13 @@ class Contents:
     unreadable: dict[str, str]  # leaves that the layout lacks, and what is wrong with each
     stored: dict[str, zarr_io.Stored]
     loaded: dict[str, Array] = field(default_factory=dict)  # the arrays of a msgpack file
+    frozen_leaves: frozenset[str] = frozenset()  # those whose values are in the frozen copy
+    frozen_copy: Path | None = None
+    frozen_damage: str | None = None  # why the copy does not open. The other leaves still do.
 
     def pieces(self, name: str) -> Iterator[Array]:
         """Damage may show only after the last piece, so believe none of them until then."""
+        self.require([name])
         running = digest.Running(str(self.manifest.leaves[name])) if self.manifest else None
         try:
             for piece in self._unchecked_pieces(name):
@@ -36,9 +43,25 @@ class Contents:
                     running.add(piece)
                 yield piece
         except Damaged as damage:
-            raise Damaged(f"{name} {damage}") from damage
+            raise self.damage([name], f"{name} {damage}") from damage
         if running and self.manifest and running.text() != self.manifest.digests[name]:
-            raise Damaged(f"{name} does not match its digest")
+            raise self.damage([name], f"{name} does not match its digest")
+
+    def check_values(self, names: Iterable[str]) -> None:
+        for name in names:
+            for _ in self.pieces(name):
+                pass  # The digest is compared after the last piece.
+
+    def require(self, names: Iterable[str]) -> None:
+        """Raise `CopyDamaged` if one of these leaves is in a frozen copy that does not open."""
+        if self.frozen_damage and not self.frozen_leaves.isdisjoint(names):
+            raise CopyDamaged(self.frozen_damage)
+
+    def damage(self, names: Iterable[str], what: str) -> Damaged:
+        """The error for wrong values in these leaves. It says whether the step is to blame."""
+        if self.frozen_copy and self.frozen_leaves.issuperset(names):
+            return frozen.damage_in(self.frozen_copy, what)
+        return Damaged(what)
 
     def _unchecked_pieces(self, name: str) -> Iterator[Array]:
         if name in self.stored:
@@ -49,7 +72,10 @@ class Contents:
 
 
 def sound(path: Path) -> Contents:
-    """The contents, once all but the arrays' values has been checked."""
+    """The contents, once all but the arrays' values has been checked.
+
+    Damage to a frozen copy is raised only when one of its leaves is asked for.
+    """
     found = read(path)
     if found.manifest:
         manifest.check_files(path, found.manifest)
@@ -58,8 +84,22 @@ def sound(path: Path) -> Contents:
     return found
 
 
+def of_copy(path: Path, digest: str) -> Contents:
+    """Like `sound`, for the frozen copy that has this digest."""
+    frozen.require_digest(manifest.read(path), digest)
+    return sound(path)
+
+
 def read(path: Path, saved: Manifest | None = None) -> Contents:
     """`saved` is the manifest of a draft, which has no file for it yet."""
+    own = without_frozen_values(path, saved)
+    if own.manifest and own.manifest.frozen and own.frozen_leaves:
+        return _with_frozen_values(own, own.manifest.frozen)
+    return own
+
+
+def without_frozen_values(path: Path, saved: Manifest | None = None) -> Contents:
+    """It opens no frozen copy. The leaves in one are in the layout, but cannot be read."""
     if saved is None and locate.is_ours(path):
         saved = manifest.read(path)
     listed = items.read(path)
@@ -82,7 +122,7 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
             loaded[name] = node.loaded
             arrays[name] = Entry(node.keys, node.loaded.shape, node.loaded.dtype, None, node.scalar)
         elif name in described:
-            arrays[name] = _empty_array(node.keys, described[name])
+            arrays[name] = _as_described(node.keys, described[name])
         else:
             constants[node.keys] = node.constant
     if saved and (odd := {*arrays, *unreadable} ^ set(described)):
@@ -90,7 +130,22 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
     for name in arrays.keys() & described.keys():
         if not _is_as_described(arrays[name], described[name]):
             unreadable[name] = f"{name} is {arrays.pop(name)} instead of {described[name]}"
-    return Contents(path, saved, listed, Layout(arrays, constants), unreadable, stored, loaded)
+    layout, elsewhere = Layout(arrays, constants), frozenset(saved.in_frozen_copy if saved else ())
+    return Contents(path, saved, listed, layout, unreadable, stored, loaded, elsewhere)
+
+
+def _with_frozen_values(own: Contents, reference: Frozen) -> Contents:
+    try:
+        path = frozen.find(own.path, reference.digest)
+    except CopyDamaged as missing:
+        return replace(own, frozen_damage=str(missing))
+    try:
+        copy = of_copy(path, reference.digest)
+    except Damaged as damage:
+        return replace(own, frozen_damage=str(frozen.damage_in(path, damage)))
+    every = own.stored | {name: copy.stored[name] for name in own.frozen_leaves}
+    stored = {name: every[name] for name in own.layout.arrays if name in every}
+    return replace(own, stored=stored, frozen_copy=path)
 
 
 def _nodes(path: Path, listed: Items) -> dict[str, Node]:
@@ -111,8 +166,8 @@ def _nodes(path: Path, listed: Items) -> dict[str, Node]:
     return named
 
 
-def _empty_array(keys: Keys, leaf: manifest.Leaf) -> Entry:
-    """Orbax takes none, so only the manifest knows of it."""
+def _as_described(keys: Keys, leaf: manifest.Leaf) -> Entry:
+    """For a leaf of which only the manifest knows: an empty array, or one in the frozen copy."""
     array = jax.ShapeDtypeStruct(leaf.shape, leaves.dtype_of(leaf))
     if leaf.key_impl:
         array = jax.eval_shape(jax.random.key_data, array)

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from jaxresume.checkpoint import manifest, orbax_io
-from jaxresume.checkpoint.folder import Folder, is_unfinished
+from jaxresume.checkpoint import frozen, manifest, orbax_io
+from jaxresume.checkpoint.folder import DIGEST, Folder, is_unfinished
 from jaxresume.checkpoint.reading import items, msgpack_file
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage import files
+from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
 
 # Orbax's managers name a step 100, 000100 or checkpoint_100.
@@ -17,7 +17,9 @@ _USUAL_NAME = re.compile(r"(?:.*_)?[0-9]+")
 _STEP_NAME = re.compile(
     r"(?P<prefix>(?:.*[^0-9])?)(?<![0-9]\.)(?<![0-9]e-)(?P<number>[0-9]+)(?:\.(?:msgpack|ckpt|orbax))?"
 )
-_DRAFT_NAME = re.compile(r"[0-9]+\.(saving|deleting)|.*\.orbax-checkpoint-tmp.*", re.DOTALL)
+_DRAFT_NAME = re.compile(
+    rf"([0-9]+|{DIGEST.pattern})\.(saving|deleting)|.*\.orbax-checkpoint-tmp.*", re.DOTALL
+)
 
 
 def newest(path: PathLike) -> Path:
@@ -82,13 +84,25 @@ def run_of(step: Path) -> Path | None:
 
 def is_ours(step: Path) -> bool:
     """A step of a run is, even without its manifest: losing that must not switch the checks off."""
-    return files.read(step / manifest.NAME) is not None or run_of(step) is not None
+    has_manifest = files.read(step / manifest.NAME) is not None
+    return has_manifest or run_of(step) is not None or _is_frozen_copy(step)
+
+
+def is_kept_by_a_run(path: Path) -> bool:
+    """Whether `path` is, or lies in, one of a run's steps or frozen copies."""
+    real = paths.real(path)
+    places = {path, *path.parents, real, *real.parents}
+    return any(run_of(place) or _is_frozen_copy(place) for place in places)
 
 
 def is_gone(step: Path) -> bool:
     """Whether it has been pruned, or is being pruned."""
     # The marker is looked at first, since it is the first thing written and the last removed.
     return is_unfinished(step) or not files.exists(step)
+
+
+def _is_frozen_copy(place: Path) -> bool:
+    return place.parent.name == frozen.FOLDER and bool(DIGEST.fullmatch(place.name))
 
 
 def _steps_in(folder: Path) -> dict[int, Path]:

@@ -12,6 +12,7 @@ from jaxresume.checkpoint import digest, leaves, manifest, orbax_io
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged, Leaf, Manifest
 from jaxresume.checkpoint.reading import contents
+from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.zarr_io import Stored
 from jaxresume.storage import files
 from jaxresume.storage.files import Path
@@ -22,7 +23,7 @@ _READ_AHEAD_BYTES = 2**30
 
 
 def check(path: Path, step: int | None = None) -> Manifest:
-    """The manifest, once everything but the arrays' values has been checked against it."""
+    """The manifest, once the step's own files have been checked against it, but for the values."""
     described = manifest.read(path)
     if step is not None and described.step != step:
         raise Damaged(f"it holds step {described.step}")
@@ -37,12 +38,16 @@ def iterator_state(path: Path) -> dict[str, Any]:
 def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -> Tree:
     """The leaves that `like` names, in its structure, each verified against its digest.
 
-    Leaves that are not data are those of `like` itself.
+    Leaves that are not data are those of `like` itself. Raises `Damaged`, which is a `CopyDamaged`
+    if the fault lies in the frozen copy.
     """
     wanted = {name: described.leaves[name] for name in leaves.named(like)}
-    loaded = hosts.together(
-        "load the arrays", lambda: _load(path, wanted, shardings), least=Damaged
-    )
+
+    def load() -> tuple[Contents, dict[str, Any]]:
+        found = contents.read(path)
+        return found, _load(found, wanted, shardings)
+
+    found, loaded = hosts.together("load the arrays", load, least=Damaged)
 
     def restored(name: str, leaf: object) -> object:
         if not leaves.is_data(leaf):
@@ -51,15 +56,18 @@ def restore(path: Path, described: Manifest, like: Tree, shardings: Shardings) -
 
     with jax.set_mesh(None):  # The caller's mesh would refuse arrays that lie on other devices.
         state = leaves.map_named(restored, like)
-    verify(leaves.named(state), described)
+    if wrong := _not_matching(leaves.named(state), described):
+        more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
+        what = f"the values of {', '.join(wrong[:3])}{more} do not match their digest"
+        raise found.damage(wrong, what)
     return state
 
 
-def _load(path: Path, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[str, Any]:
+def _load(found: Contents, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[str, Any]:
     """Each host reads its own shards by itself, so one that fails leaves no other at a barrier."""
-    found = contents.read(path)
     if unreadable := wanted.keys() & found.unreadable.keys():
         raise Damaged(found.unreadable[min(unreadable)])
+    found.require(wanted)
     loaded: dict[str, Any] = {}
     reading: dict[str, Callable[[], object]] = {}
     names, ahead = [name for name in wanted if name in found.stored], 0
@@ -76,7 +84,7 @@ def _load(path: Path, wanted: Mapping[str, Leaf], shardings: Shardings) -> dict[
                 try:
                     loaded[waiting] = reading.pop(waiting)()
                 except Damaged as damage:
-                    raise Damaged(f"{waiting} {damage}") from damage
+                    raise found.damage([waiting], f"{waiting} {damage}") from damage
             ahead = 0
     return loaded
 
@@ -103,15 +111,8 @@ def _begin(stored: Stored, shape: tuple[int, ...], sharding: Sharding) -> Callab
     return place
 
 
-def verify(values: Mapping[str, Any], described: Manifest) -> None:
+def _not_matching(values: Mapping[str, Any], described: Manifest) -> list[str]:
     begun = {name: digest.begin(leaf) for name, leaf in values.items()}
     own = [name for name, finish in begun.items() if finish().text != described.digests[name]]
-    if wrong := sorted(
-        {
-            name
-            for names in hosts.gather("the leaves that do not match their digests", own)
-            for name in names
-        }
-    ):
-        more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
-        raise Damaged(f"the values of {', '.join(wrong[:3])}{more} do not match their digest")
+    everyone = hosts.gather("the leaves that do not match their digests", own)
+    return sorted({name for names in everyone for name in names})

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint import frozen, manifest
 from jaxresume.checkpoint.facts import Conditions, ConsentedChange, RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Diverged, EarlyExit, Error, Refused, Stopped
@@ -47,6 +47,7 @@ class RunDirectory:
     def __init__(self, path: PathLike) -> None:
         self.path = files.resolve(path)
         self.checkpoints = Folder(self.path / "checkpoints")
+        self.frozen = Folder(self.path / frozen.FOLDER)
         self.damaged = self.path / "damaged"
         self._recorded: dict[int, Attempt | None] = {}
         self._inferred: dict[int, Attempt | None] = {}

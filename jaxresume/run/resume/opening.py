@@ -24,9 +24,12 @@ from jaxresume.run.loader import DeviceLoader
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import StepRecorder
 from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
+from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
 from jaxresume.run.resume.replay import Replay
 from jaxresume.run.resume.restoring import Start
+from jaxresume.run.saving import frozen
+from jaxresume.run.saving.frozen import FrozenLeaves
 from jaxresume.run.saving.saver import Saver
 from jaxresume.run.state import StateGuard
 from jaxresume.run.tracking.reporter import Reporter
@@ -70,7 +73,8 @@ class Opening:
         compiled.use_one_cache_or_none()
         lock = hosts.together("lock the run", self._lock_if_it_exists)
         launch = hosts.together("look at the data", self._launch)
-        start = self._restore(state, launch)
+        start = self._restore(state, launch, lock)
+        frozen_names = frozen.select(start.state, self.options.frozen)
         history = History(self.directory, start.facts.attempt or None, start.step)
         saved = self._look_back(start, history)
         plan = make_plan(saved, launch)
@@ -98,7 +102,7 @@ class Opening:
             writer = RunWriter(self.directory, held, attempt, self.options.retention, replay)
             self.cleanup.callback(writer.inbox.close)
             if not plan.only_restores:
-                writer.begin(start.damaged, leaves.total_bytes(start.state))
+                writer.begin(start.damaged, *_bytes_to_write(start, frozen_names))
                 reporter.open(self.directory, attempt, history, plan.evaluated, self.cleanup)
             writer.take_stock(history)
             return writer
@@ -107,6 +111,9 @@ class Opening:
         if not plan.only_restores and hosts.count() > 1:
             self._require_shared(attempt)
         announcements.announce(start, plan, attempt, launch)
+        stored_once = FrozenLeaves(
+            self.directory.frozen, frozen_names, start.checkpoint, writer.check
+        )
         return AttemptContext(
             plan=plan,
             facts=self._facts(attempt, start),
@@ -114,7 +121,12 @@ class Opening:
             loader=loader,
             agreement=agreement,
             recorder=StepRecorder(writer, start.facts.totals, self.options.max_skipped_steps),
-            saver=Saver(self.directory.checkpoints, writer, start.step),
+            saver=Saver(
+                self.directory.checkpoints,
+                writer,
+                start.step,
+                stored_once if frozen_names else None,
+            ),
             writer=writer,
             reporter=reporter,
         )
@@ -122,7 +134,7 @@ class Opening:
     def _lock_if_it_exists(self) -> Lock | None:
         """On host 0. A new run's directory is made only once nothing is left to refuse."""
         run = self.directory
-        paths.require_fit_for_checkpoints(run.path)
+        paths.require_fit_for_checkpoints(run.frozen.path if self.options.frozen else run.path)
         run.require_outside_other_runs()
         exists = hosts.is_first() and (run.exists() or run.numbers() or run.checkpoints.steps())
         return self._lock() if exists else None
@@ -168,7 +180,7 @@ class Opening:
             steps=options.steps,
         )
 
-    def _restore(self, state: Tree, launch: Launch) -> Start:
+    def _restore(self, state: Tree, launch: Launch, lock: Lock | None) -> Start:
         run, options = self.directory, self.options
         steps = hosts.together("list the checkpoints", run.checkpoints.steps)
         hosts.require_same("the launch", self._what_hosts_share(steps, launch))
@@ -177,7 +189,10 @@ class Opening:
         if has_saved:
             for source in sources:
                 formats.warn_of_unknown_format(source)
-            start = restoring.from_checkpoint(run, steps, state, launch, options.batch_sharding)
+            mender = Mender(run, lambda: restoring.afresh(state, options).state, lock)
+            start = restoring.from_checkpoint(
+                run, steps, state, launch, options.batch_sharding, mender
+            )
         else:
             hosts.together(
                 "check the format", lambda: [*map(formats.require_known_format, sources)]
@@ -198,6 +213,7 @@ class Opening:
             "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
             "allow_change": sorted(options.allow_change),
             "whether to use init_from": options.init_from is None,
+            "the frozen leaves": options.frozen,
             **launch.settings.values,
             **launch.stream,
         }
@@ -276,3 +292,11 @@ class Opening:
                 time.sleep(0.2)
 
         hosts.together("see the attempt", wait_for_it)
+
+
+def _bytes_to_write(start: Start, frozen_names: list[str]) -> tuple[int, int]:
+    """For each checkpoint, and once for the frozen leaves unless they are stored already."""
+    named, saved = leaves.named(start.state), start.checkpoint
+    once = leaves.total_bytes([named[name] for name in frozen_names])
+    is_stored = saved is not None and saved.in_frozen_copy == set(frozen_names)
+    return leaves.total_bytes(start.state) - once, 0 if is_stored else once

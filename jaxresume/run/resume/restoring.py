@@ -7,6 +7,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxresume import hosts
 from jaxresume.checkpoint.facts import ConsentedChange, Outline, RunFacts
+from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import read
@@ -15,7 +16,9 @@ from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Options
 from jaxresume.run.resume import factory, init_from, placement, plan
+from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch
+from jaxresume.storage.files import Path
 
 
 @dataclass
@@ -53,6 +56,7 @@ def from_checkpoint(
     state: Tree,
     launch: Launch,
     batch_sharding: Sharding | None,
+    mender: Mender,
 ) -> Start:
     """The newest sound checkpoint. Damaged ones are only noted here."""
     like = factory.abstract(state)
@@ -77,7 +81,7 @@ def from_checkpoint(
                 outline = placement.outline(like)
             sharding = placement.batch_sharding_for(like, batch_sharding, saved.run.mesh)
             shardings = placement.for_restoring(like, saved, placement.mesh_of(sharding))
-            restored = read.restore(directory.checkpoints.of(step), saved, like, shardings)
+            restored = _restore(directory.checkpoints.of(step), saved, like, shardings, mender)
         except Damaged as damage:
             damaged[step] = str(damage)
             continue
@@ -87,3 +91,17 @@ def from_checkpoint(
         f"{directory.path} has had checkpoints, but no sound one is left in checkpoints/.{found}\n"
         "Put one back from a copy, or choose another run directory to start from zero."
     )
+
+
+def _restore(
+    path: Path, saved: Manifest, like: Tree, shardings: read.Shardings, mender: Mender
+) -> Tree:
+    """Damage to the frozen copy is mended or refused. It is never held against the step."""
+    while True:
+        try:
+            return read.restore(path, saved, like, shardings)
+        except CopyDamaged as damage:
+            what = str(damage)
+        # Out here, the arrays that were loaded are freed before the initial state is made.
+        assert saved.frozen
+        mender.mend(saved.step, saved.frozen, what)

@@ -1,5 +1,7 @@
 """The checkpoints that a run has, with their scores, and which of them can go."""
 
+import re
+
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.retention import Retention, Score, Stock
@@ -9,6 +11,9 @@ from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.saving import scores
+from jaxresume.storage import files
+
+_SET_ASIDE = re.compile(r"\d+(\.\d+)?")
 
 
 class KeptCheckpoints:
@@ -18,6 +23,7 @@ class KeptCheckpoints:
         self._attempt, self._retention = attempt, retention
         self._stock: dict[int, Stock] = {}
         self._scores: dict[int, Score] = {}
+        self._frozen: dict[int, str] = {}  # the digest of each step's frozen copy
 
     def read(self, directory: RunDirectory, history: History) -> None:
         for step in directory.checkpoints.steps():
@@ -33,17 +39,40 @@ class KeptCheckpoints:
                         f"Checkpoint {step} may be the best and stays: its evaluation is missing "
                         "from the history."
                     )
-            self._stock[step] = saved.stock
+            self._add(step, saved)
 
     def add(self, saved: Manifest) -> None:
-        self._stock[saved.step] = saved.stock
+        self._add(saved.step, saved)
+
+    def _add(self, step: int, saved: Manifest) -> None:
+        self._stock[step] = saved.stock
+        if saved.frozen:
+            self._frozen[step] = saved.frozen.digest
 
     def remove(self, step: int) -> None:
         del self._stock[step]
+        self._frozen.pop(step, None)
 
     def unwanted(self) -> list[int]:
         reasons = self._retention.reasons(self._stock, self._scores)
         return [step for step in reasons if not reasons[step]]
+
+    def unwanted_copies(self, directory: RunDirectory, digests: set[str]) -> set[str]:
+        """Those of these frozen copies that no checkpoint refers to, whether kept or set aside."""
+        unwanted = digests - set(self._frozen.values())
+        if not unwanted:
+            return unwanted
+        folder, aside = directory.checkpoints, directory.damaged
+        others = [folder.of(step) for step in folder.steps() if step not in self._stock]
+        others += [aside / name for name in files.names(aside) if _SET_ASIDE.fullmatch(name)]
+        for path in others:
+            try:
+                reference = manifest.read(path).frozen
+            except (Damaged, Refused):
+                return set()  # It may refer to any of them.
+            if reference:
+                unwanted.discard(reference.digest)
+        return unwanted
 
     def add_score(self, step: int, evaluation: Evaluation) -> bool:
         """Returns whether that step's weights are among the best."""

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.write import Write
 from jaxresume.data.cursor import Cursor
 from jaxresume.messages import log
+from jaxresume.run.saving.frozen import FrozenLeaves, FrozenPart
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.writer import NullWriter, RunWriter
 
@@ -20,8 +22,10 @@ _COURTESY_SECONDS = 0.05
 
 
 class Saver:
-    def __init__(self, folder: Folder, writer: RunWriter | NullWriter, step: int) -> None:
-        self._folder, self._writer = folder, writer
+    def __init__(
+        self, folder: Folder, writer: RunWriter | NullWriter, step: int, frozen: FrozenLeaves | None
+    ) -> None:
+        self._folder, self._writer, self.frozen = folder, writer, frozen
         self._thread: threading.Thread | None = None
         self._spare: Tree = None
         self._is_first_save, self._has_warned = True, False
@@ -49,35 +53,61 @@ class Saver:
         if self._thread:
             self._thread.join(timeout)
 
+    def check_frozen(self, state: Tree) -> FrozenPart | None:
+        """If the frozen leaves have no sound copy, this begins to save one. Wait for that."""
+        if self.frozen is None:
+            return None
+        part, finish_copy = self.frozen.look_at(state)
+        self._writer.note_frozen_copy(part.reference.digest)
+        if finish_copy:
+            self._in_background(finish_copy)
+        return part
+
     def begin(
-        self, step: int, state: Tree, cursor: Cursor, describe: Describe, since: float
+        self,
+        step: int,
+        state: Tree,
+        cursor: Cursor,
+        describe: Describe,
+        since: float,
+        frozen: FrozenPart | None,
     ) -> None:
         """`since` is when the loop paused for this; `describe` is called in the background."""
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
         write = Write(draft, step, cursor.to_state(), lambda: self._writer.begin_save(step))
-        write.begin(state, spare)
+        write.begin(frozen.taken_from(state) if frozen else state, spare)
         self.begun, self.begun_at = step, time.monotonic()
+        pause = self.begun_at - since
+
+        def checked_manifest() -> Manifest:
+            own = write.checked_manifest(
+                describe(), read_back="sample" if self._is_first_save else "nothing"
+            )
+            return frozen.added_to(own) if frozen else own
+
+        def finish() -> None:
+            write.wait()
+            self._spare = write.spare
+            self._writer.commit(checked_manifest, pause, self.begun_at)
+            self.committed, self._is_first_save = self.begun, False
+            self._writer.prune()
+
+        self._in_background(finish)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
         self._free_to_start.clear()
         self._thread = threading.Thread(
-            target=self._finish,
-            args=(write, describe, self.begun_at - since),
+            target=self._do,
+            args=(work,),
             name="jaxresume-save",
             daemon=True,  # It waits for the other hosts, which may never come.
         )
         self._thread.start()
 
-    def _finish(self, write: Write, describe: Describe, pause: float) -> None:
+    def _do(self, work: Callable[[], None]) -> None:
         self._free_to_start.wait(_COURTESY_SECONDS)
         try:
-            write.wait()
-            self._spare = write.spare
-            self._writer.commit(
-                lambda: write.checked_manifest(describe(), read_back=self._is_first_save),
-                pause,
-                self.begun_at,
-            )
-            self.committed, self._is_first_save = self.begun, False
-            self._writer.prune()
+            work()
         except Exception as error:
             try:
                 self._writer.discard_draft()
