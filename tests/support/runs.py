@@ -50,8 +50,18 @@ def bits(tree):
 
 
 def saved_state(run, step=None):
-    """A checkpoint's state as stock Orbax loads it."""
-    path = Path(run) / "checkpoints" / str(step or steps(run)[-1]) / "state"
+    """A checkpoint's state as stock Orbax loads it, with the leaves of its frozen copy."""
+    path = Path(run) / "checkpoints" / str(step or steps(run)[-1])
+    state = _by_stock_orbax(path / "state")
+    if frozen := json.loads((path / "manifest.json").read_text()).get("frozen"):
+        copy = _by_stock_orbax(Path(run) / "frozen" / frozen["digest"] / "state")
+        return jax.tree.map(
+            lambda a, b: b if a is None else a, state, copy, is_leaf=lambda x: x is None
+        )
+    return state
+
+
+def _by_stock_orbax(path):
     checkpointer = ocp.PyTreeCheckpointer()
     tree = checkpointer.metadata(path).item_metadata.tree
     as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
