@@ -67,6 +67,14 @@ def metrics(values: Mapping[str, float | None]) -> str:
     return ", ".join(f"{name} {text}" for name, text in shown)
 
 
+def speed(
+    examples_per_second: float, tokens_per_second: float | None = None, mfu: float | None = None
+) -> str:
+    unit = "tokens" if tokens_per_second else "examples"
+    rate = f"{tokens_per_second or examples_per_second:,.0f} {unit}/s"
+    return f"{rate}, MFU {mfu:.1%}" if mfu else rate
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:

@@ -157,6 +157,7 @@ def set_up(
         on_step=on_step,
         tracker=job.tracker,
         tokens_per_example=task.tokens_per_example,
+        flops_per_example=program.flops_per_example,
     )
     return Training(config, program, run)
 

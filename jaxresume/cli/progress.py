@@ -74,10 +74,9 @@ class _Paced:
         if self._first and clock > self._first[1]:
             rate = (now.step - self._first[0]) / (clock - self._first[1])
             parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
-            if now.tokens_per_second:
-                parts.append(f"{now.tokens_per_second:,.0f} tokens/s")
-            elif now.examples_per_second:
-                parts.append(f"{now.examples_per_second:,.0f} examples/s")
+            if now.examples_per_second:
+                rates = (now.examples_per_second, now.tokens_per_second, now.mfu)
+                parts.append(messages.speed(*rates))
             if now.last_step and now.step < now.last_step:
                 parts.append(f"{messages.duration((now.last_step - now.step) // rate)} left")
         if now.skipped_steps:

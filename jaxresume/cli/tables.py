@@ -16,6 +16,8 @@ def history(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     yield f"{'step':>8} {'epoch':>5} {'examples':>11}  {'batch':16} {'loss':>11}"
     for row in rows:
         notes = ["skipped"] * row["skipped"]
+        if "speed" in row:
+            notes.append(messages.speed(**row["speed"]))
         if "epoch_loss" in row:
             notes.append(f"epoch mean {row['epoch_loss']:.5g}")
         if "eval" in row:

@@ -312,6 +312,9 @@ class LogConfig(Section):
     """Write [event files](tracking.md#tensorboard) to `RUN/tensorboard`."""
     tracker: Annotated[PathText | None, FREE] = None
     """`my_file.py:function`, for [another tracker](tracking.md#other-trackers)."""
+    peak_flops: Annotated[Annotated[Rate, Field(gt=0)] | None, FREE, ToRun()] = None
+    """One device's operations a second, for [the MFU](tracking.md#speed) on a device whose peak is
+    not known."""
     profile_at: Annotated[Count | None, FREE] = None
     """[Profile](tracking.md#profiling) from this step on."""
     profile_steps: Annotated[Count, FREE] = 5

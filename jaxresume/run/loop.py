@@ -97,7 +97,7 @@ class Loop:
         span = loaded.span
         self.at = Moment(step, span.start.epoch, span.end.epoch, step == self.last_step)
         self._phase, self._logged = Phase.IN_STEP, {}
-        self._context.reporter.note_batch(loaded.batch)
+        self._context.recorder.speedometer.note_batch(loaded.batch)
         return loaded
 
     def _record(self, loaded: DeviceBatch) -> None:

@@ -1,5 +1,7 @@
 """`Run`'s arguments, checked."""
 
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.saving.triggers import Triggers
+from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
 
 
@@ -32,6 +35,8 @@ class Progress:
         metrics: Whatever else was logged.
         examples_per_second: Over the last 50 steps; None at an attempt's first.
         tokens_per_second: The same, where the examples are tokens.
+        mfu: Over the same steps, the model's operations as a share of the devices' peak, from 0 to
+            1. None where either is not known.
 
     Example:
         >>> jr.train("config.yaml", on_step=lambda now: print(now.step, now.loss))
@@ -46,6 +51,7 @@ class Progress:
     metrics: Mapping[str, float | None]
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
+    mfu: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,12 +87,22 @@ class Options:
     tensorboard: bool
     tracker: Tracker | None
     tokens_per_example: int | None
+    flops_per_example: Flops | None
+    peak_flops: float | None
     launched: float  # by the wall clock, for the record
     began: float  # by the monotonic clock, for max_time
 
 
 def count(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+def positive(name: str, value: float | None) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise Refused(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
 
 
 def duration(name: str, value: durations.Duration | None) -> float | None:

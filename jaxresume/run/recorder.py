@@ -17,6 +17,7 @@ from jaxresume.messages import log
 from jaxresume.run.control.agreement import digest_of
 from jaxresume.run.directory.rows import Evaluation, Row
 from jaxresume.run.scalars import as_numbers
+from jaxresume.run.tracking.speed import Speedometer
 from jaxresume.run.writer import NullWriter, RunWriter
 
 
@@ -41,9 +42,14 @@ class StepRecorder:
     """Both the loop and the saving thread settle steps, so that neither waits for the other."""
 
     def __init__(
-        self, writer: RunWriter | NullWriter, totals: Totals, max_skipped: int | None
+        self,
+        writer: RunWriter | NullWriter,
+        totals: Totals,
+        max_skipped: int | None,
+        speedometer: Speedometer,
     ) -> None:
         self._writer, self._max_skipped = writer, max_skipped
+        self.speedometer = speedometer
         self._reports = hosts.is_first()
         self.latest: PendingStep | None = None
         self._totals = totals
@@ -116,6 +122,7 @@ class StepRecorder:
             time=round(pending.time, 4),
             metrics=values or None,
             epoch_loss=totals.mean_loss if span.ends_epoch else None,
+            speed=self.speedometer.after_step(span.end.examples),
         )
         self._totals = totals
         self._writer.add_row(row)

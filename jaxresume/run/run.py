@@ -28,11 +28,13 @@ from jaxresume.run.options import (
     count,
     direction,
     duration,
+    positive,
     subtrees,
 )
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.opening import Opening
 from jaxresume.run.saving.triggers import Triggers
+from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
 
 
@@ -73,6 +75,10 @@ class Run:
         tracker: Makes a context manager for each attempt, which gives a function of a step and
             its values. It is told the run's `id`, `path`, `step` and `config`.
         tokens_per_example: For `tokens_per_second`. By default it follows from a `tokens` column.
+        flops_per_example: The operations that training on one example takes, for the MFU; or a
+            function that finds that number from the first batch.
+        peak_flops: One device's operations a second, for the MFU. Known for the common TPUs and
+            data-centre GPUs.
 
     Raises:
         Preempted: After the save for a stop signal or `max_time`. It is a `SystemExit` with 75.
@@ -120,6 +126,8 @@ class Run:
         tensorboard: bool = False,
         tracker: Tracker | None = None,
         tokens_per_example: int | None = None,
+        flops_per_example: Flops | None = None,
+        peak_flops: float | None = None,
     ) -> None:
         if not isinstance(stream, Stream):
             raise Refused(f"A Run needs a jaxresume.Stream, not a {type(stream).__name__}.")
@@ -166,6 +174,10 @@ class Run:
             tensorboard=tensorboard,
             tracker=tracker,
             tokens_per_example=count("tokens_per_example", tokens_per_example),
+            flops_per_example=flops_per_example
+            if callable(flops_per_example)
+            else positive("flops_per_example", flops_per_example),
+            peak_flops=positive("peak_flops", peak_flops),
             launched=time.time(),
             began=time.monotonic(),
         )

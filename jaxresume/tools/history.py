@@ -10,6 +10,8 @@ from jaxresume.storage.files import PathLike
 _SHOWN = ("step", "epoch", "examples", "batch", "loss", "skipped", "metrics", "epoch_loss", "eval")
 
 
-def history(run: PathLike) -> Iterator[Line]:
+def history(run: PathLike, *, speed: bool = False) -> Iterator[Line]:
+    """`speed` adds how fast each step ran, which alone differs from one such run to another."""
+    shown = (*_SHOWN, "speed") if speed else _SHOWN
     rows = (row.to_line() for row in History(RunDirectory.existing(run)).steps())
-    return ({key: row[key] for key in _SHOWN if key in row} for row in rows)
+    return ({key: row[key] for key in shown if key in row} for row in rows)

@@ -7,6 +7,7 @@ runs on any mesh, and with none.
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -14,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxresume.errors import Refused
 
 Names = tuple[str | None, ...]
+_Arrays = TypeVar("_Arrays")  # one array, or several whose axes have the same names
 
 BATCH = ("data", "fsdp")
 TENSOR = "tensor"
@@ -72,19 +74,19 @@ def constrain(array: jax.Array, *names: str | None) -> jax.Array:
 
 
 def per_device(
-    function: Callable[..., jax.Array], inputs: Sequence[Names], output: Names
-) -> Callable[..., jax.Array]:
+    function: Callable[..., _Arrays], inputs: Sequence[Names], output: Names
+) -> Callable[..., _Arrays]:
     """`function`, run by each device on its own part of the arguments. An argument may be None.
 
     This is for kernels that XLA cannot divide among devices by itself.
     """
 
-    def run(*arrays: jax.Array | None) -> jax.Array:
+    def run(*arrays: jax.Array | None) -> _Arrays:
         if (mesh := _mesh_to_cut_by()) is None:
             return function(*arrays)
         given = zip(inputs, arrays, strict=True)
         cuts = _cuts(mesh, [(names, x.shape) for names, x in given if x is not None])
-        result: jax.Array = jax.shard_map(
+        result: _Arrays = jax.shard_map(
             function,
             mesh=mesh,
             in_specs=tuple(_spec(names, cuts) for names in inputs),

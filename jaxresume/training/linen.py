@@ -56,7 +56,7 @@ class _Bound(nnx.Module):
         self._params, self._collections = tuple(params), tuple(others)
         for kind, group in ((nnx.Param, params), (nnx.Variable, others)):
             for name, tree in group.items():
-                setattr(self, name, nnx.data(jax.tree.map(kind, tree)))
+                setattr(self, name, nnx.data(_as_variables(kind, tree)))
 
     def __call__(self, *arguments: Tree, rngs: nnx.Rngs | None = None, **options: Any) -> Tree:
         variables = {"params": self._values(self._params), **self._values(self._collections)}
@@ -79,6 +79,18 @@ class _Bound(nnx.Module):
     def _values(self, names: tuple[str, ...]) -> dict[str, Tree]:
         held = {name: getattr(self, name) for name in names}
         return dict(jax.tree.map(lambda variable: variable[...], held, is_leaf=_is_variable))
+
+
+def _as_variables(kind: Callable[..., object], tree: Tree) -> Tree:
+    """Linen keeps the names of a weight's axes in a box around it, and NNX in the variable."""
+    from flax.linen import Partitioned
+
+    def convert(node: Tree) -> Tree:
+        if isinstance(node, Partitioned):
+            return jax.tree.map(lambda x: kind(x, out_sharding=node.names), node)
+        return kind(node)
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Partitioned))
 
 
 def _is_sown(collection: Tree) -> bool:

@@ -47,11 +47,13 @@ def for_batch(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH))
 
 
-def for_state(state: Tree, mesh: Mesh, axes: Mapping[str, Names]) -> Tree:
+def for_state(state: Tree, mesh: Mesh, axes: Mapping[str, Names], smallest_shard: int) -> Tree:
     """`axes` names the axes of the weights. Their moments and averages are cut as they are."""
     weights = leaves.named(state["params"])
 
     def sharding(name: str, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        if leaf.size < smallest_shard * mesh.shape["fsdp"]:
+            return NamedSharding(mesh, PartitionSpec())
         parts = name.split("/")
         endings = ("/".join(parts[start:]) for start in range(1, len(parts)))
         weight = next((x for x in endings if x in weights and weights[x].shape == leaf.shape), "")

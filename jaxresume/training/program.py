@@ -10,10 +10,11 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxresume.checkpoint.leaves import Tree, named
+from jaxresume.checkpoint.leaves import Tree, named, total_bytes
 from jaxresume.config.schema import Config
+from jaxresume.data.stream import MASK
 from jaxresume.run.loader import Batch
-from jaxresume.training import axes, hardware, mesh, optimizer, randomness, subtrees
+from jaxresume.training import axes, flops, hardware, mesh, optimizer, randomness, subtrees
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
 from jaxresume.training.passes import Forward
@@ -42,11 +43,12 @@ class Program:
         any_optimizer = self._optimizer(optimizer.schedule(config.optimizer, 1), trial=True)
         make = functools.partial(initial_state, self._forward, any_optimizer, config)
         shapes = jax.eval_shape(make)
-        frozen = subtrees.select(
-            shapes["params"], self._forward.model_def.tuning.frozen.__contains__
-        )
+        model_def = self._forward.model_def
+        frozen = subtrees.select(shapes["params"], model_def.tuning.frozen.__contains__)
         self.frozen = [*named({"params": frozen})]
-        self._shardings = mesh.for_state(shapes, grid, self._forward.model_def.axes)
+        trained = model_def.tuning.trained(shapes["params"])
+        self._reduce.check_update(any_optimizer.update, trained, shapes["optimizer"], trained)
+        self._shardings = mesh.for_state(shapes, grid, model_def.axes, self._reduce.smallest_shard)
         self.abstract_state = jax.tree.map(
             lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
         )
@@ -76,6 +78,19 @@ class Program:
         """The names of what an evaluation gives."""
         weights = jax.eval_shape(weights_to_use, self.abstract_state)
         return list(self.eval_step.trace(*weights, batch, np.int32(0)).out_info)
+
+    def flops_per_example(self, batch: Batch) -> float:
+        """The operations that training on one example takes, without those that are repeated."""
+        forward = self._task.flops_per_example
+        if forward is None:
+            weights = jax.eval_shape(weights_to_use, self.abstract_state)
+            key = randomness.for_init(self._config.seed)
+            traced = jax.make_jaxpr(functools.partial(self._forward, training=True))
+            forward = flops.count(traced(*weights, batch, key).jaxpr) / len(batch[MASK])
+        # The backward pass costs as much for the activations, and again for each trained weight.
+        params = self.abstract_state["params"]
+        trained = self._forward.model_def.tuning.trained(params)
+        return forward * (2 + total_bytes(trained) / total_bytes(params))
 
     def model(self, state: State) -> nnx.Module:
         """The model with these weights, in float32 and set up for inference."""

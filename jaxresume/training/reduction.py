@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.lax import optimization_barrier
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -12,11 +14,20 @@ from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
 from jaxresume.run.loader import Batch
-from jaxresume.training.axes import BATCH, batch_parts
+from jaxresume.training.axes import BATCH, TENSOR, batch_parts
 
 # (model state, microbatch, its number) -> (terms to add up, new model state)
 Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
-Reduction = Callable[[Pass, Tree, Batch], tuple[Tree, Tree]]
+# What these give depends on the order in which they add.
+_SUMS = {"reduce_sum", "reduce_prod", "cumsum", "dot_general", "conv_general_dilated"}
+
+
+class Reduction(Protocol):
+    smallest_shard: ClassVar[int]  # FSDP leaves an array whole whose shards would have fewer values
+
+    def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]: ...
+    def for_norm(self, gradients: Tree) -> Tree: ...
+    def check_update(self, update: Callable[..., Tree], *arguments: Tree) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Accumulate:
 
     mesh: Mesh
     size: int
+    smallest_shard: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         if self.size % (parts := batch_parts(self.mesh)):
@@ -50,6 +62,12 @@ class Accumulate:
         result: tuple[Tree, Tree] = jax.lax.fori_loop(0, count, add, (_zero(terms), model_state))
         return result
 
+    def for_norm(self, gradients: Tree) -> Tree:
+        return gradients
+
+    def check_update(self, update: Callable[..., Tree], *arguments: Tree) -> None:
+        pass
+
 
 @dataclass(frozen=True)
 class TreeReduce:
@@ -58,15 +76,22 @@ class TreeReduce:
     Each microbatch runs whole on one device, and the results are added in one pairwise tree:
     its lower levels on each device, its upper ones between devices. Where the number of
     microbatches is no power of two, its odd factor is added in turn at the tree's leaves.
+
+    Under FSDP the weights are gathered for the step, and only the update is made on the shards.
     """
 
     mesh: Mesh
     size: int
     count: int
+    # XLA compiles the update of a few values in another way than a loop, and it rounds otherwise.
+    smallest_shard: ClassVar[int] = 256
 
     def __post_init__(self) -> None:
-        if self.mesh.shape["fsdp"] > 1:
-            raise Refused("train.fixed_reduction needs whole weights on each device: mesh.fsdp=1.")
+        if TENSOR in self.mesh.shape:
+            raise Refused(
+                "train.fixed_reduction cannot hold with mesh.tensor, which cuts the sums inside a "
+                "matrix product by the number of devices. Use mesh.tensor=1."
+            )
         devices = self.mesh.size
         if self._leaves % devices:
             fitting = ", ".join(str(2**level) for level in range(self._leaves.bit_length()))
@@ -88,7 +113,7 @@ class TreeReduce:
         def butterfly(_: jax.Array, total: Tree) -> Tree:
             for level in range(self.mesh.size.bit_length() - 1):
                 pairs = [(device, device ^ (1 << level)) for device in range(self.mesh.size)]
-                total = _add(total, jax.lax.ppermute(total, "data", pairs))
+                total = _add(total, jax.lax.ppermute(total, BATCH, pairs))
             return total
 
         def on_each_device(model_state: Tree, batch: Batch) -> Tree:
@@ -101,8 +126,25 @@ class TreeReduce:
         )(model_state, batch)
         return terms, jax.tree.map(lambda old, by: _applied(old, by, passes), model_state, changes)
 
+    def for_norm(self, gradients: Tree) -> Tree:
+        """The gradients, kept whole. Otherwise XLA would add up their norm shard by shard."""
+        if self.mesh.shape["fsdp"] == 1:
+            return gradients
+        return jax.lax.with_sharding_constraint(
+            gradients, NamedSharding(self.mesh, PartitionSpec())
+        )
+
+    def check_update(self, update: Callable[..., Tree], *arguments: Tree) -> None:
+        """Refuse an optimizer whose `update` would add up a weight's values shard by shard."""
+        if self.mesh.shape["fsdp"] > 1 and _has_sums(jax.make_jaxpr(update)(*arguments).jaxpr):
+            raise Refused(
+                "train.fixed_reduction cannot hold with mesh.fsdp and this optimizer, which takes "
+                "norms or products of whole weights: their bits would depend on the shards. Use "
+                "mesh.fsdp=1, or an optimizer that treats each value by itself, such as adamw."
+            )
+
     def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch) -> Tree:
-        first = jax.lax.axis_index("data") * len(microbatches[MASK])
+        first = jax.lax.axis_index(BATCH) * len(microbatches[MASK])
 
         def term(index: jax.Array) -> Tree:
             inputs = optimization_barrier((model_state, _pick(microbatches, index), first + index))
@@ -123,6 +165,13 @@ class TreeReduce:
             return _sealed_loop(parts, add, _zero(shapes))
 
         return subtree(jnp.int32(0), len(microbatches[MASK]))
+
+
+def _has_sums(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name in _SUMS or any(map(_has_sums, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _sealed_loop(length: int, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:

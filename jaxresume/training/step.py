@@ -63,6 +63,7 @@ class TrainStep:
         step = state["step"] + 1
         scale = state["loss_scale"]["scale"] if "loss_scale" in state else jnp.float32(1)
         gradients, sums, model_state = self._gradients(state, all_params, batch, step, scale)
+        gradients = self.reduce.for_norm(gradients)
         norm = optax.tree.norm(gradients)
         if limit := self.config.optimizer.clip_norm:
             shrink = limit / jnp.maximum(norm, limit)

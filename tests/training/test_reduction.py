@@ -64,6 +64,36 @@ def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, opti
     assert one == two == four
 
 
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        (perceptron, ["train.microbatch_size=6", "train.ema_decay=0.9"]),
+        pytest.param(transformer, ["train.microbatch_size=3"], marks=pytest.mark.full),
+        pytest.param(
+            with_batch_norm.make_task,
+            ["train.microbatch_size=2", "train.precision=bfloat16"],
+            marks=pytest.mark.full,
+        ),
+        *(
+            pytest.param(
+                perceptron,
+                ["train.microbatch_size=3", f"optimizer.name={name}"],
+                marks=pytest.mark.full,
+            )
+            for name in ("sgd", "lion", "rmsprop", "nadamw", "schedule_free_adamw")
+        ),
+    ],
+)
+def test_fixed_reduction_gives_those_bits_under_fsdp_too(task, options):
+    options = ["train.fixed_reduction=true", *options]
+    alone = bits(trained(program_on(1, task(), *options)))
+    for fsdp in (2, 4):
+        result = trained(program_on(4, task(), *options, f"mesh.fsdp={fsdp}"))
+        largest = max(jax.tree.leaves(result[0]["params"]), key=jnp.size)
+        assert largest.addressable_shards[0].data.size == largest.size // fsdp
+        assert bits(result) == alone
+
+
 def test_it_computes_what_the_usual_reduction_does_which_is_not_exact():
     usual = ("train.microbatch_size=4", "optimizer.name=sgd", "optimizer.learning_rate=1")
     one, four = (trained(program_on(devices, perceptron(), *usual)) for devices in (1, 4))
@@ -101,7 +131,7 @@ def test_its_memory_grows_with_the_logarithm_of_the_microbatches_and_not_with_de
 @pytest.mark.parametrize(
     ("devices", "override", "message"),
     [
-        (4, "mesh.fsdp=2", r"mesh\.fsdp=1"),
+        (4, "mesh.tensor=2", r"mesh\.tensor=1"),
         (3, "train.microbatch_size=2", "Use 1, 2, 4 devices"),
         (4, "train.microbatch_size=12", r"Use 1, 2 devices, or train\.microbatch_size=6"),
     ],
@@ -114,6 +144,14 @@ def test_where_it_cannot_hold_it_says_what_would(devices, override, message):
             "train={steps: 1, fixed_reduction: true, microbatch_size: 6}",
             override,
         )
+
+
+@pytest.mark.parametrize("name", ["lamb", "adafactor", "muon"])
+def test_under_fsdp_it_refuses_an_optimizer_that_sums_over_a_weight(name):
+    options = ("train.fixed_reduction=true", "train.microbatch_size=6", f"optimizer.name={name}")
+    program_on(4, perceptron(), *options)
+    with pytest.raises(jr.Refused, match=r"norms or products of whole weights.*mesh\.fsdp=1"):
+        program_on(4, perceptron(), *options, "mesh.fsdp=2")
 
 
 def test_under_fsdp_each_device_holds_only_its_share_from_the_start():

@@ -25,12 +25,16 @@ def status(run: RunPath, as_json: Json = False) -> None:
 
 
 @app.command()
-def history(run: RunPath, as_json: Json = False) -> None:
+def history(
+    run: RunPath,
+    as_json: Json = False,
+    speed: Annotated[bool, typer.Option("--speed", help="Add tokens a second and MFU.")] = False,
+) -> None:
     """Print one line for each step of a run."""
     from jaxresume.cli import tables
     from jaxresume.tools.history import history
 
-    rows = history(run)
+    rows = history(run, speed=speed)
     lines = map(json.dumps, rows) if as_json else tables.history(rows)
     # Under PYTHONUNBUFFERED, usual in containers, each write is a system call.
     while some := list(itertools.islice(lines, 1000)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from jaxresume.checkpoint.facts import EarlyStoppingState
 from jaxresume.run.directory import journal
@@ -43,6 +44,21 @@ class Evaluation:
         return {"step": step, "eval": self.metrics} | {k: x for k, x in optional.items() if x}
 
 
+class Speed(NamedTuple):
+    examples_per_second: float
+    tokens_per_second: float | None = None
+    mfu: float | None = None  # the model's operations, as a share of the devices' peak
+
+    @classmethod
+    def from_line(cls, line: Line) -> "Speed | None":
+        speed = line.get("speed")
+        return cls(*map(speed.get, cls._fields)) if speed else None
+
+    def known(self) -> dict[str, float]:
+        pairs = zip(self._fields, self, strict=True)
+        return {name: float(f"{value:.5g}") for name, value in pairs if value is not None}
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     step: int
@@ -58,6 +74,7 @@ class Row:
     epoch_loss: float | None = None
     replay: str | None = None  # how it compared with an earlier run of the same step
     evaluation: Evaluation | None = None
+    speed: Speed | None = field(default=None, compare=False)
     has_checksum: bool = field(default=True, compare=False)
 
     @classmethod
@@ -71,12 +88,18 @@ class Row:
             epoch_loss=line.get("epoch_loss"),
             replay=line.get("replay"),
             evaluation=Evaluation.from_line(line),
+            speed=Speed.from_line(line),
             has_checksum=not isinstance(line, Unchecked),
         )
 
     def to_line(self) -> Line:
         line = {key: getattr(self, key) for key in _ALWAYS}
-        optional = {"metrics": self.metrics, "epoch_loss": self.epoch_loss, "replay": self.replay}
+        optional = {
+            "metrics": self.metrics,
+            "epoch_loss": self.epoch_loss,
+            "replay": self.replay,
+            "speed": self.speed and self.speed.known(),
+        }
         line |= {key: value for key, value in optional.items() if value is not None}
         return line | self.evaluation.to_line(self.step) if self.evaluation else line
 

@@ -33,6 +33,7 @@ from jaxresume.run.saving.frozen import FrozenLeaves
 from jaxresume.run.saving.saver import Saver
 from jaxresume.run.state import StateGuard
 from jaxresume.run.tracking.reporter import Reporter
+from jaxresume.run.tracking.speed import Speedometer
 from jaxresume.run.writer import NullWriter, RunWriter
 from jaxresume.storage import files, paths
 from jaxresume.storage.documents import Document
@@ -120,7 +121,7 @@ class Opening:
             state=StateGuard(start.state, resumed=start.step > 0),
             loader=loader,
             agreement=agreement,
-            recorder=StepRecorder(writer, start.facts.totals, self.options.max_skipped_steps),
+            recorder=self._recorder(writer, start),
             saver=Saver(
                 self.directory.checkpoints,
                 writer,
@@ -130,6 +131,13 @@ class Opening:
             writer=writer,
             reporter=reporter,
         )
+
+    def _recorder(self, writer: RunWriter | NullWriter, start: Start) -> StepRecorder:
+        options = self.options
+        speedometer = Speedometer(
+            start.mesh, options.tokens_per_example, options.flops_per_example, options.peak_flops
+        )
+        return StepRecorder(writer, start.facts.totals, options.max_skipped_steps, speedometer)
 
     def _lock_if_it_exists(self) -> Lock | None:
         """On host 0. A new run's directory is made only once nothing is left to refuse."""

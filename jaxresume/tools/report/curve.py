@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxresume.run.directory.rows import Row
+from jaxresume.run.directory.rows import Row, Speed
 
 COLUMNS = 800
 
@@ -23,11 +23,17 @@ class Curve:
     means: list[Point]
     evaluations: list[Point]  # thinned like the extremes
     not_finite: list[int]  # each column's first step that was skipped or has no loss
+    speeds: list[Speed]  # each column's last
+
+    def usual_speed(self) -> Speed | None:
+        """The median, which a slow start does not move."""
+        by_rate = sorted(self.speeds, key=lambda speed: speed.examples_per_second)
+        return by_rate[len(by_rate) // 2] if by_rate else None
 
 
 def thin(rows: Iterable[Row], last_step: int, columns: int = COLUMNS) -> Curve:
     width = max(1, math.ceil(last_step / columns))
-    curve = Curve(width, [], [], [], [])
+    curve = Curve(width, [], [], [], [], [])
     for _, group in itertools.groupby(rows, key=lambda row: (row.step - 1) // width):
         column = list(group)
         losses = [(row.loss, row.step) for row in column if row.loss is not None]
@@ -37,6 +43,7 @@ def thin(rows: Iterable[Row], last_step: int, columns: int = COLUMNS) -> Curve:
         if losses:
             mean = sum(loss / len(losses) for loss, _ in losses)
             curve.means.append(Point((losses[0][1] + losses[-1][1]) / 2, mean))
+        curve.speeds.extend([row.speed for row in column if row.speed][-1:])
         bad = (row.step for row in column if row.skipped or row.loss is None)
         curve.not_finite.extend(itertools.islice(bad, 1))
     if not curve.extremes:  # A loop that logs no loss has had no trouble with it.

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxresume import messages
 from jaxresume.run.directory import goodput
 from jaxresume.run.directory.goodput import PARTS, Goodput
+from jaxresume.run.directory.rows import Speed
 from jaxresume.run.directory.summaries import AttemptSummary, Summary
 from jaxresume.tools.report import charts
 from jaxresume.tools.report.curve import Curve
@@ -29,7 +30,7 @@ def page(
     body = tag(
         "body",
         _header(name, status),
-        _figures(status),
+        _figures(status, curve.usual_speed()),
         _loss(status, surveyed, curve, kept),
         _time(status.goodput, own(surveyed)),
         _attempts(status.attempts),
@@ -44,7 +45,7 @@ def _header(name: str, status: Status) -> Markup:
     return tag("header", tag("h1", name), _badge(status.state), tag("p", note))
 
 
-def _figures(status: Status) -> Markup:
+def _figures(status: Status, speed: Speed | None) -> Markup:
     fraction, newest = status.goodput.fraction, status.checkpoint_step
     checks = [check for attempt in status.attempts for check in attempt.replays]
     replayed = sum(check.last - check.first + 1 for check in checks)
@@ -57,6 +58,8 @@ def _figures(status: Status) -> Markup:
         "Goodput": "none yet" if fraction is None else f"{fraction:.1%}",
         "Replayed steps identical": f"{same:,} of {replayed:,}" if checks else "none replayed",
     }
+    if speed:
+        figures["Speed (median)"] = messages.speed(*speed)
     return tag("dl", *(tag("div", tag("dt", key), tag("dd", x)) for key, x in figures.items()))
 
 
