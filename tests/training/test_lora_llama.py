@@ -12,7 +12,9 @@ from jaxresume.training.program import Program
 
 SHAPE = {"layers": 2, "heads": 4, "kv_heads": 2, "width": 32, "hidden": 48, "vocab_size": 64}
 TOKENS = np.random.default_rng(0).integers(0, 64, (5, 4, 13), "int32")
-PROJECTIONS = [f"self_attn/{x}_proj" for x in "qkvo"] + [f"mlp/{x}_proj" for x in ("gate", "up", "down")]
+PROJECTIONS = [f"self_attn/{x}_proj" for x in "qkvo"] + [
+    f"mlp/{x}_proj" for x in ("gate", "up", "down")
+]
 
 
 def configured(folder):
@@ -37,8 +39,11 @@ def test_every_projection_has_an_adapter_for_each_layer(tmp_path):
     assert {*adapters} == {f"layers/{x}/lora_{y}" for x in PROJECTIONS for y in "ab"}
     a, b = (adapters[f"layers/mlp/up_proj/lora_{x}"] for x in "ab")
     assert (a.shape, b.shape) == ((2, 32, 4), (2, 4, 48))
-    assert (a.sharding.shard_shape(a.shape), b.sharding.shard_shape(b.shape)) == ((2, 16, 4), (2, 2, 24))
-    with pytest.raises(jr.Refused, match="stacked: layers/.* Write 'layers/mlp' for all"):
+    assert (a.sharding.shard_shape(a.shape), b.sharding.shard_shape(b.shape)) == (
+        (2, 16, 4),
+        (2, 2, 24),
+    )
+    with pytest.raises(jr.Refused, match=r"stacked: layers/.* Write 'layers/mlp' for all"):
         build(tmp_path, "train.freeze=layers/0/mlp")
 
 
@@ -72,7 +77,9 @@ def test_five_adamw_steps_have_the_losses_and_the_adapters_of_peft(tmp_path):
             rms_norm_eps=1e-5,
         )
     )
-    theirs = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
+    theirs = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")
+    )
     peft_s_own = base.model.layers[0].mlp.down_proj.lora_A["default"].weight.detach()
     ours = np.asarray(state["params"]["layers"]["mlp"]["down_proj"]["lora_a"])
     assert ours.std() == pytest.approx(peft_s_own.std().item(), rel=0.15)
