@@ -62,6 +62,11 @@ def open_source(
         length = whole_number("sequence_length", length)
         source = _open_path(os.fspath(source), length, packing, format)
     elif isinstance(source, Mapping):
+        if packing == "masked_windows" and "segments" not in source:
+            raise Refused(
+                "These columns have no document ends to mask at. Give them `segments` and "
+                "`positions`, or make a token store: jaxresume prepare."
+            )
         source = _open_columns(source)
     elif isinstance(source, np.ndarray) or not _is_source(source):
         raise Refused(

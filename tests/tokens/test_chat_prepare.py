@@ -98,6 +98,7 @@ def test_a_record_can_set_the_templates_variables(tmp_path):
         ({"messages": "hello"}, "text that is not JSON"),
         (["q", "a"], "message 1 is of type str"),
         ([{"content": "q"}], "the role of message 1 is missing"),
+        ([*turns("q", "a"), {"role": "Assistant", "content": "b"}], "Write 'assistant'"),
         (turns("q"), "no message has the role 'assistant'.*'user'"),
         (turns("q", None), "content of message 2 is missing"),
         (turns("q", 42), "content of message 2 is of type int"),

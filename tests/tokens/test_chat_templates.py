@@ -126,11 +126,23 @@ def test_answers_that_cannot_be_found_are_not_guessed(tmp_path, template, why):
 
 
 @pytest.mark.parametrize(
-    "code", ["messages.append(1)", "''.__class__.__mro__", "raise_exception.__globals__.keys()"]
+    "code",
+    ["messages.append(1)", "''.__class__.__mro__", "dict.clear(messages[0])", "namespace(_a=1)"],
 )
 def test_a_template_runs_in_the_sandbox(tmp_path, code):
-    with pytest.raises(Refused, match="unsafe"):
+    with pytest.raises(Refused, match=r"unsafe|no attribute 'clear'"):
         make_chat_store(tmp_path, [turns("q", "a")], f"{{{{ {code} }}}}" + TEMPLATES["plain"])
+
+
+def test_a_template_has_dicts_and_namespaces(tmp_path):
+    code = "{% set ns = namespace(n=1) %}{% set ns.n = dict(a=2).a %}{{ dict.fromkeys([ns.n]) }}"
+    (text,) = shown(make_chat_store(tmp_path, [turns("q", "a")], code + TEMPLATES["plain"]))
+    assert text.startswith("{2: None}<s>")
+
+
+def test_an_unusual_role_is_reported(tmp_path, logged):
+    make_chat_store(tmp_path, [[*turns("q", "a", "r"), {"role": "bot", "content": "b"}]])
+    assert "line 1: the role 'bot' is unusual" in logged[0]
 
 
 def test_what_a_template_leaves_out_is_reported_once(tmp_path, logged):

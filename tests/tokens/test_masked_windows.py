@@ -32,5 +32,6 @@ def test_they_are_other_data_than_plain_windows(tmp_path):
 
 
 def test_data_without_document_ends_is_refused(tmp_path):
-    with pytest.raises(jr.Refused, match=r"no document ends.*jaxresume prepare"):
-        jr.Stream(write(tmp_path / "a.txt", "x" * 500), batch_size=1, packing="masked_windows")
+    for data in (write(tmp_path / "a.txt", "x" * 500), {"tokens": np.zeros((4, 9), int)}):
+        with pytest.raises(jr.Refused, match=r"no document ends.*jaxresume prepare"):
+            jr.Stream(data, batch_size=1, packing="masked_windows")

@@ -118,9 +118,12 @@ def records(
 def _records(found: "Records") -> Iterator[str]:
     yield f"step {found.step}: epoch {found.epoch}, {len(found.rows)} records, loss {found.loss}"
     for row in found.rows:
-        more = [f"{key} {row[key]}" for key in row if key not in ("record", "epoch", "text")]
+        shown_apart = ("record", "epoch", "text", "counted_text")
+        more = [f"{key} {row[key]}" for key in row if key not in shown_apart]
         more += [json.dumps(row["text"], ensure_ascii=False)] if "text" in row else []
         yield printable("  ".join([f"{row['record']:10}", *more]))
+        for text in row.get("counted_text", ()):
+            yield printable(f"{'':12}in the loss: {json.dumps(text, ensure_ascii=False)}")
 
 
 @app.command()

@@ -12,9 +12,11 @@ from typing import NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from jaxresume.data.chat.rendered import Rendered, Span, TemplateFailed
 
@@ -92,6 +94,29 @@ class _GenerationTag(Extension):
         return nodes.CallBlock(_call(_ON_GENERATION), [], [], body).set_lineno(line)
 
 
+class _Dict:
+    """In place of the class `dict`, whose `dict.update(message, ...)` would change a message."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *arguments: Mapping[str, object], **values: object) -> dict[str, object]:
+        return dict(*arguments, **values)
+
+
+class _Namespace(Namespace):
+    """Python calls some attributes by itself, outside the sandbox. All begin with an underscore."""
+
+    def __init__(self, /, *arguments: Mapping[str, object], **values: object) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"the name {name!r} in a namespace is unsafe")
+        super().__setitem__(name, value)
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> tuple[jinja2.Template, bool]:
     """The template, and whether it has a `{% generation %}` tag."""
@@ -99,7 +124,7 @@ def _compile(source: str) -> tuple[jinja2.Template, bool]:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
+    environment.globals.update(raise_exception=_raise_exception, dict=_Dict(), namespace=_Namespace)
     tree = environment.parse(source)
     has_tags = any(name.name == _ON_GENERATION for name in tree.find_all(nodes.Name))
     tree.body = list(_with_reporting_loops(tree.body))

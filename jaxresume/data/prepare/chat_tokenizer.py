@@ -1,5 +1,6 @@
 """Load a tokenizer with its chat template, from the files that `transformers` reads them from."""
 
+import contextlib
 import datetime
 import json
 from collections.abc import Mapping
@@ -102,18 +103,16 @@ def _own_templates(name: str, settings: Document) -> dict[str, str]:
 
 def _in_settings(settings: Document, name: str) -> dict[str, str]:
     value = settings.get("chat_template") or {}
-    try:
+    with contextlib.suppress(KeyError, TypeError):
         if isinstance(value, list):
             value = {each["name"]: each["template"] for each in value}
         templates = {DEFAULT: value} if isinstance(value, str) else {**value}
-    except (KeyError, TypeError):
-        templates = {DEFAULT: None}
-    if not all(isinstance(source, str) for source in templates.values()):
-        raise Refused(
-            f"The chat_template in the {_SETTINGS} of {name} must be text, or a list of objects "
-            "with a name and a template. Mend it."
-        )
-    return templates
+        if all(isinstance(source, str) for source in templates.values()):
+            return templates
+    raise Refused(
+        f"The chat_template in the {_SETTINGS} of {name} must be text, or a list of objects with a "
+        "name and a template. Mend it."
+    )
 
 
 def _given(template: str, tokenizer: str) -> dict[str, str]:

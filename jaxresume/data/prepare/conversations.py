@@ -13,6 +13,7 @@ _LISTS = ("tools", "documents")
 _VARIABLES = "chat_template_kwargs"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _PLAIN_ROLES = ("system", "user", "assistant")
+USUAL_ROLES = (*_PLAIN_ROLES, "developer", "tool", "ipython", "function")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -61,6 +62,8 @@ def _message(value: object, name: str) -> Message:
         message = _from_sharegpt(message, name)
     if not isinstance(role := message.get("role"), str) or not role:
         raise _Invalid(f"the role of {name} is {_kind(role)}. Give it one, such as 'user'.")
+    if role not in USUAL_ROLES and (usual := role.strip(" .:").lower()) in USUAL_ROLES:
+        raise _Invalid(f"the role of {name} is {role!r}, which no template knows. Write {usual!r}.")
     reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
     if reasoning is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}

@@ -1,7 +1,7 @@
 """From conversations to their text, and to tokens with a mask of those that count in the loss."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxresume.data.chat.format import ChatFormat
 from jaxresume.data.chat.rendered import Conversation, Span, TemplateFailed
 from jaxresume.data.prepare.bad_records import BadRecord
 from jaxresume.data.prepare.chat_tokenizer import ADD_TAGS
-from jaxresume.data.prepare.conversations import ChatRecord
+from jaxresume.data.prepare.conversations import USUAL_ROLES, ChatRecord
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.messages import log
 
@@ -50,22 +50,23 @@ class Transcriber:
         if _prints_a_list(record.conversation, answers.text):
             problem = "a message's content is a list of parts, and the chat template takes text."
             return BadRecord(record.where, f"{problem} Join the parts.")
-        self._warn_of_unused(record, answers)
+        for doubt in self._doubts(record.conversation, answers):
+            if doubt not in self._warned:
+                self._warned.add(doubt)
+                log.warning(f"{record.where}: {doubt}. Later records may have the same problem.")
         return Transcript(answers.text, counted, record.spelled)
 
-    def _warn_of_unused(self, record: ChatRecord, answers: Answers) -> None:
-        keys = [key for key, value in record.conversation.variables.items() if value != []]
-        if any(message.get("tool_calls") for message in record.conversation.messages):
+    def _doubts(self, conversation: Conversation, answers: Answers) -> Iterator[str]:
+        keys = [key for key, value in conversation.variables.items() if value != []]
+        if any(message.get("tool_calls") for message in conversation.messages):
             keys.append("tool_calls")
         unused = [repr(key) for key in keys if not self._chat.mentions(key)]
         unused += [f"a message with the role {role!r}" for role in answers.unused_roles]
         for what in unused:
-            if what not in self._warned:
-                self._warned.add(what)
-                log.warning(
-                    f"{record.where}: the chat template leaves out {what}, so the model will not "
-                    "see it. Later records may have the same problem."
-                )
+            yield f"the chat template leaves out {what}, so the model will not see it"
+        for role in (message["role"] for message in conversation.messages):
+            if role not in USUAL_ROLES:
+                yield f"the role {role!r} is unusual, and only 'assistant' counts in the loss"
 
 
 def _counted(conversation: Conversation, answers: Answers) -> list[Span]:

@@ -59,7 +59,7 @@ class Tokens(Columns):
 class TokenWindows(Tokens):
     """All the documents end to end, cut into windows."""
 
-    packing = "windows"
+    packing: Packing = "windows"
 
     def __init__(self, store: Store, length: int) -> None:
         super().__init__(store, length)
