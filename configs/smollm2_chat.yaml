@@ -21,7 +21,7 @@ optimizer:
   warmup_steps: 3
   clip_norm: 1.0
 checkpoint:
-  every_steps: 10
+  every: 30s
 eval:
   every_steps: 10
   prompt: What is the capital of Germany?
