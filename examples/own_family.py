@@ -6,13 +6,10 @@ jaxresume restore RUN --out my-model --transformers --task examples/own_family.p
 """
 
 import json
-from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 from flax import nnx
-from safetensors.numpy import load_file, save
 
 import jaxresume as jr
 
@@ -38,19 +35,20 @@ def make_task(data: jr.TaskData, classes: int = 10) -> jr.Task:
     )
 
 
-def read_shape(folder):
-    return json.loads(Path(folder, "config.json").read_text())
+# PyTorch keeps a linear layer's matrix as [outputs, inputs].
+STORED = {"kernel": jr.StoredAs("weight", transposed=True), "bias": jr.StoredAs("bias")}
 
 
-def load_weights(folder, params, data):
-    stored = load_file(Path(folder, "model.safetensors"))
-    weights = {"kernel": stored["weight"].T, "bias": stored["bias"]}
-    return jax.tree.map(lambda new, old: jax.device_put(new, old.sharding), weights, params)
+def read_shape(init_from):
+    return {"classes": jr.Pretrained(init_from).config["classes"]}
+
+
+def load_weights(init_from, params, data):
+    return jr.Pretrained(init_from).read_weights(params, STORED.__getitem__, by_rows=True)
 
 
 def export(folder, trained):
-    weights = {"weight": trained.read("kernel").T.copy(), "bias": trained.read("bias")}
-    (folder / "model.safetensors").write_bytes(save(weights))
+    trained.write_safetensors(folder / "model.safetensors", STORED.__getitem__)
     (folder / "config.json").write_text(json.dumps({"classes": trained.arguments["classes"]}))
 
 
@@ -66,4 +64,5 @@ family = jr.Family(
     load_weights=load_weights,
     stand_in=stand_in,
     export=export,
+    takes_revisions=True,
 )

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from jaxresume.run.run import Run
     from jaxresume.tasks.data import TaskData
     from jaxresume.tasks.family import Family
+    from jaxresume.tasks.huggingface.pretrained import Pretrained
+    from jaxresume.tasks.stored_as import StoredAs
     from jaxresume.trainer import Result, train
     from jaxresume.training.axes import constrain
     from jaxresume.training.linen import linen
@@ -26,6 +28,7 @@ __all__ = [
     "Loss",
     "Mixture",
     "Preempted",
+    "Pretrained",
     "Progress",
     "ReadFailed",
     "Refused",
@@ -33,6 +36,7 @@ __all__ = [
     "Run",
     "SaveFailed",
     "Stopped",
+    "StoredAs",
     "Stream",
     "Task",
     "TaskData",
@@ -49,9 +53,11 @@ _HOMES = {
     "IndexSampler": "data.sampler",
     "Loss": "training.task",
     "Mixture": "data.mixture",
+    "Pretrained": "tasks.huggingface.pretrained",
     "Progress": "run.options",
     "Result": "trainer",
     "Run": "run.run",
+    "StoredAs": "tasks.stored_as",
     "Stream": "data.stream",
     "Task": "training.task",
     "TaskData": "tasks.data",

@@ -26,7 +26,7 @@ class Job:
     task: Task
     task_defaults: dict[str, object]
     tracker: Tracker | None
-    init_from: str | Callable[[State], State] | None
+    init_from: Callable[[State], State] | None
 
 
 def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> Job:

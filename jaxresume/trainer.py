@@ -29,7 +29,7 @@ from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.program import Program
-from jaxresume.training.step import WEIGHTS, State
+from jaxresume.training.step import State
 from jaxresume.training.task import Task
 
 
@@ -141,6 +141,7 @@ def set_up(
     deterministic = hardware.is_deterministic(config, jax.default_backend())
     scored_on = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
     compared = settings(config, defaults, deterministic, scored_on, task.optimizer)
+    load = job.init_from
     run = Run(
         config.run_dir,
         program.initial_state,
@@ -151,9 +152,8 @@ def set_up(
         batch_sharding=program.batch_sharding,
         evaluate=None if held_out is None else evaluate,
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
-        init_from=job.init_from,
-        init_only=WEIGHTS,
         frozen=program.frozen,
+        init_from=load and (lambda state: program.with_new_optimizer(load(state))),
         on_step=on_step,
         tracker=job.tracker,
         tokens_per_example=task.tokens_per_example,

@@ -154,12 +154,6 @@ class DataConfig(Section):
         return _paths(self.train)
 
     @property
-    def first_format(self) -> Format:
-        """The format of `paths[0]`."""
-        first = next(iter(self.mixture.values()), None)
-        return first.format if first and first.format else self.format
-
-    @property
     def mixture(self) -> dict[str, Member]:
         members = self.train.items() if isinstance(self.train, dict) else ()
         return {name: member for name, member in members if isinstance(member, Member)}
@@ -327,9 +321,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric, NEVER, IN_STREAM] = 0
     """Decides the initial weights, the order, dropout and transforms."""
     init_from: Annotated[PathText | None, FREE] = None
-    """A run (its newest step) or one checkpoint, whose weights and model statistics a new run
-    starts from; or [a Hugging Face GPT-2](models.md#gpt-2-in-and-out), or [your own pretrained
-    model](models.md#a-family-of-your-own). A resume ignores it."""
+    """[Where a new run's weights come from](pretrained.md): a Hugging Face model, a run (its newest
+    step), one checkpoint, or a checkpoint of stock Orbax. A resume ignores it."""
     task: TaskConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()

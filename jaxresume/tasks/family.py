@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.storage.files import Path
-from jaxresume.tasks import hub
 from jaxresume.tasks.data import TaskData
+from jaxresume.tasks.huggingface import hub
 from jaxresume.tasks.trained import Trained
 from jaxresume.training.task import Task
 
@@ -21,7 +21,8 @@ class Family:
         shape_keys: Those of its arguments that come from `init_from` if the config omits them.
         read_shape: `(init_from) -> {key: value}`, the `shape_keys` of a pretrained model.
         load_weights: `(init_from, params, data) -> params`, the weights of a pretrained model in
-            the shapes and shardings of `params`. Only a new run calls it.
+            the shapes and shardings of `params`. Only a new run calls it. `Pretrained` reads
+            safetensors in that way. With `train.lora`, `params` is without the adapters.
         is_pretrained: `(init_from) -> bool`, whether it is for `load_weights` and not a checkpoint.
             By default, whether it is a Hugging Face folder or name.
         stand_in: `(config) -> (columns, note)`, one record for `plan` when the data is not on
@@ -29,6 +30,10 @@ class Family:
         export: `(folder, trained) -> None`, which writes the files of `restore --transformers`.
         new_run_defaults: Better defaults for some arguments of `make_task`. A run that began with
             the function's own default, or before the argument existed, keeps that default.
+        export_adapters: The same as `export`, for `restore --peft`.
+        takes_revisions: Whether `read_shape` and `load_weights` take `name@revision`, as
+            `Pretrained` does. A name on the Hub then reaches them with its commit, and a run that
+            is stopped before its first checkpoint starts from the same commit again.
 
     Example:
         >>> family = jr.Family(make_task, shape_keys=["width"])
@@ -42,3 +47,5 @@ class Family:
     stand_in: Callable[[Config], tuple[Mapping[str, object], str | None]] | None = None
     export: Callable[[Path, Trained], None] | None = None
     new_run_defaults: Mapping[str, object] = field(default_factory=dict, hash=False)
+    export_adapters: Callable[[Path, Trained], None] | None = None
+    takes_revisions: bool = False

@@ -14,10 +14,11 @@ from pydantic import Field
 from jaxresume.config.schema import Count
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.tasks import gpt2, next_token
+from jaxresume.tasks import next_token
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.decoder import with_axes
 from jaxresume.tasks.family import Family
+from jaxresume.tasks.huggingface import gpt2
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.training.task import Loss, Task
@@ -175,6 +176,8 @@ FAMILY = Family(
     load_weights=gpt2.load_weights,
     stand_in=next_token.stand_in,
     export=gpt2.export,
+    export_adapters=gpt2.export_adapters,
+    takes_revisions=True,
     new_run_defaults={"attention": "auto", "loss": "pieces"},
 )
 

@@ -1,37 +1,50 @@
-"""What a task takes from `init_from`: the shape of its model, and pretrained weights."""
+"""What a task takes from `init_from`: the shape of its model, and its first weights."""
 
 from collections.abc import Callable, Mapping
 
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, Sharding
+
 from jaxresume import hosts
-from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint import leaves, manifest
 from jaxresume.checkpoint.reading import locate
 from jaxresume.config.schema import Config
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.resume import init_from as checkpoints
+from jaxresume.tasks import from_checkpoint, recorded
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
+from jaxresume.tasks.huggingface import hub
+from jaxresume.training import lora
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
 
 
 def with_shape(config: Config, family: Family) -> Config:
-    """Fill in the shape keys that the config omits: from `init_from`, or from the resumed run."""
-    if config.init_from is None or not family.shape_keys:
+    """Fill in the shape keys that the config omits: from `init_from`, or from the resumed run.
+
+    A name on the Hub also gets its commit, which the attempt records with the config.
+    """
+    if config.init_from is None or not (family.shape_keys or family.takes_revisions):
         return config
-    directory = RunDirectory(config.run_dir)
-    resumes = bool(directory.checkpoints.steps())
-    if resumes and (latest := directory.latest()):
+    name, directory = config.init_from, RunDirectory(config.run_dir)
+    resumes, latest = bool(directory.checkpoints.steps()), directory.latest()
+    if family.takes_revisions:
+        # A run that is stopped before its first checkpoint must start from the same weights again.
+        if latest and hub.is_pin_of(earlier := latest.config.get("init_from") or "", name):
+            name = earlier
+        elif not resumes and family.is_pretrained(name):
+            name = hub.pinned(name)
+        config = config.model_copy(update={"init_from": name})
+    if resumes and latest:
         return _filled_in(config, family, latest.config.get("task", {}))
-    if resumes or (family.load_weights and family.is_pretrained(config.init_from)):
+    if resumes or (family.load_weights and family.is_pretrained(name)):
         return with_pretrained_shape(config, family)
-    try:
-        settings = manifest.read(locate.newest(config.init_from)).run.conditions.settings
-    except manifest.Damaged as damage:
-        raise Refused(f"init_from {config.init_from} is damaged: {damage}.") from damage
     # Some keys, such as the number of heads, show in no leaf's shape. Only this check sees them.
-    shape = {key: x for key in family.shape_keys if (x := settings.get(f"task.{key}")) is not None}
-    return _filled_in(config, family, _agreed(config, shape))
+    return _filled_in(config, family, _agreed(config, _shape_of_checkpoint(name, family)))
 
 
 def with_pretrained_shape(config: Config, family: Family) -> Config:
@@ -41,21 +54,45 @@ def with_pretrained_shape(config: Config, family: Family) -> Config:
     return _filled_in(config, family, _agreed(config, family.read_shape(config.init_from)))
 
 
-def for_run(config: Config, family: Family, task: Task) -> str | Callable[[State], State] | None:
-    """`Run`'s `init_from`: a checkpoint's path, or a function that loads pretrained weights."""
+def for_run(config: Config, family: Family, task: Task) -> Callable[[State], State] | None:
+    """`Run`'s `init_from`. Only a new run calls it, so a resume never looks at that place."""
     name, load = config.init_from, family.load_weights
-    if not (name and load and family.is_pretrained(name)):
-        return name
-    data = TaskData(config.task.name, task.train, task.eval)
+    if not name:
+        return None
 
-    def pretrained(state: State) -> State:
-        params = hosts.together(
-            "load the pretrained weights", lambda: load(name, state["params"], data)
-        )
+    def start(state: State) -> State:
+        if not (load and hosts.together("look at init_from", lambda: family.is_pretrained(name))):
+            return from_checkpoint.with_weights(state, name, config.train.lora)
+        data = TaskData(config.task.name, task.train, task.eval)
+        base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})
+        shardings = {key: leaf.sharding for key, leaf in leaves.named(base).items()}
+        base = hosts.together("load the pretrained weights", lambda: load(name, base, data))
+        # This moves data between the hosts, so it must wait until all of them have loaded theirs.
+        base = leaves.map_named(lambda key, leaf: _moved(leaf, shardings.get(key)), base)
         log.info(f"starting from the weights of {name}")
-        return {**state, "params": params}
+        return {**state, "params": lora.join(base, adapters) if adapters else base}
 
-    return pretrained
+    return start
+
+
+def _moved(leaf: object, sharding: Sharding | None) -> object:
+    """An array that is cut otherwise over the same mesh, in `sharding`. Others stay."""
+    now = getattr(leaf, "sharding", None)
+    on_meshes = isinstance(now, NamedSharding) and isinstance(sharding, NamedSharding)
+    if not (isinstance(leaf, jax.Array) and on_meshes and now != sharding):
+        return leaf
+    moved = jax.block_until_ready(jax.jit(jnp.copy, out_shardings=sharding)(leaf))
+    leaf.delete()
+    return moved
+
+
+def _shape_of_checkpoint(name: str, family: Family) -> Mapping[str, object]:
+    path = checkpoints.newest(name)
+    if not locate.is_ours(path):
+        return {}  # Stock Orbax stores no settings.
+    with checkpoints.damage_refused(path):
+        keys = recorded.task_keys(manifest.read(path).run.conditions.settings)
+    return {key: keys[key] for key in family.shape_keys if keys.get(key) is not None}
 
 
 def _agreed(config: Config, shape: Mapping[str, object]) -> Mapping[str, object]:

@@ -9,6 +9,7 @@ from jaxresume.errors import Refused
 from jaxresume.tasks import next_token
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
+from jaxresume.tasks.huggingface import llama, llama_config
 from jaxresume.tasks.layers import rotary
 from jaxresume.tasks.layers.attention import Kernel
 from jaxresume.tasks.layers.rotary import Positive
@@ -99,4 +100,13 @@ def _flops(shape: Shape, length: int) -> int:
     return next_token.forward_flops(length, weights, shape.layers * queries)
 
 
-FAMILY = Family(make_task, stand_in=next_token.stand_in)
+FAMILY = Family(
+    make_task,
+    shape_keys=llama_config.SHAPE_KEYS,
+    read_shape=llama.read_shape,
+    load_weights=llama.load_weights,
+    stand_in=next_token.stand_in,
+    export=llama.export,
+    export_adapters=llama.export_adapters,
+    takes_revisions=True,
+)

@@ -1,13 +1,15 @@
 """A checkpoint's weights, with what an exporter needs to know of their run."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from jaxresume.checkpoint.export import writers
-from jaxresume.checkpoint.reading import locate
-from jaxresume.checkpoint.reading.entries import Array
-from jaxresume.checkpoint.reading.selection import Selection
+from jaxresume.checkpoint.reading import entries, locate
+from jaxresume.checkpoint.reading.contents import Contents
+from jaxresume.checkpoint.reading.entries import Array, Entry, Layout, Pieces
+from jaxresume.checkpoint.reading.selection import Only, Selection, cast_to, names_in, select
 from jaxresume.config.schema import DataConfig
 from jaxresume.data import fingerprint
 from jaxresume.data.files import open_source
@@ -15,8 +17,26 @@ from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
+from jaxresume.tasks import recorded
+from jaxresume.tasks.stored_as import Naming, StoredAs, stored_as
+from jaxresume.training import lora
+
+_METADATA = {"format": "pt"}
+
+
+def model_weights(found: Contents, only: Only) -> Selection:
+    """The weights that the run evaluates, unless `only` picks others."""
+    stored, wanted = found.layout.arrays, names_in(only)
+    has_ema = any(name.startswith("ema/") for name in stored)
+    if not has_ema or wanted not in ([], ["ema"]):
+        return select(found, only or "params").for_inference()
+    # The average leaves out the weights that are frozen.
+    chosen = select(found, "params")
+    averaged = {name: f"ema/{name}" for name in chosen.sources if f"ema/{name}" in stored}
+    return replace(chosen, sources=chosen.sources | averaged)
 
 
 class Trained:
@@ -24,43 +44,164 @@ class Trained:
 
     Attributes:
         arguments: The keys under `task` that the run was trained with, defaults included.
-        shapes: The shape of each weight, by a name such as `blocks/0/qkv/kernel`.
+        shapes: The shape of each weight, by a name such as `blocks/0/qkv/kernel`. LoRA's adapters
+            are not among them: each is added to its weight as that is read.
+        dtypes: The type of each weight, after `--dtype`.
+        lora: The run's `rank`, `alpha` and `adapters`, or None. `adapters` maps a weight's name to
+            those of its two matrices, which can be read and written like weights.
+        sequence_length: The run's `data.sequence_length`.
     """
 
-    def __init__(self, chosen: Selection) -> None:
+    def __init__(self, chosen: Selection, dtype: np.dtype | None = None) -> None:
         self._chosen, saved = chosen, chosen.contents.manifest
         settings = saved.run.conditions.settings if saved else {}
-        self.arguments = {key[5:]: x for key, x in settings.items() if key.startswith("task.")}
-        self.shapes = {name: entry.shape for name, entry in chosen.layout.arrays.items()}
+        self._entries = {
+            name: replace(entry, dtype=dtype) if dtype is not None and entry.is_float else entry
+            for name, entry in chosen.layout.arrays.items()
+        }
+        self._read: dict[str, Entry] = {}
+        self.arguments = recorded.task_keys(settings)
+        self.sequence_length: int | None = settings.get("data.sequence_length")
+        self.lora = recorded.lora_of(settings, self._entries)
+        adapters = {x for pair in self.lora.adapters.values() for x in pair} if self.lora else ()
+        self.shapes = {name: x.shape for name, x in self._entries.items() if name not in adapters}
+        self.dtypes = {name: self._entries[name].dtype for name in self.shapes}
+
+    @property
+    def started_from(self) -> str | None:
+        """The `init_from` with which the run began, if it had one and its record is at hand."""
+        attempts = self._attempts()
+        return attempts[-1].config.get("init_from") if attempts else None
+
+    @property
+    def layout_read(self) -> Layout:
+        """The weights that have been read or written so far."""
+        return Layout(dict(self._read))
 
     def read(self, name: str) -> Array:
         """One weight, whole."""
-        flat = [piece.reshape(-1) for piece in self._chosen.pieces_of(name)]
-        return np.concatenate(flat).reshape(self.shapes[name])
+        return entries.joined(self._entries[name], self._pieces_of(name))
 
-    def write_safetensors(self, file: Path, rename: Callable[[str], str]) -> None:
-        """Write every weight under its new name, a piece at a time."""
-        layout = self._chosen.layout
-        moves = {entry.keys: (rename(name),) for name, entry in layout.arrays.items()}
-        pieces = ((rename(name), piece) for name, piece in self._chosen.pieces())
-        writers.safetensors(file, layout.moved(moves), pieces, {"format": "pt"})
+    def write_safetensors(
+        self,
+        file: Path,
+        rename: Naming,
+        *,
+        only: Collection[str] | None = None,
+        largest_file: int | None = None,
+    ) -> None:
+        """Write the weights, holding at most one tensor of them at a time.
+
+        Args:
+            file: A new file.
+            rename: From a weight's name to its tensor's name, or to a `StoredAs`.
+            only: The weights to write. By default, those of `shapes`.
+            largest_file: A model of more bytes is divided among several files, with an index.
+        """
+        forms = {name: stored_as(rename, name) for name in (self.shapes if only is None else only)}
+        tensors: dict[str, Entry] = {}
+        for name, form in forms.items():
+            entry = self._entries[name]
+            for tensor, shape in form.tensors(entry.shape).items():
+                if tensor in tensors:
+                    raise Refused(f"{name} and another weight would both be written as {tensor}.")
+                tensors[tensor] = Entry((tensor,), shape, entry.dtype)
+        pieces = (pair for name, form in forms.items() for pair in self._tensor_pieces(name, form))
+        layout = Layout(tensors)
+        writers.split_safetensors(file, layout, pieces, _METADATA, largest_file or layout.nbytes)
 
     def tokenizer(self) -> Tokenizer | None:
-        """That of the run's token store, if that still is where it was."""
-        run, saved = locate.run_of(self._chosen.contents.path), self._chosen.contents.manifest
-        attempt = RunDirectory(run).attempt(saved.run.attempt) if run and saved else None
-        try:
-            if attempt is None or not attempt.config:
-                raise Refused("The config that this checkpoint was trained with is not at hand.")
-            data = DataConfig(**attempt.config["data"])
-            store, read = (
-                open_source(data.paths[0], data.sequence_length, data.packing, data.first_format),
-                attempt.conditions.data,
+        """That of the run's token store, if that still is where it was.
+
+        Of a mixture, that of a chat store, since it has the template; or else the first source's.
+        """
+        attempt = next(iter(self._attempts()), None)
+        if attempt is None or not attempt.config:
+            log.warning(
+                "The config that this checkpoint was trained with is not at hand. So the folder "
+                "gets no tokenizer."
             )
-            read = read["sources"][next(iter(data.mixture))] if data.mixture else read
-            if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
-                raise Refused(f"{data.paths[0]} is not the data that this run read: {how}.")
-        except (Refused, ReadFailed) as error:
-            log.warning(f"{error} So the folder gets no tokenizer.")
             return None
-        return store.tokenizer if isinstance(store, Columns) else None
+        data, found, problems = DataConfig(**attempt.config["data"]), [], []
+        for source in data.mixture or [None]:
+            try:
+                found.append(_tokenizer_of(data, source, attempt.conditions.data))
+            except (Refused, ReadFailed) as error:
+                problems.append(error)
+        if chat := next((one for one in found if one and one.chat), None):
+            return chat
+        tokenizer = next(filter(None, found), None)
+        for problem in problems:
+            lost = "no chat template from there" if tokenizer else "no tokenizer"
+            log.warning(f"{problem} So the folder gets {lost}.")
+        return tokenizer
+
+    def _attempts(self) -> list[Attempt]:
+        """The attempt that wrote the checkpoint, and those before it back to step 0."""
+        run, saved = locate.run_of(self._chosen.contents.path), self._chosen.contents.manifest
+        if run is None or saved is None:
+            return []
+        directory = RunDirectory(run)
+        return list(directory.lineage(directory.attempt(saved.run.attempt)))
+
+    def _pieces_of(self, name: str) -> Iterator[Array]:
+        """In row-major order, with the adapter added, and only then cast."""
+        self._read[name] = self._entries[name]
+        pieces, dtype = self._chosen.pieces_of(name), self._entries[name].dtype
+        if self.lora and name in self.lora.adapters:
+            pieces = self._merged(pieces, self.lora.adapters[name], self.lora.scale)
+        return (x if x.dtype == dtype else cast_to(name, x, dtype) for x in pieces)
+
+    def _merged(
+        self, pieces: Iterator[Array], adapter: tuple[str, str], scale: float
+    ) -> Iterator[Array]:
+        """One layer's matrix at a time."""
+        stored = self._chosen.layout.arrays
+        a, b = (
+            entries.joined(stored[x], self._chosen.pieces_of(x)).reshape(-1, *stored[x].shape[-2:])
+            for x in adapter
+        )
+        for layer, matrix in enumerate(_regrouped(pieces, a.shape[1] * b.shape[2])):
+            wide = matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
+            yield np.asarray(lora.merged_weight(wide, a[layer], b[layer], scale))
+
+    def _tensor_pieces(self, name: str, form: StoredAs) -> Pieces:
+        pieces, entry = self._pieces_of(name), self._entries[name]
+        if not (form.stacked or form.transposed):
+            yield from ((form.name, piece) for piece in pieces)
+            return
+        tensors = form.tensors(entry.shape)
+        wholes = _regrouped(pieces, entry.size // len(tensors))
+        # `strict` also reads the weight to its end, where its digest is checked.
+        for (tensor, shape), flat in zip(tensors.items(), wholes, strict=True):
+            whole = flat.reshape(shape[::-1]).T if form.transposed else flat.reshape(shape)
+            yield from ((tensor, whole[region]) for region in entries.regions(shape))
+
+
+def _tokenizer_of(data: DataConfig, source: str | None, read: Document) -> Tokenizer | None:
+    """That of the data, or of one `source` of its mixture. `read` is the run's fingerprint."""
+    path, kind = data.train, data.format
+    if source is not None:
+        member = data.mixture[source]
+        path, kind, read = member.path, member.format or kind, read["sources"][source]
+    if path is None:
+        return None  # The task brought its own data.
+    store = open_source(path, data.sequence_length, data.packing, kind)
+    if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
+        raise Refused(f"{path} is not the data that this run read: {how}.")
+    return store.tokenizer if isinstance(store, Columns) else None
+
+
+def _regrouped(pieces: Iterable[Array], size: int) -> Iterator[Array]:
+    """The same values in the same order, as flat arrays of `size` each."""
+    group, filled = None, 0
+    for piece in pieces:
+        rest = piece.reshape(-1)
+        while rest.size:
+            group = np.empty(size, rest.dtype) if group is None else group
+            count = min(rest.size, size - filled)
+            group[filled : filled + count], rest = rest[:count], rest[count:]
+            filled += count
+            if filled == size:
+                yield group
+                group, filled = None, 0

@@ -1,6 +1,7 @@
 """A checkpoint, or a part of it, as a file or as a new Orbax checkpoint."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from jax.typing import DTypeLike
@@ -13,13 +14,19 @@ from jaxresume.messages import log
 from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage import files, paths
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.tasks import hub
-from jaxresume.tasks.trained import Trained
+from jaxresume.tasks.trained import Trained, model_weights
 
 _WRITERS: dict[str, writers.WriteFile] = {
     "safetensors": writers.safetensors,
     "npz": writers.npz,
     "orbax": orbax_folder.write,
+}
+# The files that each kind of Hugging Face folder may have, if it is to be overwritten.
+_TOKENIZER_FILES = r"tokenizer(_config)?\.json"
+_FOLDERS = {
+    "transformers": rf"{_TOKENIZER_FILES}|(generation_)?config\.json|"
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    "peft": rf"{_TOKENIZER_FILES}|adapter_config\.json|adapter_model\.safetensors",
 }
 
 
@@ -42,34 +49,39 @@ def export(
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     transformers: bool = False,
+    peft: bool = False,
     task: str | None = None,
 ) -> Export:
     """`out` appears only once every leaf in it has been checked. Its suffix gives the format.
 
-    With `transformers`, `task` names a `Family` of your own, whose code is then run to export.
+    `transformers` writes a whole Hugging Face model, and `peft` a run's adapters alone. With
+    either, `task` names a `Family` of your own, whose code is then run to export.
     """
-    if task and not transformers:
-        raise Refused("--task names the code that writes --transformers. Give both, or neither.")
+    if transformers and peft:
+        raise Refused("--transformers writes a whole model, and --peft its adapters. Give one.")
+    if task and not (transformers or peft):
+        raise Refused(
+            "--task names the code that writes --transformers or --peft. Give both, or neither."
+        )
     target = files.resolve(out)
-    form = "transformers" if transformers else _format_of(target)
+    form = "transformers" if transformers else "peft" if peft else _format_of(target)
     if form == "orbax":
         paths.require_fit_for_checkpoints(target)
         if locate.is_draft_name(target.name):
             raise Refused(f"{target} would be taken for a half-written checkpoint. Name another.")
-    if dtype is not None:
-        dtype = float_type(dtype)
-        if form == "npz" and writers.npz_type(dtype) != dtype:
-            raise Refused(f"A .npz file cannot hold {dtype}. Write a .safetensors file.")
+    cast = None if dtype is None else float_type(dtype)
+    if form == "npz" and cast is not None and writers.npz_type(cast) != cast:
+        raise Refused(f"A .npz file cannot hold {cast}. Write a .safetensors file.")
 
     def attempt() -> Export:
         source = choose(path, step)
         _require_harmless(source, target, form)
         with reading(source):
             found = contents.sound(source)
-            has_ema = any(name.startswith("ema/") for name in found.layout.arrays)
-            evaluated = "ema" if has_ema else "params"
-            chosen = select(found, only or (evaluated if transformers else None), dtype)
-            chosen = chosen.for_inference()
+            if form in _FOLDERS:
+                chosen = model_weights(found, only)  # It is cast after the adapters are added.
+            else:
+                chosen = select(found, only, cast).for_inference()
             if chosen.averaged:
                 log.warning(
                     "The optimizer is schedule-free, so the averaged weights are written, which "
@@ -79,8 +91,10 @@ def export(
             if not layout.arrays:
                 raise Refused(f"What was chosen of {source} holds no arrays.")
             with publish.publishing(target, overwrite) as draft:
-                if transformers:
-                    _write_model(draft, Trained(chosen), task)
+                if form in _FOLDERS:
+                    trained = Trained(chosen, cast)
+                    _write_model(draft, trained, task, peft)
+                    layout = trained.layout_read
                 else:
                     _WRITERS[form](draft, layout, chosen.pieces())
         checked = "digests" if chosen.contents.manifest else "readable"
@@ -89,22 +103,27 @@ def export(
     return despite_pruning(attempt)
 
 
-def _write_model(folder: Path, trained: Trained, task: str | None) -> None:
-    from jaxresume.tasks.find import BUILT_IN, find_family  # Only this format needs Flax.
+def _write_model(folder: Path, trained: Trained, task: str | None, peft: bool) -> None:
+    from jaxresume.tasks.find import BUILT_IN, find_family  # Only these formats need Flax.
 
     name = str(trained.arguments.get("name", ""))
     if task and os.path.basename(task) != name:
         raise Refused(f"This checkpoint is not of the task {task}: its task.name is {name!r}.")
+    if peft and not (trained.lora and trained.lora.adapters):
+        raise Refused(
+            "--peft writes the adapters of a run with train.lora, and what was chosen of this "
+            "checkpoint has none. Write the whole model with --transformers."
+        )
     # The name in a checkpoint is never imported: reading one runs no code unless the user asks.
     family = find_family(task) if task else BUILT_IN.get(name)
-    if family is None or family.export is None:
+    write = None if family is None else family.export_adapters if peft else family.export
+    if write is None:
         able = " or ".join(key for key, one in BUILT_IN.items() if one.export)
-        own = f" For {name}, name a jr.Family that has an export with --task." * (":" in name)
-        raise Refused(
-            f"Only the params or the ema of the task {able} make a transformers model.{own}"
-        )
+        hook, what = ("export_adapters", "peft") if peft else ("export", "transformers")
+        own = f" For {name}, name a jr.Family that has an {hook} with --task." * (":" in name)
+        raise Refused(f"Only the params or the ema of the task {able} make a {what} model.{own}")
     files.make_folder(folder)
-    family.export(folder, trained)
+    write(folder, trained)
 
 
 def _format_of(target: Path) -> str:
@@ -123,11 +142,11 @@ def _require_harmless(source: Path, target: Path, form: str) -> None:
     """Even with leave to overwrite, a slip of the hand must not cost a run or a folder of files."""
     if paths.lies_in(target, source) or paths.lies_in(source, target):
         raise Refused(f"{target} overlaps the checkpoint that is being read. Name another.")
-    if locate.run_of(target):
+    if locate.is_kept_by_a_run(target):
         raise Refused(f"{target} is among a run's own checkpoints. Name a place outside them.")
     inside = files.names(target)
-    if form == "transformers":
-        if set(inside) - set(hub.FILES):
+    if form in _FOLDERS:
+        if not all(re.fullmatch(_FOLDERS[form], name) for name in inside):
             raise Refused(f"{target} is a folder of other files, which is never overwritten.")
         return
     if form != "orbax" and (inside or os.path.isdir(target)):

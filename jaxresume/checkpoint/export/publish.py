@@ -11,6 +11,9 @@ from jaxresume.errors import Refused
 from jaxresume.storage import files, transfer
 from jaxresume.storage.files import Path
 
+# Those of an Orbax checkpoint, a Hugging Face model and PEFT's adapters.
+_SEALS = (items.COMMITTED, "config.json", "adapter_config.json")
+
 
 @contextlib.contextmanager
 def publishing(target: Path, overwrite: bool) -> Iterator[Path]:
@@ -60,9 +63,10 @@ def _upload(draft: Path, target: Path) -> None:
     if not os.path.isdir(draft):
         transfer.copy_file(draft, target)
         return
-    # A bucket has no rename. Orbax takes a folder for unfinished until it has its seal.
-    files.remove(target / items.COMMITTED)
+    # A bucket has no rename, so the file that makes the folder usable goes first and comes last.
+    for seal in _SEALS:
+        files.remove(target / seal)
     files.remove(target)
-    order = {items.STEP_METADATA: -1, items.COMMITTED: 1}
+    order = {items.STEP_METADATA: -1, **dict.fromkeys(_SEALS, 1)}
     for name in sorted(files.sizes(draft), key=lambda name: order.get(name, 0)):
         transfer.copy_file(draft / name, target / name)

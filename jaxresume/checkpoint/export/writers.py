@@ -8,24 +8,15 @@ from collections.abc import Callable, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from jaxresume.checkpoint.reading.entries import Layout, Pieces, bytes_of
+from jaxresume.checkpoint.reading import safetensors_file
+from jaxresume.checkpoint.reading.entries import Entry, Layout, Pieces, bytes_of
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 # The path is new and on a local disk. The arrays come in the layout's order.
 WriteFile = Callable[[Path, Layout, Pieces], None]
-
-_SAFETENSORS_TYPES = {
-    "bool": "BOOL",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "complex64": "C64",
-}
 
 
 def safetensors(
@@ -38,13 +29,13 @@ def safetensors(
     offsets, end = {}, 0
     # The format allows no gaps, so only this order aligns every array for a reader that maps it.
     for name, entry in sorted(layout.arrays.items(), key=lambda item: -item[1].dtype.itemsize):
-        if entry.dtype.name not in _SAFETENSORS_TYPES:
+        if entry.dtype.name not in safetensors_file.TYPES:
             raise Refused(
                 f"{name} is {entry.dtype}, which a .safetensors file cannot hold. "
                 "Write an Orbax checkpoint, or leave that leaf out."
             )
         offsets[name], end = end, end + entry.nbytes
-        dtype = _SAFETENSORS_TYPES[entry.dtype.name]
+        dtype = safetensors_file.TYPES[entry.dtype.name]
         header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [offsets[name], end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -53,6 +44,35 @@ def safetensors(
         for name, piece in pieces:
             file.seek(start + offsets[name])
             offsets[name] += file.write(bytes_of(piece).data)
+
+
+def split_safetensors(
+    path: Path, layout: Layout, pieces: Pieces, metadata: Mapping[str, str], largest: int
+) -> None:
+    """One file, or else several of at most `largest` bytes with an index, in Hugging Face's way.
+
+    A tensor is never divided, so one that is larger gets a file of its own.
+    """
+    groups: list[dict[str, Entry]] = [{}]
+    size = 0
+    for name, entry in layout.arrays.items():
+        if size and entry.nbytes and size + entry.nbytes > largest:
+            groups.append({})
+            size = 0
+        groups[-1][name] = entry
+        size += entry.nbytes
+    if len(groups) == 1:
+        safetensors(path, layout, pieces, metadata)
+        return
+    parts = {
+        f"{path.stem}-{number:05}-of-{len(groups):05}{path.suffix}": group
+        for number, group in enumerate(groups, 1)
+    }
+    file_of = {name: file for file, group in parts.items() for name in group}
+    for file, own in itertools.groupby(pieces, key=lambda pair: file_of[pair[0]]):
+        safetensors(path.parent / file, Layout(parts[file]), own, metadata)
+    index = {"metadata": {"total_size": layout.nbytes}, "weight_map": file_of}
+    files.write(path.parent / f"{path.name}.index.json", json.dumps(index, indent=1).encode())
 
 
 def npz(path: Path, layout: Layout, pieces: Pieces) -> None:

@@ -32,7 +32,7 @@ class Selection:
         blend = self.averaged.get(self.sources[name])
         stored = blend.average(self.contents) if blend else self.contents.pieces(self.sources[name])
         for piece in stored:
-            yield piece if piece.dtype == dtype else _cast(self.sources[name], piece, dtype)
+            yield piece if piece.dtype == dtype else cast_to(self.sources[name], piece, dtype)
 
     def pieces(self) -> Pieces:
         return ((name, piece) for name in self.layout.arrays for piece in self.pieces_of(name))
@@ -89,7 +89,8 @@ def float_type(dtype: DTypeLike) -> np.dtype:
     raise Refused(f"{dtype!r} is no floating-point dtype. Give one such as bfloat16 or float32.")
 
 
-def _cast(name: str, piece: Array, dtype: np.dtype) -> Array:
+def cast_to(name: str, piece: Array, dtype: np.dtype) -> Array:
+    """A piece of the leaf `name` in another type, unless a value would overflow."""
     with np.errstate(over="ignore", invalid="ignore"):
         cast = piece.astype(dtype)
         lost = np.isfinite(piece) & ~np.isfinite(cast)

@@ -97,11 +97,14 @@ def restore(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     transformers: Annotated[
-        bool, typer.Option("--transformers", help="Write a gpt as a Hugging Face folder.")
+        bool, typer.Option("--transformers", help="Write a gpt or a llama as a Hugging Face model.")
+    ] = False,
+    peft: Annotated[
+        bool, typer.Option("--peft", help="Write only the LoRA adapters, for peft to load.")
     ] = False,
     task: Annotated[
         str | None,
-        typer.Option("--task", metavar="FILE:NAME", help="Run your own task's export for that."),
+        typer.Option("--task", metavar="FILE:NAME", help="Run your own task's export for either."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -117,6 +120,7 @@ def restore(
         dtype=dtype,
         overwrite=overwrite,
         transformers=transformers,
+        peft=peft,
         task=task,
     )
     show(result, as_json, tables.export)

@@ -1,0 +1,98 @@
+"""The weights that a new run takes from a checkpoint, where either of the two may use LoRA."""
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxresume import hosts
+from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint.manifest import Leaf, Manifest
+from jaxresume.checkpoint.reading import contents, shards
+from jaxresume.config.schema import LoraConfig
+from jaxresume.messages import log
+from jaxresume.run.resume import init_from
+from jaxresume.storage.files import Path
+from jaxresume.tasks import recorded
+from jaxresume.tasks.recorded import Lora
+from jaxresume.training import lora, subtrees
+from jaxresume.training.step import State
+
+_PARAMS = "params/"
+
+
+def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
+    """`state` with the parameters and the model's other variables from the checkpoint `name`.
+
+    Saved adapters go on if this run has the same ones. Otherwise they are added to their weights.
+    """
+    path, saved = init_from.find(name)
+    base, new = lora.split(state["params"]) if config else (state["params"], {})
+
+    def read(params: Tree) -> State:
+        # The random weights go first, so that the devices never hold the model twice.
+        wanted = jax.tree.map(shards.release, {"params": params})
+        return dict(
+            init_from.read_into({**wanted, "model_state": state["model_state"]}, path, saved)
+        )
+
+    stored = _parameters(saved) if saved else {}
+    theirs = recorded.lora_of(saved.run.conditions.settings, stored) if saved else None
+    if theirs is None:
+        goes_on = bool(new) and saved is None and _has_adapters(path)
+    else:
+        goes_on = config is not None and _are_the_same(theirs, config, state["params"])
+    if goes_on:
+        return {**state, **read(state["params"])}
+    if theirs is None:
+        loaded = read(base)
+    else:
+        loaded = read(_with_room_for(theirs, stored, base))
+        loaded["params"] = _merged(loaded["params"], theirs)
+        log.info(f"the adapters of {path} are merged into its weights")
+    return {**state, **loaded, "params": lora.join(loaded["params"], new)}
+
+
+def _parameters(saved: Manifest) -> dict[str, Leaf]:
+    return {x.removeprefix(_PARAMS): y for x, y in saved.leaves.items() if x.startswith(_PARAMS)}
+
+
+def _has_adapters(path: Path) -> bool:
+    """Of stock Orbax's checkpoint, which does not say what their alpha was."""
+    with init_from.damage_refused(path):
+        names = hosts.together("look for adapters", lambda: [*contents.sound(path).layout.arrays])
+    return bool(lora.adapters_among([name.removesuffix("/value") for name in names]))
+
+
+def _are_the_same(theirs: Lora, config: LoraConfig, params: Tree) -> bool:
+    own = lora.adapters_among(subtrees.by_name(params))
+    return (theirs.rank, theirs.alpha, theirs.adapters) == (config.rank, config.alpha, own)
+
+
+def _with_room_for(theirs: Lora, stored: dict[str, Leaf], params: Tree, prefix: str = "") -> Tree:
+    """`params`, with a description of each saved adapter beside its weight."""
+    filled = dict(params)
+    for key, value in params.items():
+        if isinstance(value, dict):
+            filled[key] = _with_room_for(theirs, stored, value, f"{prefix}{key}/")
+        for name in theirs.adapters.get(f"{prefix}{key}", ()):
+            filled[name.removeprefix(prefix)] = jax.ShapeDtypeStruct(
+                stored[name].shape,
+                leaves.dtype_of(stored[name]),
+                sharding=NamedSharding(value.sharding.mesh, PartitionSpec()),
+            )
+    return filled
+
+
+def _merged(params: Tree, theirs: Lora) -> Tree:
+    """Each weight is changed in place, and keeps its sharding."""
+    values = subtrees.by_name(params)
+
+    def merge(name: str, weight: jax.Array) -> jax.Array:
+        if name not in theirs.adapters:
+            return weight
+        a, b = (values[matrix] for matrix in theirs.adapters[name])
+        add = jax.jit(lora.merged_weight, out_shardings=weight.sharding, donate_argnums=0)
+        merged: jax.Array = add(weight, a, b, theirs.scale)
+        return merged
+
+    return leaves.map_named(merge, lora.split(params)[0])

@@ -1,0 +1,112 @@
+"""A run's LoRA adapters, as `peft` stores them."""
+
+import os
+from collections.abc import Collection
+
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.storage.files import Path
+from jaxresume.tasks.huggingface import hub, model_folder
+from jaxresume.tasks.stored_as import Naming, StoredAs, stored_as
+from jaxresume.tasks.trained import Trained
+from jaxresume.training import patterns
+
+_PREFIX = "base_model.model"
+# What peft calls the two matrices, for each kind of weight that it can adapt.
+_MATRICES = {
+    "kernel": ("lora_A.weight", "lora_B.weight"),
+    "embedding": ("lora_embedding_A", "lora_embedding_B"),
+}
+_INSTEAD = "Write the whole model with --transformers instead."
+
+
+def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str]) -> None:
+    """The adapters, and every module that was trained whole beside them.
+
+    `naming` is that of the whole model. `tied` names the embeddings that are also its last layer.
+    """
+    lora = trained.lora
+    assert lora is not None, "`export` refuses a run without adapters."
+    forms = {name: stored_as(naming, name) for name in trained.shapes}
+    module_of = {name: form.name.rpartition(".")[0] for name, form in forms.items()}
+    also = [x for x in forms if any(patterns.matches(one, x) for one in lora.also_train)]
+    saved_whole = [x for x in forms if module_of[x] in {module_of[name] for name in also}]
+    _require_expressible(lora.adapters, saved_whole, tied)
+
+    def modules(weights: Collection[str]) -> set[str]:
+        return {
+            tensor.rpartition(".")[0]
+            for name in weights
+            for tensor in forms[name].tensors(trained.shapes[name])
+        }
+
+    tensors = {x: StoredAs(f"{_PREFIX}.{forms[x].name}", forms[x].transposed) for x in saved_whole}
+    for weight, pair in lora.adapters.items():
+        for ours, theirs in zip(pair, _MATRICES[_kind(weight)], strict=True):
+            tensors[ours] = StoredAs(f"{_PREFIX}.{module_of[weight]}.{theirs}", transposed=True)
+    base, revision = _base_model(trained.started_from)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _shortest(modules(lora.adapters), modules(forms)),
+        "modules_to_save": sorted(modules(saved_whole)) or None,
+        # GPT-2 keeps its matrices as [inputs, outputs].
+        "fan_in_fan_out": any(
+            _kind(name) == "kernel" and not forms[name].transposed for name in lora.adapters
+        ),
+        "inference_mode": True,
+    }
+    model_folder.write_json(folder / hub.ADAPTER_CONFIG, config)
+    model_folder.write_tokenizer(folder, trained.tokenizer(), {})
+    trained.write_safetensors(folder / hub.ADAPTER_WEIGHTS, tensors.__getitem__, only=tensors)
+
+
+def _require_expressible(
+    adapted: Collection[str], saved_whole: Collection[str], tied: Collection[str]
+) -> None:
+    for name in tied:
+        if name in adapted or name in saved_whole:
+            raise Refused(
+                f"This run changed {name}, which is also the model's last layer. peft would "
+                f"change only one of the two. {_INSTEAD}"
+            )
+    for name in adapted:
+        if _kind(name) not in _MATRICES:
+            raise Refused(f"peft has no adapter for a weight such as {name}. {_INSTEAD}")
+        if name in saved_whole:
+            raise Refused(
+                f"{name} has an adapter, and train.lora.also_train names another weight of its "
+                f"layer. peft cannot do both for one layer. {_INSTEAD}"
+            )
+
+
+def _kind(weight: str) -> str:
+    return weight.rpartition("/")[2]
+
+
+def _shortest(targets: set[str], modules: set[str]) -> list[str]:
+    """A name's last part, such as `q_proj`, where it stands for targets alone."""
+    ambiguous = {name.rpartition(".")[2] for name in modules - targets}
+    last_parts = {name: name.rpartition(".")[2] for name in targets}
+    return sorted({name if last in ambiguous else last for name, last in last_parts.items()})
+
+
+def _base_model(init_from: str | None) -> tuple[str | None, str | None]:
+    """The name and the revision of the model that the adapters belong to."""
+    if init_from and (on_the_hub := hub.on_the_hub(init_from)):
+        return on_the_hub
+    if init_from and hub.is_model(init_from):
+        is_local = os.path.exists(path := os.path.expanduser(init_from))
+        return os.path.abspath(path) if is_local else init_from, None
+    log.warning(
+        f"These adapters fit only the weights that the run began with ({init_from or 'random ones'}"
+        "), and those are no Hugging Face model at hand. So base_model_name_or_path is left "
+        "empty. --transformers writes a model that needs no other."
+    )
+    return None, None

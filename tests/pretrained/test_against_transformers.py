@@ -1,0 +1,218 @@
+"""The same models in `transformers` and `peft`. One test downloads SmolLM2-135M-Instruct."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxresume as jr
+from jaxresume.tasks.huggingface import llama_config, model_folder
+from jaxresume.tools.export import export
+from tests.pretrained.models import QWEN2, TEXT, text_config
+from tests.support.runs import history
+
+pytestmark = pytest.mark.full
+
+LLAMA = {"name": "llama"}
+SIZES = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "vocab_size": 256,
+    "max_position_embeddings": 64,
+}
+LLAMA3 = {"rope_parameters": {**QWEN2["rope_scaling"], "rope_theta": 500.0}}
+TOKENS = np.random.default_rng(0).integers(0, 256, (2, 16))
+LEARNING = {"name": "adamw", "learning_rate": 0.01}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def make(torch, transformers, tmp_path):
+    """Save a model in which no bias and no norm's scale has its initial value."""
+
+    def make(kind, dtype=torch.float32, **keys):
+        sizes = {"n_layer": 2, "n_head": 4, "n_embd": 32, "vocab_size": 256, "n_positions": 16}
+        config = transformers.AutoConfig.for_model(
+            kind, **(sizes if kind == "gpt2" else SIZES) | keys
+        )
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight += 0.15 * torch.randn_like(weight)
+        model.to(dtype).save_pretrained(tmp_path / "model", max_shard_size="20KB")
+        assert (tmp_path / "model/model.safetensors.index.json").exists()
+        return str(tmp_path / "model")
+
+    return make
+
+
+@pytest.fixture
+def load(torch, transformers):
+    def load(folder):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(report.values()), report
+        return model.eval()
+
+    return load
+
+
+@pytest.fixture
+def gap(torch):
+    def gap(ours, theirs, tokens=TOKENS):
+        with torch.no_grad():
+            logits = theirs(torch.tensor(tokens)).logits.numpy()
+        print(f"largest difference: {(largest := np.abs(ours(tokens) - logits).max()):.2g}")
+        return largest
+
+    return gap
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "keys"),
+    [
+        ("llama", "bfloat16", {**LLAMA3, "tie_word_embeddings": True}),
+        ("llama", "float32", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+        ("qwen2", "float16", {"tie_word_embeddings": True}),
+        ("qwen3", "float32", {"head_dim": 16, "attention_bias": True}),
+        ("mistral", "float32", {"head_dim": 4, "sliding_window": 16}),
+    ],
+)
+def test_logits_in_and_out(torch, make, load, gap, tmp_path, monkeypatch, kind, dtype, keys):
+    model = make(kind, getattr(torch, dtype), **keys)
+    mesh = {"data": 1, "fsdp": 2, "tensor": 2}
+    config = text_config(tmp_path, LLAMA, init_from=model, mesh=mesh)
+    ours = jr.train(config).model
+    assert gap(ours, load(model)) < 1e-4
+    monkeypatch.setattr(model_folder, "_LARGEST_FILE", 30_000)
+    export(tmp_path / "run", tmp_path / "out", transformers=True)
+    again = load(tmp_path / "out")
+    assert gap(ours, again) < 1e-4
+    assert type(again) is type(load(model))
+    assert getattr(again.config, "sliding_window", None) == keys.get("sliding_window")
+
+
+@pytest.mark.parametrize("kind", llama_config.ARCHITECTURES)
+def test_missing_keys_get_the_defaults_of_transformers(transformers, kind):
+    spelled_out = json.loads(transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False))
+    assert llama_config.read("a", spelled_out) == llama_config.read("b", {"model_type": kind})
+
+
+def test_a_model_that_was_trained_from_scratch_goes_out(load, gap, tmp_path):
+    task = {**LLAMA, "layers": 2, "width": 32, "kv_heads": 1, "qk_norm": True}
+    ours = jr.train(text_config(tmp_path, task, steps=3, optimizer=LEARNING)).model
+    export(tmp_path / "run", tmp_path / "out", transformers=True)
+    theirs = load(tmp_path / "out")
+    assert (theirs.config.model_type, theirs.config.max_position_embeddings) == ("qwen3", 16)
+    assert gap(ours, theirs) < 1e-4
+
+
+def test_five_steps_of_adamw_have_the_losses_of_pytorch(torch, make, load, tmp_path):
+    model, rows = make("qwen2", **LLAMA3), np.random.default_rng(1).integers(0, 32, (20, 17))
+    np.savez(tmp_path / "rows.npz", tokens=rows)
+    optimizer = {**LEARNING, "weight_decay": 0.1, "b2": 0.95, "decay_only_matrices": True}
+    config = text_config(tmp_path, LLAMA, steps=5, init_from=model, optimizer=optimizer)
+    config["data"] = {"train": str(tmp_path / "rows.npz"), "batch_size": 4, "shuffle": False}
+    jr.train(config)
+    ours = [row["loss"] for row in history(tmp_path / "run") if "loss" in row]
+
+    theirs, losses = load(model).train(), []
+    groups = [  # Only matrices decay.
+        {"params": [x for x in theirs.parameters() if (x.ndim > 1) == decays], "weight_decay": rate}
+        for decays, rate in ((True, 0.1), (False, 0.0))
+    ]
+    adamw = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
+    for batch in torch.tensor(rows).split(4):
+        loss = theirs(batch, labels=batch).loss
+        adamw.zero_grad()
+        loss.backward()
+        adamw.step()
+        losses.append(loss.item())
+    print(f"largest difference in a loss: {np.abs(np.subtract(ours, losses)).max():.2g}")
+    np.testing.assert_allclose(ours, losses, atol=1e-5, rtol=0)
+    assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("qwen3", {}),
+        ("qwen2", {"targets": ["embed_tokens", "lm_head", "k_proj"], "also_train": "v_proj/bias"}),
+        ("llama", {"targets": ["up_proj"], "also_train": ["lm_head", "params/norm"]}),
+        ("gpt2", {}),
+        ("gpt2", {"targets": ["blocks/1/mlp_out", "qkv"], "also_train": "mlp_norm"}),
+    ],
+)
+def test_adapters_alone_and_merged(make, load, gap, tmp_path, kind, lora):
+    peft = pytest.importorskip("peft")
+    model, task = make(kind), {"name": "gpt"} if kind == "gpt2" else LLAMA
+    train = {"lora": {"rank": 4, "alpha": 10, **lora}, "ema_decay": 0.5}
+    config = text_config(tmp_path, task, 3, init_from=model, optimizer=LEARNING, train=train)
+    ours = jr.train(config).model
+    export(tmp_path / "run", tmp_path / "merged", transformers=True)
+    export(tmp_path / "run", tmp_path / "adapters", peft=True)
+    assert gap(ours, load(model)) > 0.05
+    assert gap(ours, load(tmp_path / "merged")) < 1e-4
+    assert gap(ours, peft.PeftModel.from_pretrained(load(model), tmp_path / "adapters")) < 1e-4
+    assert gap(ours, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapters")) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [
+        ({"also_train": "embed_tokens"}, "also the model's last layer"),
+        ({"also_train": "q_proj/bias"}, "cannot do both for one layer"),
+    ],
+)
+def test_what_peft_cannot_hold_is_refused(tmp_path, lora, words):
+    task = {**LLAMA, "layers": 1, "width": 16, "qkv_bias": True, "tie_embeddings": True}
+    jr.train(text_config(tmp_path, task, train={"lora": lora}))
+    with pytest.raises(jr.Refused, match=f"{words}.*--transformers"):
+        export(tmp_path / "run", tmp_path / "out", peft=True)
+
+
+@pytest.mark.process
+def test_smollm2_in_and_out(processes, transformers, load, gap, tmp_path):
+    name, chats = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "chats.jsonl"
+    turns = [{"role": "user", "content": "Name a fruit."}, {"role": "assistant", "content": "Fig."}]
+    chats.write_text((json.dumps({"messages": turns}) + "\n") * 8)
+    store = f"--out={tmp_path}/tokens"
+    processes.jaxresume("prepare", chats, store, f"--tokenizer={name}", "--chat").ends(0)
+    config = text_config(tmp_path, LLAMA, init_from=name, train={"lora": {"targets": "q_proj"}})
+    config["data"] = {"train": f"{tmp_path}/tokens", "batch_size": 4, "sequence_length": 48}
+    ours = jr.train(config | {"mesh": {"data": 1, "fsdp": 4}}).model
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = np.array([tokenizer(TEXT.read_text())["input_ids"][:64]])
+    assert gap(ours, load(name), tokens) < 1e-4
+
+    export(tmp_path / "run", tmp_path / "adapters", peft=True)
+    adapters = json.loads((tmp_path / "adapters/adapter_config.json").read_text())
+    assert (adapters["base_model_name_or_path"], len(adapters["revision"])) == (name, 40)
+    export(tmp_path / "run", tmp_path / "out", transformers=True, dtype="bfloat16")
+    theirs, own = (
+        load(tmp_path / "out"),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
+    assert gap(ours, theirs, tokens) < 1e-4
+    asked = [{"role": "user", "content": "What is the capital of France?"}]
+    prompts = [
+        one.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        for one in (own, tokenizer)
+    ]
+    assert prompts[0]["input_ids"].tolist() == prompts[1]["input_ids"].tolist()
+    answer = own.decode(theirs.generate(**prompts[0], max_new_tokens=40)[0])
+    assert answer.endswith("Paris.<|im_end|>")
