@@ -20,7 +20,7 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
 @pytest.mark.parametrize(
     ("kernel", "time", "heads", "key_heads", "size", "packed", "dtype"),
     [
-        ("blockwise", 601, 4, 2, 8, True, "float32"),
+        ("blockwise", 301, 4, 2, 8, True, "float32"),
         ("blockwise", 13, 2, 2, 8, False, "bfloat16"),
         ("xla", 13, 4, 2, 8, True, "float32"),
         full("splash", 601, 4, 2, 8, True, "float32"),
@@ -41,7 +41,7 @@ def test_values_and_gradients_are_the_references(
 
 
 def test_large_scores_do_not_overflow():
-    query, *others = inputs(601, 4, 2, 8)
+    query, *others = inputs(301, 4, 2, 8)
     found = with_gradients("blockwise")(1e4 * query, *others)
     assert all(np.isfinite(x).all() for x in found)
 
@@ -51,8 +51,8 @@ def test_large_scores_do_not_overflow():
 )
 def test_a_mesh_divides_the_batch_and_the_heads(kernel, key_heads):
     with axes.on(mesh.build(MeshConfig(data=2, tensor=2), jax.devices())):
-        found = assert_like_the_reference(kernel, inputs(40, 4, key_heads, 8))
-    assert found[0].addressable_shards[0].data.shape == (1, 40, 4 // key_heads, 8)
+        found = assert_like_the_reference(kernel, inputs(140, 4, key_heads, 8))
+    assert found[0].addressable_shards[0].data.shape == (1, 140, 4 // key_heads, 8)
 
 
 @pytest.mark.parametrize(("kernel", "least", "most"), [("auto", 1, 4), full("xla", 12, 17)])
@@ -65,9 +65,9 @@ def test_memory_grows_with_the_length_and_not_its_square(kernel, least, most):
 
 
 def test_blocks_above_the_diagonal_are_skipped_and_nothing_is_scattered():
-    traced = with_gradients("blockwise").trace(*inputs(1024, 4, 2, 8))
+    traced = with_gradients("blockwise").trace(*inputs(512, 4, 2, 8))
     # Two products forward and five backward, in 10 of the 16 blocks.
-    assert flops.count(traced.jaxpr.jaxpr) == 7 * (2 * 2 * 4 * 1024**2 * 8) * 10 // 16
+    assert flops.count(traced.jaxpr.jaxpr) == 7 * (2 * 2 * 4 * 512**2 * 8) * 10 // 16
     assert "scatter" not in traced.lower().as_text()
 
 

@@ -95,11 +95,17 @@ def _choose(kernel: Kernel, query: jax.Array) -> Kernel:
         return "xla"
     if kernel == "tokamax" and not (platform == "gpu" and has_16_bits):
         return "blockwise"
-    # Outside the trainer's steps XLA divides the work by itself, and it cannot divide a TPU kernel.
-    is_left_to_xla = axes.current_mesh() is None and jax.device_count() > 1
-    if kernel == "splash" and platform == "tpu" and is_left_to_xla:
+    if kernel == "splash" and platform == "tpu" and not _tpu_kernels_compile():
         return "blockwise"
     return kernel
+
+
+def _tpu_kernels_compile() -> bool:
+    # Outside the trainer's steps XLA divides the work by itself, and it cannot divide a kernel.
+    is_left_to_xla = axes.current_mesh() is None and jax.device_count() > 1
+    # A kernel has no precise product of 16-bit inputs. A run records this option.
+    is_precise = jax.config.values["jax_default_matmul_precision"] not in (None, "default")
+    return not (is_left_to_xla or is_precise)
 
 
 def _require_fitting(

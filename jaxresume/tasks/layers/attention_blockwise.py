@@ -16,7 +16,7 @@ import numpy as np
 
 # The most positions in a block, and what their number is a multiple of. A CPU wants the scores in
 # its cache, and an accelerator wants few, large products. A change here changes the bits of runs.
-_BLOCK_ON_CPU, _BLOCK_ELSEWHERE = (256, 8), (512, 64)
+_BLOCK_ON_CPU, _BLOCK_ELSEWHERE = (128, 8), (512, 64)
 
 _Arrays = tuple[jax.Array, jax.Array, jax.Array]
 _Pair = tuple[jax.Array, jax.Array]  # the numbers of a query block and of a key block
@@ -42,9 +42,19 @@ def attend(
         return cut(x).swapaxes(2, 3).reshape(blocks, batch, key_heads, -1, size)
 
     inputs = map(by_key_head, (query, key, value))
-    output = _attend(*inputs, None if segments is None else cut(segments))
+    # A CPU is faster if it keeps a single block for the backward pass than if it computes it again.
+    kernel = _attend_in_one_block if blocks == 1 and platform == "cpu" else _attend
+    output = kernel(*inputs, None if segments is None else cut(segments))
     output = output.reshape(blocks, batch, heads, block, size).transpose(1, 0, 3, 2, 4)
     return output.reshape(batch, blocks * block, heads, size)[:, :time]
+
+
+def _attend_in_one_block(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None
+) -> jax.Array:
+    first = jnp.int32(0)
+    weights = jax.nn.softmax(_scores(query, key, segments, (first, first)))
+    return _product("qk,kd->qd", weights, value, first)[None].astype(query.dtype)
 
 
 @jax.custom_vjp
