@@ -1,6 +1,7 @@
 """Runs that released versions wrote still open, and go on to the same place.
 
-To add a format: `python -m tests.test_compatibility tests/fixtures/format-N`. Never rewrite one.
+To add a format: `python -m tests.test_compatibility tests/fixtures/format-N [TRAIN]`, where TRAIN
+is JSON for the config's `train` section. Never rewrite one.
 """
 
 import contextlib
@@ -37,6 +38,7 @@ def test_a_stored_run_resumes(fixture, tmp_path, monkeypatch, caplog):
     assert "resuming from step 7" in caplog.text
     assert "run again: " in caplog.text
     assert not Path("run/damaged").exists()
+    assert "saved the frozen leaves" not in caplog.text
     for row, wanted in zip(history("run"), expected, strict=True):
         assert (row["batch"], row["examples"]) == (wanted["batch"], wanted["examples"])
         assert row["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
@@ -93,12 +95,13 @@ def test_a_stored_cursor_of_a_forked_mixture_goes_on_with_the_same_records():
     }
 
 
-def write_fixture(target):
+def write_fixture(target, train):
     """A run whose second attempt died some steps after checkpoint 7."""
     target.mkdir(parents=True)
     os.chdir(target)
     config = mlp_config(Path())
     config["task"]["hidden"] = [4]
+    config["train"] |= train
     Path("config.json").write_text(json.dumps(config, indent=1))
     jr.train(config, ["run_dir=baseline"])
     Path("expected.json").write_text(json.dumps(history("baseline")))
@@ -108,7 +111,9 @@ def write_fixture(target):
         jr.train(config, on_step=lambda progress: 1 / (progress.step - 10))
     assert steps("run")[-1] == 7
     Path("run/lock").unlink()
-    for step in (files.resolve(f"run/checkpoints/{step}") for step in steps("run")):
+    for step in map(
+        files.resolve, [*Path("run").glob("checkpoints/*"), *Path("run").glob("frozen/*")]
+    ):
         saved = manifest.read(step)
         (step / "commit_success.txt").write_text("committed")  # Orbax names the absolute path.
         manifest.write(
@@ -123,4 +128,4 @@ def write_fixture(target):
 
 
 if __name__ == "__main__":
-    write_fixture(Path(sys.argv[1]))
+    write_fixture(Path(sys.argv[1]), json.loads(sys.argv[2]) if sys.argv[2:] else {})
