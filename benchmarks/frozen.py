@@ -35,20 +35,24 @@ def make_leaves(megabytes: float) -> list[jax.Array]:
 
 
 def one_run(state: Tree, frozen: list[str]) -> tuple[Tree, dict[str, float]]:
-    """The new state, and what the saves took. Each is committed before the next step."""
+    """The new state, and what the saves took. Each is committed before the next begins."""
     stream, marks = jr.Stream({"x": np.arange(64)}, batch_size=8), [time.process_time()]
+    lost, since = [], time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "run"
         with jr.Run(folder, state, stream, steps=SAVES + 2, every_steps=1, frozen=frozen) as run:
             for _ in run:
+                run.state = jax.block_until_ready(step(run.state))
+                lost.append(time.perf_counter() - since)
                 if run.step > 1:
                     while not (folder / f"checkpoints/{run.step - 1}").exists():
                         time.sleep(0.02)
                     marks.append(time.process_time())
-                run.state = jax.block_until_ready(step(run.state))
+                since = time.perf_counter()
         lines = (folder / "attempts/1/saves/0.jsonl").read_text().splitlines()[2 : 2 + SAVES]
         return run.state, {
             "a later save: the loop's pause, s": np.median([json.loads(x)["pause"] for x in lines]),
+            "a later save: its call and the next step, s": np.median(lost[2:]),
             "a later save: processor time, s": np.median(np.diff(marks[1:])),
             "a later save: size, MB": (checkpoints(folder)[-1].bytes or 0) / 1e6,
             "up to the first checkpoint: processor time, s": marks[1] - marks[0],

@@ -35,6 +35,8 @@ def test_a_stored_run_resumes(fixture, tmp_path, monkeypatch, caplog):
     expected = json.loads(Path("expected.json").read_text())
     assert history("run")[:7] == expected[:7]
     jr.train("config.json")
+    written = json.loads(Path("run/checkpoints/21/manifest.json").read_text())
+    assert fixture.name == f"format-{written['format']}"
     assert "resuming from step 7" in caplog.text
     assert "run again: " in caplog.text
     assert not Path("run/damaged").exists()

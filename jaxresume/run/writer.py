@@ -1,6 +1,7 @@
 """All that changes a run's directory. Only host 0, which holds its lock, has a `RunWriter`."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -149,6 +150,8 @@ class RunWriter:
     def _prune_frozen_copies(self) -> None:
         """Only after their steps, so a reader that misses a copy finds its step pruned too."""
         folder = self._directory.frozen
+        if os.path.islink(folder.path):  # Other runs may share the folder that it points to.
+            return
         for digest in self._kept.unwanted_copies(self._directory, self._frozen_copies):
             self.check()
             if digest in folder.digests():

@@ -8,7 +8,7 @@ import pytest
 import jaxresume as jr
 from jaxresume.tools.verify import verify
 from tests.support import hosts
-from tests.support.frozen_loop import copies, expected, loop
+from tests.support.frozen_loop import copies, expected, loop, mishaps
 from tests.support.runs import bits, flip_a_bit, on_disk, steps
 
 pytestmark = [pytest.mark.process, pytest.mark.full]
@@ -33,6 +33,20 @@ def test_two_hosts_are_killed_and_go_on_and_one_host_ends_the_run(launch, run_di
     before = on_disk(copy)
     assert bits(loop(run_dir, seed=1).state) == bits(expected())
     assert on_disk(copy) == before
+
+
+def test_all_hosts_hear_of_a_lost_copy_and_of_a_change_in_one_hosts_shard(
+    launch, run_dir, tmp_path
+):
+    err = launch(2, mishaps=True, keep_last=None).ends(0)[0].err
+    assert "it is missing. It is written anew" in err
+    assert "has changed: base/rows" in err
+    assert verify(run_dir).ok
+    baseline = tmp_path / "baseline"
+    loop(baseline, each=mishaps(baseline), keep_last=None)
+    for step in (2, 6, 8):
+        assert bits(jr.restore(run_dir, step)) == bits(jr.restore(baseline, step))
+    assert bits(jr.restore(run_dir)) != bits(expected())
 
 
 def test_damage_to_the_second_hosts_part_is_refused_or_mended_by_all(launch, run_dir):

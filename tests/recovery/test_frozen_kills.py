@@ -7,7 +7,9 @@ import signal
 import pytest
 
 import jaxresume as jr
+from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.verify import verify
+from tests.support.configs import mlp_config
 from tests.support.frozen_loop import copies, expected, loop
 from tests.support.runs import bits, flip_a_bit, largest_file, steps
 
@@ -83,3 +85,9 @@ def test_a_kill_while_a_copy_is_pruned(kill_at, run_dir, event, pattern):
     assert (steps(run_dir), len(copies(run_dir))) == ([4, 6], 2)
     assert verify(run_dir).ok
     assert_ends_well(run_dir, frozen=["base/rows"])
+
+
+@full
+def test_a_lora_run_passes_the_drill(tmp_path):
+    verdict = drill(mlp_config(tmp_path), ["train.lora={rank: 2, targets: [layers/1]}"])
+    assert verdict.passed, verdict

@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -17,7 +17,7 @@ from jaxresume.checkpoint.leaves import named
 from jaxresume.storage import files
 from jaxresume.tools.verify import verify
 from tests.support import spoiled_saves as spoiled
-from tests.support.frozen_loop import BASE_BYTES, copies, expected, loop, make_state
+from tests.support.frozen_loop import BASE_BYTES, copies, expected, loop, make_state, once_saved
 from tests.support.loops import make_stream
 from tests.support.runs import bits, flip_a_bit, largest_file, on_disk, steps
 
@@ -39,11 +39,6 @@ def run(stopped, run_dir):
 
 def saved(run, step):
     return json.loads((run / f"checkpoints/{step}/manifest.json").read_text())
-
-
-def once_saved(run, step):
-    while step not in steps(run):
-        time.sleep(0.005)
 
 
 def test_they_are_written_once_and_never_copied_on_the_devices(run_dir, monkeypatch):
@@ -81,6 +76,7 @@ def test_a_leaf_that_changes_goes_into_the_steps_until_it_has_settled(run_dir, c
         assert bits(jr.restore(run_dir, step)) == seen[step]
 
 
+@full
 def test_a_leaf_that_always_changes_resumes_exactly(run_dir, tmp_path):
     def decay(run):
         run.state["base"]["rows"] //= 2
@@ -106,7 +102,7 @@ def test_the_set_may_change_and_a_copy_goes_with_its_last_checkpoint(run):
     assert copies(run) == []
 
 
-@pytest.mark.parametrize("lost", ["data/data.json", "manifest.json"])
+@pytest.mark.parametrize("lost", ["data/data.json", pytest.param("manifest.json", marks=full)])
 def test_a_copy_stays_while_a_checkpoint_that_was_set_aside_may_need_it(run, lost, caplog):
     before = copies(run)
     (run / "checkpoints/5" / lost).unlink()
@@ -123,6 +119,15 @@ def test_a_copy_that_this_attempt_has_not_restored_is_read_before_it_is_trusted(
     loop(run, keep_last=None)
     assert "does not match its digest. It is written anew" in caplog.text
     assert verify(run).ok
+
+
+@full
+def test_runs_that_share_the_folder_by_a_link_prune_none_of_each_others_copies(run, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/frozen").symlink_to(run / "frozen")
+    loop(tmp_path / "other", seed=1, stop_at=1)
+    assert verify(run).ok
+    assert len(copies(run)) == 2
 
 
 HARM = {
@@ -155,6 +160,7 @@ def test_a_damaged_copy_is_mended_from_the_initial_state_or_else_refused(run, ha
     assert (run / "frozen/damaged" / copy.name).exists() == (harm != "no folder")
 
 
+@full
 def test_a_finished_run_is_mended_too(run):
     loop(run)
     shutil.rmtree(run / "frozen")
@@ -169,7 +175,7 @@ def test_damage_to_a_step_still_falls_back_and_calls_no_init_from(run):
     assert os.listdir(run / "damaged") == ["5"]
 
 
-@pytest.mark.parametrize("harm", ["no folder", "a short file"])
+@pytest.mark.parametrize("harm", ["no folder", pytest.param("a short file", marks=full)])
 def test_a_copy_that_is_lost_under_a_live_run_is_written_again(run, harm, caplog):
     def lose(now):
         if now.step == 7:
@@ -214,6 +220,46 @@ def test_bad_names_are_refused_before_anything_is_written(run_dir, frozen, messa
     assert not run_dir.exists()
 
 
+@full
+def test_the_longest_path_that_is_not_refused_works(tmp_path):
+    def of_length(length):
+        path = str(tmp_path / "lr[0.1]")
+        while len(path) < length:
+            path += "/" + "x" * (100 if length - len(path) > 200 else length - len(path) - 1)
+        return path
+
+    with pytest.raises(jr.Refused, match="leaves no room"):
+        loop(of_length(3961))
+    loop(of_length(3960), stop_at=1)
+    assert verify(of_length(3960)).ok
+
+
+@full
+def test_an_nnx_model_and_its_optimizer_resume_with_a_frozen_layer(run_dir, tmp_path):
+    head = nnx.All(nnx.Param, nnx.PathContains(1))
+
+    def make():
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(1, 8, rngs=rngs), nnx.Linear(8, 1, rngs=rngs))
+        return model, nnx.Optimizer(model, optax.adamw(0.1), wrt=head)
+
+    @nnx.jit
+    def update(model, optimizer, ids):
+        gradient = nnx.grad(lambda m: (m(ids[:, None]) ** 2).mean(), argnums=nnx.DiffState(0, head))
+        optimizer.update(model, gradient(model))
+
+    def train(directory, **options):
+        with jr.Run(directory, make, make_stream(), **options) as run:
+            for batch in run:
+                update(*run.state, batch["id"])
+        return bits(run.state)
+
+    train(run_dir, steps=2, frozen="0/layers/0")
+    assert train(run_dir, steps=3, frozen="0/layers/0") == train(tmp_path / "plain", steps=3)
+    assert len(saved(run_dir, 3)["frozen"]["leaves"]) == 2
+    assert saved(run_dir, 3)["frozen"] == saved(run_dir, 2)["frozen"]
+
+
 def test_the_free_space_that_is_needed_counts_them_once(run_dir, monkeypatch, caplog):
     monkeypatch.setattr(files, "free_space", lambda _: BASE_BYTES)
     loop(run_dir, stop_at=1)
@@ -223,6 +269,7 @@ def test_the_free_space_that_is_needed_counts_them_once(run_dir, monkeypatch, ca
     assert "needs space" not in caplog.text
 
 
+@full
 def test_any_kind_of_leaf_may_be_frozen(run_dir):
     def make():
         odd = {"host": np.arange(6.0), "key": jax.random.key(1), "rate": 0.5, "text": "a"}
@@ -242,6 +289,7 @@ def test_any_kind_of_leaf_may_be_frozen(run_dir):
     assert len(copies(run_dir)) == 1
 
 
+@full
 def test_a_state_that_was_donated_before_the_loop_is_stored_at_the_first_save(run_dir):
     double = jax.jit(lambda state: {**state, "adapter": state["adapter"] * 2}, donate_argnums=0)
     with jr.Run(run_dir, make_state, make_stream(), steps=1, frozen="base") as run:

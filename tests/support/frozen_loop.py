@@ -6,8 +6,11 @@ run's directory, `loop`'s keywords as JSON, and a JSON list of faults: see fault
 
 import contextlib
 import json
+import os
+import shutil
 import signal
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +73,26 @@ def copies(run):
     return sorted(path for path in run.glob("frozen/*") if path.name != "damaged")
 
 
+def once_saved(run, step):
+    while not os.path.exists(f"{run}/checkpoints/{step}"):
+        time.sleep(0.005)
+
+
+def mishaps(directory):
+    """An `each` that loses the frozen copy in step 3, and changes one frozen value in step 5."""
+
+    def each(run):
+        if run.step == 3 and jax.process_index() == 0:
+            once_saved(directory, 2)
+            shutil.rmtree(f"{directory}/frozen")
+        if run.step == 5:
+            run.state["base"]["rows"] = jax.jit(lambda x: x.at[-1, -1].add(1))(
+                run.state["base"]["rows"]
+            )
+
+    return each
+
+
 if __name__ == "__main__":
     coordinator, count, number, directory, options, planned = sys.argv[1:]
     for fault in json.loads(planned):
@@ -78,7 +101,8 @@ if __name__ == "__main__":
     if int(count) > 1:
         jr.connect(coordinator, int(count), int(number))
     try:
-        loop(directory, **json.loads(options))
+        options = json.loads(options)
+        loop(directory, each=mishaps(directory) if options.pop("mishaps", 0) else None, **options)
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)

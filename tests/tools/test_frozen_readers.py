@@ -127,6 +127,7 @@ def test_links_to_a_step_and_from_it(run, tmp_path):
         assert bits(jr.restore(path)) == bits(expected(5)), path
 
 
+@pytest.mark.full
 def test_a_run_of_links_to_anothers_steps_gets_a_copy_of_its_own(run, tmp_path):
     other = shutil.copytree(
         run, tmp_path / "other", ignore=shutil.ignore_patterns("frozen", "[45]")
