@@ -24,6 +24,16 @@ def _of(equation: Any) -> int:
         terms //= math.prod(params["lhs_dilation"])
     else:
         inner = [count(jaxpr) for jaxpr in jaxprs_in_params(params)]
-        times = params["length"] if name == "scan" else 1
-        return int(max(inner) if name == "cond" else times * sum(inner))
+        return int(max(inner) if name == "cond" else _repeats(name, params) * sum(inner))
     return int(2 * terms * equation.outvars[0].aval.size)
+
+
+def _repeats(name: str, params: dict[str, Any]) -> int:
+    """How often an operation runs its body. What only its values decide counts as once."""
+    if name == "scan":
+        return int(params["length"])
+    if name == "shard_map":
+        return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    if name == "pallas_call":
+        return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
+    return 1

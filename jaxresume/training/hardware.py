@@ -92,10 +92,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def memory_advice(config: Config, devices: int, from_task: Sequence[str]) -> str:
     size, batch = config.microbatch_size, config.data.batch_size
-    unit = 1 if config.train.fixed_reduction else devices
+    # The devices of one tensor group share their examples.
+    is_tensor_only = config.mesh.tensor == -1
+    parts = (
+        abs(config.mesh.data * config.mesh.fsdp)
+        if is_tensor_only
+        else devices // config.mesh.tensor
+    )
+    unit = 1 if config.train.fixed_reduction else parts
     smaller = [count for count in range(unit, size // 2 + 1, unit) if batch % count == 0]
     ways = [f"train.microbatch_size={smaller[-1]}, which keeps the batch"] if smaller else []
     ways += ["train.precision=bfloat16"] * (config.train.precision == "float32")
     ways += from_task
-    ways += ["mesh.fsdp=-1"] * (devices > 1 and config.mesh.fsdp == 1)
+    ways += ["mesh.fsdp=-1"] * (parts > 1 and config.mesh.fsdp == 1)
     return f"Try {'; or '.join(ways or ['a smaller model, or more devices'])}."

@@ -1,6 +1,8 @@
 """Inputs for attention, and what it must give for them, in NumPy's float64."""
 
 import functools
+import hashlib
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -61,3 +63,10 @@ def assert_like_the_reference(kernel, arrays):
         limit = _TOLERANCE[dtype.name] * max(1, abs(expected).max())
         np.testing.assert_allclose(np.asarray(ours, np.float64), expected, rtol=0, atol=limit)
     return found
+
+
+if __name__ == "__main__":
+    # For a process on a GPU: check a kernel, and print the digests of its results.
+    for case in ((2048, 8, 2, 64, "bfloat16"), (1001, 4, 4, 128, "bfloat16", False)):
+        for result in assert_like_the_reference(sys.argv[1], inputs(*case)):
+            print(hashlib.sha256(np.asarray(result).tobytes()).hexdigest())

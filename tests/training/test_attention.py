@@ -1,4 +1,5 @@
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,14 @@ from jaxresume.config.load import load
 from jaxresume.config.schema import MeshConfig
 from jaxresume.tasks.layers import attention_tokamax
 from jaxresume.tasks.layers.attention import causal_attention, require_usable
+from jaxresume.tools.plan import targets
 from jaxresume.training import axes, flops, mesh
+from tests.support import compilers
 from tests.support.attention import assert_like_the_reference, inputs, with_gradients
 from tests.support.configs import mlp_config
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
+compiles = [pytest.mark.full, pytest.mark.process]
 
 
 @pytest.mark.parametrize(
@@ -98,3 +102,45 @@ def test_inputs_that_do_not_fit_are_refused():
         causal_attention(key, key, value, segments[:, 1:])
     with pytest.raises(jr.Refused, match="Did you mean splash"):
         causal_attention(key, key, value, kernel="flash")
+
+
+class TestWithTheRealCompilers:
+    pytestmark = compiles
+
+    @pytest.fixture
+    def compile_for(self, processes, loopback_only, tmp_path):
+        def run(target, kernel, cases, **variables):
+            compilers.require(target, kernel)
+            env = targets.find(target).environment(str(tmp_path)) | variables
+            arguments = (
+                "-m",
+                "tests.support.compiled_attention",
+                target,
+                kernel,
+                json.dumps(cases),
+            )
+            process = processes.python(*arguments, env=env, prefix=loopback_only).ends(0)
+            return [json.loads(line) for line in process.out.splitlines()]
+
+        return run
+
+    @pytest.mark.parametrize(
+        ("target", "kernel", "is_mosaic"),
+        [("v5e-1", "auto", True), ("h100-1", "auto", False), ("h100-1", "tokamax", True)],
+    )
+    def test_memory_is_linear(self, compile_for, target, kernel, is_mosaic):
+        short, long = compile_for(
+            target, kernel, [[n, 8, 2, 64, "bfloat16"] for n in (4096, 16384)]
+        )
+        print(short, long)
+        assert long["is_mosaic"] == is_mosaic
+        assert long["bytes"] < 6 * short["bytes"]  # The square would be 16 times as much.
+
+    def test_splash_takes_any_length_and_head_size(self, compile_for):
+        cases = [[100, 4, 2, 16, "float32"], [1100, 3, 1, 160, "float16"]]
+        assert [case["is_mosaic"] for case in compile_for("v5e-1", "auto", cases)] == [True, True]
+
+    def test_precise_products_compile_for_a_tpu(self, compile_for):
+        cases = [[256, 4, 2, 64, "bfloat16"]]
+        (found,) = compile_for("v5e-1", "auto", cases, JAX_DEFAULT_MATMUL_PRECISION="highest")
+        assert not found["is_mosaic"]

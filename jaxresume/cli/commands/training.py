@@ -58,11 +58,11 @@ def train(
 @app.command()
 def plan(
     config: ConfigPath,
-    target: Annotated[str, typer.Option(metavar="SLICE", help="Such as v5e-16.")],
+    target: Annotated[str, typer.Option(metavar="NAME", help="Such as v5e-16 or h100-8.")],
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the train step for a TPU slice, and see whether it fits."""
+    """Compile the train step for TPUs or GPUs, and see whether it fits."""
     from jaxresume.tools.plan.plan import plan
 
     found = plan(config, target, overrides or [])
@@ -72,7 +72,7 @@ def plan(
 
 def _plan(plan: "Plan") -> Iterator[str]:
     mesh = "".join(f", {axis} {size}" for axis, size in (plan.mesh or {}).items())
-    yield f"target      {plan.target}: {plan.chips} chips{mesh}"
+    yield f"target      {plan.target}: {plan.chips} chip{'s' * (plan.chips > 1)}{mesh}"
     yield f"parameters  {plan.parameters:,}"
     yield f"checkpoint  {messages.size(plan.checkpoint_bytes)}"
     yield f"FLOPs       {plan.flops_per_step:.3g} a step"

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import sys
 
 import jax
 from jax.sharding import Mesh
@@ -49,7 +50,7 @@ _OPTIONS = (
 _BACKEND, _GPU_LIBRARIES = "backend", "GPU libraries"
 _GPU_LIBRARY = re.compile(r"nvidia[-_](cublas|cudnn|nccl|cuda[-_]nvcc)|jax[-_](cuda|rocm)")
 # A run may have been recorded without these. They are then unknown, which is no change.
-_OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES)
+_OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES, "tokamax")
 
 
 def describe(mesh: Mesh, settings: Settings) -> Document:
@@ -81,6 +82,9 @@ def _of_this_host(mesh: Mesh, settings: Settings) -> Document:
         installed = importlib.metadata.distributions()
         named = (f"{package.name} {package.version}" for package in installed)
         found[_GPU_LIBRARIES] = ", ".join(sorted(set(filter(_GPU_LIBRARY.match, named))))
+    # Its version decides its block sizes. It is imported only by a run that asks for its kernels.
+    if device.platform == "gpu" and "tokamax" in sys.modules:
+        found["tokamax"] = sys.modules["tokamax"].__version__
     if settings.deterministic is False:
         found["deterministic"] = False
     if device.platform == "cpu":

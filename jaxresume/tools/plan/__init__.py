@@ -1,1 +1,1 @@
-"""Compile a config's train step for a TPU slice, without having one."""
+"""Compile a config's train step for TPUs or GPUs, without having any."""

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import tempfile
 from dataclasses import dataclass
 
 import jax
 
 from jaxresume.config.schema import Config
 from jaxresume.data.stream import Stream
-from jaxresume.errors import Refused
+from jaxresume.errors import ReadFailed, Refused
 from jaxresume.storage import inputs
+from jaxresume.tasks import init_from
 from jaxresume.tasks.family import Family
 from jaxresume.tasks.find import load_task
 from jaxresume.training.program import Program
@@ -25,6 +27,25 @@ class AbstractStep:
     function: jax.stages.Wrapped
     state: State
     batch: dict[str, jax.ShapeDtypeStruct]
+
+
+def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
+    """The config with the shape that a new run takes from `init_from`, or why that is unknown."""
+    name = config.init_from
+    if not (name and family.shape_keys):
+        return config, None
+    if os.path.exists(name):
+        with tempfile.TemporaryDirectory() as no_run:
+            return init_from.with_shape(config.model_copy(update={"run_dir": no_run}), family), None
+    if not inputs.needs_network(name) and family.read_shape and family.is_pretrained(name):
+        try:
+            return init_from.with_pretrained_shape(config, family), None
+        except ReadFailed as error:
+            raise Refused(
+                f"The model's shape comes from {name}, and plan makes no network call to read it. "
+                "Fetch its config.json first, with `hf download NAME config.json`."
+            ) from error
+    return config, f"{name} is not on this machine, so the model's shape is the config's alone."
 
 
 def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:

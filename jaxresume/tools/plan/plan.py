@@ -1,17 +1,15 @@
-"""What a config would need on a TPU slice."""
+"""What a config would need on a TPU slice or on GPUs."""
 
-import importlib.util
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxresume import extras
 from jaxresume.config.load import load
 from jaxresume.storage.files import PathLike
 from jaxresume.tools import child
-from jaxresume.tools.plan import slices
+from jaxresume.tools.plan import targets
 
 
 @dataclass(frozen=True)
@@ -33,23 +31,17 @@ class Plan:
 def plan(
     config: PathLike | Mapping[str, object], target: str, overrides: Sequence[str] = ()
 ) -> Plan:
-    tpu = slices.find(target)
+    hardware = targets.find(target)
     values = load(config, overrides).model_dump(mode="json", exclude_unset=True)
-    if importlib.util.find_spec("libtpu") is None:
-        raise extras.missing("plan needs the TPU compiler, which runs on x86-64 Linux", "tpu")
+    hardware.require_compiler()
     with tempfile.TemporaryDirectory(prefix="jaxresume-plan-") as folder:
         environment = {
             "JAX_PLATFORMS": "cpu",
             "HF_HUB_OFFLINE": "1",
-            # With these three, libtpu has nothing to ask the cloud's metadata server.
-            "TPU_SKIP_MDS_QUERY": "1",
-            "TPU_WORKER_HOSTNAMES": "localhost",
-            "TPU_ACCELERATOR_TYPE": tpu.name.replace("v5e", "v5litepod"),
-            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-            "TPU_LOG_DIR": folder,
+            **hardware.environment(folder),
         }
         file = Path(folder, "plan.json")
-        arguments = {"values": values, "target": tpu.name, "file": str(file)}
+        arguments = {"values": values, "target": hardware.name, "file": str(file)}
         ended = child.run("jaxresume.tools.plan.compiler", arguments, environment)
         if ended.returncode:
             raise child.failure(ended, "The compiler")

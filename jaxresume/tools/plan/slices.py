@@ -1,9 +1,10 @@
 """TPU slices by the names that Google Cloud gives them."""
 
+import importlib.util
 import math
-import re
 from dataclasses import dataclass
 
+from jaxresume import extras
 from jaxresume.errors import Refused
 
 _GIB = 2**30
@@ -24,25 +25,47 @@ _GENERATIONS = {
     "v5p": _Generation(95 * _GIB, 2, _CUBIC),
     "v6e": _Generation(32 * _GIB, 1, _FLAT),
 }
+KINDS = tuple(_GENERATIONS)
 
 
 @dataclass(frozen=True)
 class Slice:
     name: str
-    topology: str
+    shape: str
     chips: int
     memory: int
     megacore: bool
+    note: None = None
+
+    def require_compiler(self) -> None:
+        if importlib.util.find_spec("libtpu") is None:
+            raise extras.missing("plan needs the TPU compiler, which runs on x86-64 Linux", "tpu")
+
+    def environment(self, folder: str) -> dict[str, str]:
+        """For the compiler's process."""
+        return {
+            # With these three, libtpu has nothing to ask the cloud's metadata server.
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "TPU_ACCELERATOR_TYPE": self.name.replace("v5e", "v5litepod"),
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+            "TPU_LOG_DIR": folder,
+        }
+
+    def topology(self) -> dict[str, object]:
+        """The arguments of JAX's `get_topology_desc`."""
+        options: dict[str, object] = {"platform": "tpu", "topology_name": self.shape}
+        if self.megacore:
+            options["chip_config_name"] = "megacore"
+        if self.chips == 1:
+            options["chips_per_host_bounds"] = (1, 1, 1)
+        return options
 
 
-def find(target: str) -> Slice:
-    found = re.fullmatch(r"(\w+)-(\d+)", target.strip().lower().replace("v5litepod", "v5e"))
-    if not found or found[1] not in _GENERATIONS:
-        known = ", ".join(_GENERATIONS)
-        raise Refused(f"Unknown target {target!r}. Name one of {known} and a size: v5e-16.")
-    kind, generation = found[1], _GENERATIONS[found[1]]
+def find(kind: str, size: int) -> Slice:
+    generation = _GENERATIONS[kind]
     shapes = {math.prod(map(int, s.split("x"))) * generation.cores: s for s in generation.shapes}
-    if (size := int(found[2])) not in shapes:
-        raise Refused(f"There is no plan for {target}. Sizes: {', '.join(map(str, shapes))}.")
-    chips, topology = size // generation.cores, f"{kind}:{shapes[size]}"
-    return Slice(f"{kind}-{size}", topology, chips, generation.memory, generation.cores > 1)
+    if size not in shapes:
+        raise Refused(f"There is no plan for {kind}-{size}. Sizes: {', '.join(map(str, shapes))}.")
+    chips, shape = size // generation.cores, f"{kind}:{shapes[size]}"
+    return Slice(f"{kind}-{size}", shape, chips, generation.memory, generation.cores > 1)

@@ -1,0 +1,45 @@
+# Pretrains a model of Llama 3.1 8B's shape. See docs/performance.md for the memory that it takes.
+#   jaxresume prepare 'corpus/*.jsonl.zst' --out data/tokens --tokenizer TOKENIZER --eval-fraction 0.001
+#   jaxresume plan configs/llama_8b.yaml --target v5e-32    # or h100-8
+# TOKENIZER may have at most task.vocab_size tokens. Llama 3's has exactly so many.
+run_dir: runs/llama_8b
+task:
+  name: llama
+  layers: 32
+  heads: 32
+  kv_heads: 8
+  width: 4096
+  hidden: 14336
+  vocab_size: 128256
+  tie_embeddings: false
+  rope_theta: 500000
+  remat: true
+data:
+  train: data/tokens/train
+  eval: data/tokens/eval
+  sequence_length: 8192
+  packing: masked_windows
+  batch_size: 32
+  tail: carry
+mesh: {data: 1, fsdp: -1, tensor: 1}
+train:
+  steps: 100000
+  precision: bfloat16
+  hang_timeout: 15m
+optimizer:
+  name: adamw
+  learning_rate: 3e-4
+  b2: 0.95
+  weight_decay: 0.1
+  decay_only_matrices: true
+  schedule: cosine
+  warmup_steps: 2000
+  final_learning_rate: 3e-5
+  clip_norm: 1.0
+checkpoint:
+  every: 20m
+  every_epochs: null
+eval:
+  every_steps: 2000
+log:
+  tensorboard: true
