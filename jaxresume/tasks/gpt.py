@@ -187,7 +187,7 @@ def _check_loss_mask(data: TaskData, text: next_token.Text) -> None:
     if not any("loss_mask" in source[0] for source in data.sources_with("tokens")):
         return
     problem = "task.loss=whole does not use the data's loss_mask, so it trains on every token."
-    if text.tokenizer and getattr(text.tokenizer, "chat", None):
+    if text.tokenizer and text.tokenizer.chat:
         raise Refused(f"{problem} A chat needs task.loss=pieces.")
     log.warning(f"{problem} task.loss=pieces uses it.")
 

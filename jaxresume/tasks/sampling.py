@@ -1,6 +1,7 @@
 """A decoder's answer to `eval.prompt`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -34,12 +35,19 @@ class Sampler:
             prompt.encode()
         except UnicodeEncodeError:
             raise Refused(f"eval.prompt is not UTF-8 text: {prompt!r}.") from None
-        return self.tokenizer.encode(prompt or "\n")
+        return self.tokenizer.encode_prompt(prompt if self.tokenizer.chat else prompt or "\n")
 
     def __call__(self, model: Decoder, prompt: str) -> str:
-        text = self.encode(prompt)
-        count = _SAMPLED_TOKENS if self.tokenizer.json else _SAMPLED_BYTES
-        return self.tokenizer.decode([*text, *generate(model, text, count, self._at_random)])
+        tokenizer, text = self.tokenizer, self.encode(prompt)
+        if tokenizer.chat:
+            answer = generate(model, text, _LONGEST_ANSWER, self._likeliest)
+            stops = tokenizer.stop_tokens
+            return tokenizer.decode(itertools.takewhile(lambda token: token not in stops, answer))
+        count = _SAMPLED_TOKENS if tokenizer.json else _SAMPLED_BYTES
+        return tokenizer.decode([*text, *generate(model, text, count, self._at_random)])
+
+    def _likeliest(self, logits: jax.Array, _: int) -> jax.Array:
+        return logits[: self.tokenizer.vocab_size].argmax()
 
     def _at_random(self, logits: jax.Array, number: int) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(0), number)
