@@ -53,6 +53,15 @@ def test_restore_export_and_init_from(run, tmp_path):
         assert bits(seeded.state) == bits(whole)
 
 
+def test_no_export_overwrites_the_arrays_of_the_copy_or_of_another_step(run, tmp_path):
+    (tmp_path / "link").symlink_to(*copies(run))
+    before = on_disk(run)
+    for folder in (*copies(run), tmp_path / "link", run / "checkpoints/4"):
+        with pytest.raises(jr.Refused, match="a run's own"):
+            export(run, folder / "state", overwrite=True)
+    assert on_disk(run) == before
+
+
 def test_diff_inspect_compare_and_status_match_a_run_with_whole_checkpoints(made, run):
     result = diff(run, made / "plain")
     assert (result.leaves, result.differences) == (3, [])
@@ -144,7 +153,7 @@ def test_a_step_that_was_copied_alone_says_what_is_missing(run, tmp_path):
     for read in (jr.restore, inspect, lambda path: export(path, tmp_path / "out.npz")):
         with pytest.raises(Damaged, match=message):
             read(alone)
-    with pytest.raises(jr.Refused, match="which is missing"):
+    with pytest.raises(jr.Refused, match=message):
         loop(tmp_path / "next", init_from=alone)
     assert "which is missing" in verify(alone).checkpoints[0].problems[0].what
     assert bits(jr.restore(alone, only="adapter")) == bits(expected(5)["adapter"])

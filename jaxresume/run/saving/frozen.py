@@ -78,7 +78,8 @@ def begin_copy(
         if not hosts.is_first():
             return
         # All of it is read back, since a wrong byte here would spoil every checkpoint.
-        described = write.checked_manifest(RunFacts(time=time.time()), read_back="all")
+        facts = RunFacts(reasons=["frozen"], time=time.time())
+        described = write.checked_manifest(facts, read_back="all")
         if described.digests != digests:
             raise SaveFailed("The frozen leaves changed while they were being saved.")
         check_lock()
