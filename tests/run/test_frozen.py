@@ -148,7 +148,7 @@ def test_a_damaged_copy_is_mended_from_the_initial_state_or_else_refused(run, ha
     before = on_disk(run)
     with pytest.raises(jr.Refused, match=rf"(?s)other values.*Put {copy} back.*init_from"):
         loop(run, seed=1)
-    with pytest.raises(jr.Refused, match=r"(?s)could not be made.*no checkpoint at.*Put .* back"):
+    with pytest.raises(jr.Refused, match=r"(?s)could not be made.*/gone.*Put .* back"):
         loop(run, init_from=run.parent / "gone")
     assert on_disk(run) == before
     ended = loop(run, seed=1, init_from=lambda _: make_state(), keep_last=None)
