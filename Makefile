@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo lint test test-fast test-full soak bench
+.PHONY: setup demo lint test test-fast test-full soak bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -46,3 +46,7 @@ BENCHMARKS ?= throughput stream saves save_check frozen attempts relaunch sigter
 
 bench: $(VENV)/.full
 	@for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
+
+# It installs nothing, since a rented card may have no network. PARTS picks some parts.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(PARTS)

@@ -1,5 +1,6 @@
 """`pytest -m gpu`. The test process stays on the CPU; the processes that it starts do not."""
 
+import importlib.util
 import signal
 
 import pytest
@@ -75,12 +76,24 @@ def test_the_loop_goes_on_while_a_save_is_written(processes, run_dir):
 
 def test_out_of_memory_suggests_a_microbatch_size(processes, run_dir):
     huge = ("data.sequence_length=8192", "data.batch_size=256", "train.microbatch_size=null")
-    err = processes.train(*GPT, *huge, f"run_dir={run_dir}", env=ON_GPU).ends(1).err
+    whole = (*GPT, *huge, "task.attention=xla")
+    err = processes.train(*whole, f"run_dir={run_dir}", env=ON_GPU).ends(1).err
     assert "train.microbatch_size=128" in err
     assert "Traceback" not in err
 
 
-def test_cudnn_attention_gives_the_losses_of_the_plain_one(processes, tmp_path, run_dir):
+@pytest.mark.parametrize("name", ["blockwise", "tokamax"])
+def test_a_kernel_gives_the_reference_and_the_same_bits_each_time(processes, name):
+    if name == "tokamax" and not importlib.util.find_spec("tokamax"):
+        pytest.skip("needs the tokamax extra")
+    env = {**ON_GPU, "XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}
+    command = ("-m", "tests.support.attention", name)
+    first, second = (processes.python(*command, env=env).ends(0).out for _ in range(2))
+    assert first
+    assert first == second
+
+
+def test_the_cudnn_kernel_gives_the_losses_of_the_default(processes, tmp_path, run_dir):
     fast = (*GPT, "train.precision=bfloat16", "train.deterministic=false", "train.steps=10")
     plain = processes.train(*fast, f"run_dir={tmp_path}/plain", env=ON_GPU)
     processes.train(*fast, "task.attention=cudnn", f"run_dir={run_dir}", env=ON_GPU).ends(0)
