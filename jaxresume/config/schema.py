@@ -261,6 +261,9 @@ class OptimizerConfig(Section):
     """The largest global gradient norm."""
     decay_only_matrices: Annotated[bool, CONSENT] = False
     """Spare biases and norm scales from weight decay."""
+    layer_by_layer: Annotated[bool, CONSENT] = True
+    """Treat a weight of [stacked layers](finetuning.md#optimizers-and-stacked-layers) as one weight
+    for each layer. A run that began before this key existed keeps false."""
 
     @property
     def follows_the_limit(self) -> bool:

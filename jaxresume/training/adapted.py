@@ -19,17 +19,23 @@ from jaxresume.training import lora
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Factors:
-    """A kernel and its adapter. A loop over stacked layers slices all three alike."""
+    """A frozen kernel and its adapter, if it has one. A loop over layers slices them alike."""
 
     base: jax.Array
-    a: jax.Array
-    b: jax.Array
+    adapter: tuple[jax.Array, jax.Array] | None
     scale: float = field(metadata={"static": True})
-    # What to compute in. Casting where they are used makes no copy of all stacked layers at once.
-    dtype: DTypeLike = field(metadata={"static": True})
+    dtype: DTypeLike = field(metadata={"static": True})  # to compute in
+
+    def cast_base(self) -> jax.Array:
+        if self.base.dtype == self.dtype:
+            return self.base
+        # XLA would move a bare cast out of the loop over layers, and hold a copy of them all.
+        return (self.base * jax.lax.optimization_barrier(jnp.float32(1))).astype(self.dtype)
 
     def merged(self) -> jax.Array:
-        return lora.merged_weight(self.base, self.a, self.b, self.scale).astype(self.dtype)
+        if self.adapter is None:
+            return self.cast_base()
+        return lora.merged_weight(self.base, *self.adapter, self.scale).astype(self.dtype)
 
 
 class AdaptedKernel(nnx.Param[Any]):
@@ -57,10 +63,10 @@ class AdaptedKernel(nnx.Param[Any]):
 class AdaptedLinear(nnx.Linear):
     def __call__(self, inputs: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
         held = self.kernel.get_raw_value()
-        if not isinstance(held, Factors):  # The kernel has been replaced.
+        if not isinstance(held, Factors) or held.adapter is None:
             return super().__call__(inputs, *arguments, **options)
-        base, a, b = (x.astype(held.dtype) for x in (held.base, held.a, held.b))
-        without_adapter: Any = SimpleNamespace(**vars(self) | {"kernel": base})
+        a, b = (x.astype(held.dtype) for x in held.adapter)
+        without_adapter: Any = SimpleNamespace(**vars(self) | {"kernel": held.cast_base()})
         outputs = nnx.Linear.__call__(without_adapter, inputs, *arguments, **options)
         inputs, a, b = self.promote_dtype((inputs, a, b), dtype=self.dtype)
         narrow = jnp.matmul(inputs, a, precision=self.precision) * held.scale

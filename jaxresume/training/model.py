@@ -77,22 +77,29 @@ class ModelDef:
 
     def _prepare_tuning(self, model: nnx.Module, params: _Weights) -> None:
         self.tuning = tuning.Tuning()
-        self._added_to_activations: set[str] = set()
+        self._adapted_kernels: set[str] = set()
         if self._lora_config is None and not self._freeze:
             return
         layers = dict(nnx.iter_graph(model))
         matrices = dict.fromkeys(subtrees.by_name(nnx.to_pure_dict(params)))
         for path, weight in nnx.to_flat_state(params):
             name, layer = _name_of(path), layers.get(path[:-1])
-            if matrix := adapters.as_matrix(
-                path, weight.get_value(), self.axes.get(name, ()), layer
-            ):
+            axes = self.axes.get(name, ())
+            if matrix := adapters.as_matrix(path, weight.get_value(), axes, layer):
                 matrices[name] = matrix
         self.tuning = tuning.choose(matrices, self.layer_axes, self._lora_config, self._freeze)
-        for name, target in self.tuning.targets.items():
+        for target in self.tuning.targets.values():
             self.axes |= target.adapter_axes()
-            if target.path[-1] == "kernel" and adapted.adapt(layers.get(target.path[:-1])):
-                self._added_to_activations.add(name)
+        # These need no adapter, but an adapted layer also casts its kernel one layer at a time.
+        stacks = self.tuning.frozen & {*self.layer_axes} if self._dtype != jnp.float32 else ()
+        for name in {*self.tuning.targets, *stacks}:
+            matrix = matrices.get(name)
+            if (
+                matrix
+                and matrix.path[-1] == "kernel"
+                and adapted.adapt(layers.get(matrix.path[:-1]))
+            ):
+                self._adapted_kernels.add(name)
 
     def initial(self, key: jax.Array) -> tuple[Tree, Tree]:
         """The weights with their adapters, and the other variables, such as batch statistics."""
@@ -119,22 +126,24 @@ class ModelDef:
 
     def _weights(self, params: Tree) -> _Weights:
         """The weights as the model computes with them: cast, and with their adapters."""
-        if not self.tuning.targets:
+        if not self.tuning.targets and not self._adapted_kernels:
             leaves = [self._for_compute(leaf) for leaf in jax.tree.leaves(params)]
             return jax.tree.unflatten(self._structures[0], leaves)
-        values = subtrees.by_name(params)
-        of_adapters = {x for name in self.tuning.targets for x in lora.adapter_names(name)}
+        adapter_names = {name: lora.adapter_names(name) for name in self.tuning.targets}
+        of_adapters = {name for pair in adapter_names.values() for name in pair}
         base = subtrees.select(params, lambda name: name not in of_adapters)
         state = jax.tree.unflatten(self._structures[0], jax.tree.leaves(base))
-        weights = {}
+        values, weights = subtrees.by_name(params), {}
         for path, weight in nnx.to_flat_state(state):
-            name, scale = _name_of(path), self.tuning.scale
-            if name not in self.tuning.targets:
+            name = _name_of(path)
+            if name not in adapter_names and name not in self._adapted_kernels:
                 weights[path] = jax.tree.map(self._for_compute, weight)
                 continue
-            a, b = (values[x] for x in lora.adapter_names(name))
-            factors = adapted.Factors(values[name], a, b, scale, self._type_for(values[name]))
-            if name in self._added_to_activations:
+            pair = adapter_names.get(name)
+            adapter = (values[pair[0]], values[pair[1]]) if pair else None
+            dtype = self._type_for(values[name])
+            factors = adapted.Factors(values[name], adapter, self.tuning.scale, dtype)
+            if name in self._adapted_kernels:
                 weights[path] = adapted.AdaptedKernel.from_metadata(factors, weight.get_metadata())
             else:
                 weights[path] = weight.replace(factors.merged())

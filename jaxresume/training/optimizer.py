@@ -63,14 +63,14 @@ def build(
         supplied=["learning_rate"],
         other_keys=OptimizerConfig.model_fields,
     )
-    layer_axes = layer_axes or {}
-    layer_by_layer = bool(layer_axes) and config.name.lower() in _BY_WEIGHT
+    layer_axes = layer_axes if layer_axes and config.layer_by_layer else {}
+    is_mapped = bool(layer_axes) and config.name.lower() in _BY_WEIGHT
     if config.decay_only_matrices:
         parameters = inspect.signature(make).parameters
         mask = next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
         if mask is None:
             raise Refused(f"optimizer.decay_only_matrices: {config.name} has no weight decay mask.")
-        seen_as_stacks = () if layer_by_layer else layer_axes
+        seen_as_stacks = () if is_mapped else layer_axes
         options[mask] = lambda params: map_named(
             lambda name, weight: weight.ndim - (name in seen_as_stacks) >= 2, params
         )
@@ -82,7 +82,7 @@ def build(
     except (TypeError, ValueError) as error:
         given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
         raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error
-    return stacked.layer_by_layer(built, layer_axes) if layer_by_layer else built
+    return stacked.layer_by_layer(built, layer_axes) if is_mapped else built
 
 
 def with_every_layer(own: Optimizer, layers: Tree) -> Optimizer:

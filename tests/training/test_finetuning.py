@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxresume as jr
-from jaxresume.checkpoint.leaves import named
+from jaxresume.checkpoint.leaves import named, total_bytes
 from jaxresume.tools.export import export
 from jaxresume.training import lora
 from jaxresume.training.weights import weights_to_use
@@ -15,8 +15,9 @@ from tests.support.runs import bits, history
 
 def lora_config(folder, **train):
     config = mlp_config(folder)
-    config["task"]["hidden"] = [256, 256]
-    config["train"] = {"epochs": 2, "lora": {"rank": 2}, **train}
+    config["task"]["hidden"] = [1024, 1024]
+    config["train"] = {"epochs": 2, "lora": {"rank": 8}, **train}
+    config["optimizer"]["learning_rate"] = 1e-3
     return config
 
 
@@ -42,6 +43,15 @@ def test_a_lora_run_learns_and_resumes_on_the_baseline_s_bits(baseline, run_dir)
     assert bits(jr.restore(run_dir)["params"]) == bits(expected.state["params"])
     assert history(run_dir)[-1]["eval"]["loss"] < 0.6 * np.log(3)
     assert_the_model_is_the_one_that_was_evaluated(result, folder)
+
+
+def test_a_checkpoint_is_about_the_size_of_the_adapters_and_their_state(baseline):
+    folder, _, result = baseline
+    base, adapters = map(total_bytes, lora.split(result.state["params"]))
+    files = (folder / "run/checkpoints" / str(result.step)).rglob("*")
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    needed = 4 * adapters  # with two moments and an average
+    assert needed < size < 1.2 * needed < base / 5
 
 
 @pytest.mark.parametrize(

@@ -290,9 +290,10 @@ def plain_lora_steps():
             ["train.precision=float16", "train.fixed_reduction=true", "train.microbatch_size=2"],
             1e-3,
         ),
-        pytest.param(["train.precision=bfloat16", "mesh.fsdp=4"], 5e-3, marks=pytest.mark.full),
+        (["train.precision=bfloat16", "mesh.fsdp=4"], 5e-3),
     ],
 )
+@pytest.mark.full
 def test_adapters_train_alike_on_any_mesh_and_in_any_precision(overrides, tolerance):
     sgd = ("optimizer.name=sgd", "optimizer.learning_rate=0.1")
     found = named(steps(build(LORA, *sgd, *overrides, model=Named, devices=4))["params"])
@@ -307,6 +308,7 @@ def test_adapters_train_alike_on_any_mesh_and_in_any_precision(overrides, tolera
         )
 
 
+@pytest.mark.full
 def test_a_task_s_optimizer_may_label_layers_that_are_frozen():
     labels = {"table": "slow", "body": "slow", "norm": "slow", "lm_head": "fast"}
     own = optax.partition({"slow": optax.sgd(0), "fast": optax.adam(0.1)}, labels)
@@ -318,6 +320,7 @@ def test_a_task_s_optimizer_may_label_layers_that_are_frozen():
         build(LORA, optimizer=optax.partition({"slow": own, "fast": own}, by_weight))
 
 
+@pytest.mark.full
 def test_the_trained_model_s_kernels_read_and_write_as_plain_ones():
     program = build(LORA)
     state = random_like(program.abstract_state)

@@ -48,6 +48,17 @@ def test_every_projection_has_an_adapter_for_each_layer(tmp_path):
 
 
 @pytest.mark.full
+def test_casting_frozen_layers_one_at_a_time_changes_no_loss(tmp_path):
+    choices = (["train.lora=null"], ["train.lora.targets=q_proj"])
+    losses = []
+    for choice in choices:
+        program = build(tmp_path, "train.precision=bfloat16", *choice)
+        batch = {"tokens": TOKENS[0], "example_mask": np.ones(4, bool)}
+        losses.append(program.train_step(5)(program.initial_state(), batch)[1]["loss"].item())
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["llama", "gpt"])
 def test_an_adapter_on_the_table_that_the_loss_reads_is_trained_and_sampled_from(tmp_path, name):
     config = configured(tmp_path)

@@ -21,7 +21,7 @@ OPTIONS = {
     "lamb": {"weight_decay": 0.5, "decay_only_matrices": True},
     "noisy_sgd": {"eta": 0, "key": 0},
 }
-QUICK = ("adamw", "lamb", "muon")
+QUICK = ("lamb",)
 ALL = {
     name
     for module in (optax, optax.contrib)
@@ -40,6 +40,15 @@ def apart(tree):
 def draw(seed):
     generator = np.random.default_rng(seed)
     return {name: generator.normal(size=x).astype("float32") for name, x in SHAPES.items()}
+
+
+@pytest.mark.parametrize(("layer_by_layer", "decay"), [(True, 0), (False, -0.5)])
+def test_a_stack_of_vectors_is_no_matrix_unless_the_run_began_so(layer_by_layer, decay):
+    config = OptimizerConfig(**OPTIONS["adamw"], layer_by_layer=layer_by_layer)
+    adamw = optimizer.build(config, lambda _: 1.0, layer_axes=LAYER_AXES)
+    params, zeros = ({"scale": np.full((2, 1), x, "float32")} for x in (1, 0))
+    changes = jax.jit(lambda: adamw.update(zeros, adamw.init(params), params)[0])()
+    assert changes["scale"].tolist() == [[decay], [decay]]
 
 
 @pytest.mark.parametrize(
