@@ -88,8 +88,8 @@ class TaskConfig(Section):
 
     model_config = ConfigDict(extra="allow")
     name: Annotated[PathText, CONSENT]
-    """[`mlp`, `resnet`, `gpt`](models.md), `my_file.py:function` or `package.module:function`.
-    Other keys under `task` are its arguments."""
+    """[`mlp`, `resnet`, `gpt`, `llama`](models.md), `my_file.py:function` or
+    `package.module:function`. Other keys under `task` are its arguments."""
 
 
 class Member(Section):
@@ -296,7 +296,8 @@ class EvalConfig(Section):
     """Evaluate at each multiple of this step; by default at each epoch's end. The last step is
     always evaluated."""
     prompt: Annotated[str | None, FREE] = None
-    """When the run ends, print the task's continuation of this text."""
+    """When the run ends, print the task's [continuation of this text](models.md#writing-text), or
+    its answer if the data is a chat."""
     patience: Annotated[Count | None, FREE, ToRun()] = None
     """[Stop early](tracking.md#early-stopping) after so many evaluations with no gain in
     `checkpoint.best_metric`."""

@@ -19,12 +19,13 @@ from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.decoder import with_axes
 from jaxresume.tasks.family import Family
 from jaxresume.tasks.huggingface import gpt2
+from jaxresume.tasks.layers import linear
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.training.task import Loss, Task
 
-# `whole` holds all logits, and takes the embeddings' gradient as Flax does. Runs in progress depend
-# on every bit of that, and of `attention: xla`.
+# `whole` holds all logits, and leaves the gradients of embeddings and linear layers to Flax.
+# Runs in progress depend on every bit of that, and of `attention: xla`.
 LossKind = Literal["pieces", "whole"]
 
 
@@ -42,10 +43,16 @@ class Shape:
 
 
 def _linear(
-    inputs: int, outputs: int, names: tuple[str, str], rngs: nnx.Rngs, deviation: float = 0.02
+    shape: Shape,
+    inputs: int,
+    outputs: int,
+    names: tuple[str, str],
+    rngs: nnx.Rngs,
+    deviation: float = 0.02,
 ) -> nnx.Linear:
     init = with_axes(nnx.initializers.normal(deviation), *names)
-    return nnx.Linear(inputs, outputs, kernel_init=init, rngs=rngs)
+    product = jax.lax.dot_general if shape.loss == "whole" else linear.dot_general
+    return nnx.Linear(inputs, outputs, kernel_init=init, dot_general=product, rngs=rngs)
 
 
 def _norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -59,11 +66,11 @@ class Block(nnx.Module):
         residual = 0.02 / math.sqrt(2 * shape.layers)
         self.heads, self.attention = shape.heads, shape.attention
         self.attention_norm = _norm(width, rngs)
-        self.qkv = _linear(width, 3 * width, ("embed", "heads"), rngs)
-        self.attention_out = _linear(width, width, ("heads", "embed"), rngs, residual)
+        self.qkv = _linear(shape, width, 3 * width, ("embed", "heads"), rngs)
+        self.attention_out = _linear(shape, width, width, ("heads", "embed"), rngs, residual)
         self.mlp_norm = _norm(width, rngs)
-        self.mlp_in = _linear(width, 4 * width, ("embed", "mlp"), rngs)
-        self.mlp_out = _linear(4 * width, width, ("mlp", "embed"), rngs, residual)
+        self.mlp_in = _linear(shape, width, 4 * width, ("embed", "mlp"), rngs)
+        self.mlp_out = _linear(shape, 4 * width, width, ("mlp", "embed"), rngs, residual)
         self.dropout = nnx.Dropout(shape.dropout)
 
     def __call__(

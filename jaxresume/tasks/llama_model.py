@@ -1,6 +1,8 @@
 """The decoder of Llama, Qwen and Mistral. Its weights have Hugging Face's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxresume.tasks.decoder import with_axes
-from jaxresume.tasks.layers import rotary
+from jaxresume.tasks.layers import linear, rotary
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
 from jaxresume.tasks.layers.cache import Cache
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.tasks.layers.rotary import Rotation
 from jaxresume.training.axes import LAYERS, constrain
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _DEVIATION = 0.02
 
@@ -66,6 +70,7 @@ def _projection(shape: Shape, inputs: str, outputs: str, bias: bool, rngs: nnx.R
         sizes[inputs],
         sizes[outputs],
         use_bias=bias,
+        dot_general=linear.dot_general,
         kernel_init=_stacked(nnx.initializers.normal(deviation), shape.layers, *names),
         bias_init=_stacked(nnx.initializers.zeros, shape.layers, names[1]),
         rngs=rngs,
@@ -141,6 +146,12 @@ class Layers(nnx.Module):
         return _placed(x + self.mlp(self.post_attention_layernorm(x)))
 
 
+def _storing_only_products(function: Function) -> Function:
+    """A loop stores all that its backward pass reads. Norms and activations are cheap to redo."""
+    policy = jax.checkpoint_policies.dots_saveable
+    return cast(Function, jax.checkpoint(function, prevent_cse=False, policy=policy))
+
+
 def _placed(x: jax.Array) -> jax.Array:
     """Under FSDP, XLA might otherwise keep the weights in place and move the activations."""
     return constrain(x, "batch", None, None)
@@ -194,10 +205,14 @@ class Llama(nnx.Module):
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
         rotation = self._rotation(positions)
 
+        before, after = Layers.before_attention, Layers.after_attention
+        if not self.shape.remat:
+            before, after = _storing_only_products(before), _storing_only_products(after)
+
         def one_layer(x: jax.Array, layer: Layers) -> tuple[jax.Array, None]:
-            heads = layer.before_attention(x, rotation)
+            heads = before(layer, x, rotation)
             attended = causal_attention(*heads, segments, kernel=self.shape.attention)
-            return layer.after_attention(x, attended), None
+            return after(layer, x, attended), None
 
         # Inside a loop, XLA cannot merge the second computation with the first.
         step = jax.checkpoint(one_layer, prevent_cse=False) if self.shape.remat else one_layer

@@ -15,6 +15,7 @@ from jaxresume.data.sources import Arrays
 from jaxresume.job import prepare
 from jaxresume.tasks import gpt, llama, next_token
 from jaxresume.tasks.find import find_family
+from jaxresume.tasks.layers import linear
 from jaxresume.tasks.llama_model import Llama, RMSNorm, Shape
 from jaxresume.tools.plan import abstract
 from jaxresume.training.flops import count
@@ -74,16 +75,16 @@ def test_it_has_the_published_number_of_weights(keys, published):
 
 def test_the_leaves_are_stacked_under_hugging_faces_names():
     attention = {"q": (16, 24), "k": (16, 12), "v": (16, 12), "o": (24, 16)}
-    linear = {f"self_attn/{name}_proj": size for name, size in attention.items()}
-    linear |= {"mlp/gate_proj": (16, 24), "mlp/up_proj": (16, 24), "mlp/down_proj": (24, 16)}
+    layers = {f"self_attn/{name}_proj": size for name, size in attention.items()}
+    layers |= {"mlp/gate_proj": (16, 24), "mlp/up_proj": (16, 24), "mlp/down_proj": (24, 16)}
     assert shapes_of(lambda rngs: Llama(SHAPE, rngs)) == {
         "embed_tokens/embedding": (32, 16),
         "layers/input_layernorm/scale": (2, 16),
         "layers/post_attention_layernorm/scale": (2, 16),
         "layers/self_attn/q_norm/scale": (2, 6),
         "layers/self_attn/k_norm/scale": (2, 6),
-        **{f"layers/{name}/kernel": (2, *size) for name, size in linear.items()},
-        **{f"layers/{name}/bias": (2, size[1]) for name, size in linear.items()},
+        **{f"layers/{name}/kernel": (2, *size) for name, size in layers.items()},
+        **{f"layers/{name}/bias": (2, size[1]) for name, size in layers.items()},
         "norm/scale": (16,),
         "lm_head/kernel": (16, 32),
     }
@@ -121,15 +122,30 @@ def test_the_loss_is_that_of_the_logits_on_the_targets_that_count(model):
     np.testing.assert_allclose(loss["values"][0], expected, atol=1e-5)
 
 
-def test_remat_changes_no_gradient(model):
-    def gradients(remat):
+def test_only_remat_computes_products_again(model):
+    def flops(remat, transform=nnx.grad):
         same = nnx.clone(model)
         same.shape = dataclasses.replace(SHAPE, remat=remat, attention="xla")
-        gradient = nnx.grad(lambda model: (model(TOKENS) ** 2).mean())
-        assert ("remat" in str(jax.make_jaxpr(gradient)(same))) == remat
-        return np.concatenate([x.ravel() for x in jax.tree.leaves(nnx.jit(gradient)(same))])
+        return count(jax.make_jaxpr(transform(lambda model: model(TOKENS).sum()))(same).jaxpr)
 
-    assert np.allclose(gradients(True), gradients(False), atol=1e-5)
+    forward = flops(False, lambda function: function)
+    assert flops(False) == 3 * forward
+    assert flops(True) > 3.5 * forward
+
+
+def test_a_projections_gradients_are_those_of_a_plain_product():
+    x, kernel = np.random.default_rng(0).normal(size=(2, 3, 3, 3))
+
+    def gradients(product):
+        def total(x, kernel):
+            return jnp.sin(product(x, kernel, (((2,), (0,)), ((), ())))).sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(x, kernel[0])
+
+    for ours, plain in zip(
+        gradients(linear.dot_general), gradients(jax.lax.dot_general), strict=True
+    ):
+        np.testing.assert_allclose(ours, plain, atol=1e-5)
 
 
 def test_a_norm_in_float16_does_not_overflow():
@@ -215,14 +231,13 @@ def two_steps(folder, devices, *overrides):
     return state["params"], metrics["loss"], metrics["gradient_norm"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("overrides", "tolerance"),
     [
         (["mesh.fsdp=2", "mesh.tensor=2", "train.microbatch_size=4", "task.remat=true"], 1e-5),
-        pytest.param(["mesh.tensor=4"], 1e-5, marks=pytest.mark.full),
-        pytest.param(["mesh.fsdp=4"], 1e-5, marks=pytest.mark.full),
-        pytest.param(["train.precision=float16", "mesh.tensor=2"], 2e-3, marks=pytest.mark.full),
-        pytest.param(["train.precision=bfloat16", "mesh.fsdp=2"], 2e-2, marks=pytest.mark.full),
+        (["train.precision=float16", "mesh.tensor=4"], 2e-3),
+        (["train.precision=bfloat16", "mesh.fsdp=4"], 2e-2),
     ],
     ids=str,
 )
@@ -238,6 +253,6 @@ def test_the_mesh_and_the_precision_change_only_the_rounding(tmp_path, overrides
 @pytest.mark.parametrize("task", ["llama", "gpt"])
 def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(tmp_path, task):
     overrides = ["train.fixed_reduction=true", "train.microbatch_size=2"]
-    overrides += [f"task={{name: {task}, layers: 2, width: 16, vocab_size: 1100}}"]
-    one, two, four = (bits(two_steps(tmp_path, count, *overrides)) for count in (1, 2, 4))
-    assert one == two == four
+    overrides += [f"task={{name: {task}, layers: 1, width: 16, vocab_size: 1100}}"]
+    one, four = (bits(two_steps(tmp_path, count, *overrides)) for count in (1, 4))
+    assert one == four

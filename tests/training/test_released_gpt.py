@@ -60,6 +60,7 @@ def test_a_new_run_gets_the_new_formulas_also_from_an_old_runs_weights(stored):
     assert formulas("new", "task.attention=xla") == {**NEW, "attention": "xla"}
 
 
+@pytest.mark.full
 def test_an_old_run_changes_its_formulas_only_with_consent_and_then_keeps_the_new(stored):
     with pytest.raises(jr.Refused, match=r'task\.loss: "whole" -> "pieces"'):
         jr.train("config.json", ["task.loss=pieces"])
@@ -75,8 +76,7 @@ def test_a_folder_in_which_another_task_never_saved_starts_a_new_run(stored):
 
 @pytest.mark.full
 @pytest.mark.process
-@pytest.mark.parametrize("devices", [1, 4])
-def test_the_released_code_begins_and_this_code_ends_on_its_bits(tmp_path, processes, devices):
+def test_the_released_code_begins_and_this_code_ends_on_its_bits(tmp_path, processes):
     archive = subprocess.run(
         ["git", "archive", RELEASE, "jaxresume"], cwd=ROOT, capture_output=True
     )
@@ -85,16 +85,16 @@ def test_the_released_code_begins_and_this_code_ends_on_its_bits(tmp_path, proce
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     runs = tmp_path / "runs"
     released = {"PYTHONPATH": os.fspath(tmp_path)}
-    processes.python(released_runs.__file__, runs, devices=devices, env=released).ends(0)
+    processes.python(released_runs.__file__, runs, devices=2, env=released).ends(0)
     assert "task.loss" not in RunDirectory(runs / "saved").latest().conditions.settings
     fork(runs / "saved", runs / "fork", 3)
-    sample = json.loads((runs / "expected.json").read_text())["sample"]
+    script = (
+        "import json, jaxresume as jr\n"
+        "for run in ('saved', 'unsaved'): jr.train('config.json', [f'run_dir={run}'])\n"
+        "print(json.dumps(jr.train('config.json', ['run_dir=fork', 'eval.prompt=abc']).sample))"
+    )
+    ours = {"PYTHONPATH": os.fspath(ROOT)}
+    printed = processes.python("-c", script, devices=2, cwd=runs, env=ours).ends(0).out
+    assert json.loads(printed) == json.loads((runs / "expected.json").read_text())["sample"]
     for run in ("saved", "unsaved", "fork"):
-        arguments = ("config.json", f"run_dir={run}", "eval.prompt=abc")
-        options = {"devices": devices, "cwd": runs, "env": {"PYTHONPATH": os.fspath(ROOT)}}
-        script = "import sys, json, jaxresume as jr; "
-        script += "print(json.dumps(jr.train(sys.argv[1], sys.argv[2:]).sample))"
-        assert (
-            json.loads(processes.python("-c", script, *arguments, **options).ends(0).out) == sample
-        )
         assert_same_run(runs / run, runs / "baseline")

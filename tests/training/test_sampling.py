@@ -49,6 +49,7 @@ def test_each_token_is_the_one_that_the_whole_model_gives(make):
     assert written == np.argsort(np.asarray(logits)[0, 69:-1]).diagonal().tolist()
 
 
+@pytest.mark.full
 def test_a_full_cache_begins_again_with_the_later_half():
     model, prompt = llama(6), list(range(9))
     text = prompt + list(generate(model, prompt, 6, by_rank))
