@@ -90,7 +90,7 @@ class ModelDef:
         self.tuning = tuning.choose(matrices, self.layer_axes, self._lora_config, self._freeze)
         for target in self.tuning.targets.values():
             self.axes |= target.adapter_axes()
-        # These need no adapter, but an adapted layer also casts its kernel one layer at a time.
+        # With or without an adapter, an `AdaptedKernel` is cast one layer at a time.
         stacks = self.tuning.frozen & {*self.layer_axes} if self._dtype != jnp.float32 else ()
         for name in {*self.tuning.targets, *stacks}:
             matrix = matrices.get(name)
