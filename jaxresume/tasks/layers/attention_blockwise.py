@@ -41,10 +41,10 @@ def attend(
     def by_key_head(x: jax.Array) -> jax.Array:
         return cut(x).swapaxes(2, 3).reshape(blocks, batch, key_heads, -1, size)
 
-    inputs = map(by_key_head, (query, key, value))
+    query, key, value = map(by_key_head, (query, key, value))
     # A CPU is faster if it keeps a single block for the backward pass than if it computes it again.
     kernel = _attend_in_one_block if blocks == 1 and platform == "cpu" else _attend
-    output = kernel(*inputs, None if segments is None else cut(segments))
+    output = kernel(query, key, value, None if segments is None else cut(segments))
     output = output.reshape(blocks, batch, heads, block, size).transpose(1, 0, 3, 2, 4)
     return output.reshape(batch, blocks * block, heads, size)[:, :time]
 
@@ -154,12 +154,14 @@ def _zeros_like(x: jax.Array) -> jax.Array:
 
 
 def _block(blocks: jax.Array, number: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(blocks, number, keepdims=False)
+    block: jax.Array = jax.lax.dynamic_index_in_dim(blocks, number, keepdims=False)
+    return block
 
 
 def _put(blocks: jax.Array, number: jax.Array, block: jax.Array) -> jax.Array:
     # `blocks.at[number].set` would be a scatter.
-    return jax.lax.dynamic_update_index_in_dim(blocks, block, number, 0)
+    updated: jax.Array = jax.lax.dynamic_update_index_in_dim(blocks, block, number, 0)
+    return updated
 
 
 def _add(blocks: jax.Array, number: jax.Array, term: jax.Array) -> jax.Array:

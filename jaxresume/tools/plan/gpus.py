@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from jaxresume import extras
 from jaxresume.errors import Refused
@@ -63,7 +64,7 @@ class Gpus:
         """For the compiler's process: the plugin must not ask a card for CUDA's versions."""
         return {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
 
-    def topology(self) -> dict[str, object]:
+    def topology(self) -> dict[str, Any]:
         """The arguments of JAX's `get_topology_desc`."""
         in_each = min(self.chips, _IN_A_MACHINE)
         return {

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from jaxresume import extras
 from jaxresume.errors import Refused
@@ -52,7 +53,7 @@ class Slice:
             "TPU_LOG_DIR": folder,
         }
 
-    def topology(self) -> dict[str, object]:
+    def topology(self) -> dict[str, Any]:
         """The arguments of JAX's `get_topology_desc`."""
         options: dict[str, object] = {"platform": "tpu", "topology_name": self.shape}
         if self.megacore:
