@@ -50,6 +50,7 @@ def settings(
     values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}
     values["task.name"] = os.path.basename(config.task.name)  # The file may move.
     implied |= {key: field.default for key, field in KEYS.items()}
+    implied["optimizer.layer_by_layer"] = False  # What runs did before the key existed.
 
     def is_free(key: str) -> bool:
         if key in _LIMITS:

@@ -32,6 +32,17 @@ def with_defaults(config: Config, family: Family) -> Config:
     return config.model_copy(update={"task": config.task.model_validate(given | chosen)})
 
 
+def with_optimizer_defaults(config: Config) -> Config:
+    """A run that began by treating a stack of layers as one weight goes on so."""
+    if "layer_by_layer" in config.optimizer.model_fields_set:
+        return config
+    settings = _recorded_settings(config)
+    if not settings or settings.get("optimizer.layer_by_layer"):
+        return config
+    optimizer = config.optimizer.model_copy(update={"layer_by_layer": False})
+    return config.model_copy(update={"optimizer": optimizer})
+
+
 def _recorded_settings(config: Config) -> Mapping[str, object]:
     """Those of the latest attempt, which need not have saved; or else those of a checkpoint."""
     directory = RunDirectory(config.run_dir)

@@ -46,6 +46,13 @@ def test_it_goes_on_with_the_released_formulas_to_the_bit(stored, caplog):
     assert formulas("saved") == OLD
 
 
+def test_it_goes_on_treating_a_stack_of_layers_as_one_weight(stored):
+    optimizers = [
+        prepare("config.json", [f"run_dir={x}"]).config.optimizer for x in ("saved", "new")
+    ]
+    assert [optimizer.layer_by_layer for optimizer in optimizers] == [False, True]
+
+
 def test_so_do_a_run_that_never_saved_a_fork_and_a_run_that_has_only_checkpoints(stored):
     fork("saved", "fork", 3)
     shutil.copytree("saved/checkpoints", "bare/checkpoints")
