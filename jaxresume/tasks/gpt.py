@@ -130,7 +130,8 @@ class GPT(nnx.Module):
             keys = [rngs.dropout() if rngs else None for _ in range(2)]
             apply = functools.partial(block, segments=segments, keys=keys)
             x = (jax.checkpoint(apply) if self.remat else apply)(x)
-        return self.norm(x)
+        features: jax.Array = self.norm(x)
+        return features
 
     def output_table(self) -> jax.Array:
         return self.tokens.embedding[...]

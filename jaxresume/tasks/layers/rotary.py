@@ -56,7 +56,7 @@ def frequencies(head_size: int, theta: float, scaling: Scaling | None) -> NDArra
     """The angle by which each pair of features turns from one position to the next."""
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     # Rounded as `transformers` rounds them. A late position multiplies any difference.
-    plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    plain = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     return scaling.apply(plain) if scaling else plain
 
 
