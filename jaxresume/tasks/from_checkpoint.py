@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxresume import hosts
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.checkpoint.manifest import Leaf, Manifest
+from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.reading import contents, shards
 from jaxresume.config.schema import LoraConfig
 from jaxresume.messages import log
@@ -17,7 +17,6 @@ from jaxresume.tasks.recorded import Lora
 from jaxresume.training import lora, subtrees
 from jaxresume.training.step import State
 
-_PARAMS = "params/"
 
 
 def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
@@ -35,25 +34,20 @@ def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
             init_from.read_into({**wanted, "model_state": state["model_state"]}, path, saved)
         )
 
-    stored = _parameters(saved) if saved else {}
-    theirs = recorded.lora_of(saved.run.conditions.settings, stored) if saved else None
+    theirs = saved and recorded.lora_of(saved.run.conditions.settings, recorded.parameters(saved))
     if theirs is None:
         goes_on = bool(new) and saved is None and _has_adapters(path)
     else:
         goes_on = config is not None and _are_the_same(theirs, config, state["params"])
     if goes_on:
         return {**state, **read(state["params"])}
-    if theirs is None:
+    if saved is None or theirs is None:
         loaded = read(base)
     else:
-        loaded = read(_with_room_for(theirs, stored, base))
+        loaded = read(_with_room_for(theirs, saved, base))
         loaded["params"] = _merged(loaded["params"], theirs)
         log.info(f"the adapters of {path} are merged into its weights")
     return {**state, **loaded, "params": lora.join(loaded["params"], new)}
-
-
-def _parameters(saved: Manifest) -> dict[str, Leaf]:
-    return {x.removeprefix(_PARAMS): y for x, y in saved.leaves.items() if x.startswith(_PARAMS)}
 
 
 def _has_adapters(path: Path) -> bool:
@@ -68,16 +62,17 @@ def _are_the_same(theirs: Lora, config: LoraConfig, params: Tree) -> bool:
     return (theirs.rank, theirs.alpha, theirs.adapters) == (config.rank, config.alpha, own)
 
 
-def _with_room_for(theirs: Lora, stored: dict[str, Leaf], params: Tree, prefix: str = "") -> Tree:
+def _with_room_for(theirs: Lora, saved: Manifest, params: Tree, prefix: str = "") -> Tree:
     """`params`, with a description of each saved adapter beside its weight."""
     filled = dict(params)
     for key, value in params.items():
         if isinstance(value, dict):
-            filled[key] = _with_room_for(theirs, stored, value, f"{prefix}{key}/")
+            filled[key] = _with_room_for(theirs, saved, value, f"{prefix}{key}/")
         for name in theirs.adapters.get(f"{prefix}{key}", ()):
+            stored = saved.leaves[f"params/{name}"]
             filled[name.removeprefix(prefix)] = jax.ShapeDtypeStruct(
-                stored[name].shape,
-                leaves.dtype_of(stored[name]),
+                stored.shape,
+                leaves.dtype_of(stored),
                 sharding=NamedSharding(value.sharding.mesh, PartitionSpec()),
             )
     return filled

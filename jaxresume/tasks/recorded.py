@@ -1,10 +1,19 @@
-"""What the settings in a checkpoint say of its model."""
+"""What a checkpoint and its run have recorded of their model."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.reading import locate
+from jaxresume.errors import Refused
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.resume import init_from
 from jaxresume.storage.documents import Document
-from jaxresume.training import lora
+from jaxresume.storage.files import Path
+from jaxresume.training import lora, patterns
+
+_PARAMS = "params/"
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,9 @@ class Lora:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    def trains_whole(self, weight: str) -> bool:
+        return any(patterns.matches(pattern, weight) for pattern in self.also_train)
 
 
 def lora_of(settings: Document, weights: Collection[str]) -> Lora | None:
@@ -41,3 +53,46 @@ def task_keys(settings: Document) -> Document:
             place = place.setdefault(parent, {})
         place[last] = flat[key]
     return flat | nested
+
+
+def parameters(saved: Manifest) -> list[str]:
+    """Their names within `params`."""
+    return [name.removeprefix(_PARAMS) for name in saved.leaves if name.startswith(_PARAMS)]
+
+
+def attempts(step: Path, saved: Manifest) -> list[Attempt]:
+    """The attempt that wrote a checkpoint, and those before it back to step 0."""
+    if (run := locate.run_of(step)) is None:
+        return []
+    directory = RunDirectory(run)
+    return list(directory.lineage(directory.attempt(saved.run.attempt)))
+
+
+def base_model(step: Path, saved: Manifest) -> str | None:
+    """The `init_from` of a LoRA run; or, if that is a LoRA run on the same weights, its own."""
+    name, seen = None, {step}
+    while lineage := attempts(step, saved):
+        name = lineage[-1].config.get("init_from")
+        try:
+            step = init_from.newest(name or "")
+            earlier = manifest.read(step)
+        except (Refused, Damaged):
+            break  # It is no checkpoint of ours.
+        if step in seen or _base_digests(earlier) != _base_digests(saved):
+            break
+        saved = earlier
+        seen.add(step)
+    return name
+
+
+def _base_digests(saved: Manifest) -> dict[str, str]:
+    """Those of the weights that a LoRA run leaves as they were. Nothing for another run."""
+    names = parameters(saved)
+    if (adapted := lora_of(saved.run.conditions.settings, names)) is None:
+        return {}
+    adapters = {name for pair in adapted.adapters.values() for name in pair}
+    return {
+        name: saved.digests[_PARAMS + name]
+        for name in names
+        if name not in adapters and not adapted.trains_whole(name)
+    }

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxresume.checkpoint.export import writers
-from jaxresume.checkpoint.reading import entries, locate
+from jaxresume.checkpoint.reading import entries
 from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.reading.entries import Array, Entry, Layout, Pieces
 from jaxresume.checkpoint.reading.selection import Only, Selection, cast_to, names_in, select
@@ -17,7 +17,6 @@ from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 from jaxresume.tasks import recorded
@@ -68,10 +67,10 @@ class Trained:
         self.dtypes = {name: self._entries[name].dtype for name in self.shapes}
 
     @property
-    def started_from(self) -> str | None:
-        """The `init_from` with which the run began, if it had one and its record is at hand."""
-        attempts = self._attempts()
-        return attempts[-1].config.get("init_from") if attempts else None
+    def base_model(self) -> str | None:
+        """The `init_from` that a LoRA run's frozen weights came from, as far as it can be told."""
+        found = self._chosen.contents
+        return recorded.base_model(found.path, found.manifest) if found.manifest else None
 
     @property
     def layout_read(self) -> Layout:
@@ -115,7 +114,8 @@ class Trained:
 
         Of a mixture, that of a chat store, since it has the template; or else the first source's.
         """
-        attempt = next(iter(self._attempts()), None)
+        path, saved = self._chosen.contents.path, self._chosen.contents.manifest
+        attempt = next(iter(recorded.attempts(path, saved)), None) if saved else None
         if attempt is None or not attempt.config:
             log.warning(
                 "The config that this checkpoint was trained with is not at hand. So the folder "
@@ -135,14 +135,6 @@ class Trained:
             lost = "no chat template from there" if tokenizer else "no tokenizer"
             log.warning(f"{problem} So the folder gets {lost}.")
         return tokenizer
-
-    def _attempts(self) -> list[Attempt]:
-        """The attempt that wrote the checkpoint, and those before it back to step 0."""
-        run, saved = locate.run_of(self._chosen.contents.path), self._chosen.contents.manifest
-        if run is None or saved is None:
-            return []
-        directory = RunDirectory(run)
-        return list(directory.lineage(directory.attempt(saved.run.attempt)))
 
     def _pieces_of(self, name: str) -> Iterator[Array]:
         """In row-major order, with the adapter added, and only then cast."""

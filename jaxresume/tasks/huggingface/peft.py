@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 from jaxresume.tasks.huggingface import hub, model_folder
 from jaxresume.tasks.stored_as import Naming, StoredAs, stored_as
 from jaxresume.tasks.trained import Trained
-from jaxresume.training import patterns
 
 _PREFIX = "base_model.model"
 # What peft calls the two matrices, for each kind of weight that it can adapt.
@@ -29,8 +29,8 @@ def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str])
     assert lora is not None, "`export` refuses a run without adapters."
     forms = {name: stored_as(naming, name) for name in trained.shapes}
     module_of = {name: form.name.rpartition(".")[0] for name, form in forms.items()}
-    also = [x for x in forms if any(patterns.matches(one, x) for one in lora.also_train)]
-    saved_whole = [x for x in forms if module_of[x] in {module_of[name] for name in also}]
+    trained_modules = {module_of[name] for name in forms if lora.trains_whole(name)}
+    saved_whole = [name for name in forms if module_of[name] in trained_modules]
     _require_expressible(lora.adapters, saved_whole, tied)
 
     def modules(weights: Collection[str]) -> set[str]:
@@ -44,7 +44,7 @@ def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str])
     for weight, pair in lora.adapters.items():
         for ours, theirs in zip(pair, _MATRICES[_kind(weight)], strict=True):
             tensors[ours] = StoredAs(f"{_PREFIX}.{module_of[weight]}.{theirs}", transposed=True)
-    base, revision = _base_model(trained.started_from)
+    base, revision = _base_model(trained.base_model)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -104,9 +104,12 @@ def _base_model(init_from: str | None) -> tuple[str | None, str | None]:
     if init_from and hub.is_model(init_from):
         is_local = os.path.exists(path := os.path.expanduser(init_from))
         return os.path.abspath(path) if is_local else init_from, None
+    if init_from and not files.exists(files.resolve(init_from)):
+        log.warning(f"These adapters belong to {init_from}, which is no longer there.")
+        return init_from, None
     log.warning(
         f"These adapters fit only the weights that the run began with ({init_from or 'random ones'}"
-        "), and those are no Hugging Face model at hand. So base_model_name_or_path is left "
+        "), and those are no Hugging Face model. So base_model_name_or_path is left "
         "empty. --transformers writes a model that needs no other."
     )
     return None, None
