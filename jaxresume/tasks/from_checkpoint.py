@@ -18,7 +18,6 @@ from jaxresume.training import lora, subtrees
 from jaxresume.training.step import State
 
 
-
 def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
     """`state` with the parameters and the model's other variables from the checkpoint `name`.
 

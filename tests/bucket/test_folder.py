@@ -8,8 +8,8 @@ import pytest
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.manifest import Manifest
-from jaxresume.checkpoint.reading import locate
 from jaxresume.errors import Refused, SaveFailed
+from jaxresume.run.resume import init_from
 from jaxresume.storage import files
 from tests.support.bucket import inside
 
@@ -67,7 +67,7 @@ def test_a_step_is_whole_or_absent_wherever_a_save_or_a_prune_ends(bucket, tmp_p
         assert set(WRITTEN) <= set(left) or "commit_success.txt" not in left
         if not listed:
             with pytest.raises(Refused):
-                locate.newest(folder.of(5))
+                init_from.find(folder.of(5))
         folder.clear_leftovers()
         assert files.names(folder.path) == ["5"] * listed + ["5.old", "50", "notes"]
 

@@ -171,20 +171,6 @@ def test_adapters_alone_and_merged(make, load, gap, tmp_path, kind, lora):
     assert gap(ours, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapters")) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("lora", "words"),
-    [
-        ({"also_train": "embed_tokens"}, "also the model's last layer"),
-        ({"also_train": "q_proj/bias"}, "cannot do both for one layer"),
-    ],
-)
-def test_what_peft_cannot_hold_is_refused(tmp_path, lora, words):
-    task = {**LLAMA, "layers": 1, "width": 16, "qkv_bias": True, "tie_embeddings": True}
-    jr.train(text_config(tmp_path, task, train={"lora": lora}))
-    with pytest.raises(jr.Refused, match=f"{words}.*--transformers"):
-        export(tmp_path / "run", tmp_path / "out", peft=True)
-
-
 @pytest.mark.process
 def test_smollm2_in_and_out(processes, transformers, load, gap, tmp_path):
     name, chats = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "chats.jsonl"

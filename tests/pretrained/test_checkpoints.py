@@ -140,11 +140,14 @@ def adapted(tmp_path_factory):
     return folder / "run", saved_state(folder / "run")["params"]
 
 
+@pytest.mark.full
 def test_the_same_adapters_go_on(adapted, tmp_path):
     assert bits(train(tmp_path, "run", adapted[0], lora={"rank": 2})) == bits(adapted[1])
 
 
-@pytest.mark.parametrize("settings", [None, {"rank": 2, "alpha": 4}])
+@pytest.mark.parametrize(
+    "settings", [pytest.param(None, marks=pytest.mark.full), {"rank": 2, "alpha": 4}]
+)
 def test_other_adapters_are_merged_with_their_own_scale(adapted, tmp_path, settings):
     base, new = lora.split(train(tmp_path, "run", adapted[0], lora=settings))
     for number, saved in adapted[1]["layers"].items():
@@ -156,6 +159,7 @@ def test_other_adapters_are_merged_with_their_own_scale(adapted, tmp_path, setti
     assert not any(layer["lora_b"].any() for layer in new.get("layers", {}).values())
 
 
+@pytest.mark.full
 def test_a_stock_checkpoint_starts_a_lora_run_and_its_adapters_are_never_dropped(adapted, tmp_path):
     base = lora.split(adapted[1])[0]
     started = train(tmp_path, "run", save(tmp_path, train_state(base)), lora={"rank": 2})
@@ -165,6 +169,7 @@ def test_a_stock_checkpoint_starts_a_lora_run_and_its_adapters_are_never_dropped
         train(tmp_path, "plain", tmp_path / "exported")
 
 
+@pytest.mark.full
 def test_an_optimizer_that_copies_the_weights_gets_the_loaded_ones(adapted, tmp_path):
     base = jax.tree.map(lambda x: x + 1, lora.split(adapted[1])[0])
     optimizer = {"name": "schedule_free_adamw", "learning_rate": 1e-6}

@@ -12,10 +12,13 @@ from flax import nnx
 from typer.testing import CliRunner
 
 import jaxresume as jr
+from jaxresume.checkpoint.reading import contents
 from jaxresume.cli.main import app
 from jaxresume.job import prepare
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.storage.files import Path
 from jaxresume.tasks.huggingface import llama, model_folder
+from jaxresume.tasks.trained import Trained, model_weights
 from jaxresume.tools.export import export
 from tests.pretrained.models import QWEN2, qwen2_tensors, stored_tensors, text_config, write_model
 from tests.support.runs import bits, flip_a_bit, saved_state
@@ -27,7 +30,7 @@ QUERY = "model.layers.1.self_attn.q_proj"
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
-    """A LoRA run with an average, on a mesh of two by two. Its base model is `model`."""
+    """A LoRA run with an average. Its base model is `model`."""
     folder = tmp_path_factory.mktemp("tuned")
     lora = {"rank": 2, "alpha": 6, "targets": ["q_proj", "down_proj"], "also_train": "params/norm"}
     config = text_config(
@@ -35,7 +38,6 @@ def tuned(tmp_path_factory):
         LLAMA,
         steps=3,
         init_from=write_model(folder / "model", qwen2_tensors("bfloat16"), files=3),
-        mesh={"data": 1, "fsdp": 2, "tensor": 2},
         optimizer={"name": "sgd", "learning_rate": 1},
         train={"lora": lora, "ema_decay": 0.5},
     )
@@ -96,6 +98,34 @@ def test_adapters_go_out_with_what_was_trained_beside_them(tuned, tmp_path):
         export(folder / "run", folder / "model", peft=True, overwrite=True)
     with pytest.raises(jr.Refused, match="Give one"):
         export(folder / "run", tmp_path / "both", peft=True, transformers=True)
+
+
+@pytest.mark.full
+def test_adapters_that_went_on_from_another_run_name_its_base_model(tuned, tmp_path, caplog):
+    folder, config = tuned
+    for alpha, base in ((6, str(folder / "model")), (5, None)):
+        run, out = tmp_path / f"run{alpha}", tmp_path / f"out{alpha}"
+        changes = {"run_dir": run, "init_from": folder / "run"}
+        jr.train(config | changes, [f"train.lora.alpha={alpha}"])
+        export(run, out, peft=True)
+        assert (
+            json.loads((out / "adapter_config.json").read_text())["base_model_name_or_path"] == base
+        )
+        assert ("is left empty" in caplog.text) == (base is None)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"also_train": ["embed_tokens"]}, "also the model's last layer"),
+        ({"also_train": ["q_proj/bias"]}, "cannot do both for one layer"),
+    ],
+)
+def test_what_peft_cannot_hold_is_refused(tuned, tmp_path, change, words):
+    trained = Trained(model_weights(contents.sound(Path(tuned[0], "run/checkpoints/3")), None))
+    trained.lora = replace(trained.lora, **change)
+    with pytest.raises(jr.Refused, match=f"{words}.*--transformers"):
+        llama.export_adapters(tmp_path, trained)
 
 
 def test_peft_refuses_a_run_without_adapters(tmp_path):

@@ -22,22 +22,6 @@ _DRAFT_NAME = re.compile(
 )
 
 
-def newest(path: PathLike) -> Path:
-    """Among the steps that jaxresume wrote."""
-    place = files.resolve(path)
-    if is_unfinished(place):
-        raise Refused(f"{place} is half written or half deleted. Name another step.")
-    inside = files.names(place)
-    if manifest.NAME in inside:
-        return place
-    folder = Folder(place / "checkpoints" if "checkpoints" in inside else place)
-    if steps := folder.steps():
-        return folder.of(steps[-1])
-    siblings = Folder(place.parent).steps() if place.name.isdecimal() else []
-    kept = f" The steps beside it are {', '.join(map(str, siblings))}." if siblings else ""
-    raise Refused(f"There is no checkpoint at {place}.{kept}")
-
-
 def steps(path: PathLike) -> dict[int | None, Path]:
     """The finished steps of any Orbax writer, oldest first. A bare one may have no number."""
     place = files.resolve(path)
