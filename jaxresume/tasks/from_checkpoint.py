@@ -33,7 +33,9 @@ def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
             init_from.read_into({**wanted, "model_state": state["model_state"]}, path, saved)
         )
 
-    theirs = saved and recorded.lora_of(saved.run.conditions.settings, recorded.parameters(saved))
+    theirs = None
+    if saved:
+        theirs = recorded.lora_of(saved.run.conditions.settings, recorded.parameters(saved))
     if theirs is None:
         goes_on = bool(new) and saved is None and _has_adapters(path)
     else:

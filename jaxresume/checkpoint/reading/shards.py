@@ -46,7 +46,7 @@ def assemble(
         for where, piece in pieces:
             for region, shard in shards.items():
                 if (shared := _overlap(where, region)) is not None:
-                    part = piece[(*as_slices(_within(shared, where)), ...)]
+                    part = np.asarray(piece[as_slices(_within(shared, where))])
                     shard.write(_within(shared, region), part.astype(dtype, copy=False))
         arrays = [
             jax.device_put(
@@ -94,7 +94,8 @@ class _DeviceShard:
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype, device: jax.Device) -> jax.Array:
     with jax.default_device(device):  # Otherwise they are made on the first device, and moved.
-        return jax.device_put(jnp.zeros(shape, dtype), device)
+        zeros: jax.Array = jax.device_put(jnp.zeros(shape, dtype), device)
+    return zeros
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -71,7 +71,7 @@ def _best_match(path: str, wanted: Mapping[Name, object], stored: Mapping[Name, 
     for root in sorted(roots, key=lambda root: (len(root), root)):
         matches.append(_as_it_is(root, wanted, stored))
         if len(main) == 1:
-            matches.append(_without_top(root, *main, wanted, stored))
+            matches.append(_without_top(root, min(main), wanted, stored))
     sound = [match for match in matches if not match.problems]
     choose = f"Write out the part that you mean: jaxresume restore {path} --only KEY --out DIR"
     if not sound:
