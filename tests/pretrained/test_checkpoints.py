@@ -145,9 +145,8 @@ def test_the_same_adapters_go_on(adapted, tmp_path):
     assert bits(train(tmp_path, "run", adapted[0], lora={"rank": 2})) == bits(adapted[1])
 
 
-@pytest.mark.parametrize(
-    "settings", [pytest.param(None, marks=pytest.mark.full), {"rank": 2, "alpha": 4}]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("settings", [None, {"rank": 2, "alpha": 4}])
 def test_other_adapters_are_merged_with_their_own_scale(adapted, tmp_path, settings):
     base, new = lora.split(train(tmp_path, "run", adapted[0], lora=settings))
     for number, saved in adapted[1]["layers"].items():

@@ -137,7 +137,7 @@ def test_peft_refuses_a_run_without_adapters(tmp_path):
 def test_a_damaged_checkpoint_is_not_exported(tuned, tmp_path):
     run = shutil.copytree(tuned[0] / "run", tmp_path / "run")
     flip_a_bit(max(run.rglob("d/*"), key=lambda file: file.stat().st_size))
-    with pytest.raises(jr.errors.Error, match="is damaged"):
+    with pytest.raises(jr.errors.Error, match="does not match its digest"):
         export(run, tmp_path / "out", transformers=True)
     assert not (tmp_path / "out").exists()
 
