@@ -30,7 +30,8 @@ class Factors:
         if self.base.dtype == self.dtype:
             return self.base
         # XLA would move a bare cast out of the loop over layers, and hold a copy of them all.
-        return (self.base * jax.lax.optimization_barrier(jnp.float32(1))).astype(self.dtype)
+        one: jax.Array = jax.lax.optimization_barrier(jnp.float32(1))
+        return (self.base * one).astype(self.dtype)
 
     def merged(self) -> jax.Array:
         if self.adapter is None:

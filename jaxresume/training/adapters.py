@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.training import lora
@@ -20,7 +21,7 @@ _ADAPTERS = 2**32 - 1
 class Matrix:
     """A weight, seen as matrices: its axes are those of a stack, then inputs, then outputs."""
 
-    path: tuple[str | int, ...]
+    path: PathParts
     shape: tuple[int, ...]
     axes: Names  # empty if they have no names
     first_input: int
@@ -64,9 +65,7 @@ class Matrix:
         return tree
 
 
-def as_matrix(
-    path: tuple[str | int, ...], weight: object, axes: Names, layer: object
-) -> Matrix | None:
+def as_matrix(path: PathParts, weight: object, axes: Names, layer: object) -> Matrix | None:
     """None if the weight cannot take an adapter. `layer` is the module that holds it."""
     if not isinstance(weight, jax.Array | jax.ShapeDtypeStruct) or not weight.size:
         return None

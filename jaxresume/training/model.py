@@ -128,7 +128,8 @@ class ModelDef:
         """The weights as the model computes with them: cast, and with their adapters."""
         if not self.tuning.targets and not self._adapted_kernels:
             leaves = [self._for_compute(leaf) for leaf in jax.tree.leaves(params)]
-            return jax.tree.unflatten(self._structures[0], leaves)
+            cast: _Weights = jax.tree.unflatten(self._structures[0], leaves)
+            return cast
         adapter_names = {name: lora.adapter_names(name) for name in self.tuning.targets}
         of_adapters = {name for pair in adapter_names.values() for name in pair}
         base = subtrees.select(params, lambda name: name not in of_adapters)

@@ -21,7 +21,7 @@ OwnOptimizer: TypeAlias = Optimizer | Callable[[Schedule], Optimizer]
 # These want the loss or a line search at each update, which a step over batches cannot give.
 _UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learning_rate"}
 # These go by the shape or the norm of each weight, so a stack of layers must not count as one.
-_BY_WEIGHT = {"adafactor", "fromage", "galore", "lamb", "lars", "muon", "novograd", "sm3"}
+_BY_WEIGHT = {"adafactor", "fromage", "galore", "lamb", "lars", "muon", "novograd"}
 
 
 def schedule(config: OptimizerConfig, last_step: int) -> Schedule:

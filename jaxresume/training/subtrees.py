@@ -7,7 +7,7 @@ from jaxresume.checkpoint.leaves import Tree
 
 def by_name(weights: Tree, prefix: str = "") -> dict[str, Tree]:
     """Each weight under a name such as `blocks/0/qkv/kernel`."""
-    found = {}
+    found: dict[str, Tree] = {}
     for key, value in weights.items():
         name = f"{prefix}{key}"
         found |= by_name(value, f"{name}/") if isinstance(value, dict) else {name: value}
@@ -16,7 +16,7 @@ def by_name(weights: Tree, prefix: str = "") -> dict[str, Tree]:
 
 def select(weights: Tree, wanted: Callable[[str], bool], prefix: str = "") -> Tree:
     """The weights whose names are wanted. A dict that has none of them is left out."""
-    kept = {}
+    kept: Tree = {}
     for key, value in weights.items():
         name = f"{prefix}{key}"
         if not isinstance(value, dict):
