@@ -162,6 +162,7 @@ def test_stores_of_two_templates_are_refused(tmp_path, chats):
         TaskData("", open_store(chats, 64), open_store(other, 64)).tokenizer()
 
 
+@pytest.mark.full
 def test_a_run_reports_what_it_leaves_out_and_shows_its_records(tmp_path, chats, caplog):
     config = {
         "run_dir": str(tmp_path / "run"),
