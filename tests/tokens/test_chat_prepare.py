@@ -72,6 +72,35 @@ def test_every_format_gives_the_same_store(tmp_path, chat, logged, name, spell):
     assert not logged
 
 
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    tool = {"name": "f", "properties": {key: {"type": "any"} for key in arguments}}
+    return {"messages": [*turns("q"), {**CALL, "tool_calls": [call]}], "tools": [tool]}
+
+
+def test_parquet_adds_no_keys_of_other_rows(tmp_path, chat):
+    records = [calling({"city": "Oslo"}), calling({"sum": [{"a": 1}, None, {"b": 2}]})]
+    prepare([write(tmp_path / "a.parquet", as_parquet(records))], str(tmp_path / "a"), **chat)
+    assert shown(tmp_path / "a") == shown(make_chat_store(tmp_path, records))
+
+
+def test_a_null_in_json_stays_and_so_does_one_in_json_text_in_parquet(tmp_path, chat):
+    record = calling({"city": None, "days": 2})
+    as_text = as_parquet([{key: json.dumps(value) for key, value in record.items()}])
+    prepare([write(tmp_path / "a.parquet", as_text)], str(tmp_path / "a"), **chat)
+    for out in (tmp_path / "a", make_chat_store(tmp_path, [record])):
+        assert '{"city": null, "days": 2}' in shown(out)[0]
+
+
+def test_a_map_in_parquet_is_an_object(tmp_path, chat):
+    kind = pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    tools = pyarrow.array([[[("name", "f"), ("about", None)]]], kind)
+    table = pyarrow.table({"messages": [turns("q", "a")], "tools": tools})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    prepare([str(tmp_path / "a.parquet")], str(tmp_path / "a"), **chat)
+    assert '[{"name": "f", "about": null}]' in shown(tmp_path / "a")[0]
+
+
 def test_sharegpt_is_read_from_its_field(tmp_path):
     messages = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
     out = make_chat_store(tmp_path / "a", [{"conversations": messages}], field="conversations")

@@ -104,7 +104,8 @@ def _parquet(file: io.BufferedReader, name: str, field: Field[T]) -> Iterator[T 
             for values in zip(*batch.columns, strict=True):
                 where, cells = f"{name}, row {row}", zip(batch.schema.names, values, strict=True)
                 try:
-                    yield field.read({key: cell.as_py() for key, cell in cells}, where)
+                    record = {key: _without_nulls(cell.as_py()) for key, cell in cells}
+                    yield field.read(record, where)
                 except UnicodeDecodeError:
                     yield BadRecord(where, f"{field.name!r} is not valid UTF-8. Mend the row.")
                 row += 1
@@ -114,3 +115,14 @@ def _parquet(file: io.BufferedReader, name: str, field: Field[T]) -> Iterator[T 
         raise Refused(
             f"{name}, row {row}: it is damaged, or no Parquet file ({error}). Fetch it again."
         ) from error
+
+
+def _without_nulls(value: object) -> object:
+    """Arrow gives each object the keys of all the others in its column, with null as the value."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], tuple):  # A map comes as pairs, and has only its own keys.
+        return {key: _without_nulls(each) for key, each in value}
+    return [_without_nulls(each) for each in value]
