@@ -8,6 +8,7 @@ import pytest
 from jaxresume.data.tokens import store
 from tests.tokens.chats import (
     DATED,
+    SPECIAL,
     TEMPLATES,
     chat_tokenizer,
     make_chat_store,
@@ -105,3 +106,41 @@ def test_a_sentencepiece_tokenizer_splits_as_it_does_there(tmp_path, load, model
     messages = turns("Hi there", "Hello", " And?", "No")
     ((tokens, _),) = tokens_and_masks(make_chat_store(tmp_path, [messages], tokenizer=folder))
     assert tokens == their_tokens(load(folder), messages)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "named"),
+    [
+        ("qwen2", "PreTrainedTokenizerFast"),
+        ("qwen2", "LlamaTokenizerFast"),
+        ("qwen3", "PreTrainedTokenizerFast"),
+        ("qwen3", "Qwen2Tokenizer"),
+        ("qwen3", None),
+        ("llama", "Qwen2TokenizerFast"),
+        ("mistral", "Qwen2Tokenizer"),
+    ],
+)
+def test_qwen2s_rules_apply_where_they_do_there(tmp_path, load, model_type, named):
+    folder = chat_tokenizer(tmp_path / "tokenizer", tokenizer_class=named)
+    write(Path(folder, "config.json"), json.dumps({"model_type": model_type}))
+    # The file's own rules join digits, and do not join a letter with its accent.
+    messages = turns("Isn't 12 + 30 big?\n\n", "Cafe\u0301,  1230.")
+    own = pytest.importorskip("tokenizers").ByteLevelBPETokenizer()
+    own.train_from_iterator([x["content"] for x in messages] * 2, special_tokens=SPECIAL)
+    own.save(str(Path(folder, "tokenizer.json")))
+    out = make_chat_store(tmp_path, [messages], tokenizer=folder)
+    ((tokens, _),) = tokens_and_masks(out)
+    assert tokens == their_tokens(load(folder), messages)
+
+    for name, content in store.find(out, verify_up_to=0).tokenizer.files().items():
+        write(Path(folder, name), content)
+    assert tokens == their_tokens(load(folder), messages)
+
+
+def test_a_call_whose_content_is_null(tmp_path, load):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    messages = [*turns("q"), call]
+    ((tokens, _),) = tokens_and_masks(make_chat_store(tmp_path, [messages]))
+    assert tokens == their_tokens(load(tmp_path / "tokenizer"), messages)
+    with pytest.raises(Exception, match="no attribute 'content'"):
+        their_tokens(load(SMOL), messages)
