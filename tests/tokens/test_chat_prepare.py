@@ -149,6 +149,20 @@ def test_a_bad_record_is_named_by_line_or_skipped(tmp_path, record, problem):
     assert shown(out) == ["<s>[Q] q [/Q]« a</s>»", "<s>[Q] r [/Q]« b</s>»"]
 
 
+@pytest.mark.parametrize(
+    ("more", "problem"),
+    [
+        ("", "message 2 .* content is null or missing.* no tool calls"),
+        ("{{ m.tool_calls }}", 'message 2 .* content is null or missing.* "content": ""'),
+        ("{{ raise_exception('No calls') if m.tool_calls }}", "fails on it: No calls"),
+    ],
+)
+def test_a_call_without_content_is_named_if_it_is_the_cause(tmp_path, more, problem):
+    template = TEMPLATES["no prompt"].replace("{{ m.content }}", more + "{{ '' + m.content }}")
+    with pytest.raises(Refused, match=problem):
+        make_chat_store(tmp_path, [[*turns("q"), {**CALL, "content": None}]], template)
+
+
 def test_plain_text_is_no_chat(tmp_path, chat):
     with pytest.raises(Refused, match=r"only plain text in .*a\.txt"):
         prepare([write(tmp_path / "a.txt", "Hello")], str(tmp_path / "out"), **chat)

@@ -54,7 +54,7 @@ def _messages(value: object, field: str) -> list[Message]:
 
 
 def _message(value: object, name: str) -> Message:
-    """As `transformers` hands it to a template, but for the keys that are null."""
+    """As `transformers` hands it to a template: without the keys that are null."""
     if not isinstance(value, dict):
         raise _Invalid(f"{name} is {_kind(value)}. It must be an object with a role and content.")
     message = {key: each for key, each in value.items() if each is not None}

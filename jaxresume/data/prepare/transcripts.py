@@ -38,9 +38,7 @@ class Transcriber:
             answers = self._finder.find(record.conversation)
             counted = _counted(record.conversation, answers)
         except TemplateFailed as error:
-            cause = str(error).rstrip(".")
-            advice = "Mend the record, or give another template with --chat-template FILE."
-            return BadRecord(record.where, f"the chat template fails on it: {cause}. {advice}")
+            return BadRecord(record.where, self._failure(record.conversation, error))
         except AnswersUnknown as error:
             problem = f"the chat template does not show which text is the assistant's: {error}."
             return BadRecord(record.where, f"{problem} {ADD_TAGS}")
@@ -55,6 +53,29 @@ class Transcriber:
                 self._warned.add(doubt)
                 log.warning(f"{record.where}: {doubt}. Later records may have the same problem.")
         return Transcript(answers.text, counted, record.spelled)
+
+    def _failure(self, conversation: Conversation, error: TemplateFailed) -> str:
+        """Why the template failed, and the way out."""
+        messages = conversation.messages
+        lacking = [at for at, message in enumerate(messages, start=1) if "content" not in message]
+        filled = [{"content": "", **message} for message in messages]
+        if not (lacking and self._renders(Conversation(filled, conversation.variables))):
+            advice = "Mend the record, or give another template with --chat-template FILE."
+            return f"the chat template fails on it: {str(error).rstrip('.')}. {advice}"
+        problem = f"message {lacking[0]} has tool calls, and its content is null or missing"
+        if self._chat.mentions("tool_calls"):
+            return f'{problem}. The chat template needs text there. Write "content": "".'
+        return (
+            f"{problem}. The chat template writes only content, and no tool calls. Give one that "
+            "does with --chat-template FILE, or write the calls as text in the content."
+        )
+
+    def _renders(self, conversation: Conversation) -> bool:
+        try:
+            self._chat.render(conversation)
+        except TemplateFailed:
+            return False
+        return True
 
     def _doubts(self, conversation: Conversation, answers: Answers) -> Iterator[str]:
         keys = [key for key, value in conversation.variables.items() if value != []]
