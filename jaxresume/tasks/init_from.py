@@ -14,7 +14,7 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.resume import init_from as checkpoints
-from jaxresume.tasks import from_checkpoint, recorded
+from jaxresume.tasks import from_checkpoint, recorded, same_tokenizer
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
 from jaxresume.tasks.huggingface import hub
@@ -62,6 +62,10 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
 
     def start(state: State) -> State:
         if not (load and hosts.together("look at init_from", lambda: family.is_pretrained(name))):
+            hosts.together(
+                "compare the tokenizers",
+                lambda: same_tokenizer.check(name, config.task.name, task.train),
+            )
             return from_checkpoint.with_weights(state, name, config.train.lora)
         data = TaskData(config.task.name, task.train, task.eval)
         base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})

@@ -3,14 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from jaxresume.checkpoint import manifest
-from jaxresume.checkpoint.manifest import Damaged, Manifest
-from jaxresume.checkpoint.reading import locate
-from jaxresume.errors import Refused
-from jaxresume.run.directory.attempts import Attempt, RunDirectory
-from jaxresume.run.resume import init_from
+from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
+from jaxresume.tasks import origins
 from jaxresume.training import lora, patterns
 
 _PARAMS = "params/"
@@ -60,29 +56,14 @@ def parameters(saved: Manifest) -> list[str]:
     return [name.removeprefix(_PARAMS) for name in saved.leaves if name.startswith(_PARAMS)]
 
 
-def attempts(step: Path, saved: Manifest) -> list[Attempt]:
-    """The attempt that wrote a checkpoint, and those before it back to step 0."""
-    if (run := locate.run_of(step)) is None:
-        return []
-    directory = RunDirectory(run)
-    return list(directory.lineage(directory.attempt(saved.run.attempt)))
-
-
 def base_model(step: Path, saved: Manifest) -> str | None:
     """The `init_from` of a LoRA run; or, if that is a LoRA run on the same weights, its own."""
-    name, seen = None, {step}
-    while lineage := attempts(step, saved):
-        name = lineage[-1].config.get("init_from")
-        try:
-            step = init_from.newest(name or "")
-            earlier = manifest.read(step)
-        except (Refused, Damaged):
-            break  # It is no checkpoint of ours.
-        if step in seen or _base_digests(earlier) != _base_digests(saved):
+    base = None
+    for name, earlier in origins.starts(step, saved):
+        base = name
+        if earlier is None or _base_digests(earlier) != _base_digests(saved):
             break
-        saved = earlier
-        seen.add(step)
-    return name
+    return base
 
 
 def _base_digests(saved: Manifest) -> dict[str, str]:

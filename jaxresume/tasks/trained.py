@@ -10,16 +10,11 @@ from jaxresume.checkpoint.reading import entries
 from jaxresume.checkpoint.reading.contents import Contents
 from jaxresume.checkpoint.reading.entries import Array, Entry, Layout, Pieces
 from jaxresume.checkpoint.reading.selection import Only, Selection, cast_to, names_in, select
-from jaxresume.config.schema import DataConfig
-from jaxresume.data import fingerprint
-from jaxresume.data.files import open_source
-from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import Tokenizer
-from jaxresume.errors import ReadFailed, Refused
+from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
-from jaxresume.tasks import recorded
+from jaxresume.tasks import origins, recorded
 from jaxresume.tasks.stored_as import Naming, StoredAs, stored_as
 from jaxresume.training import lora
 
@@ -73,6 +68,13 @@ class Trained:
         return recorded.base_model(found.path, found.manifest) if found.manifest else None
 
     @property
+    def first_model(self) -> str | None:
+        """The `init_from` of this run or, if that is a run, of the first run in that line."""
+        found = self._chosen.contents
+        starts = list(origins.starts(found.path, found.manifest)) if found.manifest else []
+        return next((name for name, earlier in starts if earlier is None), None)
+
+    @property
     def layout_read(self) -> Layout:
         """The weights that have been read or written so far."""
         return Layout(dict(self._read))
@@ -115,25 +117,23 @@ class Trained:
         Of a mixture, that of a chat store, since it has the template; or else the first source's.
         """
         path, saved = self._chosen.contents.path, self._chosen.contents.manifest
-        attempt = next(iter(recorded.attempts(path, saved)), None) if saved else None
+        attempt = next(iter(origins.attempts(path, saved)), None) if saved else None
         if attempt is None or not attempt.config:
             log.warning(
                 "The config that this checkpoint was trained with is not at hand. So the folder "
                 "gets no tokenizer."
             )
             return None
-        data, found, problems = DataConfig(**attempt.config["data"]), [], []
-        for source in data.mixture or [None]:
-            try:
-                found.append(_tokenizer_of(data, source, attempt.conditions.data))
-            except (Refused, ReadFailed) as error:
-                problems.append(error)
-        if chat := next((one for one in found if one and one.chat), None):
+        found, problems = origins.tokenizers(path, attempt)
+        if chat := next((one for one in found if one.chat), None):
             return chat
-        tokenizer = next(filter(None, found), None)
+        tokenizer = next(iter(found), None)
         for problem in problems:
             lost = "no chat template from there" if tokenizer else "no tokenizer"
-            log.warning(f"{problem} So the folder gets {lost}.")
+            log.warning(
+                f"{problem} So the folder gets {lost}. Put that data back, or export from the "
+                "directory in which the run was started."
+            )
         return tokenizer
 
     def _pieces_of(self, name: str) -> Iterator[Array]:
@@ -168,20 +168,6 @@ class Trained:
         for (tensor, shape), flat in zip(tensors.items(), wholes, strict=True):
             whole = flat.reshape(shape[::-1]).T if form.transposed else flat.reshape(shape)
             yield from ((tensor, whole[region]) for region in entries.regions(shape))
-
-
-def _tokenizer_of(data: DataConfig, source: str | None, read: Document) -> Tokenizer | None:
-    """That of the data, or of one `source` of its mixture. `read` is the run's fingerprint."""
-    path, kind = data.train, data.format
-    if source is not None:
-        member = data.mixture[source]
-        path, kind, read = member.path, member.format or kind, read["sources"][source]
-    if path is None:
-        return None  # The task brought its own data.
-    store = open_source(path, data.sequence_length, data.packing, kind)
-    if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
-        raise Refused(f"{path} is not the data that this run read: {how}.")
-    return store.tokenizer if isinstance(store, Columns) else None
 
 
 def _regrouped(pieces: Iterable[Array], size: int) -> Iterator[Array]:

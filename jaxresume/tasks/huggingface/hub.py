@@ -31,7 +31,18 @@ def is_model(name: str) -> bool:
     """Whether `name` is a model's folder, or a name on the Hub that is no mistyped path."""
     if on_the_hub(name):
         return True
+    if name.endswith((".safetensors", INDEX)) and files.find(file := files.resolve(name)):
+        raise Refused(
+            f"init_from {name} is one file. Name the model's folder, which also has its {CONFIG}: "
+            f"{file.parent}."
+        )
+    return is_model_folder(name)
+
+
+def is_model_folder(name: str) -> bool:
     folder = files.resolve(name)
+    if os.path.isfile(folder):
+        return False
     return any(files.find(folder / file) for file in (CONFIG, ADAPTER_CONFIG))
 
 
@@ -49,6 +60,11 @@ def pinned(name: str) -> str:
     return name if commit is None or name.endswith(f"@{commit}") else f"{name}@{commit}"
 
 
+def is_pinned(name: str) -> bool:
+    """Whether `name` is on the Hub, with a commit."""
+    return bool(on_the_hub(name) and _COMMIT.fullmatch(name.rpartition("@")[2]))
+
+
 def is_pin_of(pin: str, name: str) -> bool:
     """Whether `pinned(name)` may have returned `pin`."""
     before, _, commit = pin.rpartition("@")
@@ -61,6 +77,7 @@ class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name, self._on_hub = name, on_the_hub(name)
         self.commit: str | None = None
+        self.not_cached: list[str] = []  # taken to be absent only because the Hub is offline
         config = self.find(CONFIG)
         if config is None or self._on_hub is None:
             self._refuse_adapters()
@@ -159,6 +176,10 @@ class ModelFiles:
             ) from None
         except (OSError, errors.HfHubHTTPError) as error:
             if self.commit and _is_absent(hub, repository, file, self.commit, error):
+                if isinstance(error.__cause__, errors.OfflineModeIsEnabled) and not (
+                    hub.try_to_load_from_cache(repository, file, revision=self.commit)
+                ):
+                    self.not_cached.append(file)
                 return None
             raise ReadFailed(
                 f"init_from {name} is no path here, and its {file} could not be fetched from the "

@@ -6,7 +6,7 @@ from jaxresume.data.tokens.tokenizer import Tokenizer, vocabulary
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
-from jaxresume.tasks.huggingface import hub
+from jaxresume.tasks.huggingface import base_settings, hub
 from jaxresume.tasks.stored_as import Naming
 from jaxresume.tasks.trained import Trained
 
@@ -17,15 +17,27 @@ def write(folder: Path, trained: Trained, config: Document, naming: Naming) -> N
     """The config, the weights, the tokenizer, and the tokens at which `generate` stops."""
     context = config.get("max_position_embeddings") or config["n_positions"]
     tokenizer = trained.tokenizer()
-    write_tokenizer(folder, tokenizer, {"model_max_length": context})
+    base = base_settings.read(trained.first_model, tokenizer)
+    settings = tokenizer_config(tokenizer, base.tokenizer)
+    write_tokenizer(folder, tokenizer, settings | {"model_max_length": context})
     # Without a tokenizer these are written as null, or transformers would use its own defaults.
-    ids = {"bos_token_id": None, "eos_token_id": None, **_special_ids(tokenizer)}
-    write_json(folder / hub.CONFIG, config | ids)
+    ids = {key: base.generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+    generation = base.generation
     if tokenizer:
-        stops = list(tokenizer.stop_tokens)
-        stopping = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
-        padding = {"pad_token_id": _named_ids(tokenizer).get("pad_token", stops[0])}
-        write_json(folder / hub.GENERATION_CONFIG, ids | stopping | padding)
+        named = _named_ids(tokenizer, settings)
+        end = tokenizer.end_of_text
+        begin = named.get("bos_token", ids["bos_token_id"]) if tokenizer.json else end
+        ids = {"bos_token_id": begin, "eos_token_id": end}
+        inherited = [] if tokenizer.chat else base.stop_tokens
+        stops = list(dict.fromkeys([*tokenizer.stop_tokens, *inherited]))
+        generation = generation | {
+            "bos_token_id": begin,
+            "eos_token_id": stops if len(stops) > 1 else stops[0],
+            "pad_token_id": named.get("pad_token", generation.get("pad_token_id", stops[0])),
+        }
+    write_json(folder / hub.CONFIG, config | ids)
+    if generation:
+        write_json(folder / hub.GENERATION_CONFIG, generation)
     trained.write_safetensors(folder / hub.WEIGHTS, naming, largest_file=_LARGEST_FILE)
 
 
@@ -38,22 +50,24 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, settings: Documen
             files.write(folder / name, content)
 
 
+def tokenizer_config(tokenizer: Tokenizer | None, base: Document | None) -> Document:
+    """With the `base` model's special tokens and template. A BOS that the run was fed stays."""
+    if tokenizer is None or tokenizer.json is None:
+        return {}
+    own: Document = json.loads(tokenizer.files()[hub.TOKENIZER_CONFIG])
+    if not base:
+        return own
+    begin = own["bos_token"] if tokenizer.begin else base.get("bos_token")
+    return own | base | {"bos_token": begin}
+
+
 def write_json(path: Path, document: Document) -> None:
     files.write(path, json.dumps(document, indent=1).encode())
 
 
-def _special_ids(tokenizer: Tokenizer | None) -> dict[str, int | None]:
-    if tokenizer is None:
-        return {}
-    end = tokenizer.end_of_text
-    begin = _named_ids(tokenizer).get("bos_token") if tokenizer.json else end
-    return {"bos_token_id": begin, "eos_token_id": end}
-
-
-def _named_ids(tokenizer: Tokenizer) -> dict[str, int]:
+def _named_ids(tokenizer: Tokenizer, config: Document) -> dict[str, int]:
     """The id of each token that the tokenizer's config names, such as `pad_token`."""
     if tokenizer.json is None:
         return {}
     ids = vocabulary(tokenizer.name, tokenizer.json)
-    config = json.loads(tokenizer.files()[hub.TOKENIZER_CONFIG])
     return {key: ids[x] for key, x in config.items() if isinstance(x, str) and x in ids}

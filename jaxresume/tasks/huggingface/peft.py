@@ -3,11 +3,12 @@
 import os
 from collections.abc import Collection
 
+from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.storage import files
 from jaxresume.storage.files import Path
-from jaxresume.tasks.huggingface import hub, model_folder
+from jaxresume.tasks.huggingface import base_settings, hub, model_folder
 from jaxresume.tasks.stored_as import Naming, StoredAs, stored_as
 from jaxresume.tasks.trained import Trained
 
@@ -63,8 +64,22 @@ def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str])
         "inference_mode": True,
     }
     model_folder.write_json(folder / hub.ADAPTER_CONFIG, config)
-    model_folder.write_tokenizer(folder, trained.tokenizer(), {})
+    tokenizer = trained.tokenizer()
+    of_base = base_settings.read(trained.first_model, tokenizer)
+    settings = model_folder.tokenizer_config(tokenizer, of_base.tokenizer)
+    model_folder.write_tokenizer(folder, tokenizer, settings)
+    _warn_of_other_stops(tokenizer, of_base.stop_tokens)
     trained.write_safetensors(folder / hub.ADAPTER_WEIGHTS, tensors.__getitem__, only=tensors)
+
+
+def _warn_of_other_stops(tokenizer: Tokenizer | None, of_base: Collection[int]) -> None:
+    """peft reads no generation config from the adapters' folder."""
+    if tokenizer and tokenizer.chat and not set(tokenizer.stop_tokens) <= set(of_base):
+        log.warning(
+            "peft stops generating where the base model does, which may be after the end of an "
+            f"answer. Call model.generate(..., eos_token_id={list(tokenizer.stop_tokens)}), or "
+            "write a model that stops by itself with --transformers."
+        )
 
 
 def _require_expressible(
@@ -99,13 +114,19 @@ def _shortest(targets: set[str], modules: set[str]) -> list[str]:
 
 def _base_model(init_from: str | None) -> tuple[str | None, str | None]:
     """The name and the revision of the model that the adapters belong to."""
-    if init_from and (on_the_hub := hub.on_the_hub(init_from)):
+    on_the_hub = hub.on_the_hub(init_from) if init_from else None
+    if on_the_hub and on_the_hub[1]:
         return on_the_hub
-    if init_from and hub.is_model(init_from):
+    if init_from and hub.is_model_folder(init_from):
         is_local = os.path.exists(path := os.path.expanduser(init_from))
         return os.path.abspath(path) if is_local else init_from, None
     if init_from and not files.exists(files.resolve(init_from)):
-        log.warning(f"These adapters belong to {init_from}, which is no longer there.")
+        unless = " Unless that is a name on the Hub, peft will not find it." * bool(on_the_hub)
+        log.warning(
+            f"These adapters belong to {init_from}, which is not here.{unless} Set "
+            f"base_model_name_or_path in {hub.ADAPTER_CONFIG} to where that model is, or export "
+            "from the directory in which the run was started."
+        )
         return init_from, None
     log.warning(
         f"These adapters fit only the weights that the run began with ({init_from or 'random ones'}"

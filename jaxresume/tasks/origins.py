@@ -1,0 +1,83 @@
+"""The data and the models that a saved run came from, found again from its config."""
+
+import os
+from collections.abc import Iterator
+
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.reading import locate
+from jaxresume.config.schema import DataConfig
+from jaxresume.data import fingerprint
+from jaxresume.data.files import open_source
+from jaxresume.data.sources import Columns
+from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.errors import ReadFailed, Refused
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.resume import init_from
+from jaxresume.storage.files import Path
+
+
+def attempts(step: Path, saved: Manifest) -> list[Attempt]:
+    """The attempt that wrote a checkpoint, and those before it back to step 0."""
+    if (run := locate.run_of(step)) is None:
+        return []
+    directory = RunDirectory(run)
+    return list(directory.lineage(directory.attempt(saved.run.attempt)))
+
+
+def starts(step: Path, saved: Manifest) -> Iterator[tuple[str | None, Manifest | None]]:
+    """The run's `init_from`, with its manifest if it is a run too; then that run's, and so on."""
+    seen = {step}
+    while lineage := attempts(step, saved):
+        name = lineage[-1].config.get("init_from")
+        name = name and _as_the_run_meant(name, step, lineage[-1])
+        try:
+            step = init_from.newest(name or "")
+            saved = manifest.read(step)
+        except (Refused, ReadFailed, Damaged):
+            yield name, None  # It is no checkpoint of ours.
+            return
+        yield name, None if step in seen else saved
+        if step in seen:
+            return
+        seen.add(step)
+
+
+def tokenizers(step: Path, attempt: Attempt) -> tuple[list[Tokenizer], list[str]]:
+    """Those of the data that an attempt read, and the reason for each source that is not found."""
+    data, found, problems = DataConfig(**attempt.config["data"]), [], []
+    for source in data.mixture or [None]:
+        try:
+            found.append(_tokenizer_of(step, attempt, data, source))
+        except (Refused, ReadFailed, OSError) as error:
+            problems.append(str(error))
+    return [tokenizer for tokenizer in found if tokenizer], problems
+
+
+def _tokenizer_of(
+    step: Path, attempt: Attempt, data: DataConfig, source: str | None
+) -> Tokenizer | None:
+    """That of the data, or of one `source` of its mixture."""
+    path, kind, read = data.train, data.format, attempt.conditions.data
+    if source is not None:
+        member = data.mixture[source]
+        path, kind, read = member.path, member.format or kind, read["sources"][source]
+    if path is None:
+        return None  # The task brought its own data.
+    meant = _as_the_run_meant(path, step, attempt) if isinstance(path, str) else path
+    store = open_source(meant, data.sequence_length, data.packing, kind)
+    if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
+        raise Refused(f"{meant} is not the data that this run read: {how}.")
+    return store.tokenizer if isinstance(store, Columns) else None
+
+
+def _as_the_run_meant(name: str, step: Path, attempt: Attempt) -> str:
+    """A relative path from the run's working directory, if it is there. Else `name` as it is.
+
+    That directory is not recorded. It shows in where a relative `run_dir` has led.
+    """
+    run, given = str(locate.run_of(step)), os.path.normpath(attempt.config.get("run_dir") or "/")
+    if os.path.isabs(given) or not run.endswith(os.sep + given):
+        return name
+    path = os.path.join(run.removesuffix(given), name)
+    return os.path.abspath(path) if os.path.exists(path) else name

@@ -1,0 +1,77 @@
+"""Whether a new run's data has the tokenizer of the run that it takes its weights from."""
+
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Manifest
+from jaxresume.checkpoint.reading import locate
+from jaxresume.config.schema import DataConfig
+from jaxresume.data import fingerprint
+from jaxresume.data.mixture import members_of
+from jaxresume.data.sources import Source
+from jaxresume.data.tokens.store import TOKENIZER
+from jaxresume.data.tokens.tokenizer import Tokenizer, from_json, vocabulary
+from jaxresume.errors import ReadFailed, Refused
+from jaxresume.messages import log
+from jaxresume.run.resume import init_from
+from jaxresume.storage import files, inputs
+from jaxresume.storage.files import Path
+from jaxresume.tasks import origins
+
+
+def check(name: str, task: str, data: Source) -> None:
+    """Refuse another tokenizer for `llama`. Other tasks have always taken it, so they only warn."""
+    own = [x for member in members_of(data) if (x := getattr(member, "tokenizer", None))]
+    own = [x for x in own if isinstance(x, Tokenizer)]
+    if not own or not locate.is_ours(step := init_from.newest(name)):
+        return
+    with init_from.damage_refused(step):
+        saved = manifest.read(step)
+    before = saved.run.conditions.data
+    if "sample" in before and not fingerprint.difference(before, fingerprint.fingerprint(data)):
+        return
+    earlier, problems = _earlier_tokenizers(step, saved)
+    if not earlier:
+        if problems:
+            log.warning(
+                f"Cannot tell whether {name} was trained with this data's tokenizer, "
+                f"{own[0].name}. Make sure of that yourself. {problems[0]}"
+            )
+        return
+    if other := next((x for x in own if not any(_fits(x, old) for old in earlier)), None):
+        problem = (
+            f"The data was tokenized with {other.name}, but {name} was trained with "
+            f"{earlier[0].name}, whose ids mean other text. Run jaxresume prepare with that "
+            "run's tokenizer."
+        )
+        if task == "llama":
+            raise Refused(problem)
+        log.warning(problem)
+
+
+def _earlier_tokenizers(step: Path, saved: Manifest) -> tuple[list[Tokenizer], list[str]]:
+    """A checkpoint holds only a hash of its data, so they come from the run's token stores."""
+    attempt = next(iter(origins.attempts(step, saved)), None)
+    unknown = "The config of that run is not at hand."
+    if attempt is None:
+        return [], [unknown]
+    try:
+        data = DataConfig(**attempt.config["data"])
+    except (KeyError, TypeError, ValueError):  # A loop of the user's own may have written it.
+        return [], [unknown]
+    paths = [member.path for member in data.mixture.values()] if data.mixture else [data.train]
+    remote = [path for path in paths if isinstance(path, str) and inputs.needs_network(path)]
+    if not remote:
+        return origins.tokenizers(step, attempt)
+    # To open data in a bucket would download all of it.
+    try:
+        if content := files.read(files.resolve(remote[0]) / TOKENIZER):
+            return [from_json(f"the tokenizer of {remote[0]}", content.decode(), 0)], []
+    except (Refused, ReadFailed) as error:
+        return [], [str(error)]
+    return [], [f"{remote[0]} has no {TOKENIZER}."]
+
+
+def _fits(new: Tokenizer, old: Tokenizer) -> bool:
+    """Tokens may have been added, and another one may end a text."""
+    if new.json is None or old.json is None:
+        return new.json == old.json
+    return vocabulary(old.name, old.json).items() <= vocabulary(new.name, new.json).items()
