@@ -20,9 +20,10 @@ class Family:
         make_task: A function of the other keys under `task`, which returns a `Task`.
         shape_keys: Those of its arguments that come from `init_from` if the config omits them.
         read_shape: `(init_from) -> {key: value}`, the `shape_keys` of a pretrained model.
-        load_weights: `(init_from, params, data) -> params`, the weights of a pretrained model in
-            the shapes and shardings of `params`. Only a new run calls it. `Pretrained` reads
-            safetensors in that way. With `train.lora`, `params` is without the adapters.
+        load_weights: `(init_from, params, data) -> params`, the weights of a pretrained model, as
+            JAX or NumPy arrays with the names and shapes of `params`. The trainer casts floats to
+            the model's types, and places them. Only a new run calls it. It may delete the arrays
+            of `params`, as `Pretrained` does. With `train.lora`, `params` is without the adapters.
         is_pretrained: `(init_from) -> bool`, whether it is for `load_weights` and not a checkpoint.
             By default, whether it is a Hugging Face folder or name.
         stand_in: `(config) -> (columns, note)`, one record for `plan` when the data is not on

@@ -33,12 +33,27 @@ def find_family(name: str) -> Family:
         return BUILT_IN[name]
     if ":" not in name:
         hint = "" if name.endswith(".py") else f"{suggest(name, BUILT_IN)} "
+        if hint and name.lower().startswith(("qwen", "mistral")):
+            hint = "Qwen 2, Qwen 3 and Mistral are task.name=llama, with init_from for the shape. "
         raise Refused(
             f"Unknown task {name!r}. {hint}A task of your own is named my_file.py:make_task "
             "or package.module:function."
         )
     found = own_code.load(name, "task", also=Family)
-    return found if isinstance(found, Family) else Family(found)
+    family = found if isinstance(found, Family) else Family(found)
+    _require_known_shape_keys(name, family)
+    return family
+
+
+def _require_known_shape_keys(name: str, family: Family) -> None:
+    known = inspect.signature(family.make_task).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in known.values())
+    for key in family.shape_keys:
+        if key not in known and not takes_any:
+            raise Refused(
+                f"The shape_keys of {name} have {key!r}, which is no argument of its make_task. "
+                f"{suggest(key, known)}"
+            )
 
 
 def load_task(config: Config, family: Family, stand_in: object = None) -> Task:

@@ -2,19 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
-import jax
-import jax.numpy as jnp
-from jax.sharding import NamedSharding, Sharding
-
 from jaxresume import hosts
-from jaxresume.checkpoint import leaves, manifest
+from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.reading import locate
 from jaxresume.config.schema import Config
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.resume import init_from as checkpoints
-from jaxresume.tasks import from_checkpoint, recorded, same_tokenizer
+from jaxresume.tasks import from_checkpoint, loaded, recorded, same_tokenizer
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
 from jaxresume.tasks.huggingface import hub
@@ -62,6 +58,7 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
 
     def start(state: State) -> State:
         if not (load and hosts.together("look at init_from", lambda: family.is_pretrained(name))):
+            hosts.together("check the kind of init_from", lambda: _require_readable(name, family))
             hosts.together(
                 "compare the tokenizers",
                 lambda: same_tokenizer.check(name, config.task.name, task.train),
@@ -69,28 +66,33 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
             return from_checkpoint.with_weights(state, name, config.train.lora)
         data = TaskData(config.task.name, task.train, task.eval)
         base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})
-        shardings = {key: leaf.sharding for key, leaf in leaves.named(base).items()}
-        base = hosts.together("load the pretrained weights", lambda: load(name, base, data))
+        like = loaded.described(base)
+        given = hosts.together(
+            "load the pretrained weights", lambda: loaded.checked(load(name, base, data), like)
+        )
         # This moves data between the hosts, so it must wait until all of them have loaded theirs.
-        base = leaves.map_named(lambda key, leaf: _moved(leaf, shardings.get(key)), base)
+        base = loaded.placed(given, like)
         log.info(f"starting from the weights of {name}")
         return {**state, "params": lora.join(base, adapters) if adapters else base}
 
     return start
 
 
-def _moved(leaf: object, sharding: Sharding | None) -> object:
-    """An array that is cut otherwise over the same mesh, in `sharding`. Others stay."""
-    now = getattr(leaf, "sharding", None)
-    on_meshes = isinstance(now, NamedSharding) and isinstance(sharding, NamedSharding)
-    if not (isinstance(leaf, jax.Array) and on_meshes and now != sharding):
-        return leaf
-    moved = jax.block_until_ready(jax.jit(jnp.copy, out_shardings=sharding)(leaf))
-    leaf.delete()
-    return moved
+def _require_readable(name: str, family: Family) -> None:
+    """Name the way out for a pretrained model that the family cannot load."""
+    if family.load_weights or not family.is_pretrained(name):
+        return
+    try:
+        locate.steps(name)
+    except Refused as error:
+        raise Refused(
+            f"{error} To start from a pretrained model, task.name must name a jr.Family with "
+            "load_weights, as gpt and llama do."
+        ) from error
 
 
 def _shape_of_checkpoint(name: str, family: Family) -> Mapping[str, object]:
+    _require_readable(name, family)
     path = checkpoints.newest(name)
     if not locate.is_ours(path):
         return {}  # Stock Orbax stores no settings.
