@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint import leaves, lora
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.checkpoint.reading import contents, entries
-from jaxresume.checkpoint.reading.selection import Only, Selection, select
+from jaxresume.checkpoint.reading import contents, entries, merged
+from jaxresume.checkpoint.reading.selection import Only, Selection, names_in, select
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
@@ -23,6 +23,7 @@ def restore(
     only: Only = None,
     dtype: Any = None,
     like: Tree = None,
+    merge_lora: bool | None = None,
 ) -> Tree:
     """The state in a run, a folder of steps or any Orbax checkpoint, checked as far as it can be.
 
@@ -33,9 +34,13 @@ def restore(
         dtype: Casts the floating-point arrays.
         like: A tree whose structure and shardings the result takes. Without it, the result is
             dicts and lists of JAX arrays on the default device.
+        merge_lora: For a run with `train.lora`. True adds each adapter in `params` to its weight,
+            and leaves it out; `only="ema"` then gives the whole model with its averages. False
+            gives the leaves as they are stored. So does the default, but with a warning.
 
     Raises:
-        Refused: There is no such step or subtree, or `like` does not fit.
+        Refused: There is no such step or subtree, `like` does not fit, or it would drop LoRA's
+            adapters and `merge_lora` is not given.
         ReadFailed: The storage did not answer.
         errors.Error: The checkpoint is damaged.
 
@@ -46,15 +51,44 @@ def restore(
     def attempt() -> Tree:
         source = choose(path, step)
         with reading(source):
-            chosen = select(contents.sound(source), only, dtype)
+            found = contents.sound(source)
+            chosen = select(found, only, dtype)
             if chosen.for_inference().averaged:
                 log.warning(
                     "These are the weights that a schedule-free optimizer trains on. For those to "
                     "evaluate, use `jaxresume restore --only params`."
                 )
+            if merge_lora:
+                # The average has no frozen weights, so those come from `params`.
+                ema = names_in(only) == ["ema"] and merged.scale_of(found) is not None
+                chosen = merged.merged(select(found, "params", dtype) if ema else chosen, ema)
+            elif merge_lora is None:
+                _check_for_adapters(chosen, like)
             return _as_stored(chosen) if like is None else _as_given(chosen, like)
 
     return despite_pruning(attempt)
+
+
+def _check_for_adapters(chosen: Selection, like: Tree) -> None:
+    """A model that is given an adapted weight alone is the base model, and no error shows it."""
+    adapters = lora.adapters_among(chosen.contents.layout.arrays)
+    taken = {*chosen.sources.values()}
+    if like is not None and not chosen.is_leaf:
+        names = (leaves.name_of(path) for path, _ in jax.tree.leaves_with_path(like))
+        taken = {chosen.sources[name] for name in names if name in chosen.sources}
+    adapted = [name for name in adapters if name in taken]
+    bare = [name for name in adapted if not taken.issuperset(adapters[name])]
+    ways = "Pass merge_lora=True for the tuned weights, or merge_lora=False for the stored ones."
+    if merged.scale_of(chosen.contents) is None:
+        if bare and like is not None:
+            log.warning(f"`like` takes {bare[0]} without its adapter, {adapters[bare[0]][0]}.")
+    elif like is None and adapted:
+        log.warning(f"This run's LoRA adapters are not added to their weights. {ways}")
+    elif bare:
+        raise Refused(
+            f"This run has train.lora, and `like` takes {bare[0]} without its adapter, which "
+            f"would give the model as it was before training. {ways}"
+        )
 
 
 def _as_stored(chosen: Selection) -> Tree:

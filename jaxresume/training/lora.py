@@ -1,31 +1,12 @@
-"""LoRA's adapters as they lie among a model's weights: their names, and what they add up to.
-
-The adapter of `q_proj/kernel` is `q_proj/lora_a`, of [..., inputs, rank], and `q_proj/lora_b`, of
-[..., rank, outputs]. That of a weight with another name, such as `table`, is `table_lora_a` and
-`table_lora_b`. The model computes with `weight + alpha / rank * a @ b`.
-"""
-
-from collections.abc import Collection
+"""LoRA's adapters in a tree of weights. `checkpoint.lora` says how they are named."""
 
 import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jaxresume.checkpoint.leaves import Tree, map_named
+from jaxresume.checkpoint.lora import adapter_names, adapters_among, merged_weight
 from jaxresume.training import subtrees
 
-
-def adapter_names(weight: str) -> tuple[str, str]:
-    """The names of the two matrices of this weight's adapter."""
-    is_kernel = weight.rpartition("/")[2] == "kernel"
-    stem = weight.removesuffix("kernel") if is_kernel else f"{weight}_"
-    return f"{stem}lora_a", f"{stem}lora_b"
-
-
-def adapters_among(names: Collection[str]) -> dict[str, tuple[str, str]]:
-    """For each of these weights that has an adapter among them, the names of its two matrices."""
-    pairs = {name: adapter_names(name) for name in names}
-    return {name: (a, b) for name, (a, b) in pairs.items() if a in pairs and b in pairs}
+__all__ = ["adapter_names", "adapters_among", "join", "merged", "merged_weight", "split"]
 
 
 def split(params: Tree) -> tuple[Tree, Tree]:
@@ -38,14 +19,6 @@ def split(params: Tree) -> tuple[Tree, Tree]:
 def join(base: Tree, adapters: Tree) -> Tree:
     """The reverse of `split`."""
     return subtrees.overlay(base, adapters)
-
-
-def merged_weight(weight: ArrayLike, a: ArrayLike, b: ArrayLike, scale: float) -> jax.Array:
-    """A weight with its adapter added, in the weight's shape and type. `scale` is alpha / rank."""
-    weight = jnp.asarray(weight)
-    # At the default precision, a GPU or a TPU would round the inputs of this small product.
-    change = scale * jnp.matmul(a, b, precision="highest")
-    return (weight + change.reshape(weight.shape)).astype(weight.dtype)
 
 
 def merged(params: Tree, scale: float) -> Tree:
