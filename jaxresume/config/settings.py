@@ -49,7 +49,7 @@ def settings(
     implied = flatten(defaults)
     values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}
     values["task.name"] = os.path.basename(config.task.name)  # The file may move.
-    implied |= {key: field.default for key, field in KEYS.items()}
+    implied |= {key: field.default for key, field in KEYS.items() if not field.is_required()}
     implied["optimizer.layer_by_layer"] = False  # What runs did before the key existed.
 
     def is_free(key: str) -> bool:
