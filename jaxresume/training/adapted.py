@@ -4,6 +4,7 @@ Adding the adapter to the kernel instead would cost a second kernel, and a gradi
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx import reprlib
 from jax.typing import DTypeLike
 
 from jaxresume.training import lora
@@ -54,6 +56,11 @@ class AdaptedKernel(nnx.Param[Any]):
         # Python and Flax probe for special names, which must not cost a product.
         is_of_the_array = not name.startswith("_") and hasattr(jax.Array, name)
         return getattr(self._as_plain(), name) if is_of_the_array else super().__getattr__(name)
+
+    def __nnx_repr__(self) -> Iterator[reprlib.Object | reprlib.Attr]:
+        # Flax prints a copy that has descriptions in place of arrays, which cannot be added up.
+        plain = nnx.Param.from_metadata(self.get_raw_value(), self.get_metadata())
+        yield from plain.__nnx_repr__()
 
     def _as_plain(self) -> nnx.Variable[Any]:
         held = self.get_raw_value()

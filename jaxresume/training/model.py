@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import LoraConfig
 from jaxresume.errors import Refused
-from jaxresume.training import adapted, adapters, lora, subtrees, tuning
+from jaxresume.training import adapted, adapters, lora, shared, subtrees, tuning
 from jaxresume.training.axes import LAYERS, Names
 
 _Weights = nnx.State[str, nnx.Variable[jax.Array]]
@@ -87,7 +87,10 @@ class ModelDef:
             axes = self.axes.get(name, ())
             if matrix := adapters.as_matrix(path, weight.get_value(), axes, layer):
                 matrices[name] = matrix
-        self.tuning = tuning.choose(matrices, self.layer_axes, self._lora_config, self._freeze)
+        other_names = shared.other_names(model, (path for path, _ in nnx.to_flat_state(params)))
+        self.tuning = tuning.choose(
+            matrices, other_names, self.layer_axes, self._lora_config, self._freeze
+        )
         for target in self.tuning.targets.values():
             self.axes |= target.adapter_axes()
         # With or without an adapter, an `AdaptedKernel` is cast one layer at a time.

@@ -8,13 +8,16 @@ none. Dots may stand for slashes. A pattern that begins with `params/` matches o
 import difflib
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from jaxresume.errors import Refused
 
 _LAYER_NUMBER = re.compile(r"[][!?*,-]*\d[][\d!?*,-]*")
 _MOST_LISTED = 4
+
+# For each weight's name, its other names. It has some if several layers share it.
+Spellings = Mapping[str, Collection[str]]
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -28,13 +31,17 @@ def matches(pattern: str, name: str) -> bool:
     return False
 
 
-def find(key: str, pattern: str, names: Collection[str], stacked: Collection[str]) -> list[str]:
+def find(key: str, pattern: str, names: Spellings, stacked: Collection[str]) -> list[str]:
     """The names that a pattern of the config key `key` matches. It must match at least one.
 
     `stacked` holds the names of the weights that are stacked along an axis of layers.
     """
-    if found := [name for name in names if matches(pattern, name)]:
+    if found := [name for name in names if any(matches(pattern, x) for x in (name, *names[name]))]:
         return found
+    if pattern == "all-linear" and key == "train.lora.targets":
+        raise Refused(
+            f"{key}: what peft calls 'all-linear' is the default here. Leave the key out."
+        )
     # Hugging Face's names begin with `model`, and those of ours do not.
     parts = [part for part in _parts(pattern) if part != "model"]
     all_layers = "/".join(part for part in parts if not _LAYER_NUMBER.fullmatch(part))

@@ -10,6 +10,7 @@ from jaxresume.config.schema import LoraConfig
 from jaxresume.errors import Refused
 from jaxresume.training import lora, patterns, subtrees
 from jaxresume.training.adapters import Matrix
+from jaxresume.training.patterns import Spellings
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,21 @@ class Tuning:
 
 def choose(
     weights: Mapping[str, Matrix | None],
+    other_names: Spellings,
     stacked: Collection[str],
     config: LoraConfig | None,
     freeze: Sequence[str],
 ) -> Tuning:
     """`weights` has every weight of the base model, and None for those that take no adapter."""
     targets: dict[str, Matrix] = {}
-    names, frozen = [*weights], set[str]()
+    names, frozen = dict(other_names), set[str]()
     if config:
-        whole = _find_all("train.lora.also_train", config.also_train, weights, stacked)
-        targets = _targets(config, weights, stacked, whole)
+        whole = _find_all("train.lora.also_train", config.also_train, other_names, stacked)
+        targets = _targets(config, weights, other_names, stacked, whole)
         frozen = {*weights} - whole
-        names += [name for target in targets for name in lora.adapter_names(target)]
+        for target in targets:
+            pairs = map(lora.adapter_names, (target, *other_names[target]))
+            names |= {name: others for name, *others in zip(*pairs, strict=True)}
         stacked = [*stacked, *(x for y in targets if y in stacked for x in lora.adapter_names(y))]
     frozen |= _find_all("train.freeze", freeze, names, stacked)
     if freeze and frozen.issuperset(names):
@@ -61,7 +65,7 @@ def choose(
 
 
 def _find_all(
-    key: str, given: Sequence[str], names: Collection[str], stacked: Collection[str]
+    key: str, given: Sequence[str], names: Spellings, stacked: Collection[str]
 ) -> set[str]:
     return {name for pattern in given for name in patterns.find(key, pattern, names, stacked)}
 
@@ -69,6 +73,7 @@ def _find_all(
 def _targets(
     config: LoraConfig,
     weights: Mapping[str, Matrix | None],
+    other_names: Spellings,
     stacked: Collection[str],
     whole: Collection[str],
 ) -> dict[str, Matrix]:
@@ -86,7 +91,7 @@ def _targets(
     else:
         targets = {}
         for pattern in config.targets:
-            found = patterns.find("train.lora.targets", pattern, weights, stacked)
+            found = patterns.find("train.lora.targets", pattern, other_names, stacked)
             if not able.keys() & found:
                 raise Refused(_takes_no_adapter(pattern, found, weights))
             targets |= {name: able[name] for name in found if name in able}

@@ -25,7 +25,7 @@ LEAST = {"run_dir": "r", "task": {"name": "mlp"}, "data": {"batch_size": 2}, "tr
 )
 def test_a_pattern_matches_whole_parts_of_a_name(spellings, expected):
     for pattern in spellings:
-        assert patterns.find("key", pattern, NAMES, STACKED) == expected, pattern
+        assert patterns.find("key", pattern, dict.fromkeys(NAMES, ()), STACKED) == expected, pattern
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_pattern_matches_whole_parts_of_a_name(spellings, expected):
 )
 def test_a_pattern_that_matches_nothing_is_explained(pattern, message):
     with pytest.raises(jr.Refused, match=f"^train.freeze: .*{message}"):
-        patterns.find("train.freeze", pattern, NAMES, STACKED)
+        patterns.find("train.freeze", pattern, dict.fromkeys(NAMES, ()), STACKED)
 
 
 def test_one_pattern_needs_no_list_and_no_quotes_on_the_command_line():
