@@ -42,7 +42,10 @@ def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> T
         )
     length = row[0] - 1
     if context is not None and context < length:
-        raise Refused(f"task.context {context} is too short for records of {length} inputs.")
+        raise Refused(
+            f"task.context {context} is too short for records of {length} inputs. With init_from, "
+            f"that is the model's own limit. Set data.sequence_length to {context} or less."
+        )
     tokenizer = data.tokenizer()
     vocab_size = vocab_size or (tokenizer or BYTES).vocab_size
     # Text read as bytes may get by with fewer than 256, which the next check sees to.

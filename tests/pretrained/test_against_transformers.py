@@ -172,7 +172,7 @@ def test_adapters_alone_and_merged(make, load, gap, tmp_path, kind, lora):
 
 
 @pytest.mark.process
-def test_smollm2_in_and_out(processes, transformers, load, gap, tmp_path):
+def test_smollm2_in_and_out(processes, torch, transformers, load, gap, tmp_path):
     name, chats = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "chats.jsonl"
     turns = [{"role": "user", "content": "Name a fruit."}, {"role": "assistant", "content": "Fig."}]
     chats.write_text((json.dumps({"messages": turns}) + "\n") * 8)
@@ -183,8 +183,10 @@ def test_smollm2_in_and_out(processes, transformers, load, gap, tmp_path):
     ours = jr.train(config | {"mesh": {"data": 1, "fsdp": 4}}).model
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = np.array([tokenizer(TEXT.read_text())["input_ids"][:64]])
-    # Rounding in float32 grows with the number of layers, and with the size of the logits.
-    assert gap(ours, load(name), tokens) < 5e-4
+    # After thirty layers, float32 itself is off by about 1e-4. So the reference is in float64.
+    exact = load(name).double()
+    rounding = gap(lambda x: load(name)(torch.tensor(x)).logits.detach().numpy(), exact, tokens)
+    assert gap(ours, exact, tokens) < min(3 * rounding, 5e-4)
 
     export(tmp_path / "run", tmp_path / "adapters", peft=True)
     adapters = json.loads((tmp_path / "adapters/adapter_config.json").read_text())

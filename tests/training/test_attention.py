@@ -129,8 +129,9 @@ class TestWithTheRealCompilers:
         [("v5e-1", "auto", True), ("h100-1", "auto", False), ("h100-1", "tokamax", True)],
     )
     def test_memory_is_linear(self, compile_for, target, kernel, is_mosaic):
+        # At shorter lengths a TPU keeps most arrays in its on-chip memory, which is not counted.
         short, long = compile_for(
-            target, kernel, [[n, 8, 2, 64, "bfloat16"] for n in (4096, 16384)]
+            target, kernel, [[n, 8, 2, 64, "bfloat16"] for n in (16384, 65536)]
         )
         print(short, long)
         assert long["is_mosaic"] == is_mosaic

@@ -70,7 +70,7 @@ def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, opti
         (perceptron, ["train.microbatch_size=6", "train.ema_decay=0.9"]),
         pytest.param(transformer, ["train.microbatch_size=3"], marks=pytest.mark.full),
         pytest.param(
-            with_batch_norm.make_task,
+            lambda: with_batch_norm.make_task(width=512),
             ["train.microbatch_size=2", "train.precision=bfloat16"],
             marks=pytest.mark.full,
         ),
@@ -80,7 +80,7 @@ def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, opti
                 ["train.microbatch_size=3", f"optimizer.name={name}"],
                 marks=pytest.mark.full,
             )
-            for name in ("sgd", "lion", "rmsprop", "nadamw", "schedule_free_adamw")
+            for name in ("sgd", "lion", "rmsprop", "adabelief", "schedule_free_adamw")
         ),
     ],
 )
