@@ -98,10 +98,11 @@ def test_a_mixture_of_chats_and_plain_text_teaches_an_answer(tmp_path, task):
     sources = {"a_plain": {"path": plain}, "chats": {"path": chats, "weight": 3}}
     config = {
         "run_dir": str(tmp_path / "run"),
-        "task": {"name": task, "layers": 2, "width": 32},
+        "task": {"name": task, "layers": 1, "width": 64},
         "data": {"train": sources, "sequence_length": 63, "batch_size": 8},
         "train": {"steps": 300},
-        "optimizer": {"learning_rate": 3e-3, "clip_norm": 1},
+        # With Adam's usual b2, a gpt stays long on a plateau where it does not read the question.
+        "optimizer": {"learning_rate": 3e-3, "b2": 0.9, "clip_norm": 1},
     }
     assert jr.train(config, ["eval.prompt=a?"]).sample == "Yes."
     assert jr.train(config, ["eval.prompt=b?"]).sample == "No!"
