@@ -30,7 +30,7 @@ def starts(step: Path, saved: Manifest) -> Iterator[tuple[str | None, Manifest |
     seen = {step}
     while lineage := attempts(step, saved):
         name = lineage[-1].config.get("init_from")
-        name = name and _as_the_run_meant(name, step, lineage[-1])
+        name = name and as_the_run_meant(name, step, lineage[-1])
         try:
             step = init_from.newest(name or "")
             saved = manifest.read(step)
@@ -64,14 +64,14 @@ def _tokenizer_of(
         path, kind, read = member.path, member.format or kind, read["sources"][source]
     if path is None:
         return None  # The task brought its own data.
-    meant = _as_the_run_meant(path, step, attempt) if isinstance(path, str) else path
+    meant = as_the_run_meant(path, step, attempt) if isinstance(path, str) else path
     store = open_source(meant, data.sequence_length, data.packing, kind)
     if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
         raise Refused(f"{meant} is not the data that this run read: {how}.")
     return store.tokenizer if isinstance(store, Columns) else None
 
 
-def _as_the_run_meant(name: str, step: Path, attempt: Attempt) -> str:
+def as_the_run_meant(name: str, step: Path, attempt: Attempt) -> str:
     """A relative path from the run's working directory, if it is there. Else `name` as it is.
 
     That directory is not recorded. It shows in where a relative `run_dir` has led.

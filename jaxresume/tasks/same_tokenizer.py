@@ -1,5 +1,7 @@
 """Whether a new run's data has the tokenizer of the run that it takes its weights from."""
 
+import os
+
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.reading import locate
@@ -58,16 +60,17 @@ def _earlier_tokenizers(step: Path, saved: Manifest) -> tuple[list[Tokenizer], l
     except (KeyError, TypeError, ValueError):  # A loop of the user's own may have written it.
         return [], [unknown]
     paths = [member.path for member in data.mixture.values()] if data.mixture else [data.train]
-    remote = [path for path in paths if isinstance(path, str) and inputs.needs_network(path)]
-    if not remote:
+    names = (origins.as_the_run_meant(x, step, attempt) for x in paths if isinstance(x, str))
+    elsewhere = next((name for name in names if not os.path.exists(inputs.expand(name))), None)
+    if elsewhere is None:
         return origins.tokenizers(step, attempt)
-    # To open data in a bucket would download all of it.
+    # To open data that is not on this machine would download all of it.
     try:
-        if content := files.read(files.resolve(remote[0]) / TOKENIZER):
-            return [from_json(f"the tokenizer of {remote[0]}", content.decode(), 0)], []
+        if content := files.read(files.resolve(elsewhere) / TOKENIZER):
+            return [from_json(f"the tokenizer of {elsewhere}", content.decode(), 0)], []
     except (Refused, ReadFailed) as error:
         return [], [str(error)]
-    return [], [f"{remote[0]} has no {TOKENIZER}."]
+    return [], [f"There is no token store at {elsewhere}."]
 
 
 def _fits(new: Tokenizer, old: Tokenizer) -> bool:
