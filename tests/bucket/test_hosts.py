@@ -8,6 +8,7 @@ from tests.support.runs import history, steps
 pytestmark = pytest.mark.process
 
 
+@pytest.mark.full
 def test_two_hosts_stop_and_one_goes_on_from_the_bucket(job, bucket, processes, tmp_path):
     run = (f"run_dir={bucket.url}/run", "checkpoint.every_steps=null")
     options = dict(bucket.options)

@@ -118,6 +118,7 @@ def test_reader_processes_give_the_same_batches_and_the_same_errors():
 
 
 @pytest.mark.process
+@pytest.mark.full
 def test_readers_outlast_sigterm_and_not_sigkill(processes, tmp_path, run_dir):
     task = {"name": f"{ROOT}/tests/support/task.py:make_task"}
     config = write_config(tmp_path, {**mlp_config(tmp_path), "task": task, "optimizer": {}})

@@ -34,6 +34,7 @@ def test_sigterm_to_one_host_in_compilation_a_save_and_an_evaluation(job, start,
     assert [row["step"] for row in rows if "eval" in row] == [7, 14, 21]
 
 
+@pytest.mark.full
 def test_one_hosts_clock_and_request_make_all_save_once_at_one_step(start, run_dir):
     second = [["clock", 4, 3600], ["step", 15, "SIGUSR1"], ["step", None, 0.2]]
     slow_disk = [["os.rename", r"/5\.saving$", 1]]
@@ -60,6 +61,7 @@ def test_hosts_that_disagree_refuse_together(start, run_dir, tmp_path, config, m
     assert not run_dir.exists()
 
 
+@pytest.mark.full
 def test_hosts_that_do_not_share_the_run_directory_refuse_together(start, train, run_dir):
     run_dir.mkdir()
     hidden = [

@@ -43,6 +43,7 @@ def test_two_hosts_then_four_devices_then_four_hosts_read_the_same_batches(
     assert cursors[0].read_text() == cursors[1].read_text()
 
 
+@pytest.mark.full
 def test_under_fixed_reduction_every_bit_is_the_same_too(start, train, run_dir, tmp_path):
     train(*FIXED, f"run_dir={tmp_path}/baseline").ends(0)
     err = through_three_shapes(start, train, run_dir, *FIXED)
@@ -51,6 +52,7 @@ def test_under_fixed_reduction_every_bit_is_the_same_too(start, train, run_dir, 
     assert_same_run(run_dir, tmp_path / "baseline")
 
 
+@pytest.mark.full
 def test_fsdp_resumes_bit_for_bit_and_restores_into_another_mesh(start, train, run_dir, tmp_path):
     fsdp = ("mesh.fsdp=-1", "train.microbatch_size=8")
     start(2, *fsdp, f"run_dir={tmp_path}/baseline", devices=2).ends(0)
@@ -62,6 +64,7 @@ def test_fsdp_resumes_bit_for_bit_and_restores_into_another_mesh(start, train, r
     assert "already finished" in train(*fsdp, "mesh.data=4", devices=8).ends(0).err
 
 
+@pytest.mark.full
 def test_an_own_loop_on_two_axes_resumes_bit_for_bit(processes, loopback_only, tmp_path, run_dir):
     def run(count, directory, die_at=0):
         arguments = (count, "tests.hosts.own_loop", directory, die_at)
@@ -95,6 +98,7 @@ def make_task():
 """
 
 
+@pytest.mark.full
 def test_another_global_batch_on_other_hosts_loses_and_repeats_no_example(
     start, train, run_dir, tmp_path
 ):

@@ -43,6 +43,7 @@ def test_finish_on_any_host_ends_all_at_one_step_saved(follow, tmp_path):
             assert host.err.count(f"ended {directory} at {saved[-1]}\n") == 2
 
 
+@pytest.mark.full
 def test_hosts_wait_for_a_slow_one_and_keep_their_exit_code(follow, tmp_path):
     slow_tracker = {"tracker exit": [0, SLOW]}
     plans = {

@@ -31,9 +31,8 @@ def augmented_images(_, folder):
     return {"name": "resnet", "widths": [4, 8]}, {"train": f"{folder}/a.npz"}
 
 
-@pytest.mark.parametrize(
-    "make", [packed_mixture, pytest.param(augmented_images, marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("make", [packed_mixture, augmented_images])
+@pytest.mark.full
 def test_a_kill_changes_no_bit_and_two_hosts_no_batch(
     processes, loopback_only, tmp_path, run_dir, make
 ):

@@ -151,6 +151,7 @@ def test_a_copy_of_a_run_resumes_elsewhere_and_leaves_the_original_alone(tmp_pat
     assert on_disk(run_dir) == before
 
 
+@pytest.mark.full
 def test_over_hundreds_of_saves_memory_threads_and_descriptors_level_off(run_dir):
     process, readings = psutil.Process(), []
 

@@ -55,7 +55,7 @@ def trained(program):
             ["train.microbatch_size=2", "train.precision=bfloat16"],
             marks=pytest.mark.full,
         ),
-        (transformer, ["train.microbatch_size=3"]),
+        pytest.param(transformer, ["train.microbatch_size=3"], marks=pytest.mark.full),
     ],
 )
 def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, options):
@@ -113,6 +113,7 @@ def test_side_by_side_passes_average_their_statistics():
     np.testing.assert_allclose(state["model_state"]["seen"], three_real_passes, rtol=1e-5)
 
 
+@pytest.mark.full
 def test_its_memory_grows_with_the_logarithm_of_the_microbatches_and_not_with_devices():
     def copies_of_the_weights(devices, microbatches):
         options = ["train.microbatch_size=1", f"data.batch_size={microbatches}"]
