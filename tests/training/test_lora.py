@@ -320,11 +320,23 @@ def test_a_task_s_optimizer_may_label_layers_that_are_frozen():
         build(LORA, optimizer=optax.partition({"slow": own, "fast": own}, by_weight))
 
 
+def merged_by_hand(params, scale):
+    values = named(params)
+    adapters = lora.adapters_among(values)
+
+    def with_adapter(name, weight):
+        if name not in adapters:
+            return weight
+        return lora.merged_weight(weight, *(values[x] for x in adapters[name]), scale)
+
+    return map_named(with_adapter, lora.split(params)[0])
+
+
 @pytest.mark.full
 def test_the_trained_model_s_kernels_read_and_write_as_plain_ones():
     program = build(LORA)
     state = random_like(program.abstract_state)
-    model, merged = program.model(state), lora.merged(state["params"], scale=3)
+    model, merged = program.model(state), merged_by_hand(state["params"], scale=3)
     assert bits(nnx.to_pure_dict(nnx.state(model, nnx.Param))) == bits(merged)
     layer = model.body[0]
     layer.kernel[1:] = 0
