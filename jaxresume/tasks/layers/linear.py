@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.lax import DotDimensionNumbers, PrecisionLike
 
+from jaxresume.training import axes
+
 
 def dot_general(
     x: jax.Array,
@@ -41,8 +43,18 @@ def _backward(
     x, kernel = saved
     return (
         jnp.einsum("...o,io->...i", gradient, kernel, precision=precision),
-        jnp.einsum("...i,...o->io", x, gradient, precision=precision),
+        _weight_gradient(x, gradient, precision),
     )
+
+
+def _weight_gradient(x: jax.Array, gradient: jax.Array, precision: PrecisionLike) -> jax.Array:
+    """A CPU transposes the first operand, slowly if it is wide. So the narrower one goes first."""
+    if axes.platform() != "cpu" or x.shape[-1] <= gradient.shape[-1]:
+        return jnp.einsum("...i,...o->io", x, gradient, precision=precision)
+    transposed = jnp.einsum("...o,...i->oi", gradient, x, precision=precision)
+    # Without the barrier, XLA would turn this back into the product above.
+    held: jax.Array = jax.lax.optimization_barrier(transposed)
+    return held.T
 
 
 _product.defvjp(_forward, _backward)
