@@ -2,15 +2,22 @@
 
 Both sides take AdamW steps in float32 on the same batch, with random weights in the same shape.
 PyTorch has its fused attention and its fused optimizer. It does not check for overflows, as we do.
+A third contender makes only the matrix products of the weights in XLA: no step of ours can
+be faster than that.
 """
 
+from jaxresume import allocator
+
+allocator.keep_freed_memory()  # As `jaxresume train` does. PyTorch gains from it too.
+
+# ruff: noqa: E402
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import measure
 import numpy as np
 import torch
@@ -58,6 +65,29 @@ def theirs(
     return step
 
 
+def products_alone(config: transformers.PretrainedConfig, tokens: int) -> Callable[[], object]:
+    """For each weight matrix, the forward product and the two of the backward pass."""
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    weights = [
+        jax.device_put(layer.weight.detach().numpy())
+        for layer in model.modules()
+        if isinstance(layer, kinds)
+    ]
+    rows = {size: jnp.ones((tokens, size)) for weight in weights for size in weight.shape}
+
+    @jax.jit
+    def products(weight: jax.Array, left: jax.Array, right: jax.Array) -> list[jax.Array]:
+        narrow, wide = sorted((left, right), key=jnp.size)
+        return [left @ weight, right @ weight.T, narrow.T @ wide]
+
+    def step() -> None:
+        for weight in weights:
+            jax.block_until_ready(products(weight, *(rows[size] for size in weight.shape)))
+
+    return step
+
+
 def compare(
     title: str,
     task: dict[str, object],
@@ -70,22 +100,14 @@ def compare(
     steps = {
         "jaxresume": ours({**task, "vocab_size": config.vocab_size}, tokens),
         "transformers": theirs(config, tokens),
+        "XLA's matrix products alone": products_alone(config, batch * 256),
     }
-    processor: dict[str, list[float]] = {name: [] for name in steps}
 
     def rate(name: str) -> Callable[[], float]:
-        def once() -> float:
-            began = time.process_time()
-            seconds = measure.seconds(steps[name])
-            processor[name].append(batch * 256 / (time.process_time() - began))
-            return batch * 256 / seconds
-
-        return once
+        return lambda: batch * 256 / measure.seconds(steps[name])
 
     results = measure.in_turns({name: rate(name) for name in steps}, rounds)
     measure.report(f"{title}, {batch} x 256 tokens", "tokens/s", results, target)
-    warm = {name: rates[1:] for name, rates in processor.items()}
-    measure.report("The same, by processor time", "tokens/s", warm)
 
 
 def main(rows: list[str]) -> None:
@@ -100,7 +122,7 @@ def main(rows: list[str]) -> None:
             **dict.fromkeys(["embd_pdrop", "resid_pdrop", "attn_pdrop"], 0.0),
             **dict.fromkeys(["bos_token_id", "eos_token_id"]),
         )
-        compare("A small gpt's step", {"name": "gpt", **GPT}, config, 8, 9, ">= 1.1")
+        compare("A small gpt's step", {"name": "gpt", **GPT}, config, 8, 21, ">= 1.1")
     if "llama" in rows:
         smollm2 = transformers.LlamaConfig(
             vocab_size=49152,
@@ -112,7 +134,7 @@ def main(rows: list[str]) -> None:
             tie_word_embeddings=True,
         )
         task = {"name": "llama", **SMOLLM2, "tie_embeddings": True}
-        compare("SmolLM2-135M's step", task, smollm2, 2, 3, ">= 1.2")
+        compare("SmolLM2-135M's step", task, smollm2, 2, 5, ">= 1.2")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxresume import messages
+from jaxresume import allocator, messages
 from jaxresume.cli.options import ConfigPath, Json, Overrides, show
 from jaxresume.run.control import signals
 
@@ -38,6 +38,7 @@ def train(
 ) -> None:
     """Start a run, or resume it."""
     signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
+    allocator.keep_freed_memory()
 
     gc.disable()  # The imports make objects that last, and searching them costs a second.
     from jaxresume.cli.train import train

@@ -1,0 +1,41 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = [
+    pytest.mark.process,
+    pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned"),
+]
+
+# Prints the page faults of filling a large block again, on another thread as XLA does.
+PROGRAM = """
+import resource, threading
+from jaxresume import allocator
+allocator.keep_freed_memory()
+
+def fill_twice():
+    b"x" * 2**27
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"y" * 2**27
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+threading.Thread(target=fill_twice).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_kept"),
+    [
+        ({"JAX_PLATFORMS": "cpu"}, True),
+        ({"JAX_PLATFORMS": "cuda,cpu"}, False),
+        ({"JAX_PLATFORMS": "cpu", "MALLOC_ARENA_MAX": "4"}, False),
+    ],
+)
+def test_freed_memory_is_kept_only_on_a_cpu_and_if_the_user_has_not_chosen(variables, is_kept):
+    others = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_"))}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=others | variables)
+    # Even with huge pages, a new mapping takes 64 faults.
+    assert (int(output) < 32) == is_kept
