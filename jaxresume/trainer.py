@@ -186,7 +186,7 @@ def _require_same_job(config: Config, task: Task) -> None:
     own: dict[str, IncEx | bool] = {
         "run_dir": True,
         "task": {"name"},
-        "data": {"train", "eval", "prefetch", "readers", "reader_processes"},
+        "data": {"train", "eval", "prefetch", "readers", "reader_processes", "cache_limit"},
     }
     held_out = hosts.together(
         "fingerprint the evaluation data",

@@ -20,6 +20,7 @@ from pydantic import (
 
 from jaxresume.errors import Refused
 from jaxresume.run import durations
+from jaxresume.storage import cache
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ def _seconds(value: durations.Duration) -> float:
         return durations.seconds(value, "it")
     except Refused:
         raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
+
+
+def _size(value: object) -> int | None:
+    try:
+        return cache.parse_limit(value, "it")
+    except Refused:
+        raise ValueError("must be a size such as 20GB or 500MiB, or 0") from None
 
 
 def _axis(value: object) -> object:
@@ -147,6 +155,9 @@ class DataConfig(Section):
     """Threads that share the records of a batch, for slow sources and transforms."""
     reader_processes: Annotated[bool, FREE] = False
     """Makes the [readers](data.md#readers) processes."""
+    cache_limit: Annotated[int | None, BeforeValidator(_size), FREE] = None
+    """The most local disk that [copies of bucket data](large-data.md#copies) may take, such as
+    `20GB`; by default half of what is free. `0` reads in place."""
 
     @property
     def paths(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxresume.data import lookahead
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.records import load_record
 from jaxresume.data.sources import Columns, Source, evenly_spaced
@@ -32,9 +33,12 @@ def fingerprint(source: Source, watched: Watched = contextlib.nullcontext) -> Fi
 
 def _fingerprint(source: Source, watched: Watched) -> Fingerprint:
     sample = hashlib.sha256()
-    for number in evenly_spaced(len(source), _SAMPLED_RECORDS):
+    numbers = evenly_spaced(len(source), _SAMPLED_RECORDS)
+    expected = lookahead.expect(source, np.array(numbers))
+    for number in numbers:
         with watched():
             _absorb(sample, load_record(source, number))
+    del expected
     columns = source.content if isinstance(source, Columns) else {}
     return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
 

@@ -2,18 +2,22 @@
 
 import functools
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from jaxresume.data.changes.watch import Watch
+from jaxresume.data.joined import Expected, JoinedArray
+from jaxresume.data.tokens.ends import DocumentEnds, Ends
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
+from jaxresume.storage.remote import RemoteBytes
 
 Format = Literal["auto", "bytes", "uint16", "uint32"]
 HostBatch = dict[str, np.ndarray]
@@ -47,6 +51,19 @@ class Sliceable(Protocol):
     @property
     def nbytes(self) -> int: ...
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+@runtime_checkable
+class Rows(Sliceable, Protocol):
+    """Rows in files, read on demand. `JoinedArray` has these methods, and describes them."""
+
+    @property
+    def ndim(self) -> int: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice | ArrayLike, /) -> np.ndarray: ...
+    def windows(self, starts: ArrayLike, width: int) -> np.ndarray: ...
+    def runs(self, starts: ArrayLike, counts: ArrayLike) -> np.ndarray: ...
+    def expect(self, starts: ArrayLike, counts: ArrayLike = 1) -> Expected: ...
 
 
 @dataclass
@@ -95,6 +112,14 @@ class Columns(ABC):
             check(batch[key])
         return batch
 
+    def expect(self, records: NDArray[np.int64]) -> Expected:
+        """Begin to fetch what these records need from a bucket. Hold the result until `read`."""
+        return []
+
+    def in_buckets(self) -> list[RemoteBytes]:
+        """What its batches read from buckets."""
+        return self.watch.remote
+
     def about(self, record: int) -> dict[str, object]:
         """What a person would want to know of a record, such as its `text`."""
         return {}
@@ -136,7 +161,9 @@ class Arrays(Columns):
         small_file: bool = False,
         watch: Watch | None = None,
     ) -> None:
-        self._arrays = {key: np.asarray(value) for key, value in arrays.items()}
+        self._arrays = {
+            key: x if isinstance(x, Rows) else np.asarray(x) for key, x in arrays.items()
+        }
         super().__init__(name, self._arrays, small_file, watch)
         if not self._arrays:
             raise Refused(f"There are no arrays in {name}.")
@@ -155,6 +182,9 @@ class Arrays(Columns):
     def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         return {key: array[records] for key, array in self._arrays.items()}
 
+    def expect(self, records: NDArray[np.int64]) -> Expected:
+        return [piece for column in self.stored.values() for piece in expect_in(column, records, 1)]
+
 
 class Windows(Columns):
     """One long sequence of tokens, cut into records of `length` inputs and the next token.
@@ -167,6 +197,7 @@ class Windows(Columns):
     ) -> None:
         super().__init__(name, {"tokens": tokens}, small_file=False, watch=watch)
         self._tokens, self._length = tokens, length
+        self._rows = tokens if isinstance(tokens, Rows) else None
         if tokens.shape[0] <= length:
             raise Refused(
                 f"{name} holds {tokens.shape[0]} tokens, too few for one record of {length + 1}. "
@@ -178,9 +209,14 @@ class Windows(Columns):
 
     def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         starts, width = records * self._length, self._length + 1
+        if self._rows is not None:
+            return {"tokens": self._rows.windows(starts, width)}
         if isinstance(self._tokens, np.ndarray):
             return {"tokens": np.lib.stride_tricks.sliding_window_view(self._tokens, width)[starts]}
         return {"tokens": np.stack([self._tokens[at : at + width] for at in starts.tolist()])}
+
+    def expect(self, records: NDArray[np.int64]) -> Expected:
+        return expect_in(self._tokens, records * self._length, self._length + 1)
 
 
 class TextWindows(Windows):
@@ -190,6 +226,20 @@ class TextWindows(Windows):
 
     def about(self, record: int) -> dict[str, object]:
         return {"text": self[record]["tokens"].tobytes().decode(errors="replace")}
+
+
+def expect_in(column: object, starts: ArrayLike, counts: ArrayLike) -> Expected:
+    """Begin to fetch these runs of rows, if the column is one that fetches."""
+    expected: Expected = column.expect(starts, counts) if hasattr(column, "expect") else []
+    return expected
+
+
+def slices_of(column: Sliceable | Ends, starts: list[int], count: int) -> Iterator[np.ndarray]:
+    """`column[at : at + count]` for each start. From a bucket, all are fetched at once."""
+    rows = len(column) if isinstance(column, DocumentEnds) else column.shape[0]
+    expected = expect_in(column, starts, [min(count, rows - at) for at in starts])
+    yield from (column[at : at + count] for at in starts)
+    del expected
 
 
 def require_within(values: np.ndarray, allowed: range, what: str, why: str) -> None:
@@ -229,8 +279,12 @@ def _all_of(column: Sliceable) -> Iterator[np.ndarray]:
 
 def _blocks_of(column: Sliceable) -> Iterator[np.ndarray]:
     step = _rows_in(_BLOCK_BYTES, column)
-    for at in evenly_spaced(column.shape[0] - step + 1, _SAMPLED_BLOCKS):
-        yield column[at : at + step].flat[:_BLOCK_BYTES]
+    starts = evenly_spaced(column.shape[0] - step + 1, _SAMPLED_BLOCKS)
+    if isinstance(column, JoinedArray):  # Of a long row, only the start is fetched.
+        row = math.prod(column.shape[1:])
+        count = min(step * row, _BLOCK_BYTES)
+        return slices_of(column.flattened(), [at * row for at in starts], count)
+    return (block.flat[:_BLOCK_BYTES] for block in slices_of(column, starts, step))
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:

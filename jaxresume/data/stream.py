@@ -1,7 +1,9 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
+import contextlib
 import copy
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -14,16 +16,18 @@ from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.formats import Format, warn_of_unknown_format
+from jaxresume.data.lookahead import LookAhead, WaitingAlarm, in_buckets
 from jaxresume.data.mixture import Data, Mixed, Mixture
 from jaxresume.data.order import Numbers, Order
 from jaxresume.data.own_sources import guard_for
 from jaxresume.data.readers import Readers
-from jaxresume.data.records import Transform
+from jaxresume.data.records import Transform, is_stored_by_column
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.data.sources import Columns, HostBatch
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
+from jaxresume.storage import cache
 from jaxresume.storage.documents import Document
 
 MASK = "example_mask"
@@ -60,6 +64,9 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
         reader_processes: Makes the readers processes, for transforms that hold the interpreter.
+        cache_limit: The most local disk that copies of data in a bucket may take, such as "20GB".
+            Data that does not fit is read in place, and with 0 all data is. By default, copies
+            may take half of the free disk.
 
     Each batch is a dict of NumPy arrays with this host's rows. Its key `example_mask` is False
     for the rows that only pad a short batch.
@@ -90,9 +97,11 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         prefetch: int = 2,
         readers: int = 1,
         reader_processes: bool = False,
+        cache_limit: int | str | None = None,
     ) -> None:
         super().__init__()
-        self._source = open_source(source, sequence_length, packing, format)
+        with cache.limited_to(cache.parse_limit(cache_limit, "cache_limit")):
+            self._source = open_source(source, sequence_length, packing, format)
         self._guard = guard_for(self._source)
         size = len(self._source)
         one_of("tail", tail, get_args(Tail))
@@ -193,7 +202,22 @@ class _QuietAtExit:
 
 
 class _Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
-    pass
+    def __init__(self, batches: "_Batches", prefetch: int) -> None:
+        self._look_ahead = batches.look_ahead
+        self._alarm = self._look_ahead and WaitingAlarm(self._look_ahead)
+        super().__init__(batches, prefetch)
+
+    def __next__(self) -> object:
+        began = time.monotonic()
+        element = super().__next__()
+        if self._alarm:
+            self._alarm.note(began, time.monotonic())
+        return element
+
+    def close(self) -> None:
+        if self._look_ahead:
+            self._look_ahead.interrupt()  # Grain waits for the read in progress.
+        super().close()
 
 
 class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
@@ -201,6 +225,7 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
         super().__init__()
         self._pipeline, self._rows, self._finish = pipeline, rows, finish
         self._order, self._cursor = pipeline.order(), pipeline.adopt(Cursor())
+        self.look_ahead = _look_ahead(pipeline, rows)
         self._readers = Readers(
             pipeline.source,
             pipeline.transform,
@@ -212,12 +237,15 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
     def __next__(self) -> object:
         span = self._pipeline.batching.span(self._cursor)
         if span is None:
+            if self.look_ahead:
+                self.look_ahead.at_end()
             raise StopIteration
         epochs, records = self._order.of(span)
         own_epochs, own_records = epochs[self._rows], records[self._rows]
-        batch = self._pipeline.guard.read(
-            own_records, lambda: self._readers.read(own_epochs, own_records)
-        )
+        with self.look_ahead.arrived(span) if self.look_ahead else contextlib.nullcontext():
+            batch = self._pipeline.guard.read(
+                own_records, lambda: self._readers.read(own_epochs, own_records)
+            )
         if MASK in batch:
             raise Refused(f"The records have a key {MASK!r}, which marks padding. Rename yours.")
         batch[MASK] = self._rows < span.examples
@@ -234,3 +262,15 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
     def close(self) -> None:
         super().close()
         self._readers.close()
+        if self.look_ahead:
+            self.look_ahead.forget()
+
+
+def _look_ahead(pipeline: Pipeline, rows: Numbers) -> LookAhead | None:
+    source = pipeline.source
+    if not in_buckets(source):
+        return None
+    if pipeline.reader_processes and not is_stored_by_column(source):
+        return LookAhead(source, pipeline.batching, None)
+    order = pipeline.order()  # Its own, since an order keeps one block at a time.
+    return LookAhead(source, pipeline.batching, lambda span: order.of(span)[1][rows])

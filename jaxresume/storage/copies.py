@@ -1,4 +1,4 @@
-"""Local copies of data in a bucket, so that it can be mapped and read at random."""
+"""Whole copies of objects, for the formats that cannot be read by ranges."""
 
 import base64
 import errno
@@ -6,74 +6,40 @@ import hashlib
 import os
 import shutil
 import uuid
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxresume import messages
-from jaxresume.errors import ReadFailed
+from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.storage import bucket, files, lock
+from jaxresume.storage import bucket, cache, files, lock
 from jaxresume.storage.store import File
 from jaxresume.storage.stores import bucket_for
 
 _PART_BYTES = 16 * 2**20
+# Beside the copy of an object for which the store has no CRC32C: the one of what arrived.
+_CHECKSUM = "crc32c"
+_CHECKSUM_BYTES = 4
+
+# Nobody knows when a path is opened for the last time, so these last as long as the process.
+_claims: dict[tuple[Path, ...], cache.Claim] = {}
 
 
-def fetch(objects: list[File]) -> list[Path]:
-    """A local path for each. A copy keeps its file name, and is of one generation: never stale."""
-    if missing := [x for x in objects if bucket_for(x.path) and not _is_copied(x)]:
-        size = messages.size(sum(found.size for found in missing))
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        log.info(f"copying {missing[0].path}{more} ({size}) to {_cache()}")
-        bucket.each(_copy, missing)
-    return [_place(found) for found in objects]
+def fetch(found: Sequence[File]) -> list[Path]:
+    """A local path for each. A copy keeps its file name, and is of one generation: never stale.
+
+    Raises `Refused` if the copies do not fit `data.cache_limit` or the disk.
+    """
+    if objects := [each for each in found if bucket_for(each.path)]:
+        _claim(objects)
+        if missing := [each for each in objects if not os.path.isfile(_place(each))]:
+            log.info(f"copying {_listed(missing)} to {cache.folder()}")
+        bucket.each(_copy, objects)
+    return [_place(each) for each in found]
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "data")
-
-
-def _place(found: File) -> Path:
-    if not bucket_for(found.path):
-        return Path(found.path).absolute()
-    entry = hashlib.sha256(found.path.encode()).hexdigest()[:32]
-    return _cache() / entry / str(found.generation) / found.path.rpartition("/")[2]
-
-
-def _is_copied(found: File) -> bool:
-    place = _place(found)
-    return os.path.isfile(place) and os.path.getsize(place) == found.size
-
-
-def _copy(found: File) -> None:
-    place = _place(found)
-    entry = place.parents[1]
-    # Its own name, in case this process is paused and another takes over its lease.
-    draft = entry / f"draft-{uuid.uuid4().hex}"
-    try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with lock.wait_for(entry):  # The processes of one machine share one download.
-            if _is_copied(found):
-                return
-            for older in list(entry.iterdir()):
-                if older.name.isdecimal():
-                    shutil.rmtree(older)
-                elif older.name.startswith("draft"):
-                    older.unlink(missing_ok=True)
-            try:
-                download(found, draft)
-                place.parent.mkdir()
-                os.replace(draft, place)
-            finally:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        local = error.filename != found.path
-        advice = "Make room there, or set XDG_CACHE_HOME." if local else "Try again."
-        raise ReadFailed(
-            f"Could not copy {found.path} to {_cache()}: {error.strerror}. {advice}"
-        ) from error
-
-
-def download(found: File, target: os.PathLike[str]) -> None:
+def download(found: File, target: os.PathLike[str]) -> bytes:
+    """Returns the CRC32C of what was written."""
     import google_crc32c
 
     checksum = google_crc32c.Checksum()
@@ -86,3 +52,88 @@ def download(found: File, target: os.PathLike[str]) -> None:
         os.fsync(file.fileno())
     if found.crc32c and base64.b64decode(found.crc32c) != checksum.digest():
         raise OSError(errno.EIO, "what arrived does not match its checksum", found.path)
+    return bytes(checksum.digest())
+
+
+def _claim(objects: list[File]) -> None:
+    sizes = {_entry(x).name: x.size + (0 if x.crc32c else _CHECKSUM_BYTES) for x in objects}
+    try:
+        claim = cache.Claim(sizes, cache.current_limit(), optional=False)
+    except cache.NoRoom as reason:
+        raise Refused(
+            f"{_listed(objects)} cannot be read in pieces, and cannot be copied to this machine, "
+            f"because {reason}. Raise data.cache_limit (in Python: cache_limit=), set "
+            "XDG_CACHE_HOME to a larger disk, or store the data as .npy files or tokens."
+        ) from None
+    except OSError as error:
+        raise _failure(objects[0], error) from error
+    _claims[tuple(map(_entry, objects))] = claim
+
+
+def _listed(objects: list[File]) -> str:
+    more = f" and {len(objects) - 1} more" if len(objects) > 1 else ""
+    return f"{objects[0].path}{more} ({messages.size(sum(each.size for each in objects))})"
+
+
+def _entry(found: File) -> Path:
+    return cache.folder() / hashlib.sha256(found.path.encode()).hexdigest()[:32]
+
+
+def _place(found: File) -> Path:
+    if not bucket_for(found.path):
+        return Path(found.path).absolute()
+    version = str(found.generation)
+    if not version.isdecimal():  # An ETag may hold any character.
+        version = str(int.from_bytes(hashlib.sha256(version.encode()).digest()[:16]))
+    return _entry(found) / version / found.path.rpartition("/")[2]
+
+
+def _copy(found: File) -> None:
+    place, entry = _place(found), _entry(found)
+    # Its own name, in case this process is paused and another takes over its lease.
+    draft = entry / f"draft-{uuid.uuid4().hex}"
+    try:
+        with lock.wait_for(entry):  # The processes of one machine share one download.
+            if place.is_file():
+                if _is_sound(found):
+                    return
+                log.warning(f"The copy of {found.path} in {entry} is damaged. It is copied again.")
+            _delete_older(entry.iterdir())
+            try:
+                checksum = download(found, draft)
+                if not found.crc32c:
+                    (entry / _CHECKSUM).write_bytes(checksum)
+                place.parent.mkdir()
+                os.replace(draft, place)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise _failure(found, error) from error
+
+
+def _is_sound(found: File) -> bool:
+    import google_crc32c
+
+    checksum, noted = google_crc32c.Checksum(), _entry(found) / _CHECKSUM
+    with open(_place(found), "rb") as file:
+        while part := file.read(_PART_BYTES):
+            checksum.update(part)
+    if found.crc32c:
+        return bool(base64.b64decode(found.crc32c) == checksum.digest())
+    return noted.is_file() and bool(noted.read_bytes() == checksum.digest())
+
+
+def _delete_older(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        if path.name.isdecimal():
+            shutil.rmtree(path)
+        elif path.name.startswith("draft"):
+            path.unlink(missing_ok=True)
+
+
+def _failure(found: File, error: OSError) -> ReadFailed:
+    is_local = error.filename != found.path
+    advice = "Make room there, or set XDG_CACHE_HOME." if is_local else "Try again."
+    return ReadFailed(
+        f"Could not copy {found.path} to {cache.folder()}: {error.strerror}. {advice}"
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fnmatch
+import functools
 import glob
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 from jaxresume.errors import Refused
 from jaxresume.storage import copies, files
 from jaxresume.storage.bucket import Bucket
+from jaxresume.storage.copies import fetch as fetch
 from jaxresume.storage.store import File, PathLike
 from jaxresume.storage.stores import bucket_for
 
@@ -29,6 +31,14 @@ class Matches:
     is_folder: bool = False  # as the name is written, with no wildcard or variable
     doubt: str | None = None  # if the name can be read in two ways
     objects: Mapping[str, File] | None = None
+
+    @functools.cached_property
+    def files(self) -> list[File]:
+        """Each with its size, and in a bucket with its generation. Nothing is downloaded."""
+        if self.objects is not None:
+            return [self.objects[name] for name in self.names]
+        with files.reading(self.names[0] if self.names else ""):
+            return [File(name, os.path.getsize(name)) for name in self.names]
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """A path on this machine for each of these names."""

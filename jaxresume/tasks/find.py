@@ -13,6 +13,7 @@ from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
+from jaxresume.storage import cache
 from jaxresume.tasks import gpt, llama, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
@@ -70,7 +71,8 @@ def load_task(config: Config, family: Family, stand_in: object = None) -> Task:
         if train is None:
             raise Refused(_NO_DATA)
         options["data"] = TaskData(name, train, held_out)
-    task = make(**options)
+    with cache.limited_to(config.data.cache_limit):
+        task = make(**options)
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
     train = _open(task.train, config) if train is None else train
@@ -120,7 +122,9 @@ def _held_out(source: object) -> object:
 def _open(source: object, config: Config) -> Source | None:
     if source is None:
         return None
-    return open_source(source, config.data.sequence_length, config.data.packing, config.data.format)
+    data = config.data
+    with cache.limited_to(data.cache_limit):
+        return open_source(source, data.sequence_length, data.packing, data.format)
 
 
 def _require_32_bits(data: object) -> None:

@@ -20,6 +20,11 @@ def npy(array):
     return content.getvalue()
 
 
+def copied(folder):
+    found = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != "claims")
+    return sorted(path.name for path in found if path.name != "lock")
+
+
 @inside
 def test_files_folders_and_globs_give_the_same_records(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "_PART_BYTES", 500)
@@ -71,7 +76,7 @@ def test_a_cache_with_no_file_locks_downloads_each_generation_once(bucket, tmp_p
         with ThreadPoolExecutor(3) as pool:
             assert [each[0]["x"] for each in pool.map(open_source, [source] * 3)] == [value] * 3
         assert len(downloads) == value
-    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_file()) == ["lock", "x.npy"]
+    assert copied(tmp_path) == ["x.npy"]
 
 
 @inside
@@ -81,7 +86,7 @@ def test_a_download_that_fails_leaves_no_copy(bucket, tmp_path, monkeypatch):
     bucket.fault("^read x.npy$", 403, after=3)
     with pytest.raises(ReadFailed, match=f"Could not copy {bucket.url}/x.npy .* HTTP 403"):
         open_source(f"{bucket.url}/x.npy")
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["lock"]
+    assert copied(tmp_path) == []
     bucket.heal()
     assert open_source(f"{bucket.url}/x.npy")[98]["x"] == 98
 

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from jaxresume.data.changes import bus_error
 from jaxresume.data.changes.file import WatchedFile
 from jaxresume.errors import ReadFailed
+from jaxresume.storage.remote import RemoteBytes
 
 # Data of up to this many bytes is compared in full after a change. Arrays of this size are also
 # copied into memory, where no write can reach them.
 SMALL_UP_TO = 64 * 2**20
 # Of more files than this, none is kept open, and not all are checked at each batch.
 _MANY_FILES = 64
-_FEW_FILES = 4
+FEW_FILES = 4
 _TRIES = 10
 
 T = TypeVar("T")
@@ -28,12 +29,16 @@ class Watch:
 
     def __init__(self) -> None:
         self.files: list[WatchedFile] = []
+        self.remote: list[RemoteBytes] = []  # Each request for these names its generation.
         self._records_in_files: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
         self._next_in_turn = 0
 
-    def add(self, paths: Sequence[Path], mapped: bool = False) -> list[WatchedFile]:
+    def add(
+        self, paths: Sequence[Path], mapped: bool = False, keep_open: bool = True
+    ) -> list[WatchedFile]:
         """Watch files that are read in place. Call it before they are read."""
-        whole, keep_open = are_small(paths), len(self.files) + len(paths) <= _MANY_FILES
+        whole = are_small(paths)
+        keep_open = keep_open and len(self.files) + len(paths) <= _MANY_FILES
         files = [WatchedFile(path, whole, keep_open, mapped) for path in paths]
         self.files += files
         for file in files if mapped else ():
@@ -47,7 +52,7 @@ class Watch:
             return np.asarray(map_file())
         file = WatchedFile(path, whole=True, keep_open=False, mapped=False)
         self.files.append(file)
-        return _read_unchanged([file], lambda: np.array(map_file()))
+        return read_unchanged([file], lambda: np.array(map_file()))
 
     def set_records(self, first: ArrayLike, last: ArrayLike) -> None:
         """Say which records each file holds, so that a batch checks only its own files."""
@@ -55,11 +60,11 @@ class Watch:
 
     def read(self, read: Callable[[], T]) -> T:
         """`read()`, which may read any record."""
-        return _read_unchanged(self.files, read)
+        return read_unchanged(self.files, read)
 
     def files_of(self, records: NDArray[np.int64]) -> list[WatchedFile]:
         """The files to check for a batch of these records."""
-        if self._records_in_files and len(self.files) > _FEW_FILES:
+        if self._records_in_files and len(self.files) > FEW_FILES:
             first, last = self._records_in_files
             starts = np.searchsorted(last, records).tolist()
             stops = np.searchsorted(first, records, side="right").tolist()
@@ -84,11 +89,11 @@ class BatchGuard:
         self._is_mixture = len(watches) > 1
         # With few files, it is quicker to check them all than to find those of a batch.
         files = [file for _, watch in watches for file in watch.files]
-        self._few = files if len(files) <= _FEW_FILES else None
+        self._few = files if len(files) <= FEW_FILES else None
 
     def read(self, records: NDArray[np.int64], read: Callable[[], T]) -> T:
         files = list(self._files_of(records)) if self._few is None else self._few
-        return _read_unchanged(files, read) if files else read()
+        return read_unchanged(files, read) if files else read()
 
     def _files_of(self, records: NDArray[np.int64]) -> Iterator[WatchedFile]:
         for numbers, watch in self._watches:
@@ -110,7 +115,7 @@ def total_size(paths: Sequence[Path]) -> int:
         raise ReadFailed(f"Could not read {error.filename}: {error.strerror}.") from error
 
 
-def _read_unchanged(files: Sequence[WatchedFile], read: Callable[[], T]) -> T:
+def read_unchanged(files: Sequence[WatchedFile], read: Callable[[], T]) -> T:
     """Read again if a file was touched meanwhile: it may have been changed and changed back."""
     for _ in range(_TRIES):
         before = [file.before_read() for file in files]

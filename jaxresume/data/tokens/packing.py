@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxresume.data.sampler import IndexSampler
+from jaxresume.data.tokens.ends import Ends
 
 Numbers = NDArray[np.int64]
 
@@ -58,7 +59,7 @@ class _Pattern:
     records: int
 
 
-def make_plan(ends: Numbers, width: int, leave_out_long: bool = False) -> Plan:
+def make_plan(ends: Ends, width: int, leave_out_long: bool = False) -> Plan:
     """Pack the documents that end at `ends` into records of `width` tokens.
 
     A document that is longer than a record is cut, or with `leave_out_long` is in no record.
@@ -91,7 +92,7 @@ def make_plan(ends: Numbers, width: int, leave_out_long: bool = False) -> Plan:
     )
 
 
-def pieces(plan: Plan, ends: Numbers, records: Numbers) -> Pieces:
+def pieces(plan: Plan, ends: Ends, records: Numbers) -> Pieces:
     # Patterns are sorted by length, which a run that does not shuffle must not see.
     places = IndexSampler(len(plan), seed=0).indices(0, records)[:, None]
     pattern = np.searchsorted(plan.first_record, places, side="right") - 1
@@ -102,7 +103,7 @@ def pieces(plan: Plan, ends: Numbers, records: Numbers) -> Pieces:
     return Pieces(*(np.hstack(columns) for columns in zip(*parts, strict=True)))
 
 
-def _whole(plan: Plan, ends: Numbers, pattern: Numbers, repeat: Numbers) -> tuple[Numbers, ...]:
+def _whole(plan: Plan, ends: Ends, pattern: Numbers, repeat: Numbers) -> tuple[Numbers, ...]:
     first, stop = plan.first_slot[pattern], plan.first_slot[pattern + 1]
     slots = first + np.arange((stop - first).max(initial=0))
     used = slots < stop
@@ -111,7 +112,7 @@ def _whole(plan: Plan, ends: Numbers, pattern: Numbers, repeat: Numbers) -> tupl
     return documents, starts, (ends[documents] - starts) * used
 
 
-def _cut(plan: Plan, ends: Numbers, pattern: Numbers, repeat: Numbers) -> tuple[Numbers, ...]:
+def _cut(plan: Plan, ends: Ends, pattern: Numbers, repeat: Numbers) -> tuple[Numbers, ...]:
     fill, count = plan.fill[pattern], len(plan.overflow) - 1
     start = plan.fill_start[pattern] + repeat * np.maximum(fill - 1, 0)
     # Each of these documents is longer than a record, so a cut touches two at most.
@@ -172,7 +173,7 @@ def _fills(patterns: list[_Pattern], width: int, tolerated: int) -> list[int]:
     return fills
 
 
-def _by_length(ends: Numbers, counts: Numbers) -> np.ndarray:
+def _by_length(ends: Ends, counts: Numbers) -> np.ndarray:
     """A stable counting sort, which needs little memory beyond its result."""
     order = np.empty(len(ends), np.min_scalar_type(len(ends)))
     unused, longest = _offsets(counts)[:-1], len(counts) - 1
@@ -185,12 +186,12 @@ def _by_length(ends: Numbers, counts: Numbers) -> np.ndarray:
     return order
 
 
-def _lengths(ends: Numbers) -> Iterator[tuple[int, Numbers]]:
+def _lengths(ends: Ends) -> Iterator[tuple[int, Numbers]]:
     for first in range(0, len(ends), _CHUNK):
         yield first, np.diff(ends[first : first + _CHUNK], prepend=ends[first - 1] if first else 0)
 
 
-def _starts(ends: Numbers, documents: Numbers) -> Numbers:
+def _starts(ends: Ends, documents: Numbers) -> Numbers:
     return np.where(documents > 0, ends[documents - 1], 0)
 
 

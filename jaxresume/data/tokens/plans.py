@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxresume.data.tokens.documents import Documents
 from jaxresume.data.tokens.packing import Plan, make_plan
-from jaxresume.data.tokens.store import ENDS, Store, sha256
+from jaxresume.data.tokens.store import ENDS, sha256
 from jaxresume.messages import log
 from jaxresume.storage import lock
 
@@ -16,7 +17,7 @@ _ARRAYS = [field.name for field in dataclasses.fields(Plan)]
 _CHECKSUMS = "checksums"
 
 
-def plan_for(store: Store, width: int) -> Plan:
+def plan_for(store: Documents, width: int) -> Plan:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "plans")
     folder = cache / f"{store.fingerprint}-{width}-v{_VERSION}"
     try:
@@ -34,7 +35,7 @@ def plan_for(store: Store, width: int) -> Plan:
         return _make(store, width)
 
 
-def _make(store: Store, width: int) -> Plan:
+def _make(store: Documents, width: int) -> Plan:
     store.verify(ENDS)  # A damaged copy must not leave its plan to the sound ones.
     return make_plan(store.ends, width, leave_out_long=store.chat is not None)
 

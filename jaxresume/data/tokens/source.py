@@ -6,14 +6,26 @@ from typing import Literal
 
 import numpy as np
 
-from jaxresume.data.sources import WHOLE_UP_TO, Columns, HostBatch, Windows, evenly_spaced
+from jaxresume.data.joined import Expected, places_in_runs
+from jaxresume.data.sources import (
+    WHOLE_UP_TO,
+    Columns,
+    HostBatch,
+    Rows,
+    Windows,
+    evenly_spaced,
+    expect_in,
+    slices_of,
+)
 from jaxresume.data.tokens import packing
-from jaxresume.data.tokens.packing import Numbers
+from jaxresume.data.tokens.documents import Documents
+from jaxresume.data.tokens.ends import DocumentEnds
+from jaxresume.data.tokens.packing import Numbers, Pieces
 from jaxresume.data.tokens.plans import plan_for
-from jaxresume.data.tokens.store import Store, find
+from jaxresume.data.tokens.store import find
 from jaxresume.data.tokens.store import is_store as is_store
-from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused, whole_number
+from jaxresume.storage.remote import RemoteBytes
 
 Packing = Literal["windows", "masked_windows", "documents"]
 
@@ -28,28 +40,37 @@ class Tokens(Columns):
 
     packing: Packing
 
-    tokenizer: Tokenizer
-
-    def __init__(self, store: Store, length: int) -> None:
+    def __init__(self, store: Documents, length: int) -> None:
         super().__init__(store.name, {"tokens": store.tokens}, small_file=False, watch=store.watch)
         self.tokenizer = store.tokenizer
         self._store, self._length = store, length
 
     def require(self, key: str, allowed: range, why: str) -> None:
-        count = self.tokenizer.vocab_size if key == "tokens" else self._length + 2
-        if 0 in allowed and count - 1 in allowed:
-            return
-        if key in self.stored:
-            why = f"{why}; the tokenizer {self.tokenizer.name} has {count}"
+        if self.tokenizer:
+            count = self.tokenizer.vocab_size if key == "tokens" else self._length + 2
+            if 0 in allowed and count - 1 in allowed:
+                return
+            if key in self.stored:
+                why = f"{why}; the tokenizer {self.tokenizer.name} has {count}"
         super().require(key, allowed, why)
+
+    def in_buckets(self) -> list[RemoteBytes]:
+        """Not the ends: they are needed whole, or not at all."""
+        ends = self._store.ends
+        of_ends = ends.stored.remote if isinstance(ends, DocumentEnds) else None
+        return [content for content in self.watch.remote if content is not of_ends]
+
+    def _text_of(self, tokens: np.ndarray) -> dict[str, object]:
+        return {"text": self.tokenizer.decode(tokens)} if self.tokenizer else {}
 
     @functools.cached_property
     def content(self) -> dict[str, str]:
         digest = hashlib.sha256(self._store.fingerprint.encode())
         masks = [self._store.mask] if self._store.chat else []
         for array in (self._store.tokens, self._store.ends, *masks):
-            for at in evenly_spaced(max(len(array) - _BLOCK, 0) + 1, _SAMPLED_BLOCKS):
-                digest.update(array[at : at + _BLOCK].tobytes())
+            starts = evenly_spaced(max(len(array) - _BLOCK, 0) + 1, _SAMPLED_BLOCKS)
+            for block in slices_of(array, starts, _BLOCK):
+                digest.update(block.tobytes())
         return {"store:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -61,7 +82,7 @@ class TokenWindows(Tokens):
 
     packing: Packing = "windows"
 
-    def __init__(self, store: Store, length: int) -> None:
+    def __init__(self, store: Documents, length: int) -> None:
         super().__init__(store, length)
         self._windows = Windows(store.tokens, length, store.name)
 
@@ -71,11 +92,13 @@ class TokenWindows(Tokens):
     def _gather(self, records: Numbers) -> HostBatch:
         return self._windows.read(records)
 
+    def expect(self, records: Numbers) -> Expected:
+        return self._windows.expect(records)
+
     def about(self, record: int) -> dict[str, object]:
-        text = self.tokenizer.decode(self[record]["tokens"])
         edges = np.array([record, record + 1]) * self._length
-        first, last = np.searchsorted(self._store.ends, edges, side="right").tolist()
-        return {"documents": list(range(first, last + 1)), "text": text}
+        first, last = self._store.ends.searchsorted(edges, side="right").tolist()
+        return {"documents": list(range(first, last + 1)), **self._text_of(self[record]["tokens"])}
 
 
 class MaskedWindows(TokenWindows):
@@ -86,8 +109,8 @@ class MaskedWindows(TokenWindows):
     def _gather(self, records: Numbers) -> HostBatch:
         width, starts, ends = self._length + 1, records * self._length, self._store.ends
         # For each window, only the documents that end inside it are looked at.
-        first = np.searchsorted(ends, starts, side="right")
-        counts = np.searchsorted(ends, starts + width, side="left") - first
+        first = ends.searchsorted(starts, side="right")
+        counts = ends.searchsorted(starts + width, side="left") - first
         rows = np.repeat(np.arange(len(records)), counts)
         documents = np.arange(len(rows)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
         begins = np.zeros((len(records), width), bool)
@@ -105,7 +128,7 @@ class PackedDocuments(Tokens):
 
     packing = "documents"
 
-    def __init__(self, store: Store, length: int) -> None:
+    def __init__(self, store: Documents, length: int) -> None:
         super().__init__(store, length)
         self._plan = plan_for(store, length + 1)
 
@@ -126,27 +149,42 @@ class PackedDocuments(Tokens):
         real = segments > 0
         first_column = np.cumsum(pieces.lengths, axis=1) - pieces.lengths
         positions = (np.arange(width, dtype=np.int32) - spread(first_column, np.int32)) * real
-        places = spread(pieces.starts, np.int64) + positions
-        tokens = self._store.tokens[places]
-        tokens[~real] = self.tokenizer.end_of_text
+        tokens = np.full(real.shape, self._padding, self._store.tokens.dtype)
+        tokens[real] = _end_to_end(self._store.tokens, pieces)
         batch = {"tokens": tokens, "segments": segments, "positions": positions}
         if self._store.chat:
-            batch[LOSS_MASK] = (self._store.mask[places] != 0) & real
+            batch[LOSS_MASK] = np.zeros_like(real)
+            batch[LOSS_MASK][real] = _end_to_end(self._store.mask, pieces)
         return batch
+
+    def expect(self, records: Numbers) -> Expected:
+        if not self.in_buckets():
+            return []
+        pieces, store = packing.pieces(self._plan, self._store.ends, records), self._store
+        arrays = (store.tokens, store.mask) if store.chat else (store.tokens,)
+        return [each for array in arrays for each in expect_in(array, *_runs(pieces))]
+
+    @functools.cached_property
+    def _padding(self) -> int:
+        """The token that ends a text. Without a tokenizer, it is the one that ends the first."""
+        if self.tokenizer:
+            return self.tokenizer.end_of_text
+        end = max(1, int(self._store.ends[:1][0]))
+        return int(self._store.tokens[end - 1 : end][0])
 
     def about(self, record: int) -> dict[str, object]:
         row = self[record]
         pieces = packing.pieces(self._plan, self._store.ends, np.array([record]))
         return {
             "documents": pieces.documents[pieces.lengths > 0].tolist(),
-            "text": self.tokenizer.decode(row["tokens"][row["segments"] > 0]),
+            **self._text_of(row["tokens"][row["segments"] > 0]),
         }
 
 
 class Conversations(PackedDocuments):
     """Whole conversations side by side. `loss_mask` is true for the tokens of the answers."""
 
-    def __init__(self, store: Store, length: int) -> None:
+    def __init__(self, store: Documents, length: int) -> None:
         assert store.chat, "A plain store has no conversations."
         shortest, longest = store.chat.shortest, store.chat.longest
         to_keep_all = f"A sequence_length of {longest - 1} would keep all"
@@ -166,6 +204,7 @@ class Conversations(PackedDocuments):
             )
 
     def about(self, record: int) -> dict[str, object]:
+        assert self.tokenizer, "Every chat store has one."
         about, row = super().about(record), self[record]
         counted = row[LOSS_MASK]
         runs = np.flatnonzero(np.diff(counted, prepend=False, append=False)).reshape(-1, 2)
@@ -176,6 +215,18 @@ class Conversations(PackedDocuments):
             "text": about["text"],
             "counted_text": [self.tokenizer.decode(row["tokens"][a:b]) for a, b in runs],
         }
+
+
+def _runs(pieces: Pieces) -> tuple[Numbers, Numbers]:
+    used = pieces.lengths > 0
+    return pieces.starts[used], pieces.lengths[used]
+
+
+def _end_to_end(array: Rows | np.ndarray, pieces: Pieces) -> np.ndarray:
+    starts, lengths = _runs(pieces)
+    if not isinstance(array, np.ndarray):
+        return array.runs(starts, lengths)
+    return array[places_in_runs(starts, lengths)]
 
 
 def with_chat_columns(batch: HostBatch) -> HostBatch:

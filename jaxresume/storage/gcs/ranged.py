@@ -1,0 +1,79 @@
+"""Ranged reads from Cloud Storage. Google's own client has no asynchronous ones over HTTP."""
+
+import asyncio
+import errno
+import functools
+import json
+import os
+import urllib.parse
+
+from google.auth.transport.requests import Request
+from yarl import URL
+
+from jaxresume.storage.gcs import client
+from jaxresume.storage.range_client import Extent, MayPass, in_thread
+from jaxresume.storage.range_http import Connections, Refusal
+
+_SIGN_IN_TIMEOUT_SECONDS = 10
+
+
+class Client:
+    """It takes the endpoint and the credentials from the client that lists the objects."""
+
+    def __init__(self, bucket: str) -> None:
+        google = client.connect()
+        self._endpoint, self._credentials = str(google.api_endpoint), google._credentials
+        ca_bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+        self._connections = Connections(self._endpoint, ca_bundle, "x-goog-generation")
+        self._headers: dict[str, str] | None = None
+        self._signing_in = asyncio.Lock()
+        self._rejected_token: object = None
+
+    async def read(self, extent: Extent) -> bytes:
+        headers = await self._signed_headers()
+        url = _url(self._endpoint, extent.file.path, extent.file.generation)
+        answer = await self._connections.get(extent, url, headers)
+        if not isinstance(answer, Refusal):
+            return answer
+        if answer.status == 401 and "authorization" in headers:
+            if headers is self._headers:  # A token can be revoked before its time.
+                self._headers, self._rejected_token = None, self._credentials.token
+            raise MayPass(_cause(answer))
+        raise MayPass(_cause(answer)) if answer.may_pass else OSError(errno.EIO, _cause(answer))
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+    async def _signed_headers(self) -> dict[str, str]:
+        if self._headers is None or not self._credentials.valid:
+            async with self._signing_in:
+                if self._headers is None or not self._credentials.valid:
+                    await in_thread(self._sign_in)
+        assert self._headers is not None
+        return self._headers
+
+    def _sign_in(self) -> None:
+        token = self._credentials.token
+        if not self._credentials.valid or (token and token == self._rejected_token):
+            transport = functools.partial(Request(), timeout=_SIGN_IN_TIMEOUT_SECONDS)
+            client.request(self._endpoint, lambda: self._credentials.refresh(transport))
+        # Without this, the store would unpack an object that was uploaded with gzip, and send all.
+        headers = {"Accept-Encoding": "gzip"}
+        self._credentials.apply(headers)
+        self._headers = headers
+
+
+def _cause(refusal: Refusal) -> str:
+    try:
+        said = json.loads(refusal.body)["error"]["message"]
+    except (KeyError, TypeError, ValueError):
+        said = refusal.reason
+    return f"HTTP {refusal.status}, {str(said).rstrip('.')}"
+
+
+@functools.lru_cache(maxsize=2**13)
+def _url(endpoint: str, path: str, generation: int | str) -> URL:
+    bucket, key = client.split(path)
+    name = urllib.parse.quote(key, safe="")
+    query = f"generation={generation}&alt=media"
+    return URL(f"{endpoint}/download/storage/v1/b/{bucket}/o/{name}?{query}", encoded=True)
