@@ -4,25 +4,50 @@ Because it is a sum, hosts that each hold some rows add up to the digest of the 
 """
 
 import functools
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data import pytrees
 from jaxresume.data.hashing import Words, keys, mix
+from jaxresume.data.pytrees import Tree
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def row_digests(batch: Mapping[str, np.ndarray], rows: NDArray[np.int64]) -> Words:
-    """One term for each row; `rows` gives their places in the global batch."""
+def row_digests(batch: Tree, rows: NDArray[np.int64]) -> Words:
+    """One term for each row of a pytree of NumPy arrays.
+
+    `rows` gives their places in the global batch. A leaf that does not have these rows, such as a
+    scalar, counts whole in every term.
+    """
     total = _place_terms(rows.tobytes())
-    for name, column in batch.items():
-        if column.dtype == bool and column.ndim == 1:  # A mask is nearly always the last one again.
+    for name, column in _columns(batch):
+        if column.shape[:1] != rows.shape:
+            total = total + _whole_term(name, column)
+        elif column.dtype == bool and column.ndim == 1:
+            # A mask is nearly always the last one again.
             total = total + _mask_terms(name, column.tobytes())
         else:
             total = total + _terms(name, column)
     return mix(total)
+
+
+def _columns(batch: Tree) -> Iterable[tuple[str, np.ndarray]]:
+    """The leaves of a flat dict go by their keys. Others go by the structure, and their number."""
+    if pytrees.is_flat(batch):
+        return dict(batch).items()
+    leaves, structure = jax.tree.flatten(batch)
+    described = pytrees.describe(structure)
+    return [(f"{described}#{number}", leaf) for number, leaf in enumerate(leaves)]
+
+
+def _whole_term(name: str, leaf: np.ndarray) -> Words:
+    content = hashlib.sha256(leaf.tobytes()).hexdigest()
+    return keys(1, "batch", name, leaf.dtype.name, list(leaf.shape), content)
 
 
 def _terms(name: str, column: np.ndarray) -> Words:
@@ -54,6 +79,6 @@ def _words(column: np.ndarray) -> NDArray[np.uint32]:
     return raw.view("<u4")
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _weights(name: str, dtype: np.dtype, shape: tuple[int, ...], count: int) -> Words:
     return keys(count + 1, "batch", name, dtype.name, list(shape)) | np.uint64(1)

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from jax.tree_util import PyTreeDef
 
-from jaxresume.data import blending
+from jaxresume.data import blending, pytrees
 from jaxresume.data.order import Numbers
-from jaxresume.data.sources import Columns, Format, HostBatch, Source
+from jaxresume.data.sources import Arrays, Columns, Format, HostBatch, Source
 from jaxresume.data.tokens.source import Conversations, with_chat_columns
 from jaxresume.errors import Refused
 
-# What a user may name as data.
-Data = str | os.PathLike[str] | Mapping[str, ArrayLike | os.PathLike[str]] | Source
+# What a user may name as data. The last stands for any pytree of arrays, or of their paths.
+Data = str | os.PathLike[str] | Source | pytrees.Tree
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Mixed:
         self._columns = {name: x for name, x in self.members.items() if isinstance(x, Columns)}
         self.by_columns = len(self._columns) == len(members)
         self._has_chat = any(isinstance(source, Conversations) for source in members.values())
+        self.structure = _common_structure(self._columns) if self.by_columns else None
         self._types = _common_types(self._first_records()) if self.by_columns else {}
 
     def __len__(self) -> int:
@@ -90,7 +91,8 @@ class Mixed:
 
     def __getitem__(self, record: int) -> object:
         if self.by_columns:
-            return {key: column[0] for key, column in self.read(np.array([record])).items()}
+            row = {key: column[0] for key, column in self.read(np.array([record])).items()}
+            return pytrees.rebuilt(self.structure, row)
         name, own = self.locate(record)
         return self.members[name][own]
 
@@ -120,6 +122,25 @@ def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
 def members_of(source: object) -> list[Any]:
     """The sources of a mixture, or the source alone. The caller knows what kind they are."""
     return list(source.members.values()) if isinstance(source, Mixed) else [source]
+
+
+def structure_of(source: Columns | Mixed) -> PyTreeDef | None:
+    """That of its records, whose leaves are the columns that it reads. None for flat dicts."""
+    return source.structure if isinstance(source, Arrays | Mixed) else None
+
+
+def _common_structure(sources: Mapping[str, Columns]) -> PyTreeDef | None:
+    structures = {name: structure_of(source) for name, source in sources.items()}
+    first, *others = structures
+    for name in others:
+        if structures[name] != structures[first]:
+            pair = (structures[first], structures[name])
+            one, other = (pytrees.describe(x) if x else "a flat dict" for x in pair)
+            raise Refused(
+                f"The records of a mixture must be alike, but those of {first} are {one} and "
+                f"those of {name} are {other}."
+            )
+    return structures[first]
 
 
 def _common_types(batches: Mapping[str, HostBatch]) -> HostBatch:

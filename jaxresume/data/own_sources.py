@@ -36,7 +36,7 @@ def _watch_of(source: Source) -> Watch:
         return source.watch
     watch = Watch()
     mapped: dict[Path, None] = {}
-    for part in _parts_of(source):
+    for part in parts_of(source):
         if isinstance(part, np.ndarray) and (memmap := _memmap_behind(part)) is not None:
             mapped[_flushed(memmap)] = None
         elif _is_dataset(part):
@@ -66,7 +66,7 @@ def watched_column(value: Any, watch: Watch) -> object:
 
 def has_random_map(source: Source) -> bool:
     """Whether `source` holds a Grain `random_map`, which draws by the record's index alone."""
-    datasets = (part for part in _parts_of(source) if isinstance(part, grain.MapDataset))
+    datasets = (part for part in parts_of(source) if isinstance(part, grain.MapDataset))
     return any(type(part).__name__ == "RandomMapMapDataset" for part in datasets)
 
 
@@ -91,7 +91,7 @@ def _is_dataset(part: object) -> bool:
     return isinstance(part, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
-def _parts_of(source: object) -> Iterator[Any]:
+def parts_of(source: object) -> Iterator[Any]:
     """The source, and what it holds in attributes, lists and dicts, the nearest first."""
     waiting, seen = collections.deque([source]), {id(source)}
     while waiting:

@@ -1,15 +1,18 @@
 """Share a batch's records among threads or processes. Who reads a record changes nothing in it."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from jaxresume.data import records
+from jaxresume.data import records, stacking
 from jaxresume.data.order import Numbers
+from jaxresume.data.pytrees import Tree
 from jaxresume.data.records import Identity, Transform
-from jaxresume.data.sources import HostBatch, Source
+from jaxresume.data.sources import Source
+from jaxresume.data.stacking import Collate
 from jaxresume.data.worker import Worker
 
 
@@ -31,21 +34,30 @@ def _work_on(source: Source, transform: Transform | None, share: _Share) -> list
 
 class Readers:
     def __init__(
-        self, source: Source, transform: Transform | None, seed: int, count: int, processes: bool
+        self,
+        source: Source,
+        transform: Transform | None,
+        seed: int,
+        count: int,
+        processes: bool,
+        collate: Collate | None = None,
     ) -> None:
-        self._source, self._seed = source, seed
+        self._source, self._seed, self._collate = source, seed, collate
         # Columns are quick to read here, and a process would need its own copy of them.
         self._by_column = records.is_stored_by_column(source)
-        self._only_gathers = self._by_column and transform is None
+        self._only_gathers = self._by_column and transform is None and collate is None
+        self.collates = collate is not None
+        self.stacks = not (self._only_gathers or self.collates)
         work = functools.partial(_work_on, () if self._by_column else source, transform)
-        in_processes = processes and not self._only_gathers
+        in_processes = processes and not (self._by_column and transform is None)
         self._workers = [Worker(work) for _ in range(count)] if in_processes else []
         self._hands: Sequence[Callable[[_Share], list[object]]] = (
             self._workers if in_processes else (work,) * count
         )
+        self._are_copies = self._by_column or in_processes or transform is not None
         self._pool = ThreadPoolExecutor(count, "jaxresume-reader")
 
-    def read(self, epochs: Numbers, numbers: Numbers) -> HostBatch:
+    def read(self, epochs: Numbers, numbers: Numbers) -> Tree:
         if self._only_gathers and records.is_stored_by_column(self._source):
             return records.read_columns(self._source, numbers)
         wanted = numbers.tolist()
@@ -59,7 +71,13 @@ class Readers:
         ]
         each: Callable[..., Iterator[list[object]]] = self._pool.map if len(shares) > 1 else map
         done = each(lambda hand, share: hand(share), self._hands, shares)
-        return records.stack(list(itertools.chain.from_iterable(done)), wanted)
+        ready = list(itertools.chain.from_iterable(done))
+        if self._collate is None:
+            return stacking.stack(ready, wanted)
+        # On copies, as a transform works: padding in place would change what later epochs read.
+        return stacking.collated(
+            self._collate, ready if self._are_copies else copy.deepcopy(ready), wanted
+        )
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -1,20 +1,22 @@
-"""Read and transform records, and stack them into a batch."""
+"""Read and transform records."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from jaxresume.data import pytrees
 from jaxresume.data.blending import seed_of
 from jaxresume.data.hashing import keys
-from jaxresume.data.mixture import Mixed
+from jaxresume.data.mixture import Mixed, structure_of
 from jaxresume.data.order import Numbers
+from jaxresume.data.pytrees import Tree
 from jaxresume.data.sources import Columns, HostBatch, Source
-from jaxresume.errors import Preempted, Refused
+from jaxresume.errors import Preempted
 
-Transform = Callable[[Any, np.random.Generator], Mapping[str, Any]]
+Transform = Callable[[Any, np.random.Generator], Tree]
 
 
 class Identity(NamedTuple):
@@ -32,8 +34,9 @@ def load_record(source: Source, number: int) -> object:
 def load_records(source: Source, numbers: list[int]) -> list[object]:
     """In one call, where the source can do that."""
     if is_stored_by_column(source):
-        batch = read_columns(source, np.array(numbers))
-        return [{key: column[row] for key, column in batch.items()} for row in range(len(numbers))]
+        batch = _read_flat(source, np.array(numbers))
+        rows = ({key: column[row] for key, column in batch.items()} for row in range(len(numbers)))
+        return [pytrees.rebuilt(structure_of(source), row) for row in rows]
     if hasattr(source, "__getitems__"):
         with _blaming_one(source, numbers):
             records = source.__getitems__(numbers)
@@ -46,7 +49,11 @@ def is_stored_by_column(source: Source) -> TypeGuard[Columns | Mixed]:
     return isinstance(source, Columns) or (isinstance(source, Mixed) and source.by_columns)
 
 
-def read_columns(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
+def read_columns(source: Columns | Mixed, numbers: Numbers) -> Tree:
+    return pytrees.rebuilt(structure_of(source), _read_flat(source, numbers))
+
+
+def _read_flat(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
     with _blaming_one(source, numbers):
         return source.read(numbers)
 
@@ -78,32 +85,6 @@ def transform_record(transform: Transform, record: object, epoch: int, who: Iden
     # On a copy: a transform that works in place would change what later epochs read, and a
     # resumed run would read the unchanged record instead.
     return _naming(who.label, transform, copy.deepcopy(record), generator)
-
-
-def stack(records: Sequence[Any], numbers: Sequence[int]) -> HostBatch:
-    for record, number in zip(records, numbers, strict=True):
-        if not isinstance(record, Mapping):
-            raise Refused(
-                f"Record {number} is a {type(record).__name__}. Each record must be a dict of "
-                "arrays or numbers; none can be filtered out."
-            )
-        if record.keys() != records[0].keys():
-            raise Refused(
-                f"Record {number} has the keys {list(record)}, but record {numbers[0]} has "
-                f"{list(records[0])}. Give every record the same keys."
-            )
-    return {key: _column(key, [record[key] for record in records], numbers) for key in records[0]}
-
-
-def _column(key: str, values: Sequence[object], numbers: Sequence[int]) -> np.ndarray:
-    arrays = [np.asarray(value) for value in values]
-    for array, number in zip(arrays, numbers, strict=True):
-        if array.shape != arrays[0].shape:
-            raise Refused(
-                f"{key} has the shape {array.shape} in record {number}, but {arrays[0].shape} in "
-                f"record {numbers[0]}. Pad or crop the records to one shape in a transform."
-            )
-    return np.stack(arrays)
 
 
 def _label(source: Source, number: int) -> str:

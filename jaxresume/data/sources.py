@@ -10,8 +10,10 @@ from typing import Literal, Protocol, runtime_checkable
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from numpy.typing import ArrayLike, NDArray
 
+from jaxresume.data import pytrees
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.joined import Expected, JoinedArray
 from jaxresume.data.tokens.ends import DocumentEnds, Ends
@@ -152,7 +154,12 @@ class Columns(ABC):
 
 
 class Arrays(Columns):
-    """Equally long arrays, in memory or mapped; record i is row i of each."""
+    """Equally long arrays, in memory or mapped; record i is row i of each.
+
+    With a `structure`, they are the leaves of a pytree, and each record is such a tree.
+    """
+
+    structure: PyTreeDef | None = None
 
     def __init__(
         self,
@@ -178,6 +185,9 @@ class Arrays(Columns):
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
+
+    def __getitem__(self, record: int) -> pytrees.Tree:
+        return pytrees.rebuilt(self.structure, super().__getitem__(record))
 
     def _gather(self, records: NDArray[np.int64]) -> HostBatch:
         return {key: array[records] for key, array in self._arrays.items()}

@@ -54,7 +54,7 @@ class Worker:
         assert answers
         with self._lock:
             try:
-                for message in filter(None, (self._unsent, pickle.dumps(argument))):
+                for message in filter(None, (self._unsent, cloudpickle.dumps(argument))):
                     _send(requests, message)
                 self._unsent = None
                 result, failure = pickle.loads(pickle.load(answers))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
-from jaxresume.run.loader import Batch
+from jaxresume.run.placing import Batch
 from jaxresume.training import randomness
 from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.data.stream import MASK
 from jaxresume.errors import Refused
-from jaxresume.run.loader import Batch
+from jaxresume.run.placing import Batch
+from jaxresume.training.microbatches import unwrap
 from jaxresume.training.model import ModelDef
 from jaxresume.training.task import Loss, Task
 
@@ -39,19 +39,21 @@ class Forward:
         """The sums of the loss and the metrics, the model's new state, and the count of values."""
         own_key, given_key = jax.random.split(key)
         model = self.model_def.assemble(params, model_state, own_key, training=training)
-        loss = self.task.loss(model, dict(batch), nnx.Rngs(given_key))
+        batch, mask = unwrap(batch)
+        # The loss gets containers of its own, so that it may take keys out of them.
+        loss = self.task.loss(model, jax.tree.map(lambda leaf: leaf, batch), nnx.Rngs(given_key))
         if not isinstance(loss, Loss):
             raise Refused(
                 f"The task's loss returned a {type(loss).__name__}. Return jr.Loss(values), with "
                 "one value for each example or token."
             )
         new_state = self.model_def.state_of(model, model_state)
-        return _sums(loss, batch[MASK]), new_state, loss.values.size
+        return _sums(loss, mask), new_state, loss.values.size
 
 
-def _sums(loss: Loss, mask: jax.Array) -> Sums:
+def _sums(loss: Loss, mask: jax.Array | None) -> Sums:
     values = jnp.asarray(loss.values)
-    weights = _spread(mask, values, "The task's loss")
+    weights = _spread(_or_all_rows(mask, values), values, "The task's loss")
     if loss.weights is not None:
         weights *= _spread(jnp.asarray(loss.weights), values, "The task's loss")
     sums = {"loss": _weighted(values, weights)}
@@ -59,10 +61,23 @@ def _sums(loss: Loss, mask: jax.Array) -> Sums:
         if name in _RESERVED:
             raise Refused(f"The trainer records {name!r} itself. Give the metric another name.")
         metric = jnp.asarray(metric)
-        metric = jnp.broadcast_to(metric, mask.shape) if metric.ndim == 0 else metric
-        own = weights if metric.shape == values.shape else _spread(mask, metric, f"Metric {name}")
+        metric = jnp.broadcast_to(metric, values.shape[:1]) if metric.ndim == 0 else metric
+        rows = _or_all_rows(mask, metric)
+        own = weights if metric.shape == values.shape else _spread(rows, metric, f"Metric {name}")
         sums[name] = _weighted(metric, own)
     return sums
+
+
+def _or_all_rows(mask: jax.Array | None, values: jax.Array) -> jax.Array:
+    """With no padding, values need not go by the batch's rows: they may be a graph's nodes."""
+    if mask is not None:
+        return mask
+    if values.ndim == 0:
+        raise Refused(
+            "The task's loss is a single number. Give one value for each example or token, not "
+            "their mean."
+        )
+    return jnp.ones(len(values), bool)
 
 
 def _spread(weights: jax.Array, values: jax.Array, what: str) -> jax.Array:

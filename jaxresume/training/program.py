@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.leaves import Tree, named, total_bytes
 from jaxresume.config.schema import Config
-from jaxresume.data.stream import MASK
-from jaxresume.run.loader import Batch
+from jaxresume.data.pytrees import count_rows
+from jaxresume.run.placing import Batch
 from jaxresume.training import axes, flops, hardware, mesh, optimizer, randomness, subtrees
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
@@ -32,12 +32,13 @@ class Program:
         self._mesh = grid = mesh.build(config.mesh, devices)
         self.batch_sharding = mesh.for_batch(grid)
         self._everywhere = NamedSharding(grid, PartitionSpec())
-        size = config.microbatch_size
+        size = config.train.microbatch_size
         self._reduce: Reduction = (
-            TreeReduce(grid, size, config.data.batch_size // size)
-            if config.train.fixed_reduction
+            TreeReduce(grid, size)
+            if size and config.train.fixed_reduction
             else Accumulate(grid, size)
         )
+        self._reduce.require_fit(config.data.batch_size)
         self._forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
         any_optimizer = self._optimizer(optimizer.schedule(config.optimizer, 1), trial=True)
@@ -86,7 +87,7 @@ class Program:
             weights = jax.eval_shape(weights_to_use, self.abstract_state)
             key = randomness.for_init(self._config.seed)
             traced = jax.make_jaxpr(functools.partial(self._forward, training=True))
-            forward = flops.count(traced(*weights, batch, key).jaxpr) / len(batch[MASK])
+            forward = flops.count(traced(*weights, batch, key).jaxpr) / count_rows(batch)
         # The backward pass costs as much for the activations, and again for each trained weight.
         params = self.abstract_state["params"]
         trained = self._forward.model_def.tuning.trained(params)

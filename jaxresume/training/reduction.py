@@ -11,10 +11,11 @@ from jax.lax import optimization_barrier
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.data.stream import MASK
+from jaxresume.data.pytrees import count_rows
 from jaxresume.errors import Refused
-from jaxresume.run.loader import Batch
+from jaxresume.run.placing import Batch
 from jaxresume.training.axes import BATCH, TENSOR, batch_parts
+from jaxresume.training.microbatches import count_passes, cut, has_examples, padded, pick, specs
 
 # (model state, microbatch, its number) -> (terms to add up, new model state)
 Pass = Callable[[Tree, Batch, jax.Array], tuple[Tree, Tree]]
@@ -25,6 +26,7 @@ _SUMS = {"reduce_sum", "reduce_prod", "cumsum", "dot_general", "conv_general_dil
 class Reduction(Protocol):
     smallest_shard: ClassVar[int]  # FSDP leaves an array whole whose shards would have fewer values
 
+    def require_fit(self, batch_size: int | None) -> None: ...
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]: ...
     def for_norm(self, gradients: Tree) -> Tree: ...
     def check_update(self, update: Callable[..., Tree], *arguments: Tree) -> None: ...
@@ -35,32 +37,40 @@ class Accumulate:
     """One microbatch after another, each spread over all devices."""
 
     mesh: Mesh
-    size: int
+    size: int | None  # None takes each batch in one pass
     smallest_shard: ClassVar[int] = 1
 
-    def __post_init__(self) -> None:
-        if self.size % (parts := batch_parts(self.mesh)):
+    def require_fit(self, batch_size: int | None) -> None:
+        size, parts = self.size or batch_size, batch_parts(self.mesh)
+        if size and size % parts:
             raise Refused(
-                f"A pass of {self.size} examples (train.microbatch_size, or else data.batch_size) "
+                f"A pass of {size} examples (train.microbatch_size, or else data.batch_size) "
                 f"does not divide among {parts} devices. Use a multiple of that."
             )
 
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
-        count = len(batch[MASK]) // self.size
-        if count == 1:
+        count = count_passes(batch, self.size)
+        if count == 1 or self.size is None:
+            if count_rows(batch) % batch_parts(self.mesh):
+                # It came whole to every device. Inside a step, XLA can cut it unevenly.
+                batch = self._spread(batch, PartitionSpec(BATCH))
             return one(model_state, batch, jnp.int32(0))
-        each_spread = NamedSharding(self.mesh, PartitionSpec(None, BATCH))
-        microbatches = jax.lax.with_sharding_constraint(_cut(batch, self.size), each_spread)
+        microbatches = cut(padded(batch, count * self.size), self.size)
+        microbatches = self._spread(microbatches, PartitionSpec(None, BATCH))
 
         def add(number: jax.Array, carry: tuple[Tree, Tree]) -> Tree:
-            rows = _pick(microbatches, number)
+            rows = pick(microbatches, number)
             terms, new_state = one(carry[1], rows, number)
             added = (_add(carry[0], terms), new_state)
-            return choose(rows[MASK].any(), added, carry)  # Padding alone adds nothing.
+            return choose(has_examples(rows), added, carry)  # Padding alone adds nothing.
 
-        terms, _ = jax.eval_shape(one, model_state, _pick(microbatches, 0), jnp.int32(0))
+        terms, _ = jax.eval_shape(one, model_state, pick(microbatches, 0), jnp.int32(0))
         result: tuple[Tree, Tree] = jax.lax.fori_loop(0, count, add, (_zero(terms), model_state))
         return result
+
+    def _spread(self, batch: Batch, spec: PartitionSpec) -> Batch:
+        shardings = jax.tree.map(lambda x: NamedSharding(self.mesh, x), specs(batch, spec))
+        return jax.lax.with_sharding_constraint(batch, shardings)
 
     def for_norm(self, gradients: Tree) -> Tree:
         return gradients
@@ -82,32 +92,48 @@ class TreeReduce:
 
     mesh: Mesh
     size: int
-    count: int
     # XLA compiles the update of a few values in another way than a loop, and it rounds otherwise.
     smallest_shard: ClassVar[int] = 256
 
-    def __post_init__(self) -> None:
+    def require_fit(self, batch_size: int | None) -> None:
+        """`batch_size` is that of a full batch, if the data has one."""
         if TENSOR in self.mesh.shape:
             raise Refused(
                 "train.fixed_reduction cannot hold with mesh.tensor, which cuts the sums inside a "
                 "matrix product by the number of devices. Use mesh.tensor=1."
             )
         devices = self.mesh.size
-        if self._leaves % devices:
-            fitting = ", ".join(str(2**level) for level in range(self._leaves.bit_length()))
-            rows, usable = self.size * self.count, devices & (devices - 1) == 0
-            smaller = f", or train.microbatch_size={rows // devices}" * (
-                usable and rows % devices == 0
+        usable = devices & (devices - 1) == 0
+        if batch_size is None:
+            if not usable:
+                raise Refused(
+                    f"train.fixed_reduction cannot hold on {devices} devices: their number must "
+                    "be a power of two."
+                )
+            return
+        count = batch_size // self.size
+        if count % devices or not usable:
+            fitting = ", ".join(str(2**level) for level in range((count & -count).bit_length()))
+            smaller = f", or train.microbatch_size={batch_size // devices}" * (
+                usable and batch_size % devices == 0
             )
             raise Refused(
                 f"train.fixed_reduction cannot hold on {devices} devices: their number must be a "
-                f"power of two that divides the {self.count} microbatches of a batch. Use "
+                f"power of two that divides the {count} microbatches of a batch. Use "
                 f"{fitting} devices{smaller}."
             )
 
-    @property
-    def _leaves(self) -> int:
-        return self.count & -self.count
+    def _count(self, batch: Batch) -> int:
+        """The microbatches in the tree. Those that only pad the batch add negative zero.
+
+        Doubling their number puts the same tree beside an empty one, which changes no bit.
+        """
+        count = count_passes(batch, self.size)
+        if count_rows(batch) % self.size:
+            count = 1 << (count - 1).bit_length()
+        while count % self.mesh.size:
+            count *= 2
+        return count
 
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
         def butterfly(_: jax.Array, total: Tree) -> Tree:
@@ -117,12 +143,16 @@ class TreeReduce:
             return total
 
         def on_each_device(model_state: Tree, batch: Batch) -> Tree:
-            local = self._local_sum(one, model_state, _cut(batch, self.size))
+            local = self._local_sum(
+                one, model_state, cut(batch, self.size), count // self.mesh.size
+            )
             return _sealed_loop(1, butterfly, local)
 
-        specs = (PartitionSpec(), PartitionSpec(BATCH))
+        count, whole = self._count(batch), PartitionSpec()
+        batch = padded(batch, count * self.size)
+        given = (whole, specs(batch, PartitionSpec(BATCH)))
         terms, changes, passes = jax.shard_map(
-            on_each_device, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+            on_each_device, mesh=self.mesh, in_specs=given, out_specs=whole, check_vma=False
         )(model_state, batch)
         return terms, jax.tree.map(lambda old, by: _applied(old, by, passes), model_state, changes)
 
@@ -143,14 +173,14 @@ class TreeReduce:
                 "mesh.fsdp=1, or an optimizer that treats each value by itself, such as adamw."
             )
 
-    def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch) -> Tree:
-        first = jax.lax.axis_index(BATCH) * len(microbatches[MASK])
+    def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch, count: int) -> Tree:
+        first = jax.lax.axis_index(BATCH) * count
 
         def term(index: jax.Array) -> Tree:
-            inputs = optimization_barrier((model_state, _pick(microbatches, index), first + index))
+            inputs = optimization_barrier((model_state, pick(microbatches, index), first + index))
             terms, new_state = optimization_barrier(one(*inputs))
             result = (terms, jax.tree.map(_change, model_state, new_state), jnp.int32(1))
-            return choose(inputs[1][MASK].any(), result, _zero(result))
+            return choose(has_examples(inputs[1]), result, _zero(result))
 
         shapes = jax.eval_shape(term, jnp.int32(0))
 
@@ -164,7 +194,7 @@ class TreeReduce:
 
             return _sealed_loop(parts, add, _zero(shapes))
 
-        return subtree(jnp.int32(0), len(microbatches[MASK]))
+        return subtree(jnp.int32(0), count)
 
 
 def _has_sums(jaxpr: Jaxpr) -> bool:
@@ -200,14 +230,6 @@ def _applied(old: jax.Array, change: jax.Array, passes: jax.Array) -> jax.Array:
 
 def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def _cut(batch: Batch, size: int) -> Batch:
-    return {key: x.reshape(len(x) // size, size, *x.shape[1:]) for key, x in batch.items()}
-
-
-def _pick(microbatches: Batch, index: int | jax.Array) -> Batch:
-    return {key: x[index] for key, x in microbatches.items()}
 
 
 def _add(one: Tree, other: Tree) -> Tree:

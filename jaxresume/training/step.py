@@ -9,8 +9,9 @@ import optax
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
-from jaxresume.run.loader import Batch
+from jaxresume.run.placing import Batch
 from jaxresume.training import randomness, subtrees
+from jaxresume.training.microbatches import count_passes
 from jaxresume.training.optimizer import Optimizer, Schedule
 from jaxresume.training.passes import Forward, Sums
 from jaxresume.training.reduction import Reduction, choose
@@ -94,7 +95,7 @@ class TrainStep:
         self, state: State, all_params: Tree, batch: Batch, step: jax.Array, scale: jax.Array
     ) -> tuple[Tree, Sums, Tree]:
         """Of the weighted mean over the whole batch, whose weight is known only at the end."""
-        passes = self.config.data.batch_size // self.config.microbatch_size
+        passes = count_passes(batch, self.config.train.microbatch_size)
 
         def objective(
             trained: Tree, model_state: Tree, rows: Batch, key: jax.Array

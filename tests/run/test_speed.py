@@ -1,11 +1,17 @@
+import itertools
 import json
 import re
+import types
 
+import jax
+import numpy as np
 import pytest
+from jax.sharding import Mesh
 from typer.testing import CliRunner
 
 import jaxresume as jr
 from jaxresume.cli.main import app
+from jaxresume.run.tracking import speed
 from jaxresume.run.tracking.speed import peak_flops
 from jaxresume.tools.history import history
 from jaxresume.tools.report import report
@@ -83,3 +89,24 @@ def test_the_trainer_counts_the_operations_of_a_task_that_does_not_state_them(tm
 def test_a_figure_that_is_no_positive_number_is_refused(run_dir, name, value):
     with pytest.raises(jr.Refused, match=f"{name} must be a number above 0"):
         loop(run_dir, **{name: value})
+
+
+def test_each_step_counts_the_work_of_its_own_shape(monkeypatch, caplog):
+    monkeypatch.setattr(speed, "time", types.SimpleNamespace(monotonic=itertools.count().__next__))
+    asked = []
+
+    def flops(batch):
+        asked.append(batch[0]["tokens"].shape[1])
+        return 10 * asked[-1]
+
+    meter = speed.Speedometer(Mesh(jax.devices()[:1], ("rows",)), None, flops, 1000)
+    for shape in [(4, 3), (2, 9), (4, 3)]:  # The loop is some steps ahead of the device.
+        meter.note_batch(({"tokens": np.zeros(shape)}, None))
+    *_, last = map(meter.after_step, (4, 6, 10))
+    assert last == (6 / 2, (2 * 8 + 4 * 2) / 2, (2 * 90 + 4 * 30) / 2 / 1000)
+    assert (asked, caplog.messages) == ([3, 9], [])
+
+    for length in range(10, 60):
+        meter.note_batch(({"tokens": np.zeros((1, length))}, None))
+    (warning,) = caplog.messages
+    assert "20 different shapes" in warning

@@ -3,17 +3,22 @@
 import collections
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
+import jax
 from jax.sharding import Mesh
 
+from jaxresume.data import pytrees
+from jaxresume.messages import log
 from jaxresume.run.directory.rows import Speed
-from jaxresume.run.loader import Batch
+from jaxresume.run.placing import Batch
 
-# A number, or a function that finds it from a batch.
+# A number, or a function that finds it from a batch. That is called once for each set of shapes.
 Flops = float | Callable[[Batch], float]
 
 _STEPS_IN_A_RATE = 50
+_MANY_SHAPES = 20
 # The makers' figures for dense 16-bit matrix products, in 10**12 operations a second. The first
 # pattern that matches a device's kind holds.
 _PEAKS = {
@@ -36,6 +41,13 @@ def peak_flops(device_kind: str) -> float | None:
     return next((x * 1e12 for kind, x in _PEAKS.items() if re.search(kind, device_kind)), None)
 
 
+class _Work(NamedTuple):
+    """What is done for some examples. A zero stands for what is not known."""
+
+    tokens: float = 0
+    flops: float = 0
+
+
 class Speedometer:
     """Rates over the last steps of one attempt, with the saves and evaluations between them."""
 
@@ -45,32 +57,52 @@ class Speedometer:
         """`tokens` and `flops` are those of one example, and `peak` is that of one device."""
         peak = peak or peak_flops(mesh.devices.flat[0].device_kind)
         self._peak = peak and peak * mesh.size
-        self._flops = flops if peak else None
-        self._given_tokens = self._tokens = tokens
-        # For each recent step: the monotonic clock when it was finished, and the examples so far.
-        self._recent: collections.deque[tuple[float, int]] = collections.deque(
+        self._tokens, self._flops = tokens, flops if peak else None
+        self._by_shapes: dict[Hashable, _Work] = {}  # for one example
+        self._dispatched: collections.deque[_Work] = collections.deque()
+        # For each recent step: the monotonic clock when it was finished, and the totals so far.
+        self._recent: collections.deque[tuple[float, int, _Work]] = collections.deque(
             maxlen=_STEPS_IN_A_RATE
         )
 
     def note_batch(self, batch: Batch) -> None:
-        """Unless told otherwise, a row of `tokens` holds an example's inputs and one token more."""
-        tokens = batch.get("tokens")
-        if self._given_tokens is None and tokens is not None and tokens.ndim == 2:
-            self._tokens = tokens.shape[1] - 1
-        if callable(self._flops):
-            self._flops = self._flops(batch)
+        """Once for each step, before `after_step`. Batches of the same shapes count alike."""
+        leaves, structure = jax.tree.flatten(batch)
+        shapes = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        if shapes not in self._by_shapes:
+            flops = self._flops(batch) if callable(self._flops) else self._flops
+            self._by_shapes[shapes] = _Work(self._tokens or _tokens_in_a_row(batch), flops or 0)
+            if len(self._by_shapes) == _MANY_SHAPES:
+                log.warning(
+                    f"The batches have had {_MANY_SHAPES} different shapes since this launch, and "
+                    "the step is compiled again for each. Pad them to a few lengths, such as "
+                    "powers of two."
+                )
+        self._dispatched.append(self._by_shapes[shapes])
 
     def after_step(self, examples: int) -> Speed | None:
         """`examples` is the run's total. An attempt's first step has no speed."""
-        now = time.monotonic()
-        self._recent.append((now, examples))
-        then, examples_then = self._recent[0]
+        now, each = time.monotonic(), self._dispatched.popleft()
+        _, examples_before, before = self._recent[-1] if self._recent else (now, examples, _Work())
+        new = examples - examples_before
+        work = _Work(before.tokens + new * each.tokens, before.flops + new * each.flops)
+        self._recent.append((now, examples, work))
+        then, examples_then, work_then = self._recent[0]
         if now <= then:
             return None
-        rate = (examples - examples_then) / (now - then)
-        flops = None if callable(self._flops) else self._flops
+        flops_per_second = (work.flops - work_then.flops) / (now - then)
         return Speed(
-            examples_per_second=rate,
-            tokens_per_second=rate * self._tokens if self._tokens else None,
-            mfu=rate * flops / self._peak if flops and self._peak else None,
+            examples_per_second=(examples - examples_then) / (now - then),
+            tokens_per_second=(work.tokens - work_then.tokens) / (now - then) or None,
+            mfu=flops_per_second / self._peak if flops_per_second and self._peak else None,
         )
+
+
+def _tokens_in_a_row(batch: Batch) -> int:
+    """A row of the outermost leaf `tokens` holds an example's inputs and one token more."""
+    found = [
+        (name.count("/"), leaf.shape[1] - 1)
+        for name, leaf in pytrees.named(batch)
+        if name.rpartition("/")[2] == "tokens" and leaf.ndim == 2
+    ]
+    return int(min(found)[1]) if found else 0

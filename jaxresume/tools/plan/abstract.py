@@ -6,7 +6,9 @@ import tempfile
 from dataclasses import dataclass
 
 import jax
+import numpy as np
 
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
 from jaxresume.data.stream import Stream
 from jaxresume.errors import ReadFailed, Refused
@@ -26,7 +28,7 @@ _ANY_LENGTH = 1_000_000
 class AbstractStep:
     function: jax.stages.Wrapped
     state: State
-    batch: dict[str, jax.ShapeDtypeStruct]
+    batch: Tree  # of `jax.ShapeDtypeStruct`s
 
 
 def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
@@ -65,17 +67,18 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
 
 def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> AbstractStep:
     program = Program(task, config, devices)
-    with contextlib.closing(
-        iter(Stream(task.train, batch_size=1, transform=task.transform))
-    ) as one:
-        batch = {
-            key: jax.ShapeDtypeStruct(
-                (config.data.batch_size, *row.shape[1:]),
-                jax.dtypes.canonicalize_dtype(row.dtype),
-                sharding=program.batch_sharding,
-            )
-            for key, row in next(one).items()
-        }
+    size = config.data.batch_size
+
+    def described(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+        shape = (size, *leaf.shape[1:]) if leaf.ndim else ()
+        sharding = program.batch_sharding if leaf.ndim else None
+        return jax.ShapeDtypeStruct(
+            shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=sharding
+        )
+
+    stream = Stream(task.train, batch_size=1, transform=task.transform)
+    with contextlib.closing(iter(stream)) as batches:
+        batch = jax.tree.map(described, next(batches))
     step = program.train_step(config.train.steps or _ANY_LENGTH)
     return AbstractStep(step, program.abstract_state, batch)
 

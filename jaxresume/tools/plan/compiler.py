@@ -44,7 +44,7 @@ def compile_for(values: dict[str, object], name: str) -> Plan:
         step = abstract.abstract_step(task, config, devices)
     except Refused as error:
         return dataclasses.replace(plan, problem=str(error))
-    mesh = next(iter(step.batch.values())).sharding.mesh
+    mesh = jax.tree.leaves(step.state)[0].sharding.mesh
     _require_kernel(config, mesh)
     needed = _bytes_per_chip(step, devices[0])
     fits = needed.compiles and needed.size is not None and needed.size <= target.memory

@@ -1,0 +1,81 @@
+"""Tell a pytree of arrays, whose rows are the records, from a sequence of records."""
+
+from collections.abc import Mapping, Sized
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from jaxresume.data import pytrees
+from jaxresume.errors import Refused
+
+# A tuple or list with more items holds rows or records, and not columns.
+_MOST_COLUMNS = 32
+
+
+class ArrayTree(NamedTuple):
+    columns: Mapping[str, object]  # the leaves, by name
+    structure: PyTreeDef | None  # None for a flat dict
+
+
+def as_array_tree(source: object) -> ArrayTree | None:
+    """The columns of a dict, tuple, namedtuple, registered class or bare array. None for others."""
+    if isinstance(source, Mapping):
+        if _is_flat(source):
+            return ArrayTree(source, None)
+    elif not _is_tree(source):
+        return None
+    leaves, structure = jax.tree.flatten(_with_dicts(source), _is_rows)
+    columns = dict(zip(pytrees.names(structure), leaves, strict=True))
+    if len(columns) < len(leaves):
+        raise Refused("Two arrays of the source have the same path. Take the slash out of a key.")
+    return ArrayTree(columns, structure)
+
+
+def _is_tree(source: object) -> bool:
+    if type(source) is tuple:
+        are_records = all(isinstance(x, Mapping) and x.keys() == source[0].keys() for x in source)
+        leaves = jax.tree.leaves(source, _is_rows)
+        return _holds_columns(source) and not are_records and all(map(_has_rows, leaves))
+    if isinstance(source, np.ndarray | tuple):
+        return True
+    is_sequence = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    return source is not None and not is_sequence and pytrees.is_node(source)
+
+
+def _is_flat(source: Mapping[str, object]) -> bool:
+    """A short list of arrays counts as the rows of one column wherever that fits the others."""
+    values = list(source.values())
+    if any(pytrees.is_node(x) and type(x) not in (list, tuple) for x in values):
+        return False
+    short = [x for x in values if isinstance(x, list | tuple) and _holds_columns(x)]
+    return not short or (
+        len({len(x) if isinstance(x, Sized) else None for x in values}) == 1
+        and not all(type(x) is tuple for x in values)
+        and all(len({getattr(row, "shape", id(row)) for row in x}) == 1 for x in short)
+    )
+
+
+def _holds_columns(items: list[object] | tuple[object, ...]) -> bool:
+    is_short = 0 < len(items) <= _MOST_COLUMNS
+    return is_short and any(
+        _has_rows(x) if not pytrees.is_node(x) else not pytrees.is_plain(x) for x in items
+    )
+
+
+def _is_rows(value: object) -> bool:
+    """Whether a list or tuple is one column."""
+    return (type(value) is list or type(value) is tuple) and not _holds_columns(value)
+
+
+def _has_rows(leaf: object) -> bool:
+    return bool(getattr(leaf, "ndim", 0)) or _is_rows(leaf)
+
+
+def _with_dicts(tree: object) -> object:
+    """JAX takes other mappings, such as an open .npz file, for leaves."""
+    top = dict(tree) if isinstance(tree, Mapping) else tree
+    return jax.tree.map(
+        lambda x: _with_dicts(x) if isinstance(x, Mapping) else x, top, is_leaf=_is_rows
+    )

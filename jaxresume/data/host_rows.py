@@ -1,0 +1,71 @@
+"""This host's rows of a global batch, such that no batch depends on the number of hosts."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxresume.data import pytrees
+from jaxresume.data.order import Numbers
+from jaxresume.data.pytrees import MASK, Tree
+from jaxresume.data.readers import Readers
+from jaxresume.errors import Refused
+
+# Reads these rows of the global batch.
+ReadRows = Callable[[Numbers], Tree]
+
+
+class HostRows:
+    """`rows` are those of a full batch of `size` rows that this host is to give."""
+
+    def __init__(self, rows: Numbers, size: int, readers: Readers) -> None:
+        self._rows, self._size, self._collates = rows, size, readers.collates
+        self._shapes_may_differ = readers.stacks and len(rows) < size
+        self._last_outline: dict[str, str] | None = None
+
+    @property
+    def to_read(self) -> Numbers:
+        """The rows that it reads of a full batch. A collate function needs them all."""
+        return np.arange(self._size) if self._collates else self._rows
+
+    def read(self, read_rows: ReadRows, examples: int) -> tuple[Tree, Numbers]:
+        """The batch, of whose rows the first `examples` are no padding; and which rows it has.
+
+        A dict gets a mask. No other batch has a place for one, so it is not padded: every host
+        gets all rows of a short one, since they may not divide among the hosts.
+        """
+        batch = read_rows(self.to_read)
+        if self._shapes_may_differ:
+            self._compare_with_other_hosts(batch, read_rows)
+        if not isinstance(batch, dict) and examples < self._size:
+            return read_rows(np.arange(examples)), np.arange(examples)
+        if self._collates and len(self._rows) < self._size:
+            batch = take(batch, self._rows)
+        if isinstance(batch, dict):
+            if MASK in batch:
+                raise Refused(
+                    f"The records have a key {MASK!r}, which marks padding. Rename yours."
+                )
+            batch[MASK] = self._rows < examples
+        return batch, self._rows
+
+    def _compare_with_other_hosts(self, batch: Tree, read_rows: ReadRows) -> None:
+        """When this host's shapes change, stack a record of its own with one of each other host.
+
+        That fails as it would on one host. Hosts that went on with different shapes would hang.
+        """
+        outline = pytrees.outline(batch)
+        if outline != self._last_outline:
+            one_of_each = np.union1d(np.arange(0, self._size, len(self._rows)), self._rows[:1])
+            read_rows(one_of_each)
+        self._last_outline = outline
+
+
+def take(batch: Tree, rows: Numbers) -> Tree:
+    """These rows of each leaf that has rows."""
+    return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, batch)
+
+
+def own_part(batch: Tree, rows: Numbers, own: Numbers) -> Tree:
+    """Of a batch that has `rows`, those that are among this host's `own`."""
+    return batch if rows is own else take(batch, own[own < len(rows)])
