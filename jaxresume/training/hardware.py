@@ -54,7 +54,7 @@ def pin_cpu_threads(source: PathLike | Mapping[str, object], overrides: Sequence
     if xla_bridge.backends_are_initialized() or "PJRT_NPROC" in os.environ:
         return
     # What is wrong with a config is reported when it is prepared.
-    if isinstance(source, Mapping) or inputs.can_be_read_twice(source):
+    if isinstance(source, Mapping) or inputs.can_be_read_twice(os.path.expanduser(source)):
         with contextlib.suppress(Error):
             if load(source, overrides).train.fixed_reduction:
                 os.environ["PJRT_NPROC"] = str(max(8, os.cpu_count() or 1))

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -6,7 +8,7 @@ from jaxresume.config.load import load
 from jaxresume.errors import Error
 from jaxresume.run.resume.drift import Settings
 from jaxresume.training import hardware
-from tests.support.configs import mlp_config
+from tests.support.configs import mlp_config, write_config
 from tests.support.loops import loop
 
 
@@ -66,3 +68,12 @@ def test_out_of_memory_suggests_a_microbatch_size(tmp_path):
     )
     with pytest.raises(Error, match=r"ran out of memory.*train\.microbatch_size=8,"):
         jr.train({**mlp_config(tmp_path), "task": {"name": f"{tmp_path}/greedy.py:make"}})
+
+
+def test_threads_are_pinned_for_a_config_under_a_tilde(tmp_path, monkeypatch):
+    write_config(tmp_path, mlp_config(tmp_path))
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    monkeypatch.setattr(hardware.xla_bridge, "backends_are_initialized", lambda: False)
+    fixed = ["train.fixed_reduction=true", "train.microbatch_size=4"]
+    hardware.pin_cpu_threads("~/config.yaml", fixed)
+    assert int(os.environ["PJRT_NPROC"]) >= 8

@@ -36,7 +36,7 @@ def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
     name = config.init_from
     if not (name and family.shape_keys):
         return config, None
-    if os.path.exists(name):
+    if os.path.exists(inputs.expand(name)):
         with tempfile.TemporaryDirectory() as no_run:
             return init_from.with_shape(config.model_copy(update={"run_dir": no_run}), family), None
     if not inputs.needs_network(name) and family.read_shape and family.is_pretrained(name):
@@ -54,7 +54,7 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
     """The task, from no data but what is on this machine, and what had to be assumed for that."""
     named = config.data.paths
     config = config.model_copy(update={"data": config.data.model_copy(update={"eval": None})})
-    if family.stand_in and not (named and all(map(os.path.exists, named))):
+    if family.stand_in and not (named and all(os.path.exists(inputs.expand(x)) for x in named)):
         columns, assumption = family.stand_in(config)
         return load_task(config, family, columns), assumption
     if remote := [path for path in named if inputs.needs_network(path)]:
