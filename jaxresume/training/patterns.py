@@ -15,6 +15,7 @@ from jaxresume.errors import Refused
 
 _LAYER_NUMBER = re.compile(r"[][!?*,-]*\d[][\d!?*,-]*")
 _MOST_LISTED = 4
+_TOKEN_EMBEDDINGS = ("embed_tokens/embedding", "tokens/embedding")
 
 # For each weight's name, its other names. It has some if several layers share it.
 Spellings = Mapping[str, Collection[str]]
@@ -42,6 +43,11 @@ def find(key: str, pattern: str, names: Spellings, stacked: Collection[str]) -> 
         raise Refused(
             f"{key}: what peft calls 'all-linear' is the default here. Leave the key out."
         )
+    if _parts(pattern)[:1] == ["lm_head"] and (table := _tied_embedding(names)):
+        raise Refused(
+            f"{key}: this model has no lm_head of its own. Its output layer is tied to the "
+            f"embedding, {table}. Write {_parts(table)[-2]!r}, which stands for both."
+        )
     # Hugging Face's names begin with `model`, and those of ours do not.
     parts = [part for part in _parts(pattern) if part != "model"]
     all_layers = "/".join(part for part in parts if not _LAYER_NUMBER.fullmatch(part))
@@ -56,6 +62,13 @@ def find(key: str, pattern: str, names: Spellings, stacked: Collection[str]) -> 
         f"{key}: {pattern!r} matches none of this model's weights. A pattern must match whole "
         f"parts of a name; * stands for any text. The nearest names: {_nearest(pattern, names)}."
     )
+
+
+def _tied_embedding(names: Collection[str]) -> str | None:
+    """The table of token embeddings of a built-in model that has no `lm_head`."""
+    if any(matches("lm_head", name) for name in names):
+        return None
+    return next((name for name in _TOKEN_EMBEDDINGS if name in names), None)
 
 
 def listed(names: list[str]) -> str:

@@ -68,3 +68,13 @@ def test_one_pattern_needs_no_list_and_no_quotes_on_the_command_line():
 def test_a_bad_key_is_named(override, message):
     with pytest.raises(jr.Refused, match=message):
         load(LEAST, [override])
+
+
+@pytest.mark.parametrize(("name", "table"), [("llama", "embed_tokens"), ("gpt", "tokens")])
+def test_the_head_of_a_tied_model_points_to_its_embedding(tmp_path, name, table):
+    (tmp_path / "a.txt").write_text("text " * 99)
+    tied = ["task.tie_embeddings=true"] * (name == "llama")
+    small = [f"task.name={name}", "task.layers=1", f"run_dir={tmp_path}/run", "data.batch_size=4"]
+    overrides = [*small, *tied, f"data.train={tmp_path}/a.txt", "train.lora.also_train=[lm_head]"]
+    with pytest.raises(jr.Refused, match=f"tied to the embedding, .* Write '{table}'"):
+        jr.train(LEAST, overrides)
