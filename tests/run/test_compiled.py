@@ -84,3 +84,21 @@ def test_hosts_tell_a_shared_cache_from_one_each(processes, loopback_only, tmp_p
     started = hosts.start_script(processes, loopback_only, 2, "tests.support.caches", tmp_path)
     assert [host.out.split()[-3:] for host in started.ends(0)] == [["True", "False", "False"]] * 2
     assert not any(tmp_path.rglob("*probe*"))
+
+
+def test_entries_of_an_earlier_release_get_one_line_and_are_not_called_damaged(cache, caplog):
+    def compile_two():
+        compute()
+        jax.jit(lambda x: x + 1)(np.arange(3))
+
+    caplog.set_level("INFO", "jaxresume")
+    compile_two()
+    for _ in range(2):
+        with checked_cache():
+            compile_two()
+    (line,) = caplog.messages
+    assert "without a checksum" in line
+    flip_a_bit(next(cache.glob("jit_triple*")), 0.5)
+    with checked_cache():
+        compute()
+    assert caplog.messages[1].endswith("is damaged")

@@ -35,6 +35,7 @@ class _CheckedCache:
 
     def __init__(self, cache: Any) -> None:
         self._cache, self._path = cache, cache._path
+        self._met_unsealed = False
 
     def put(self, key: str, value: bytes) -> None:
         self._cache.put(key, value + _seal(key, value))
@@ -46,10 +47,17 @@ class _CheckedCache:
         value, seal = stored[:-_SEAL_BYTES], stored[-_SEAL_BYTES:]
         if seal == _seal(key, value):
             return value
-        log.info(
-            f"compiling {key.rpartition('-')[0]} again: its entry in the compilation cache "
-            f"{self._path} is damaged or has no checksum"
-        )
+        if seal.startswith(_SEAL_HEADER):
+            log.info(
+                f"compiling {key.rpartition('-')[0]} again: its entry in the compilation cache "
+                f"{self._path} is damaged"
+            )
+        elif not self._met_unsealed:
+            self._met_unsealed = True
+            log.info(
+                f"replacing entries without a checksum in the compilation cache {self._path}, as "
+                "earlier releases and other programs write them"
+            )
         # JAX never writes over an entry. If this fails, it warns, and compiles all the same.
         (self._path / f"{key}-cache").unlink(missing_ok=True)
         return None
