@@ -1,13 +1,14 @@
 """The first step at which two runs part, and how they were set up differently."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from jaxresume.config import arguments
+from jaxresume.config.schema import KEYS
 from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.journal import Line
-from jaxresume.run.resume import drift
+from jaxresume.run.resume import drift, environment
 from jaxresume.storage.files import PathLike
 from jaxresume.tools.history import history
 
@@ -50,10 +51,12 @@ def compare(a: PathLike, b: PathLike) -> Comparison:
                 last[side], rows[side] = row["step"], next(sides[side], None)
     if not compared:
         raise Refused(f"{a} and {b} have no step in common yet, so there is nothing to compare.")
-    config, environment = itertools.starmap(_differences, zip(_setup(a), _setup(b), strict=True))
+    (config_a, found_a), (config_b, found_b) = _setup(a), _setup(b)
+    config = _differences(_completed(config_a, config_b), _completed(config_b, config_a))
+    versions = _other_environment(found_a, found_b)
     first = partings[0] if partings else None
     return Comparison(
-        first is None, (last[0], last[1]), compared, first, other_batch, config, environment
+        first is None, (last[0], last[1]), compared, first, other_batch, config, versions
     )
 
 
@@ -74,6 +77,29 @@ def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     config["changed at a resume"] = [f"{c['key']} at step {c['step']}" for c in attempt.changes]
     config["skipped by a fork"] = (directory.forked_from() or {}).get("skip_steps", [])
     return {k: v for k, v in config.items() if k not in _NO_PART_OF_A_RUN}, now.environment
+
+
+def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that the trainer's release did not record. They had their defaults then."""
+    if not all("task.name" in one and "train.precision" in one for one in (config, other)):
+        return config  # A loop of one's own records what it likes.
+    defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
+    # Runs from before this key had its other value, but no stacked layers for it to act on.
+    defaults["optimizer.layer_by_layer"] = other.get("optimizer.layer_by_layer")
+    missing, name = other.keys() - config.keys(), config["task.name"]
+    if name == other["task.name"] and any(key.startswith("task.") for key in missing):
+        from jaxresume.tasks.find import BUILT_IN  # This takes seconds, and is seldom needed.
+
+        if name in BUILT_IN:
+            defaults |= drift.flatten({"task": arguments.defaults(BUILT_IN[name].make_task)})
+    return {**{key: defaults[key] for key in missing if key in defaults}, **config}
+
+
+def _other_environment(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """What either run's release did not record is unknown, as it is at a resume."""
+    known = {change.key for change in environment.changes(b, a, drift.Settings({}))}
+    found = environment.changes(a, b, drift.Settings({}))
+    return {change.key: (change.before, change.now) for change in found if change.key in known}
 
 
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -11,6 +11,7 @@ import pytest
 import jaxresume as jr
 from jaxresume.job import prepare
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.tools.compare import compare
 from jaxresume.tools.fork import fork
 from tests.support import released_gpt, released_runs
 from tests.support.runs import ROOT, assert_same_run, bits, history
@@ -44,6 +45,16 @@ def test_it_goes_on_with_the_released_formulas_to_the_bit(stored, caplog):
     assert "this run keeps task.attention=xla and task.loss=whole" in caplog.text
     assert "does not use the data's loss_mask" in caplog.text
     assert formulas("saved") == OLD
+
+
+def test_compare_takes_a_key_that_the_release_did_not_record_for_its_default(stored):
+    with pytest.raises(ZeroDivisionError):
+        jr.train("config.json", ["run_dir=unsaved", "log.peak_flops=5"], on_step=lambda _: 1 / 0)
+    for a, b, peaks in (("saved", "unsaved", (None, 5)), ("unsaved", "saved", (5, None))):
+        found = compare(a, b)
+        assert found.config == {"log.peak_flops": peaks}
+        assert "devices" in found.environment
+        assert not {"backend", "PJRT_NPROC", "jax_enable_x64"} & found.environment.keys()
 
 
 def test_it_goes_on_treating_a_stack_of_layers_as_one_weight(stored):
