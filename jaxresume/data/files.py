@@ -11,6 +11,7 @@ import grain
 import numpy as np
 
 from jaxresume.data import formats, idx, joined, numpy_files, tables, token_headers
+from jaxresume.data.array_trees import as_array_tree
 from jaxresume.data.changes.watch import Watch, total_size
 from jaxresume.data.formats import Format
 from jaxresume.data.mixture import Mixed, Mixture
@@ -46,7 +47,7 @@ def open_source(
     packing: Packing = "windows",
     format: Format = "auto",
 ) -> Source:
-    """A Grain random-access source for a dict of arrays, a path, or a source as it is."""
+    """A Grain random-access source for a pytree of arrays, a path, or a source as it is."""
     one_of("packing", packing, get_args(Packing))
     one_of("format", format, get_args(Format))
     if isinstance(source, Mixture):
@@ -61,14 +62,15 @@ def open_source(
         length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
         length = whole_number("sequence_length", length)
         source = _open_path(os.fspath(source), length, packing, format)
-    elif isinstance(source, Mapping):
-        if packing == "masked_windows" and "segments" not in source:
+    elif tree := as_array_tree(source):
+        if packing == "masked_windows" and "segments" not in tree.columns:
             raise Refused(
                 "These columns have no document ends to mask at. Give them `segments` and "
                 "`positions`, or make a token store: jaxresume prepare."
             )
-        source = _open_columns(source)
-    elif isinstance(source, np.ndarray) or not _is_source(source):
+        source = _open_columns(tree.columns)
+        source.structure = tree.structure
+    elif not _is_source(source):
         raise Refused(
             f"A {type(source).__name__} is no source of records. Give a dict of arrays such as "
             "{'x': x}, a path, or an object with __len__ and __getitem__."

@@ -16,37 +16,39 @@ from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.formats import Format, warn_of_unknown_format
+from jaxresume.data.host_rows import HostRows, own_part
 from jaxresume.data.lookahead import LookAhead, WaitingAlarm, in_buckets
 from jaxresume.data.mixture import Data, Mixed, Mixture
 from jaxresume.data.order import Numbers, Order
 from jaxresume.data.own_sources import guard_for
+from jaxresume.data.pytrees import Tree
 from jaxresume.data.readers import Readers
 from jaxresume.data.records import Transform, is_stored_by_column
 from jaxresume.data.sampler import IndexSampler
-from jaxresume.data.sources import Columns, HostBatch
+from jaxresume.data.sources import Columns
+from jaxresume.data.stacking import Collate
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
 from jaxresume.storage import cache
 from jaxresume.storage.documents import Document
 
-MASK = "example_mask"
-
 
 @dataclass(frozen=True)
 class Read:
     """One host's rows of a batch, and where the global batch came from."""
 
-    batch: HostBatch
+    batch: Tree
     span: Span
     records: Numbers
+    rows: Numbers  # those that `batch` has: all, if it is short
 
 
 class Stream(grain.IterDataset):  # type: ignore[misc]
     """Batches of `source` in an order that depends on the seed and the epoch alone.
 
     Args:
-        source: A dict of equally long arrays, any Grain random-access source of dict records, or
+        source: A pytree of equally long arrays, any Grain random-access source of pytrees, or
             the path of a `.npz` file, `.npy` files or text (a file, a folder or a glob);
             or a `Mixture` of those.
         batch_size: Examples in a batch, over all hosts.
@@ -67,9 +69,12 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         cache_limit: The most local disk that copies of data in a bucket may take, such as "20GB".
             Data that does not fit is read in place, and with 0 all data is. By default, copies
             may take half of the free disk.
+        collate: `(records) -> batch`, in place of stacking them: to pad each batch to its longest
+            record, say. Every host reads all records of the batch for it.
 
-    Each batch is a dict of NumPy arrays with this host's rows. Its key `example_mask` is False
-    for the rows that only pad a short batch.
+    Each batch has the records' structure, and NumPy arrays with this host's rows. A dict also gets
+    the key `example_mask`, which is False for the rows that only pad a short batch. Any other batch
+    has no place for a mask, so a short one stays short.
 
     Raises:
         Refused: An argument is not valid, or the source is missing, empty or of an unknown kind.
@@ -98,6 +103,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         readers: int = 1,
         reader_processes: bool = False,
         cache_limit: int | str | None = None,
+        collate: Collate | None = None,
     ) -> None:
         super().__init__()
         with cache.limited_to(cache.parse_limit(cache_limit, "cache_limit")):
@@ -118,7 +124,9 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             tail,
             None if epochs is None else whole_number("epochs", epochs),
         )
-        self._transform = transform
+        if collate is not None and not callable(collate):
+            raise Refused(f"collate must be a function of a list of records, not {collate!r}.")
+        self._transform, self._collate = transform, collate
         self._prefetch = whole_number("prefetch", prefetch, minimum=0)
         self._readers = whole_number("readers", readers)
         self._reader_processes = bool(reader_processes)
@@ -145,7 +153,9 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
         warn_of_unknown_format(self._source)
         rows = np.arange(batch_size).reshape(hosts, -1)[host]
-        return Pipeline(self).iterator(rows, lambda read: read.batch, self._prefetch)
+        return Pipeline(self).iterator(
+            rows, lambda read: own_part(read.batch, read.rows, rows), self._prefetch
+        )
 
     def __str__(self) -> str:
         return f"Stream({self._batching}, {self._sampler})"
@@ -158,7 +168,7 @@ class Pipeline:
         self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
         self.transform, self.prefetch = stream._transform, stream._prefetch
         self.readers, self.reader_processes = stream._readers, stream._reader_processes
-        self.guard = stream._guard
+        self.guard, self.collate = stream._guard, stream._collate
         self.mixture = self.source if isinstance(self.source, Mixed) else None
 
     def order(self) -> Order | blending.BlendedOrder:
@@ -223,16 +233,18 @@ class _Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator
 class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
     def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], object]) -> None:
         super().__init__()
-        self._pipeline, self._rows, self._finish = pipeline, rows, finish
+        self._pipeline, self._finish = pipeline, finish
         self._order, self._cursor = pipeline.order(), pipeline.adopt(Cursor())
-        self.look_ahead = _look_ahead(pipeline, rows)
         self._readers = Readers(
             pipeline.source,
             pipeline.transform,
             pipeline.sampler.seed,
             pipeline.readers,
             pipeline.reader_processes,
+            pipeline.collate,
         )
+        self._host_rows = HostRows(rows, pipeline.batching.batch_size, self._readers)
+        self.look_ahead = _look_ahead(pipeline, self._host_rows.to_read)
 
     def __next__(self) -> object:
         span = self._pipeline.batching.span(self._cursor)
@@ -241,15 +253,16 @@ class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
                 self.look_ahead.at_end()
             raise StopIteration
         epochs, records = self._order.of(span)
-        own_epochs, own_records = epochs[self._rows], records[self._rows]
-        with self.look_ahead.arrived(span) if self.look_ahead else contextlib.nullcontext():
-            batch = self._pipeline.guard.read(
-                own_records, lambda: self._readers.read(own_epochs, own_records)
+
+        def read(rows: Numbers) -> Tree:
+            wanted = records[rows]
+            return self._pipeline.guard.read(
+                wanted, lambda: self._readers.read(epochs[rows], wanted)
             )
-        if MASK in batch:
-            raise Refused(f"The records have a key {MASK!r}, which marks padding. Rename yours.")
-        batch[MASK] = self._rows < span.examples
-        element = self._finish(Read(batch, span, records))
+
+        with self.look_ahead.arrived(span) if self.look_ahead else contextlib.nullcontext():
+            batch, rows = self._host_rows.read(read, span.examples)
+        element = self._finish(Read(batch, span, records, rows))
         self._cursor = span.end
         return element
 

@@ -91,10 +91,10 @@ class TaskData:
         return by_columns
 
     def _first(self, source: Columns, key: str) -> NDArray[np.generic]:
-        record = source[0]
+        record = source.read(np.zeros(1, np.int64))  # by the leaves' names, whatever the structure
         if key not in record:
             raise Refused(
                 f"The task {self.task} needs an array named {key}, and {source.name} has only "
                 f"{', '.join(record)}."
             )
-        return np.asarray(record[key])
+        return np.asarray(record[key][0])

@@ -159,7 +159,7 @@ def test_a_record_that_fails_names_itself_and_drops_nothing(kind, readers):
         ({"x": np.zeros(3)}, {"tail": "cary"}, "Did you mean carry"),
         ({"x": np.zeros(3)}, {"batch_size": 0}, "batch_size"),
         ({"example_mask": np.zeros(3)}, {}, "Rename"),
-        (np.zeros(3), {}, "dict of arrays"),
+        ({1, 2}, {}, "dict of arrays"),
         ([{"x": [1]}, {"x": [1, 2]}], {}, "shape"),
         ([{"x": 1}, None], {}, "Record 1 is a NoneType"),
         (grain.MapDataset.source([{"x": 1}]).repeat(), {}, "no end"),
