@@ -31,7 +31,11 @@ class OddFormat(Malformed):
 
 
 def write(path: Path, document: Mapping[str, object]) -> None:
-    files.write(path, json.dumps({"format": FORMAT, **document}, indent=1).encode() + b"\n")
+    files.write(path, to_bytes(document))
+
+
+def to_bytes(document: Mapping[str, object]) -> bytes:
+    return json.dumps({"format": FORMAT, **document}, indent=1).encode() + b"\n"
 
 
 def read(path: Path, newest: int = FORMAT) -> Document | None:

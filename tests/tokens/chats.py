@@ -109,7 +109,7 @@ def make_chat_store(folder, conversations, template=TEMPLATES["plain"], **option
 
 def tokens_and_masks(name):
     found = store.find(str(name), verify_up_to=2**30)
-    split = (np.split(array, found.ends[:-1]) for array in (found.tokens, found.mask))
+    split = (np.split(array[:], found.ends[:-1]) for array in (found.tokens, found.mask))
     return [(tokens.tolist(), mask.tolist()) for tokens, mask in zip(*split, strict=True)]
 
 

@@ -31,7 +31,7 @@ def make_store(folder, texts=TEXTS, **options):
 
 def documents(name):
     found = store.find(str(name), verify_up_to=2**30)
-    return [each.tolist() for each in np.split(found.tokens, found.ends[:-1])]
+    return [each.tolist() for each in np.split(found.tokens[:], found.ends[:-1])]
 
 
 def texts_in(name):

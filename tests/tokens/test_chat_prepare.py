@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jaxresume.data.prepare import shards
+from jaxresume.data.prepare import encoder, tokenizing
 from jaxresume.data.prepare.prepare import prepare
 from jaxresume.errors import Refused
 from tests.tokens.chats import (
@@ -213,9 +213,9 @@ def test_a_store_keeps_its_date_and_refuses_other_settings(tmp_path, chat):
     assert contents(out) == before
 
 
-def test_a_rerun_drops_the_mask_beyond_the_last_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 500)
-    monkeypatch.setattr(shards, "_BATCH_DOCUMENTS", 4)
+def test_a_rerun_drops_the_mask_beyond_the_last_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "SAVE_TOKENS", 500)
+    monkeypatch.setattr(encoder, "_BATCH_DOCUMENTS", 4)
     options = {"tokenizer": chat_tokenizer(tmp_path / "tokenizer", DATED), "eval_fraction": 0.2}
     whole = make_chat_store(tmp_path / "a", SUMS[:40], chat_date=DAY, **options)
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from jaxresume.data.prepare import json_records, texts
+from jaxresume.data.prepare import json_records, pieces
 from jaxresume.data.prepare.bad_records import MAX_CHARACTERS
 from jaxresume.data.prepare.prepare import prepare
 from jaxresume.errors import Refused
@@ -80,7 +80,7 @@ def test_what_a_document_is(tmp_path, unit, expected):
 
 @pytest.mark.parametrize("unit", ["line", "file"])
 def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch, unit):
-    monkeypatch.setattr(texts, "CUT_AT", 50_000)
+    monkeypatch.setattr(pieces, "CUT_AT", 50_000)
     peaks = []
     for lines in (1000, 10_000):
         text = "".join(f"{number:>999}\n" for number in range(lines))
@@ -123,6 +123,33 @@ def test_an_array_on_one_line_is_read_in_bounded_memory(tmp_path):
         tracemalloc.stop()
         assert texts_in(f"{name}.out") == expected
     assert peaks[1] < 1.5 * peaks[0]
+
+
+RECORDS = [{"text": text} for text in TEXTS]
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_an_array_of_records_in_an_object(tmp_path, indent):
+    whole = {"version": 1, "tags": ["a"], "about": {"x": [{}]}, "data": RECORDS, "next": None}
+    assert read(tmp_path, "a.json", json.dumps(whole, indent=indent)) == TEXTS
+    with pytest.raises(Refused, match="records in both 'data' and 'more'"):
+        read(tmp_path / "b", "a.json", json.dumps({**whole, "more": RECORDS}, indent=indent))
+
+
+def test_records_that_hold_arrays_are_still_json_lines(tmp_path):
+    record = json.dumps({"pages": RECORDS, "text": "own"})
+    assert read(tmp_path / "alone", "a.json", record) == ["own"]
+    for first in (json.dumps({"pages": RECORDS}), record[:-9]):
+        folder = tmp_path / str(len(first))
+        assert read(folder, "a.jsonl", f"{first}\n{record}\n", skip_bad=True) == ["own"]
+    with pytest.raises(Refused, match="line 1: a JSON value begins here and goes on"):
+        read(tmp_path, "a.json", json.dumps(RECORDS[0], indent=1))
+
+
+def test_the_progress_through_parquet_reaches_its_size(tmp_path):
+    name, seen = write(tmp_path / "a.parquet", parquet(TEXTS)), []
+    prepare([name], str(tmp_path / "out"), on_progress=seen.append)
+    assert {now.bytes_read for now in seen} == {len(parquet(TEXTS))}
 
 
 def test_an_array_of_strings(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxresume.data.prepare import shards
+from jaxresume.data.prepare import encoder, tokenizing
 from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens.source import is_store, open_store
 from jaxresume.errors import Refused
@@ -16,13 +16,13 @@ from tests.tokens.stores import contents, jsonl, make_store, texts_in, word_toke
 
 NUMBERS = [f"number {number}" for number in range(2000)]
 
-# The real command with small shards. It halts just before the n-th rename, which is what commits.
+# The real command with frequent saves. It halts just before the n-th rename, which is what commits.
 HALTING = """
 import itertools, os, signal, sys
 from jaxresume.cli.main import main
-from jaxresume.data.prepare import shards
+from jaxresume.data.prepare import encoder, tokenizing
 
-shards.SHARD_TOKENS, shards._BATCH_DOCUMENTS = 5000, 100
+tokenizing.SAVE_TOKENS, encoder._BATCH_DOCUMENTS = 5000, 100
 count, halt = itertools.count(1), int(sys.argv.pop(1))
 
 def audit(event, arguments):
@@ -41,7 +41,7 @@ def two_files(folder):
 
 
 @pytest.mark.process
-# Before the request; before the first shard; in each file; between the manifests of the two parts.
+# Before the request; before the first save; in each file; between the manifests of the two sides.
 @pytest.mark.parametrize(("halt", "kept"), [(1, 0), (4, 0), (5, 500), (7, 1500), (10, 2000)])
 def test_after_a_kill_it_goes_on_to_the_same_bytes(tmp_path, processes, logged, halt, kept):
     inputs, out = two_files(tmp_path), str(tmp_path / "out")
@@ -142,7 +142,7 @@ def with_bad_records(folder):
 
 
 @pytest.mark.process
-# With the last finished shard ending in each file; before the manifest.
+# With the last save ending in each file; before the manifest.
 @pytest.mark.parametrize("halt", [4, 5, 6, 8])
 def test_after_a_kill_the_same_records_are_skipped_and_counted(tmp_path, processes, halt):
     inputs, out = with_bad_records(tmp_path), str(tmp_path / "out")
@@ -179,8 +179,8 @@ def test_a_store_that_holds_a_table_as_plain_text_stays_so(tmp_path, logged, sta
 
 
 def test_a_mended_file_is_read_again_and_the_ones_before_it_are_not(tmp_path, monkeypatch, logged):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 1000)
-    monkeypatch.setattr(shards, "_BATCH_DOCUMENTS", 100)
+    monkeypatch.setattr(tokenizing, "SAVE_TOKENS", 1000)
+    monkeypatch.setattr(encoder, "_BATCH_DOCUMENTS", 100)
     inputs, out = two_files(tmp_path), str(tmp_path / "out")
     write(Path(inputs[1]), jsonl(["to be deleted"] * 500) + "oops")
     with pytest.raises(Refused, match="line 501"):

@@ -14,8 +14,8 @@ from jaxresume import messages
 from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
-    from jaxresume.data.prepare.shards import PrepareProgress
-    from jaxresume.data.prepare.summary import Part, Prepared
+    from jaxresume.data.prepare.summary import Part, Prepared, Side
+    from jaxresume.data.prepare.tokenizing import PrepareProgress
 
 app = typer.Typer()
 
@@ -34,7 +34,12 @@ def prepare(
         list[str],
         typer.Argument(metavar="INPUT", help="Text, JSON, CSV or Parquet: files, folders, globs."),
     ],
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new folder for the token store.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="DIR", help="A new folder for the token store, on a disk or in a bucket."
+        ),
+    ],
     tokenizer: Annotated[
         str, typer.Option(metavar="NAME", help="A Hugging Face model, folder or tokenizer.json.")
     ] = "bytes",
@@ -73,10 +78,19 @@ def prepare(
             formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="For a template that writes the date."
         ),
     ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Processes that tokenize; by default one a core."),
+    ] = None,
+    shard: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Make only part I of N, from 0. All go into one --out."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Turn text or conversations into tokens to train on. If it is stopped, run it again."""
     from jaxresume.data.prepare.prepare import prepare
+    from jaxresume.data.prepare.workers import usable_cores
 
     messages.show_by_default(first_host=True)
     with _show_progress() as on_progress:
@@ -93,18 +107,23 @@ def prepare(
             chat=chat,
             chat_template=chat_template,
             chat_date=chat_date.date() if chat_date else None,
+            workers=usable_cores() if workers is None else workers,
+            shard=shard,
             on_progress=on_progress,
         )
     show(prepared, as_json, _prepared)
 
 
 def _prepared(prepared: "Prepared") -> Iterator[str]:
-    for key, part in (("data.train", prepared.train), ("data.eval", prepared.eval)):
-        if part:
-            first, *others = _part(part)
+    if prepared.part:
+        yield from _part(prepared, prepared.part)
+        return
+    for key, side in (("data.train", prepared.train), ("data.eval", prepared.eval)):
+        if side:
+            first, *others = _side(side)
             yield f"{key:13}{first}"
             yield from (f"{'':13}{line}" for line in others)
-    if chats := [part.chat for part in (prepared.train, prepared.eval) if part and part.chat]:
+    if chats := [side.chat for side in (prepared.train, prepared.eval) if side and side.chat]:
         enough = max(chat.longest for chat in chats) - 1
         yield f"length       a data.sequence_length of {enough} or more keeps every conversation"
     if prepared.chat_date:
@@ -115,12 +134,23 @@ def _prepared(prepared: "Prepared") -> Iterator[str]:
     yield f"fingerprint  {prepared.fingerprint}"
 
 
-def _part(part: "Part") -> Iterator[str]:
-    if (chat := part.chat) is None:
-        yield f"{part.path}: {part.documents:,} documents, {part.tokens:,} tokens"
+def _part(own: "Prepared", part: "Part") -> Iterator[str]:
+    from jaxresume.data.tokens.parts import listed
+
+    counts = f"{own.documents:,} documents, {own.tokens:,} tokens"
+    yield f"{f'part {part.number}/{part.count}':12} {counts}"
+    if part.whole:
+        yield from _prepared(part.whole)
+    else:
+        yield f"not finished {listed(part.missing)}"
+
+
+def _side(side: "Side") -> Iterator[str]:
+    if (chat := side.chat) is None:
+        yield f"{side.path}: {side.documents:,} documents, {side.tokens:,} tokens"
         return
-    yield f"{part.path}: {part.documents:,} conversations, {part.tokens:,} tokens"
-    share = chat.counted_tokens / part.tokens
+    yield f"{side.path}: {side.documents:,} conversations, {side.tokens:,} tokens"
+    share = chat.counted_tokens / side.tokens
     yield f"{chat.counted_tokens:,} tokens ({share:.1%}) count in the loss"
     yield (
         f"tokens in a conversation: median {chat.median:,}, 90% up to {chat.p90:,}, "
@@ -153,7 +183,7 @@ def _show_progress() -> Iterator[Callable[["PrepareProgress"], None]]:
     with progress.Progress(*columns, console=console, expand=True, transient=True) as bar:
         console.show_cursor()  # A kill gives no chance to bring it back.
         messages.show_with(AboveTheBar(console))
-        task = bar.add_task("taking checksums of the input", total=None)
+        task = bar.add_task("checking the input", total=None)
         yield lambda now: bar.update(
             task, completed=now.bytes_read, total=now.bytes_in_all, description=_so_far(now)
         )

@@ -22,10 +22,12 @@ class Skipped:
     count: int = 0
     first: str | None = None
 
-    def add(self, records: list[BadRecord]) -> "Skipped":
-        if not records:
-            return self
-        return Skipped(self.count + len(records), self.first or str(records[0]))
+    def __add__(self, later: "Skipped") -> "Skipped":
+        return Skipped(self.count + later.count, self.first or later.first)
+
+    def __str__(self) -> str:
+        records = "1 bad record" if self.count == 1 else f"{self.count:,} bad records"
+        return f"skipped {records}. The first is {self.first}"
 
 
 NONE_SKIPPED = Skipped()

@@ -4,13 +4,13 @@ import csv
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord
 from jaxresume.data.prepare.fields import Field, T
 from jaxresume.data.prepare.lines import TextFile, open_text
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.storage.streams import Readable
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udcfe"  # Decoded text never holds it.
@@ -68,7 +68,7 @@ def _headers(lines: list[str], field: str) -> Iterator[Layout]:
             above = reader.line_num
 
 
-def with_quoting_checked(layout: Layout, path: Path, name: str) -> Layout:
+def with_quoting_checked(layout: Layout, content: Readable, name: str) -> Layout:
     """Excel quotes the cells of a TSV file. Google Sheets and most scripts write them as they are.
 
     Quotes are taken as plain characters only if the file is sound that way and not the other.
@@ -77,7 +77,7 @@ def with_quoting_checked(layout: Layout, path: Path, name: str) -> Layout:
         return layout
 
     def is_sound(candidate: Layout) -> bool:
-        with open_text(path, name) as text:
+        with open_text(content, name) as text:
             try:
                 return all(
                     isinstance(row, BadRecord) or len(row) == len(layout.columns)

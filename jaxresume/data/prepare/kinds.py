@@ -1,14 +1,13 @@
 """Which reader a file needs: by its name, by its content, and by the flags that were given."""
 
 import os
-from pathlib import Path
 from typing import Literal
 
 from jaxresume.data.prepare import csv_records, json_records
 from jaxresume.data.prepare.fields import DEFAULT_FIELD, chat_hint, no_field
-from jaxresume.data.prepare.lines import read_head
 from jaxresume.errors import Refused
 from jaxresume.storage import files
+from jaxresume.storage.streams import Readable
 
 # These names are stored in prepare.json. "jsonl" also covers a JSON array.
 Kind = Literal["text", "jsonl", "csv", "parquet"]
@@ -31,13 +30,20 @@ def suffix(name: str) -> str:
     return os.path.splitext(stem)[1] if last in _COMPRESSED else last
 
 
-def kind_of(
-    name: str, path: Path, field: str | None, document: str | None
+def is_parquet(name: str, content: Readable) -> bool:
+    if suffix(name) == ".parquet":
+        return True
+    with files.reading(content.path), content.open(request=0) as file:
+        if file.read(len(_PARQUET_MARK)) != _PARQUET_MARK:
+            return False
+        file.seek(-len(_PARQUET_MARK), os.SEEK_END)
+        return file.read() == _PARQUET_MARK
+
+
+def kind_of_text(
+    name: str, head: str, field: str | None, document: str | None
 ) -> tuple[Kind, str | None]:
     """The kind, and a warning if the file is read as plain text but seems to hold records."""
-    if suffix(name) == ".parquet" or _is_parquet(path):
-        return "parquet", None
-    head = read_head(path, name)
     if kind := RECORD_SUFFIXES.get(suffix(name)):
         return kind, None
     if (field is None and document) or not head.strip():
@@ -66,11 +72,3 @@ def kind_of(
         f"too. To read one column, give --field. Its first row has: {', '.join(columns)}."
         f"{f' {hint}' if hint else ''}"
     )
-
-
-def _is_parquet(path: Path) -> bool:
-    with files.reading(path), path.open("rb") as file:
-        if file.read(len(_PARQUET_MARK)) != _PARQUET_MARK:
-            return False
-        file.seek(-len(_PARQUET_MARK), os.SEEK_END)
-        return file.read() == _PARQUET_MARK

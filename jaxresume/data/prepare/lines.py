@@ -7,43 +7,97 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
 
 from jaxresume import extras
 from jaxresume.data import signatures
 from jaxresume.data.prepare.bad_records import MAX_CHARACTERS, TOO_LONG, BadRecord
 from jaxresume.errors import Refused
 from jaxresume.storage import files
+from jaxresume.storage.streams import REQUEST_BYTES, Readable
 
 HEAD_CHARACTERS = 2**16
+HEAD_BYTES = 2**17  # Most files have their head in so many.
 # Text is decoded ahead of the line being read, so an exception there could not name its line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("jaxresume.mark", lambda error: (_UNDECODABLE, error.end))
 
 
+@dataclass(frozen=True)
+class Block:
+    """Whole lines of a file, decoded but not checked."""
+
+    name: str
+    first_line: int
+    text: str
+    encoding: str
+    ends_paragraph: bool
+    ends_file: bool
+
+    def open(self) -> "TextFile":
+        text = io.StringIO(self.text, newline="\n")
+        return TextFile(text, self.name, self.encoding, self.first_line)
+
+
 class TextFile:
     """Every line ends in a line feed here. `fault` finds what could not be decoded."""
 
-    def __init__(self, file: io.BufferedReader, name: str) -> None:
+    def __init__(self, text: TextIO, name: str, encoding: str, line: int = 1) -> None:
         self.name = name
-        self.line = 1  # The one that is being read.
-        with self._damage_refused():
+        self.line = line  # The one that is being read.
+        self.first_bytes = b""  # after any decompression
+        self._text, self._encoding = text, encoding
+
+    @classmethod
+    def from_start(cls, file: io.BufferedReader, name: str) -> "TextFile":
+        with _damage_refused(lambda: f"{name}, line 1"):
             plain = _decompressed(file, name)
-            self.first_bytes: bytes = plain.peek(signatures.HEAD_BYTES)
-        encoding = signatures.marked_encoding(self.first_bytes) or "utf-8"
-        self._text = io.TextIOWrapper(plain, encoding, errors="jaxresume.mark")
+            first_bytes = plain.peek(signatures.HEAD_BYTES)
+        text = cls.from_plain(plain, name, signatures.marked_encoding(first_bytes) or "utf-8")
+        text.first_bytes = first_bytes
+        return text
+
+    @classmethod
+    def from_plain(cls, file: io.BufferedReader, name: str, encoding: str) -> "TextFile":
+        return cls(io.TextIOWrapper(file, encoding, errors="jaxresume.mark"), name, encoding)
 
     def read(self, count: int) -> str:
-        with self._damage_refused():
+        with _damage_refused(self.where):
             text = self._text.read(count)
         self.line += text.count("\n")
         return text
 
+    def blocks(self, size: int, whole_paragraphs: bool = False) -> Iterator[Block]:
+        """Each has about `size` characters. A line that is too long is cut, but stays too long.
+
+        With `whole_paragraphs`, a block goes on to a blank line, if there is one soon enough.
+        """
+        while True:
+            first_line = self.line
+            if not (text := self.read(size)):
+                return
+            more = [self._rest_of_line()]
+            ends_paragraph, room = not more[0], size
+            while whole_paragraphs and not ends_paragraph and room > 0:
+                more.append(line := self._rest_of_line())
+                room -= len(line)
+                ends_paragraph = not line.strip() and room > 0
+            text = "".join([text, *more])
+            yield Block(self.name, first_line, text, self._encoding, ends_paragraph, not more[-1])
+
+    def _rest_of_line(self) -> str:
+        with _damage_refused(self.where):
+            kept = last = self._text.readline(MAX_CHARACTERS + 1)
+            while len(last) > MAX_CHARACTERS and not last.endswith("\n"):
+                last = self._text.readline(MAX_CHARACTERS + 1)
+        self.line += last.endswith("\n")
+        return kept if last is kept else f"{kept}\n"
+
     def lines(self, check_encoding: bool = True) -> Iterator[str | BadRecord]:
         """Each line, without its end."""
-        with self._damage_refused():
+        with _damage_refused(self.where):
             while line := self._text.readline(MAX_CHARACTERS + 1):
                 line = line.removesuffix("\n")
                 if len(line) > MAX_CHARACTERS:
@@ -65,7 +119,7 @@ class TextFile:
         if _UNDECODABLE in text:
             place = text.removeprefix("\ufeff").index(_UNDECODABLE) + 1
             return (
-                f"character {place} is not valid {self._text.encoding.upper()}. Save the file as "
+                f"character {place} is not valid {self._encoding.upper()}. Save the file as "
                 "UTF-8, or convert it, for example with `iconv -f WINDOWS-1252 -t UTF-8`."
             )
         if "\0" in text:
@@ -78,32 +132,33 @@ class TextFile:
     def close(self) -> None:
         self._text.close()
 
-    @contextlib.contextmanager
-    def _damage_refused(self) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            if getattr(error, "errno", None):  # The disk's fault. gzip and bz2 give no number.
-                raise
-            raise Refused(
-                f"{self.where()} or soon after: the compressed data is damaged or cut short "
-                f"({error}). Fetch the file again."
-            ) from error
+
+@contextlib.contextmanager
+def _damage_refused(where: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # The storage's fault. gzip and bz2 give no number.
+            raise
+        raise Refused(
+            f"{where()} or soon after: the compressed data is damaged or cut short "
+            f"({error}). Fetch the file again."
+        ) from error
 
 
 @contextlib.contextmanager
-def open_text(path: Path, name: str) -> Iterator[TextFile]:
+def open_text(content: Readable, name: str, request: int = REQUEST_BYTES) -> Iterator[TextFile]:
     with (
-        files.reading(path),
-        path.open("rb") as file,
-        contextlib.closing(TextFile(file, name)) as text,
+        files.reading(content.path),
+        content.open(request=request) as file,
+        contextlib.closing(TextFile.from_start(file, name)) as text,
     ):
         yield text
 
 
-def read_head(path: Path, name: str) -> str:
+def read_head(content: Readable, name: str) -> str:
     """The start of the file's text. A file that is no text at all is refused."""
-    with open_text(path, name) as text:
+    with open_text(content, name, HEAD_BYTES) as text:
         if found := signatures.binary_format_name(text.first_bytes):
             raise Refused(f"{name} {_describe_format(found, name)}")
         head = text.read(HEAD_CHARACTERS).removeprefix("\ufeff")

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxresume.data.prepare import kinds
-from jaxresume.data.prepare.fields import DEFAULT_FIELD
+from jaxresume.data.prepare.conversations import chat_field
+from jaxresume.data.prepare.fields import DEFAULT_FIELD, text_field
 from jaxresume.data.prepare.inputs import Input, first_and_count
-from jaxresume.data.prepare.texts import Unit
-from jaxresume.data.tokens.store import CHAT_FORMAT
+from jaxresume.data.prepare.pieces import AnyField, Unit
+from jaxresume.data.tokens.manifest import CHAT_FORMAT
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -30,7 +31,20 @@ class Request:
     skip_bad: bool
     date_is_given: bool = False  # by --chat-date
 
+    @property
+    def reader(self) -> AnyField:
+        """How a record becomes a document."""
+        name = DEFAULT_FIELD if self.field is None else self.field
+        return chat_field(name) if self.tokenizer.chat else text_field(name)
+
     def to_document(self) -> Document:
+        inputs = [
+            {"name": os.path.basename(each.name), "kind": each.kind, "sha256": each.sha256}
+            for each in self.inputs
+        ]
+        return {**self.settings(), "inputs": inputs}
+
+    def settings(self) -> Document:
         text, chat = self.tokenizer.json, self.tokenizer.chat
         return {
             **({"format": CHAT_FORMAT, "chat": dataclasses.asdict(chat)} if chat else {}),
@@ -41,23 +55,17 @@ class Request:
             "field": DEFAULT_FIELD if self.field is None else self.field,
             "document": self.unit or "line",
             "eval_fraction": self.eval_fraction,
-            "inputs": [
-                {"name": os.path.basename(each.name), "kind": each.kind, "sha256": each.sha256}
-                for each in self.inputs
-            ],
         }
 
 
-def require_records(request: Request) -> None:
-    if plain := [each.name for each in request.inputs if each.kind == "text"]:
+def check_inputs(request: Request) -> None:
+    """Refuse inputs that the flags cannot read, and warn of flags that have no effect."""
+    plain = [each.name for each in request.inputs if each.kind == "text"]
+    if plain and request.tokenizer.chat:
         raise Refused(
             f"--chat finds only plain text in {first_and_count(plain)}. Name files of JSON, "
             f"Parquet or CSV whose records have the field {request.field!r}."
         )
-
-
-def warn_of_unused_flags(request: Request) -> None:
-    plain = [each.name for each in request.inputs if each.kind == "text"]
     records = [each.name for each in request.inputs if each.kind != "text"]
     if request.field is not None and plain:
         log.warning(
@@ -102,9 +110,8 @@ def with_stored_date(request: Request, before: Document) -> Request:
     return replace(request, tokenizer=replace(request.tokenizer, chat=replace(chat, date=date)))
 
 
-def difference(before: Document, request: Request, settled: int | None) -> str | None:
-    """How `request` differs from `before`. With `settled`, only so many inputs must be the same."""
-    now = request.to_document()
+def difference_of_settings(before: Document, request: Request) -> str | None:
+    now = request.settings()
     if ("chat" in before) != ("chat" in now):
         return "--chat" if "chat" in before else "no --chat"
     if before["tokenizer_sha256"] != now["tokenizer_sha256"]:
@@ -118,6 +125,14 @@ def difference(before: Document, request: Request, settled: int | None) -> str |
         if was_chat and chat and was_chat == {**chat, "date": was_chat["date"]}:
             return f"--chat-date {was_chat['date']}, not {chat['date']}"
         return "another chat template, or other special tokens"
+    return None
+
+
+def difference(before: Document, request: Request, settled: int | None) -> str | None:
+    """How `request` differs from `before`. With `settled`, only so many inputs must be the same."""
+    if how := difference_of_settings(before, request):
+        return how
+    now = request.to_document()
     old, new = before["inputs"][:settled], now["inputs"][:settled]
     if len(old) != len(new):
         return f"another number of input files ({len(before['inputs'])}, not {len(now['inputs'])})"

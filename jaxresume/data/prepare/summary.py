@@ -1,18 +1,25 @@
-"""What `prepare` reports of a finished store."""
+"""What `prepare` reports of a finished store, or of a finished part of one."""
 
+import dataclasses
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from jaxresume.data.prepare.bad_records import Skipped
-from jaxresume.data.tokens import store
+from jaxresume.data.prepare.shares import Shard
+from jaxresume.data.tokens import parts, store
 from jaxresume.data.tokens.chat_counts import ChatCounts
 from jaxresume.data.tokens.tokenizer import Tokenizer
+from jaxresume.storage import cache, files
+from jaxresume.storage.documents import Document
+from jaxresume.storage.files import Path
 
 
 @dataclass(frozen=True)
-class Part:
+class Side:
+    """The data for training, or that for evaluation."""
+
     path: str
     documents: int  # or conversations
     tokens: int
@@ -21,28 +28,68 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Part:
+    number: int
+    count: int
+    missing: list[int]  # the parts that are not finished
+    whole: "Prepared | None"  # once none is missing
+
+
+@dataclass(frozen=True)
 class Prepared:
-    """The counts and the fingerprint cover both parts."""
+    """The counts and the fingerprint cover both sides. With a `part`, they are that part's."""
 
     documents: int
     tokens: int
     fingerprint: str
     tokenizer: str
     vocab_size: int
-    train: Part
-    eval: Part | None
+    train: Side
+    eval: Side | None
     skipped: int  # bad records
     first_skipped: str | None
     chat_date: str | None  # if the chat template writes the date
+    part: Part | None = None
 
 
-def summarize(tokenizer: Tokenizer, folders: Sequence[Path], skipped: Skipped) -> Prepared:
-    parts = [_part(str(folder)) for folder in folders]
-    train, held_out = parts[0], parts[1] if len(parts) > 1 else None
-    joint = hashlib.sha256("".join(part.fingerprint for part in parts).encode()).hexdigest()[:32]
+def of_store(tokenizer: Tokenizer, folders: Sequence[Path], skipped: Skipped) -> Prepared:
+    with cache.limited_to(0):  # This machine may never train on it.
+        found = [store.find(os.fspath(folder), verify_up_to=0) for folder in folders]
+    sides = [
+        Side(x.name, x.manifest["documents"], x.manifest["tokens"], x.fingerprint, x.chat)
+        for x in found
+    ]
+    if "skipped" in found[0].manifest:
+        skipped = Skipped(**found[0].manifest["skipped"])
+    return _prepared(tokenizer, sides, skipped)
+
+
+def of_part(
+    tokenizer: Tokenizer, folders: Sequence[Path], shard: Shard, manifests: Sequence[Document]
+) -> Prepared:
+    skipped = Skipped(**manifests[0]["skipped"])
+    missing = sorted({x for each in folders for x in parts.missing(files.names(each), shard.count)})
+    whole = None if missing else of_store(tokenizer, folders, skipped)
+    if whole and shard.count == 1:
+        return whole
+    sides = []
+    for folder, own in zip(folders, manifests, strict=True):
+        documents, tokens = (
+            sum(x[key] for x in own["segments"]) for key in ("documents", "tokens")
+        )
+        sides.append(
+            Side(os.fspath(folder), documents, tokens, parts.digest(own["segments"]), None)
+        )
+    part = Part(shard.number, shard.count, missing, whole)
+    return dataclasses.replace(_prepared(tokenizer, sides, skipped), part=part)
+
+
+def _prepared(tokenizer: Tokenizer, sides: Sequence[Side], skipped: Skipped) -> Prepared:
+    train, held_out = sides[0], sides[1] if len(sides) > 1 else None
+    joint = hashlib.sha256("".join(side.fingerprint for side in sides).encode()).hexdigest()[:32]
     return Prepared(
-        documents=sum(part.documents for part in parts),
-        tokens=sum(part.tokens for part in parts),
+        documents=sum(side.documents for side in sides),
+        tokens=sum(side.tokens for side in sides),
         fingerprint=joint if held_out else train.fingerprint,
         tokenizer=tokenizer.name,
         vocab_size=tokenizer.vocab_size,
@@ -52,9 +99,3 @@ def summarize(tokenizer: Tokenizer, folders: Sequence[Path], skipped: Skipped) -
         first_skipped=skipped.first,
         chat_date=tokenizer.chat.date if tokenizer.chat else None,
     )
-
-
-def _part(folder: str) -> Part:
-    found = store.find(folder, verify_up_to=0)
-    manifest = found.manifest
-    return Part(folder, manifest["documents"], manifest["tokens"], found.fingerprint, found.chat)

@@ -14,7 +14,6 @@ from jaxresume.data.prepare.bad_records import BadRecord
 from jaxresume.data.prepare.chat_tokenizer import ADD_TAGS
 from jaxresume.data.prepare.conversations import USUAL_ROLES, ChatRecord
 from jaxresume.data.tokens.tokenizer import Tokenizer
-from jaxresume.messages import log
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,10 @@ class Transcript:
 
 
 class Transcriber:
-    """Each warning is given once."""
+    """It adds its warnings to `found`, by their subject."""
 
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat, self._finder = chat, AnswerFinder(chat)
-        self._warned: set[str] = set()
+    def __init__(self, chat: ChatFormat, found: dict[str, str | None]) -> None:
+        self._chat, self._finder, self._found = chat, AnswerFinder(chat), found
 
     def transcribe(self, record: ChatRecord) -> Transcript | BadRecord:
         try:
@@ -49,9 +47,8 @@ class Transcriber:
             problem = "a message's content is a list of parts, and the chat template takes text."
             return BadRecord(record.where, f"{problem} Join the parts.")
         for doubt in self._doubts(record.conversation, answers):
-            if doubt not in self._warned:
-                self._warned.add(doubt)
-                log.warning(f"{record.where}: {doubt}. Later records may have the same problem.")
+            warning = f"{record.where}: {doubt}. Later records may have the same problem."
+            self._found.setdefault(doubt, warning)
         return Transcript(answers.text, counted, record.spelled)
 
     def _failure(self, conversation: Conversation, error: TemplateFailed) -> str:

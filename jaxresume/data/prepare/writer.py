@@ -1,59 +1,70 @@
-"""Add documents to an unfinished store, and finish it."""
+"""Write a whole store on a disk. Its files grow, and a bookmark says how much of them counts."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from jaxresume.data.prepare import transcripts
-from jaxresume.data.prepare.transcripts import Transcript
-from jaxresume.data.tokens import store
+from jaxresume.data.prepare.bookmark import BOOKMARK, Bookmark, Size
+from jaxresume.data.prepare.encoder import Encoded
+from jaxresume.data.tokens import manifest
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.storage import documents, files
 
 
-@dataclass(frozen=True)
-class Size:
-    documents: int = 0
-    tokens: int = 0
+class GrowingWriter:
+    """Goes on from `at`, and drops whatever an earlier process wrote beyond it."""
 
-
-class PartWriter:
-    """Goes on from `size`, and drops whatever an earlier process wrote beyond it."""
+    most_unsaved_tokens = 0
 
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, begin: Sequence[int], size: Size
+        self, out: Path, sides: Sequence[Path], tokenizer: Tokenizer, at: Bookmark
     ) -> None:
-        self.size = size
-        self._folder, self._tokenizer, self._begin = folder, tokenizer, begin
+        self._out = out
+        self._sides = [_Side(x, tokenizer, size) for x, size in zip(sides, at.sizes, strict=True)]
+
+    def add(self, sides: Sequence[Encoded | None]) -> None:
+        for side, encoded in zip(self._sides, sides, strict=True):
+            if encoded:
+                side.add(encoded)
+
+    def save(self, at: Bookmark) -> None:
+        for side in self._sides:
+            side.sync()
+        documents.write(files.Path(self._out / BOOKMARK), at.to_document())
+
+    def note_refusal(self, at: Bookmark) -> None:
+        self.save(at.before_refused_input())
+
+    def finish(self) -> None:
+        for side in reversed(self._sides):  # The first side says that all are finished.
+            side.finish()
+
+
+class _Side:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, size: Size) -> None:
+        self._folder, self._tokenizer, self._tokens = folder, tokenizer, size.tokens
         files.make_folder(files.Path(folder))
-        unfinished = {"format": store.format_for(tokenizer), "finished": False}
-        documents.write(files.Path(folder / store.MANIFEST), unfinished)
-        if tokenizer.json:
-            files.write(files.Path(folder / store.TOKENIZER), tokenizer.json.encode())
+        unfinished = {"format": manifest.format_for(tokenizer), "finished": False}
+        documents.write(files.Path(folder / manifest.MANIFEST), unfinished)
+        for name, content in manifest.tokenizer_files(tokenizer).items():
+            files.write(files.Path(folder / name), content)
         kept_bytes = {
-            store.TOKENS: size.tokens * tokenizer.dtype.itemsize,
-            store.ENDS: size.documents * store.END_DTYPE.itemsize,
+            manifest.TOKENS: size.tokens * tokenizer.dtype.itemsize,
+            manifest.ENDS: size.documents * manifest.END_DTYPE.itemsize,
         }
         if tokenizer.chat:
-            files.write(files.Path(folder / store.CHAT), tokenizer.chat.to_bytes())
-            kept_bytes[store.MASK] = size.tokens
+            kept_bytes[manifest.MASK] = size.tokens
         for name, count in kept_bytes.items():
             self._cut(name, count)
         self._growing = list(kept_bytes)
 
-    def add(self, texts: Sequence[str]) -> None:
-        if texts:
-            self._add(*self._tokenizer.encode_documents(texts, self._begin))
-
-    def add_conversations(self, conversations: Sequence[Transcript]) -> None:
-        if conversations:
-            tokens, lengths, mask = transcripts.encode(self._tokenizer, conversations)
-            self._append(store.MASK, mask)
-            self._add(tokens, lengths)
+    def add(self, encoded: Encoded) -> None:
+        for name, array in encoded.as_stored(self._tokens).items():
+            self._append(name, array)
+        self._tokens += len(encoded.tokens)
 
     def sync(self) -> None:
         # Not the whole folder: it may hold a volume's lost+found, which only root can read.
@@ -65,14 +76,8 @@ class PartWriter:
                 os.close(descriptor)
 
     def finish(self) -> None:
-        manifest = store.describe(self._folder, self._tokenizer)
-        documents.write(files.Path(self._folder / store.MANIFEST), manifest)
-
-    def _add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
-        ends = (self.size.tokens + np.cumsum(lengths)).astype(store.END_DTYPE)
-        self._append(store.TOKENS, tokens)
-        self._append(store.ENDS, ends)
-        self.size = Size(self.size.documents + len(ends), int(ends[-1]))
+        described = manifest.describe(self._folder, self._tokenizer)
+        documents.write(files.Path(self._folder / manifest.MANIFEST), described)
 
     def _append(self, name: str, array: np.ndarray) -> None:
         with open(self._folder / name, "ab") as file:

@@ -18,6 +18,6 @@ class ChatCounts:
     longest: int
 
 
-def count(ends: NDArray[np.int64], mask: NDArray[np.bool_]) -> ChatCounts:
+def count(ends: NDArray[np.int64], counted_tokens: int) -> ChatCounts:
     lengths = np.quantile(np.diff(ends, prepend=0), [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf")
-    return ChatCounts(int(np.count_nonzero(mask)), *map(int, lengths))
+    return ChatCounts(counted_tokens, *map(int, lengths))

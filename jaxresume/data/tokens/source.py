@@ -22,7 +22,7 @@ from jaxresume.data.tokens.documents import Documents
 from jaxresume.data.tokens.ends import DocumentEnds
 from jaxresume.data.tokens.packing import Numbers, Pieces
 from jaxresume.data.tokens.plans import plan_for
-from jaxresume.data.tokens.store import find
+from jaxresume.data.tokens.store import Store, find
 from jaxresume.data.tokens.store import is_store as is_store
 from jaxresume.errors import Refused, whole_number
 from jaxresume.storage.remote import RemoteBytes
@@ -71,7 +71,8 @@ class Tokens(Columns):
             starts = evenly_spaced(max(len(array) - _BLOCK, 0) + 1, _SAMPLED_BLOCKS)
             for block in slices_of(array, starts, _BLOCK):
                 digest.update(block.tobytes())
-        return {"store:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
+        kind = self._store.fingerprint_kind if isinstance(self._store, Store) else "store"
+        return {f"{kind}:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._store, self._length), {"_checks": self._checks}

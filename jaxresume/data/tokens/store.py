@@ -1,55 +1,72 @@
-"""The files of a token store. They are a stored format: see docs/tokens.md."""
+"""A finished token store, on a disk or in a bucket, whole or in parts."""
 
 import dataclasses
 import functools
 import hashlib
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.chat.format import ChatFormat
-from jaxresume.data.tokens import chat_counts
+from jaxresume.data.joined import Extent, JoinedArray, open_array
+from jaxresume.data.tokens import chat_counts, parts
 from jaxresume.data.tokens.chat_counts import ChatCounts
+from jaxresume.data.tokens.ends import DocumentEnds
+from jaxresume.data.tokens.manifest import (
+    CHAT,
+    END_DTYPE,
+    EVAL,
+    MANIFEST,
+    MASK,
+    PARTS_FORMAT,
+    REQUEST,
+    TOKENS,
+    TRAIN,
+    StoredFile,
+    damaged,
+    fingerprint,
+    place,
+    read_document,
+    require_sound,
+)
+from jaxresume.data.tokens.manifest import ENDS as ENDS
+from jaxresume.data.tokens.manifest import TOKENIZER as TOKENIZER
+from jaxresume.data.tokens.manifest import sha256 as sha256
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.storage import copies, documents, files
+from jaxresume.storage import documents, files, ranged
 from jaxresume.storage.documents import Document
 
-MANIFEST = "token-store.json"
-REQUEST = "prepare.json"
-TOKENS = "tokens.bin"
-ENDS = "ends.bin"
-TOKENIZER = "tokenizer.json"
-MASK = "mask.bin"
-CHAT = "chat.json"
-TRAIN, EVAL = "train", "eval"
-END_DTYPE = np.dtype("<i8")
-# A reader of format 1 must refuse a chat store: it would train on it without the mask.
-CHAT_FORMAT = 2
-_TOKENIZER_KEYS = ("name", "vocab_size", "fingerprint", "end_of_text")
+# Part of the format. Parts whose tokens and ends each come to no more than this are read through,
+# and get the fingerprint of a store made in one go.
+ONE_FINGERPRINT_UP_TO = 256 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
 class Store:
-    """A finished store on a local disk. It is pickled without its contents."""
+    """It is pickled without its contents."""
 
     name: str
     manifest: Mapping[str, Any]
-    paths: Mapping[str, Path]
+    files: Mapping[str, Sequence[StoredFile]]  # such as tokens.bin: one, or one for each segment
     begin: tuple[int, ...] = ()  # what --add-bos put before each document
     watch: Watch = field(default_factory=Watch, compare=False)
 
     @property
     def fingerprint(self) -> str:
         return str(self.manifest["fingerprint"])
+
+    @property
+    def fingerprint_kind(self) -> str:
+        """Stores of the same tokens have the same fingerprint only if this is the same too."""
+        return str(self.manifest.get("fingerprint_kind", "store"))
 
     @property
     def chat(self) -> ChatCounts | None:
@@ -60,116 +77,99 @@ class Store:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(
             **self.manifest["tokenizer"],
-            json=self._bytes_of(TOKENIZER).decode() if TOKENIZER in self.paths else None,
+            json=self._bytes_of(TOKENIZER).decode() if TOKENIZER in self.files else None,
             begin=self.begin,
-            chat=ChatFormat.from_bytes(self._bytes_of(CHAT)) if self.chat else None,
+            chat=ChatFormat.from_bytes(self._bytes_of(CHAT)) if CHAT in self.files else None,
         )
 
     @functools.cached_property
-    def tokens(self) -> np.ndarray:
-        return self._mapped(TOKENS, self.tokenizer.dtype)
+    def tokens(self) -> JoinedArray:
+        return self._joined(TOKENS, self.tokenizer.dtype)
 
     @functools.cached_property
-    def ends(self) -> NDArray[np.int64]:
+    def ends(self) -> DocumentEnds:
         """Document d is `tokens[ends[d - 1]:ends[d]]`."""
-        return self._mapped(ENDS, END_DTYPE)
+        return DocumentEnds(
+            self._joined(ENDS, END_DTYPE),
+            [each.file.size // END_DTYPE.itemsize for each in self.files[ENDS]],
+            [each.file.size // self.tokenizer.dtype.itemsize for each in self.files[TOKENS]],
+        )
 
     @functools.cached_property
-    def mask(self) -> NDArray[np.uint8]:
+    def mask(self) -> JoinedArray:
         """Of a chat store: 1 for each token that counts in the loss."""
-        return self._mapped(MASK, np.dtype(np.uint8))
+        return self._joined(MASK, np.dtype(np.uint8))
+
+    def size_of(self, file: str) -> int:
+        return sum(each.file.size for each in self.files[file])
 
     def verify(self, file: str) -> None:
-        if sha256(self.paths[file]) != self.manifest["files"][file]["sha256"]:
-            raise _damaged(self.name, f"{file} does not match its checksum")
+        for _ in self.checked_chunks(file):
+            pass
+
+    def checked_chunks(self, file: str) -> Iterator[memoryview]:
+        """All of one of the arrays. It raises at the end of a segment that is not as it was."""
+        array = self.ends.stored if file == ENDS else self.tokens if file == TOKENS else self.mask
+        step = _CHUNK_BYTES // array.dtype.itemsize
+        chunks = (array[at : at + step].view(np.uint8).data for at in range(0, len(array), step))
+        held = memoryview(b"")
+        for stored in self.files[file]:
+            digest, left = hashlib.sha256(), stored.file.size
+            while left:
+                held = held or next(chunks)
+                own, held = held[:left], held[left:]
+                digest.update(own)
+                left -= len(own)
+                yield own
+            self._require_checksum(stored, digest.hexdigest())
 
     def _bytes_of(self, file: str) -> bytes:
-        with files.reading(self.paths[file]):
-            return self.paths[file].read_bytes()
+        (stored,) = self.files[file]
+        (content,) = ranged.read_whole([stored.file])
+        self._require_checksum(stored, hashlib.sha256(content).hexdigest())
+        return content
 
-    def _mapped(self, file: str, dtype: np.dtype) -> np.ndarray:
-        path = self.paths[file]
-        with files.reading(path):
-            return self.watch.add_array(path, lambda: np.memmap(path, dtype, "r"))
+    def _require_checksum(self, stored: StoredFile, found: str) -> None:
+        if found != stored.sha256:
+            raise damaged(self.name, f"{stored.name} does not match its checksum")
+
+    def _joined(self, file: str, dtype: np.dtype) -> JoinedArray:
+        return open_array([Extent.of(each.file) for each in self.files[file]], dtype, self.watch)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Store, (self.name, self.manifest, self.paths, self.begin)
+        return Store, (self.name, self.manifest, self.files, self.begin)
 
 
 def is_store(name: str) -> bool:
-    """True also while it is unfinished, and for a folder with a train and an eval part."""
+    """True also while it is unfinished, and for a folder with a train and an eval side."""
     return any(_exists(name, file) for file in (MANIFEST, REQUEST, f"{TRAIN}/{MANIFEST}"))
 
 
 def held_out_part(name: str) -> str:
-    """What `name` means as evaluation data: of a store with a split, never the training part."""
+    """What `name` means as evaluation data: of a store with a split, never the training side."""
     return os.path.join(name, EVAL) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
 
 
 def find(name: str, verify_up_to: int) -> Store:
-    """The store that `name` means. Files of up to `verify_up_to` bytes are checked in full.
+    """The store that `name` means. Arrays of up to `verify_up_to` bytes are checked in full.
 
-    With 0, the tokens are not opened until they are asked for.
+    With 0, those of a store that is not in parts are not opened until they are asked for.
     """
     folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
     manifest = _read_manifest(name, folder)
-    paths = _local(name, folder, manifest["files"])
-    store = Store(name, manifest, paths, _begin_of_text(folder, manifest))
-    whole = [file for file in (TOKENIZER, CHAT) if file in paths]
-    for file in whole:
-        store.verify(file)
+    if os.path.isdir(local := Path(os.path.expanduser(folder))):
+        folder = str(local.absolute())  # The program may change its working directory.
+    in_parts = manifest.get("format") == PARTS_FORMAT
+    store = (_in_parts if in_parts else _whole)(name, folder, manifest)
+    _ = store.tokenizer
     # Opened before the checksums are compared, so that no change can fall between the two.
-    if verify_up_to and manifest["files"][ENDS]["bytes"]:
+    if verify_up_to:
         _ = store.tokens, store.ends, store.chat and store.mask
-    for file, described in manifest["files"].items():
-        if described["bytes"] <= verify_up_to and file not in whole:
-            store.verify(file)
+    if not (in_parts and store.fingerprint_kind == "store"):  # Then they have been read already.
+        for file in _arrays(store):
+            if store.size_of(file) <= verify_up_to:
+                store.verify(file)
     return store
-
-
-def read_document(folder: str | Path, file: str) -> Document | None:
-    """The manifest or the request in `folder`, in any format that a store may have."""
-    return documents.read(files.Path(_place(str(folder), file)), newest=CHAT_FORMAT)
-
-
-def format_for(tokenizer: Tokenizer) -> int:
-    return CHAT_FORMAT if tokenizer.chat else documents.FORMAT
-
-
-def describe(folder: Path, tokenizer: Tokenizer) -> Document:
-    """The manifest for the complete files in `folder`."""
-    names = [TOKENS, ENDS, *([TOKENIZER] if tokenizer.json else [])]
-    chat: Document = {}
-    with files.reading(folder):
-        if tokenizer.chat:
-            names += [MASK, CHAT]
-            ends, mask = np.fromfile(folder / ENDS, END_DTYPE), np.memmap(folder / MASK, bool, "r")
-            chat["chat"] = dataclasses.asdict(chat_counts.count(ends, mask))
-        sizes = {name: (folder / name).stat().st_size for name in names}
-    manifest = {
-        "format": format_for(tokenizer),
-        "finished": True,
-        "documents": sizes[ENDS] // END_DTYPE.itemsize,
-        "tokens": sizes[TOKENS] // tokenizer.dtype.itemsize,
-        **chat,
-        "tokenizer": {key: getattr(tokenizer, key) for key in _TOKENIZER_KEYS},
-        "files": {name: {"bytes": sizes[name], "sha256": sha256(folder / name)} for name in names},
-    }
-    return {**manifest, "fingerprint": _fingerprint(manifest)}
-
-
-def sha256(path: Path) -> str:
-    with files.reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _fingerprint(manifest: Mapping[str, Any]) -> str:
-    parts = [manifest["tokenizer"][key] for key in ("fingerprint", "vocab_size", "end_of_text")]
-    parts += [manifest["files"][file]["sha256"] for file in (TOKENS, ENDS)]
-    if manifest.get("format") == CHAT_FORMAT:
-        parts += [manifest["files"][file]["sha256"] for file in (MASK, CHAT)]
-        parts += [CHAT_FORMAT, manifest["documents"], sorted(manifest["chat"].items())]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def _read_manifest(name: str, folder: str) -> Document:
@@ -181,26 +181,63 @@ def _read_manifest(name: str, folder: str) -> Document:
             f"The token store {name} is not finished. If `jaxresume prepare` is still running, "
             "wait for it; if not, run the same prepare command again, and it will go on."
         )
-    is_chat = manifest.get("format") == CHAT_FORMAT
-    if is_chat != ("chat" in manifest):
-        version = manifest.get("format", documents.FORMAT)
-        raise _damaged(name, f"{MANIFEST} has format version {version}, and another's fields")
-    known_files = {TOKENS, ENDS, TOKENIZER, *([MASK, CHAT] if is_chat else [])}
-    try:
-        sound = (
-            manifest["fingerprint"] == _fingerprint(manifest)
-            and manifest["files"].keys() <= known_files
-            and all(each.keys() >= {"bytes", "sha256"} for each in manifest["files"].values())
-        )
-    except (KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
-        raise _damaged(name, f"{MANIFEST} is not as it was written")
     return manifest
 
 
+def _whole(name: str, folder: str, manifest: Document) -> Store:
+    require_sound(name, manifest)
+    found = {
+        file: [StoredFile.checked(name, file, files.find(place(folder, file)), written)]
+        for file, written in manifest["files"].items()
+    }
+    return Store(name, manifest, found, _begin_of_text(folder, manifest))
+
+
+def _in_parts(name: str, folder: str, manifest: Document) -> Store:
+    """Its `manifest` is worked out here, in the form that a store made in one go has."""
+    found = parts.read(name, folder, manifest)
+    if not found.documents:
+        raise Refused(
+            f"The token store {name} has no documents in any part: the input is empty or left "
+            "out, or --eval-fraction leaves none on this side. Prepare it again, with a new --out."
+        )
+    whole = {
+        "tokenizer": manifest["tokenizer"],
+        "documents": found.documents,
+        "tokens": found.tokens,
+        "skipped": found.skipped,
+    }
+    store = Store(name, whole, found.files, tuple(manifest["begin_of_text"]))
+    if max(store.size_of(TOKENS), store.size_of(ENDS)) <= ONE_FINGERPRINT_UP_TO:
+        checksums = {file: _sha256_as_one_file(store, file) for file in _arrays(store)}
+    else:
+        whole["fingerprint_kind"] = f"{manifest['parts']} parts"
+        checksums = {x: parts.digest([y.sha256 for y in found.files[x]]) for x in _arrays(store)}
+    whole["files"] = manifest["files"] | {file: {"sha256": x} for file, x in checksums.items()}
+    if CHAT in found.files:
+        whole["chat"] = dataclasses.asdict(chat_counts.count(store.ends[:], found.counted_tokens))
+    whole["fingerprint"] = fingerprint(whole)
+    return store
+
+
+def _sha256_as_one_file(store: Store, file: str) -> str:
+    digest, step = hashlib.sha256(), _CHUNK_BYTES // END_DTYPE.itemsize
+    if file == ENDS:  # Each segment counts them from its own start.
+        store.verify(ENDS)
+        for at in range(0, len(store.ends), step):
+            digest.update(store.ends[at : at + step].astype(END_DTYPE).data)
+    else:
+        for chunk in store.checked_chunks(file):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _arrays(store: Store) -> list[str]:
+    return [file for file in (TOKENS, ENDS, MASK) if file in store.files]
+
+
 def _begin_of_text(folder: str, manifest: Document) -> tuple[int, ...]:
-    """Format 1 notes --add-bos only in the request, which lies above the parts of a split store."""
+    """Format 1 notes --add-bos only in the request, which lies above the sides of a split store."""
     if "chat" in manifest or TOKENIZER not in manifest["files"]:
         return ()
     above, last = os.path.split(folder.rstrip("/"))
@@ -216,27 +253,5 @@ def _begin_of_text(folder: str, manifest: Document) -> tuple[int, ...]:
     return tuple(request.get("begin_of_text", ()))
 
 
-def _local(name: str, folder: str, expected: Mapping[str, Any]) -> dict[str, Path]:
-    """The files on this machine, once each is known to be there at its full size."""
-    found = {file: each for file in expected if (each := files.find(_place(folder, file)))}
-    for file, described in expected.items():
-        if file not in found:
-            raise _damaged(name, f"{file} is missing")
-        if found[file].size != described["bytes"]:
-            raise _damaged(name, f"{file} has {found[file].size} bytes, not {described['bytes']}")
-    return dict(zip(found, copies.fetch(list(found.values())), strict=True))
-
-
-def _place(folder: str, file: str) -> str:
-    return os.path.join(os.path.expanduser(folder), file)
-
-
 def _exists(folder: str, file: str) -> bool:
-    return files.find(_place(folder, file)) is not None
-
-
-def _damaged(name: str, how: str) -> Refused:
-    return Refused(
-        f"The token store {name} is damaged: {how}. Copy it again, or delete it and prepare it "
-        "again: the same text gives the same store."
-    )
+    return files.find(place(folder, file)) is not None

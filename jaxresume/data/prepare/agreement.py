@@ -1,0 +1,140 @@
+"""What all the parts of a store have in common. The first part writes it, and the others compare.
+
+No part reads all the input, so an input is known by its name, its size and a stamp.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+
+from jaxresume.data.prepare import folder
+from jaxresume.data.prepare.inputs import Named
+from jaxresume.data.prepare.request import Request, difference_of_settings, with_stored_date
+from jaxresume.data.tokens import manifest, parts
+from jaxresume.errors import Refused
+from jaxresume.storage import documents, files, ranged
+from jaxresume.storage.documents import Document
+from jaxresume.storage.files import Path
+from jaxresume.storage.once import write_once
+
+# The stamp of local files covers so many blocks of all of them together: every byte, up to 64 MiB.
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 2**16
+
+
+class Agreement:
+    """Refused if `out` holds a store that was begun by another command."""
+
+    def __init__(self, request: Request, listed: Sequence[Named], out: Path, count: int) -> None:
+        self._out, self._listed, self._count = out, listed, count
+        self.inputs = list(_described(listed))
+        self.request = request
+        if (before := self._stored()) is not None:
+            self.request = with_stored_date(request, before)
+            self._require_same(before, may_mend=True)
+        own = {**self.request.settings(), "parts": count, "inputs": self.inputs}
+        self._document = before or parts.sealed(own)
+        self._is_stored = False
+        self.sides = folder.sides(out, request.eval_fraction)
+        self.manifests = [self._manifest_of(side) for side in range(len(self.sides))]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the inputs when the store was begun. A mended file does not move the shares."""
+        return [each["bytes"] for each in self._document["inputs"]]
+
+    def store(self) -> None:
+        """Call it before anything else is written. A command that fails at once leaves no claim."""
+        if self._is_stored:
+            return
+        write_once(self._out / manifest.REQUEST, documents.to_bytes(self._document))
+        if (found := self._stored()) and found != self._document:
+            self._require_same(found, may_mend=False)
+            raise Refused(f"Another part has just begun {self._out}. Run this command again.")
+        contents = manifest.tokenizer_files(self.request.tokenizer)
+        # The training side comes last, since it says that there is a split.
+        for side, own in reversed(list(zip(self.sides, self.manifests, strict=True))):
+            files.make_folder(side)
+            for name, content in (contents | {manifest.MANIFEST: documents.to_bytes(own)}).items():
+                write_once(side / name, content)
+        self._is_stored = True
+
+    def let_mend(self, number: int) -> None:
+        """From now on, no part takes a change of this input for another command."""
+        write_once(self._out / _mark(number, self.inputs[number]), b"")
+
+    def _stored(self) -> Document | None:
+        if (found := manifest.read_document(self._out, manifest.REQUEST)) is None:
+            return None
+        if found.get("format") != manifest.PARTS_FORMAT:
+            raise folder.made_otherwise(self._out, "no --shard, on a disk")
+        if not parts.is_sealed(found):
+            raise manifest.damaged(str(self._out), f"{manifest.REQUEST} is not as it was written")
+        return found
+
+    def _require_same(self, before: Document, may_mend: bool) -> None:
+        if before["parts"] != self._count:
+            how: str | None = f"--shard I/{before['parts']}, not I/{self._count}"
+        else:
+            how = difference_of_settings(before, self.request) or self._difference(before, may_mend)
+        if how:
+            raise folder.made_otherwise(self._out, how)
+
+    def _difference(self, before: Document, may_mend: bool) -> str | None:
+        old = before["inputs"]
+        if len(old) != len(self.inputs):
+            return f"another number of input files ({len(old)}, not {len(self.inputs)})"
+        marks = set(files.names(self._out)) if may_mend and old != self.inputs else set()
+        mended = {number for number, was in enumerate(old) if marks and _mark(number, was) in marks}
+        # The blocks of a stamp lie where the files' sizes put them.
+        now = self.inputs = list(_described(self._listed, old)) if mended else self.inputs
+        others = [x for x in range(len(old)) if old[x] != now[x] and x not in mended]
+        if not others:
+            return None
+        number = next((x for x in others if old[x]["bytes"] != now[x]["bytes"]), others[0])
+        was, name = old[number], self._listed[number].name
+        if was["stamp"].partition(":")[0] != now[number]["stamp"].partition(":")[0]:
+            return f"{was['name']} from another kind of storage than {name}"
+        return f"other content ({was['name']}, as it was then) in place of {name}"
+
+    def _manifest_of(self, side: int) -> Document:
+        request = self.request
+        contents = manifest.tokenizer_files(request.tokenizer)
+        name = {"name": self._document["tokenizer"]}  # Machines may keep it in different places.
+        return parts.sealed(
+            {
+                "parts": self._count,
+                "request": self._document["digest"],
+                "held_out": bool(side),
+                "tokenizer": manifest.describe_tokenizer(request.tokenizer) | name,
+                "begin_of_text": list(request.begin if request.add_bos else ()),
+                "files": {file: parts.describe(content) for file, content in contents.items()},
+            }
+        )
+
+
+def _mark(number: int, described: Document) -> str:
+    return f"{folder.REFUSED}{number:05}-{parts.digest(described)[:16]}"
+
+
+def _described(listed: Sequence[Named], before: Sequence[Document] = ()) -> Iterator[Document]:
+    sizes = [each["bytes"] for each in before] or [each.file.size for each in listed]
+    step = max(sum(sizes) // _SAMPLED_BLOCKS, _BLOCK_BYTES)
+    passed = 0
+    for named, size in zip(listed, sizes, strict=True):
+        file = named.file
+        if ranged.is_remote(file):
+            stamp = f"crc32c:{file.crc32c}" if file.crc32c else f"generation:{file.generation}"
+        else:
+            # A block may begin in the file before this one.
+            blocks = range(-(passed % step), file.size, step)
+            extents = [
+                ranged.Extent(file, max(at, 0), _BLOCK_BYTES + min(at, 0))
+                for at in blocks
+                if at + _BLOCK_BYTES > 0
+            ]
+            digest = hashlib.sha256()
+            for extent in extents:
+                digest.update(ranged.read([extent])[0])
+            stamp = f"sample:{digest.hexdigest()[:32]}"
+        passed += size
+        yield {"name": os.path.basename(named.name), "bytes": file.size, "stamp": stamp}
