@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo lint test test-fast test-full soak bench gpu-check
+.PHONY: setup seaweedfs demo lint test test-fast test-full soak bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -25,7 +25,14 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck tpu_scripts/*.sh tpu_scripts/lib/*.sh examples/slurm.sbatch
 
-test: setup
+# The S3 server of the tests. Without micromamba they use a `weed` on PATH, or skip.
+seaweedfs: setup
+	@if [ -x $(VENV)/seaweedfs/bin/weed ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(abspath $(VENV))/seaweedfs" --override-channels --channel conda-forge seaweedfs=4.18; \
+	else echo "micromamba is missing, so SeaweedFS is not installed. The tests of s3:// need one of the two on PATH."; fi
+
+test: seaweedfs
 	$(PYTEST) -m "not full"
 
 test-fast: setup
@@ -36,7 +43,7 @@ $(VENV)/.full: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[full]'
 	@touch $@
 
-test-full: $(VENV)/.full
+test-full: $(VENV)/.full seaweedfs
 	$(PYTEST)
 
 soak: setup

@@ -45,6 +45,15 @@ def loopback_only():
 
 
 @pytest.fixture(scope="session")
+def seaweed(loopback_only):
+    """A real S3 server in that namespace. See tests/support/bucket.py."""
+    from tests.support.bucket import start_seaweed
+
+    with start_seaweed(loopback_only) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def job(tmp_path_factory):
     """A config that saves at steps 5, 7, 10, 14, 15, 20 and 21, and its uninterrupted run."""
     from tests.support.configs import mlp_config, write_config

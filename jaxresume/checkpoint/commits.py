@@ -55,7 +55,7 @@ class ByRenaming:
                 f"Cannot keep a run in {draft.parent.parent}: a save renames a folder, and "
                 f"{'gcsfuse' if is_gcsfuse else 'this file system'} cannot do that "
                 f"({os.strerror(number)}). If it is a mounted bucket, give the run directory as "
-                "gs://BUCKET/PATH. Otherwise choose another file system."
+                "gs://BUCKET/PATH or s3://BUCKET/PATH. Otherwise choose another file system."
             ) from error
 
     def begin(self, step: Path) -> None:

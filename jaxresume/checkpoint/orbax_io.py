@@ -30,6 +30,8 @@ INDEX = "manifest.ocdbt"
 NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
 
 _SLOWEST_BYTES_A_SECOND = 100_000
+# TensorStore sends each file in one request, and all of it again after a failure.
+_OBJECT_BYTES = 128 * 2**20
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -43,6 +45,31 @@ _NO_ANSWER = re.compile(
 
 # These two time a save by the wall clock, so a jump of that clock would fail it.
 pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monotonic)
+
+_ANY_FOLDER = "/checkpoint"  # It stands in specs only, and is never opened.
+_stock_kvstore_spec = tensorstore_utils.build_kvstore_tspec
+
+
+def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> dict[str, Any]:
+    """Orbax's spec for TensorStore, also in a store that Orbax would take for a local folder.
+
+    There it is the spec for a disk, with the store in the disk's place. So the files are those
+    that Orbax writes anywhere else, and each host sends its own straight to the bucket.
+    """
+    if (place := files.store_for(directory).kvstore(directory)) is None:
+        return dict(_stock_kvstore_spec(directory, name, **options))
+
+    def moved(on_disk: Mapping[str, str]) -> dict[str, Any]:
+        return {**place, "path": place["path"] + on_disk["path"].removeprefix(_ANY_FOLDER)}
+
+    spec = dict(_stock_kvstore_spec(_ANY_FOLDER, name, **options))
+    if spec["driver"] != "ocdbt":
+        return moved(spec)
+    del spec["manifest"]  # On a disk it is written apart from the rest, with a lock.
+    return {**spec, "base": moved(spec["base"])}
+
+
+tensorstore_utils.build_kvstore_tspec = _kvstore_spec
 
 
 def _context() -> ocp.Context:
@@ -69,7 +96,11 @@ def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[
         # Orbax gives a whole save 20 minutes, however large it is.
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(state))
         context.asynchronous.timeout_secs += size // _SLOWEST_BYTES_A_SECOND
-    literal = files.store_for(path).literal(path)
+    store = files.store_for(path)
+    if store.kvstore(path):
+        context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
+        context.array.saving.ocdbt_target_data_file_size = _OBJECT_BYTES
+    literal = store.literal(path)
     with context:
         response = ocp.save_checkpointables_async(literal, {STATE: state, DATA: data})
     return functools.partial(_wait_within_limits, path, response) if retries else response.result
@@ -99,7 +130,8 @@ def unmerged_stores(names: Collection[str]) -> list[str]:
 def kvstore(folder: Path) -> dict[str, Any]:
     """How TensorStore reaches `folder`. Orbax picks the driver for a bucket by its kind."""
     paths.require_fit_for_arrays(folder)
-    spec = tensorstore_utils.build_kvstore_tspec(str(folder), use_ocdbt=False)
+    spec = files.store_for(folder).kvstore(folder)
+    spec = spec or _stock_kvstore_spec(str(folder), use_ocdbt=False)
     return {**spec, **timeouts.limit(folder), "path": posixpath.join(spec["path"], "")}
 
 

@@ -332,7 +332,8 @@ class LogConfig(Section):
 
 class Config(Section):
     run_dir: Annotated[PathText, FREE]
-    """Where the run is kept: a folder, or [`gs://bucket/path`](buckets.md)."""
+    """Where the run is kept: a folder, [`gs://bucket/path`](buckets.md) or
+    [`s3://bucket/path`](s3.md)."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric, NEVER, IN_STREAM] = 0
     """Decides the initial weights, the order, dropout and transforms."""
     init_from: Annotated[PathText | None, FREE] = None

@@ -5,8 +5,9 @@ import io
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from jaxresume.storage.bucket_path import BucketPath
 from jaxresume.storage.growing import GrowingObject
 from jaxresume.storage.lease_places import InBucket
 from jaxresume.storage.service import Service
@@ -23,6 +24,7 @@ class Bucket:
 
     def __init__(self, service: Service) -> None:
         self.service = service
+        self._path_type: type[Path] = type("BucketPath", (BucketPath,), {"bucket": self})
 
     def find(self, path: PathLike) -> File | None:
         return self.service.find(os.fspath(path))
@@ -98,7 +100,11 @@ class Bucket:
         return InBucket(self.service, directory)
 
     def literal(self, path: Path) -> Path:
-        return path  # `Service.prepare` has refused every wildcard.
+        # Where Orbax has its own client, `Service.prepare` has refused every wildcard.
+        return self._path_type(path) if self.kvstore(path) else path
+
+    def kvstore(self, path: PathLike) -> dict[str, Any] | None:
+        return self.service.kvstore(os.fspath(path))
 
     def limit_libraries(self) -> Retries:
         # TensorStore reads these variables at its first request.

@@ -119,6 +119,9 @@ class Disk:
     def literal(self, path: Path) -> Path:
         return _LiteralPath(path)
 
+    def kvstore(self, path: PathLike) -> None:
+        return None
+
     def limit_libraries(self) -> Retries | None:
         return None
 

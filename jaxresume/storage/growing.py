@@ -4,6 +4,7 @@ import threading
 import time
 
 from jaxresume.storage.service import Conflict, Service
+from jaxresume.storage.store import Generation
 
 EVERY_SECONDS = 3.0
 # Cloud Storage takes about one write a second to one object.
@@ -14,7 +15,8 @@ class GrowingObject:
     def __init__(self, service: Service, url: str) -> None:
         self._service, self._url = service, url
         self._pieces: list[bytes] = []  # Appending is atomic, so `add` takes no lock.
-        self._uploaded = self._generation = 0
+        self._uploaded = 0
+        self._generation: Generation = 0
         self._not_before = 0.0
         self._failure: Exception | None = None
         self._uploading = threading.Lock()

@@ -60,7 +60,7 @@ class Lease:
         fields = {"holder": holder, "token": self._token, "seconds": self._term}
         if isinstance(self._place, OnDisk):
             fields |= {"machine": _machine(), "pid": os.getpid()}
-        self._content = json.dumps({"format": documents.FORMAT, **fields}).encode() + b"\n"
+        self._fields, self._writes = {"format": documents.FORMAT, **fields}, 0
         # One connection that hangs must not use up the term.
         self._limits = Limits(timeout=max(2.0, self._term / 4), retry_timeout=self._term)
         self._renewed = (-float("inf"), -float("inf"))
@@ -72,6 +72,12 @@ class Lease:
         guards.active.append(self._guard)
         self._thread = threading.Thread(target=self._keep, name="jaxresume-lease", daemon=True)
         self._thread.start()
+        try:
+            with self._renewing:
+                self._place.require_one_winner(self._content(), self._limits)
+        except BaseException:
+            self.release()
+            raise
 
     def check(self) -> None:
         if not self._lost and not self._sure():
@@ -127,10 +133,16 @@ class Lease:
 
     def _write_over(self, seen: _Seen | None) -> bool:
         sent = (time.monotonic(), time.time())
-        if not self._place.replace(seen.stored if seen else None, self._content, self._limits):
+        self._writes += 1
+        if not self._place.replace(seen.stored if seen else None, self._content(), self._limits):
             return False
         self._renewed = sent
         return True
+
+    def _content(self) -> bytes:
+        # In S3 the version follows the content, so a renewal with the same bytes would go unseen.
+        count = {} if isinstance(self._place, OnDisk) else {"writes": self._writes}
+        return json.dumps(self._fields | count).encode() + b"\n"
 
     def _sure(self) -> bool:
         # The monotonic clock stands still while the machine is suspended, and the other may be set.

@@ -36,18 +36,21 @@ class InBucket:
         while found := self._service.find(self._url, limits):
             content = self._service.read(self._url, found.generation, limits)
             if content is not None:  # Otherwise it was renewed between the two requests.
-                return Version(str(found.generation), content, found.age)
+                return Version(found.generation, content, found.age)
         return None
 
     def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool:
         try:
-            self._service.write(self._url, content, int(old.name) if old else 0, limits)
+            self._service.write(self._url, content, old.name if old else 0, limits)
         except Conflict:
             return False
         return True
 
     def delete(self, old: Version, limits: Limits) -> None:
-        self._service.delete(File(self._url, 0, int(old.name)), limits)
+        self._service.delete(File(self._url, 0, old.name), limits)
+
+    def require_one_winner(self, content: bytes, limits: Limits) -> None:
+        self._service.require_preconditions(self._url, content, limits)
 
 
 class OnDisk:
@@ -73,20 +76,23 @@ class OnDisk:
     def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool:
         try:
             if old and old.content == content:
-                os.utime(self._held / old.name)
-                os.rename(self._held / old.name, self._held / uuid.uuid4().hex)
+                os.utime(self._held / str(old.name))
+                os.rename(self._held / str(old.name), self._held / uuid.uuid4().hex)
                 return True
             if old:
-                os.unlink(self._held / old.name)
+                os.unlink(self._held / str(old.name))
         except FileNotFoundError:
             return False
         return self._create(content)
 
     def delete(self, old: Version, limits: Limits) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._held / old.name)
+            os.unlink(self._held / str(old.name))
         for folder in (self._held, self.path):
             _remove_if_empty(folder)
+
+    def require_one_winner(self, content: bytes, limits: Limits) -> None:
+        pass
 
     def _name(self) -> str | None:
         with contextlib.suppress(*_ABSENT):

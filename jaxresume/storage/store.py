@@ -3,20 +3,22 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from etils.epath import Path as Path
 
 PathLike = str | os.PathLike[str]
+# What tells the versions of an object apart: a number in Cloud Storage, the ETag in S3.
+Generation = int | str
 
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was found. In a bucket, each write makes a new generation."""
+    """A file as it was found. In a bucket, other content has another generation."""
 
     path: str
     size: int
-    generation: int = 0
+    generation: Generation = 0
     crc32c: str | None = None
     age: float | None = None  # seconds since it was written, by the store's clock alone
 
@@ -40,7 +42,7 @@ class Retries:
 class Version:
     """One version of a lease. Every write makes a new one."""
 
-    name: str
+    name: Generation
     content: bytes
     age: float | None  # seconds since it was written
 
@@ -54,6 +56,9 @@ class LeasePlace(Protocol):
     def read(self, limits: Limits) -> Version | None: ...
     def replace(self, old: Version | None, content: bytes, limits: Limits) -> bool: ...
     def delete(self, old: Version, limits: Limits) -> None: ...
+
+    def require_one_winner(self, content: bytes, limits: Limits) -> None:
+        """Refuse a place that would let two rivals win. `content` is the caller's own lease."""
 
 
 class Growing(Protocol):
@@ -91,7 +96,13 @@ class Store(Protocol):
         """A file to read and to seek in. It may be held in memory as a whole."""
 
     def literal(self, path: Path) -> Path:
-        """The same path, for Orbax: its `glob` takes no part of the path itself for a pattern."""
+        """The same path, for Orbax, which calls its methods to reach the files.
+
+        Its `glob` takes no part of the path itself for a pattern.
+        """
+
+    def kvstore(self, path: PathLike) -> dict[str, Any] | None:
+        """TensorStore's spec for `path`. None if Orbax knows this store, and makes the spec."""
 
     def limit_libraries(self) -> Retries | None:
         """Make the requests of Orbax and TensorStore time out, for the whole process.

@@ -5,9 +5,10 @@ import os
 from jaxresume.storage.bucket import Bucket
 from jaxresume.storage.disk import Disk
 from jaxresume.storage.gcs import service as gcs
+from jaxresume.storage.s3 import service as s3
 from jaxresume.storage.store import PathLike, Store
 
-BY_SCHEME = {"gs://": Bucket(gcs)}
+BY_SCHEME = {"gs://": Bucket(gcs), "s3://": Bucket(s3)}
 _DISK = Disk()
 
 

@@ -18,6 +18,8 @@ import jax.numpy as jnp
 import jaxresume as jr
 from jaxresume.errors import Error
 from jaxresume.storage.gcs import client
+from jaxresume.storage.s3 import client as s3_client
+from jaxresume.storage.s3 import service as s3
 from tests.support.loops import loop, make_stream
 
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -84,11 +86,22 @@ def ending(work):
     return "done"
 
 
-def main(url, state):
+def _link_to_gcs():
     link = Link(int(os.environ["TENSORSTORE_GCS_HTTP_URL"].rpartition(":")[2]))
     os.environ["TENSORSTORE_GCS_HTTP_URL"] = f"http://127.0.0.1:{link.own_port}"
+    return link
+
+
+def _link_to_s3():
+    link, direct = Link(int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])), s3.kvstore
+    s3.kvstore = lambda url: {**direct(url), "endpoint": f"http://127.0.0.1:{link.own_port}"}
+    return link
+
+
+def main(url, state):
+    link = (_link_to_s3 if url.startswith("s3:") else _link_to_gcs)()
     os.environ["TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS"] = "3" if state == "slow" else "1"
-    client.RETRY_SECONDS = 1
+    client.RETRY_SECONDS = s3_client.RETRY_SECONDS = 1
     size = 4_000_000 if state == "slow" else 2048
 
     def train(**options):

@@ -1,1 +1,1 @@
-from tests.support.bucket import bucket, emulator, insider  # noqa: F401
+from tests.support.bucket import bucket, emulator, insider, s3_bucket  # noqa: F401

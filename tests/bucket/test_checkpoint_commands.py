@@ -1,4 +1,4 @@
-"""The Orbax command line on gs:// paths."""
+"""The Orbax command line in a bucket."""
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -11,14 +11,15 @@ from jaxresume.run.checkpoints import checkpoints
 from jaxresume.tools.diff import diff
 from jaxresume.tools.export import export
 from jaxresume.tools.verify import verify
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.runs import ROOT, bits, saved_state
 
 TRAINED = ROOT / "tests/fixtures/format-1/run"
 
 
+@also_on_s3_in_full
 @inside
-def test_a_run_in_a_bucket_is_read_and_exported_to_one(bucket):
+def test_a_run_in_a_bucket_is_read_and_exported_to_one(bucket, tmp_path):
     bucket.upload(TRAINED, "run")
     run, params = f"{bucket.url}/run", bits(saved_state(TRAINED)["params"])
     assert [(row.step, bool(row.metrics)) for row in checkpoints(run)] == [(3, False), (7, True)]
@@ -33,7 +34,9 @@ def test_a_run_in_a_bucket_is_read_and_exported_to_one(bucket):
     with pytest.raises(jr.Refused, match="half written"):
         verify(f"{bucket.url}/orbax")
     export(run, f"{bucket.url}/orbax", only="params", overwrite=True)
-    assert bits(ocp.StandardCheckpointer().restore(f"{bucket.url}/orbax")) == params
+    # Stock Orbax reads gs://, and s3:// only once it is downloaded.
+    out = f"{bucket.url}/orbax" if bucket.scheme == "gs" else bucket.download("orbax", tmp_path)
+    assert bits(ocp.StandardCheckpointer().restore(out)) == params
     assert diff(run, TRAINED).differences == []
     bucket.put("run/checkpoints/3.unfinished", b"{}")
     bucket.delete("run/checkpoints/3/state")

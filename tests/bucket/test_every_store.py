@@ -21,7 +21,7 @@ from jaxresume.storage import (
 from jaxresume.storage.bucket import Bucket
 from jaxresume.storage.lock import Lock, holder
 from jaxresume.storage.store import Limits
-from tests.support.bucket import inside
+from tests.support.bucket import inside, on_both
 from tests.support.memory_service import MemoryService
 
 CHECKS = {}
@@ -202,13 +202,14 @@ def test_on_a_disk(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@on_both
 @inside
-def test_in_cloud_storage(name, bucket, tmp_path, monkeypatch):
+def test_in_a_bucket(name, bucket, tmp_path, monkeypatch):
     run_check(name, bucket.url, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_with_a_provider_that_one_line_adds(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(stores.BY_SCHEME, "s3://", Bucket(MemoryService()))
+    monkeypatch.setitem(stores.BY_SCHEME, "az://", Bucket(MemoryService()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    run_check(name, "s3://in-memory", tmp_path, monkeypatch)
+    run_check(name, "az://in-memory", tmp_path, monkeypatch)

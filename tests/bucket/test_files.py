@@ -7,25 +7,28 @@ import pytest
 from jaxresume.config.load import load
 from jaxresume.errors import ReadFailed, Refused, SaveFailed
 from jaxresume.run.directory import journal
-from jaxresume.storage import files, growing
+from jaxresume.storage import files, growing, retries
 from jaxresume.storage.gcs import client
-from tests.support.bucket import inside, until
+from jaxresume.storage.s3 import client as s3_client
+from tests.support.bucket import inside, on_both, until
 
 
 def impatient(monkeypatch, seconds=0.05):
     monkeypatch.setattr(client, "RETRY_SECONDS", seconds)
-    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(s3_client, "RETRY_SECONDS", seconds)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.mark.parametrize(
     "path",
-    ["s3://bucket/a", "gs://", "gs://A/a", "gs:/abc/a", "gs://abc/a#1", "gs://abc/../a", "/gs/a/b"],
+    ["az://bucket/a", "gs://", "gs://A/a", "gs:/abc/a", "gs://abc/a#1", "gs://abc/../a", "/gs/a/b"],
 )
 def test_a_path_that_would_lead_elsewhere_is_refused(path):
     with pytest.raises(Refused, match="Cannot use"):
         files.resolve(path)
 
 
+@on_both
 @inside
 def test_placeholders_for_folders_are_no_files(bucket):
     root = files.resolve(f"{bucket.url}/my run/")
@@ -53,6 +56,7 @@ def test_orbaxs_listings_see_what_another_host_wrote(bucket):
 
 
 @pytest.mark.parametrize("fault", [429, 503, "lose"])
+@on_both
 @inside
 def test_passing_errors_are_retried(bucket, monkeypatch, fault):
     impatient(monkeypatch, 60)
@@ -62,10 +66,13 @@ def test_passing_errors_are_retried(bucket, monkeypatch, fault):
     files.write(path, b"a")
     assert (files.read(path), files.names(path.parent)) == (b"a", ["a"])
     files.remove(path)
-    assert (bucket.objects(), len(bucket.struck())) == ({}, 8)
+    # In S3 a deletion is not sent again once the object is seen to be gone.
+    spared = (bucket.scheme, fault) == ("s3", "lose")
+    assert (bucket.objects(), len(bucket.struck())) == ({}, 8 - spared)
 
 
 @pytest.mark.parametrize("status", [403, 503])
+@on_both
 @inside
 def test_lasting_errors_name_their_cause_and_never_read_as_empty(bucket, monkeypatch, status):
     impatient(monkeypatch)
@@ -78,14 +85,16 @@ def test_lasting_errors_name_their_cause_and_never_read_as_empty(bucket, monkeyp
         files.write(root / "a", b"a")
     with pytest.raises(SaveFailed, match=f"HTTP {status}"):
         files.remove(root)
-    assert (len(bucket.struck()) == 6) == (status == 403)
+    asked_why = bucket.scheme == "s3"  # A HEAD that is denied is followed by a GET.
+    assert (len(bucket.struck()) == 6 + asked_why) == (status == 403)
 
 
+@on_both
 @inside
-def test_a_missing_bucket_is_named():
-    root = files.resolve("gs://no-such-bucket/run")
+def test_a_missing_bucket_is_named(bucket):
+    root = files.resolve(f"{bucket.scheme}://no-such-bucket/run")
     for use in (files.names, files.read, files.remove, lambda path: files.write(path, b"a")):
-        with pytest.raises(Refused, match="There is no bucket gs://no-such-bucket"):
+        with pytest.raises(Refused, match=f"There is no bucket {bucket.scheme}://no-such-bucket"):
             use(root)
 
 
@@ -99,6 +108,7 @@ def test_missing_credentials_get_one_message(bucket, processes):
     assert "no usable Google Cloud credentials" in line
 
 
+@on_both
 @inside
 def test_a_config_is_read_from_a_bucket(bucket):
     text = b"{run_dir: r, task: {name: mlp}, data: {batch_size: 7}, train: {steps: 1}}"
@@ -117,6 +127,7 @@ def writer_in(bucket, monkeypatch, every):
     return journal.JournalWriter(folder), lambda: [line["step"] for line in journal.read(folder)]
 
 
+@on_both
 @inside
 def test_lines_arrive_with_no_sync_and_despite_lost_replies(bucket, monkeypatch):
     impatient(monkeypatch, 60)
@@ -160,6 +171,7 @@ def test_writes_to_one_object_are_a_second_apart(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("every", [0.01, 600])
+@on_both
 @inside
 def test_an_upload_that_failed_in_the_background_is_raised(bucket, monkeypatch, every):
     writer, _ = writer_in(bucket, monkeypatch, every)
@@ -171,6 +183,7 @@ def test_an_upload_that_failed_in_the_background_is_raised(bucket, monkeypatch, 
         writer.close()
 
 
+@on_both
 @inside
 def test_a_journal_never_replaces_another_writers(bucket):
     bucket.put("a", b"theirs")
@@ -189,7 +202,8 @@ connections = []
 sys.addaudithook(lambda event, given: event == "socket.connect" and connections.append(given))
 from tests.support.loops import loop
 assert loop(sys.argv[1], stop_at=2).step == 2 and loop(sys.argv[1]).step == 9
-print(connections, [name for name in ("gcsfs", "google.cloud.storage") if name in sys.modules])
+clients = ("botocore", "gcsfs", "google.cloud.storage", "obstore")
+print(connections, [name for name in clients if name in sys.modules])
 """
     process = processes.python("-c", script, os.fspath(run_dir), **bucket.options)
     assert process.ends(0).out == "[] []\n"

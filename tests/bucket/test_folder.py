@@ -11,7 +11,9 @@ from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.run.resume import init_from
 from jaxresume.storage import files
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
+
+pytestmark = also_on_s3_in_full
 
 WRITTEN = {"state/d/a": b"a", "state/_METADATA": b"b", "commit_success.txt": b"c"}
 FOREIGN = {"notes/a": b"mine", "5.old/a": b"mine", "50/a": b"mine"}

@@ -10,11 +10,11 @@ from jaxresume.storage import growing
 from jaxresume.tools.fork import fork
 from jaxresume.tools.verify import verify
 from tests.support import hosts
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.frozen_loop import copies, expected, loop
 from tests.support.runs import bits
 
-pytestmark = [pytest.mark.process, pytest.mark.full]
+pytestmark = [also_on_s3_in_full, pytest.mark.process, pytest.mark.full]
 
 SCRIPT = "tests.support.frozen_loop"
 

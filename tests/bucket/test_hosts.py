@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support import hosts
+from tests.support.bucket import also_on_s3_in_full
 from tests.support.runs import history, steps
 
-pytestmark = pytest.mark.process
+pytestmark = [also_on_s3_in_full, pytest.mark.process]
 
 
 @pytest.mark.full

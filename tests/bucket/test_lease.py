@@ -15,6 +15,8 @@ from jaxresume.storage.lock import Lock, holder
 from tests.bucket.test_files import impatient
 from tests.support.bucket import inside, until
 
+pytestmark = also_on_s3_in_full
+
 LEASE = "run/lease.json"
 
 

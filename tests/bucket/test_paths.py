@@ -5,9 +5,11 @@ import pytest
 import jaxresume as jr
 from jaxresume.run.checkpoints import checkpoints
 from jaxresume.tools.verify import verify
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.loops import loop, make_stream
 from tests.support.runs import ROOT, bits
+
+pytestmark = also_on_s3_in_full
 
 FIXTURES = ROOT / "tests/fixtures"
 OLD = ["orbax-0.2", "orbax-0.4-items", "flax-0.7", "flax-0.7-files"]
@@ -27,11 +29,13 @@ def test_old_and_unmerged_checkpoints_are_read_in_a_bucket(bucket):
 
 @inside
 def test_a_path_in_a_bucket_works_or_is_refused(bucket):
-    for name in ("a b%2F{é}", "a\\c:+&=", "x.__lock"):
+    is_gcs = bucket.scheme == "gs"
+    for name in ("a b%2F{é}", "a\\c:+&=" if is_gcs else "c+&=gs:", "x.__lock"):
         loop(f"{bucket.url}/{name}", make_stream(epochs=1))
         assert verify(f"{bucket.url}/{name}").ok
     before = bucket.objects()
-    for name in ("lr[0.1]", "a\nb", "a\tb", "logs:", "caf\udce9", "n" * 897):
+    own = "logs:" if is_gcs else "a\\c"
+    for name in ("lr[0.1]", "a\nb", "a\tb", own, "caf\udce9", "n" * 897):
         with pytest.raises(jr.Refused):
             loop(f"{bucket.url}/{name}")
     assert bucket.objects() == before

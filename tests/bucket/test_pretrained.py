@@ -8,10 +8,11 @@ import pytest
 import jaxresume as jr
 from jaxresume.tools.export import export
 from tests.pretrained.models import qwen2_tensors, stored_tensors, text_config, write_model
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.runs import bits
 
 
+@also_on_s3_in_full
 @inside
 def test_a_model_is_read_from_a_bucket_by_ranges(bucket, tmp_path):
     tensors = qwen2_tensors("bfloat16")

@@ -2,8 +2,10 @@ from jaxresume.storage import growing
 from jaxresume.tools.compare import compare
 from jaxresume.tools.fork import fork
 from jaxresume.tools.records import records
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.loops import loop
+
+pytestmark = also_on_s3_in_full
 
 
 @inside

@@ -11,9 +11,11 @@ from jaxresume.storage.lock import Lock
 from jaxresume.tools.report import report
 from jaxresume.tools.requests import save, stop
 from jaxresume.tools.status import status
-from tests.support.bucket import inside, until
+from tests.support.bucket import also_on_s3_in_full, inside, until
 from tests.support.runs import saves
 from tests.tools.live import beside_a_run
+
+pytestmark = also_on_s3_in_full
 
 
 @inside

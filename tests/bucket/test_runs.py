@@ -12,6 +12,8 @@ from tests.support.configs import mlp_config
 from tests.support.loops import loop, make_state, make_stream
 from tests.support.runs import assert_same_run, bits, history, steps
 
+pytestmark = also_on_s3_in_full
+
 # The command, without the pause between two writes of one journal.
 QUICK = """
 from jaxresume.cli.main import main

@@ -6,8 +6,10 @@ import jaxresume as jr
 from jaxresume.checkpoint import orbax_io
 from jaxresume.storage import growing
 from tests.support import spoiled_saves as spoiled
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.loops import loop
+
+pytestmark = also_on_s3_in_full
 
 
 @inside

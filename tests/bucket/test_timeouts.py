@@ -5,6 +5,10 @@ import re
 
 import pytest
 
+from tests.support.bucket import also_on_s3_in_full
+
+pytestmark = also_on_s3_in_full
+
 
 @pytest.fixture
 def over_a_link(bucket, processes):

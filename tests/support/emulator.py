@@ -18,24 +18,77 @@ _ROOT = Path(__file__).parents[2]
 _TIMEOUT = 120
 
 
-class _Store:
-    """The emulator's storage, with the faults and the record of requests of each bucket."""
+class Faults:
+    """The faults and the record of requests of each bucket."""
+
+    def __init__(self):
+        self.lock = threading.Condition()
+        self._faults, self._struck, self._requests = (
+            collections.defaultdict(list) for _ in range(3)
+        )
+
+    def fault(self, name, pattern, action, times, after):
+        last = float("inf") if times is None else after + times
+        self._faults[name].append((pattern, action, after, last, []))
+
+    def struck(self, name):
+        return self._struck[name]
+
+    def heal(self, name):
+        self._faults[name], self._struck[name] = [], []
+        self.lock.notify_all()
+
+    def requests(self, name):
+        return self._requests[name]
+
+    def meet(self, name, request):
+        self._requests[name].append(request)
+        faults = self._faults[name]
+        for pattern, action, after, last, seen in faults:
+            if re.search(pattern, request):
+                seen.append(request)
+                if after < len(seen) <= last:
+                    self._struck[name].append(request)
+                    if action == "hold":
+                        self.lock.wait_for(lambda: self._faults[name] is not faults)
+                    return action
+        return None
+
+
+def obey(control, store):
+    """Carry out a `Bucket`'s calls, in the background."""
+
+    def work(listener):
+        while True:
+            with listener.accept() as connection:
+                method, *arguments = connection.recv()
+                with store.lock:
+                    try:
+                        connection.send(getattr(store, method)(*arguments))
+                    except Exception as error:
+                        connection.send(RuntimeError(f"{method}: {error!r}"))
+
+    threading.Thread(target=work, args=(Listener(control),), daemon=True).start()
+
+
+class _Store(Faults):
+    """The emulator's storage."""
 
     def __init__(self):
         from gcp_storage_emulator.storage import Storage
 
+        super().__init__()
         self.storage = Storage(use_memory_fs=True)
         self.storage._write_config_to_file = lambda: None  # It dumps every object at each write.
-        self.lock = threading.Condition()
         self._folders = collections.defaultdict(set)
-        self._faults, self._struck, self._requests = (
-            collections.defaultdict(list) for _ in range(3)
-        )
 
     def create(self, name):
         from gcp_storage_emulator.handlers.buckets import create_bucket
 
         create_bucket(name, self.storage)["softDeletePolicy"] = {"retentionDurationSeconds": "0"}
+
+    def drop(self, name):
+        self.delete(name, "")
 
     def configure(self, name, settings):
         self.storage.buckets[name].update(settings)
@@ -71,33 +124,6 @@ class _Store:
     def age(self, name, key, seconds):
         then = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=seconds)
         self.described(name)[key]["updated"] = then.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-    def fault(self, name, pattern, action, times, after):
-        last = float("inf") if times is None else after + times
-        self._faults[name].append((pattern, action, after, last, []))
-
-    def struck(self, name):
-        return self._struck[name]
-
-    def heal(self, name):
-        self._faults[name], self._struck[name] = [], []
-        self.lock.notify_all()
-
-    def requests(self, name):
-        return self._requests[name]
-
-    def meet(self, name, request):
-        self._requests[name].append(request)
-        faults = self._faults[name]
-        for pattern, action, after, last, seen in faults:
-            if re.search(pattern, request):
-                seen.append(request)
-                if after < len(seen) <= last:
-                    self._struck[name].append(request)
-                    if action == "hold":
-                        self.lock.wait_for(lambda: self._faults[name] is not faults)
-                    return action
-        return None
 
 
 def _understand(method, target, body):
@@ -167,17 +193,10 @@ def serve(control):
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 256
 
-    def obey(listener):
-        while True:
-            with listener.accept() as connection:
-                method, *arguments = connection.recv()
-                with store.lock:
-                    connection.send(getattr(store, method)(*arguments))
-
     logging.disable()
     server = Server(("127.0.0.1", 0), functools.partial(Handler, store.storage))
     store.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    threading.Thread(target=obey, args=(Listener(control),), daemon=True).start()
+    obey(control, store)
     print(server.server_port, flush=True)
     sys.stdin.read()

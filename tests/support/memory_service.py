@@ -14,7 +14,10 @@ class MemoryService:
     def prepare(self, url):
         pass
 
-    remove_empty = warn_of_billed_deletions = prepare
+    remove_empty = warn_of_billed_deletions = kvstore = prepare
+
+    def require_preconditions(self, url, content, limits=None):
+        pass
 
     def limit_libraries(self):
         return Retries("s3_request_retries", "/tensorstore/kvstore/s3/retries", 60)

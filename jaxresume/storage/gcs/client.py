@@ -7,15 +7,13 @@ import email.utils
 import errno
 import functools
 import os
-import random
 import re
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxresume import messages
 from jaxresume.errors import Refused
+from jaxresume.storage import retries
 from jaxresume.storage.service import Conflict
 from jaxresume.storage.store import Retries
 
@@ -26,8 +24,6 @@ _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 
 # How long a request that keeps failing is tried again, counted from its first failure.
 RETRY_SECONDS = 60.0
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 8.0
 # gcsfs tries six times, and writes only small files.
 _GCSFS_SILENCE_SECONDS = 15
 
@@ -88,23 +84,11 @@ def store_time() -> float | None:
 def request(url: str, send: Callable[[], T], retry_timeout: float | None = None) -> T:
     """The result of `send`, which must be safe to repeat: a reply may be lost on its way."""
     retry_timeout = RETRY_SECONDS if retry_timeout is None else retry_timeout
-    deadline, pause = None, _FIRST_PAUSE_SECONDS
-    while True:
-        try:
-            return send()
-        except Exception as error:
-            if not _may_pass(error):
-                _raise_translated(error, url)
-                raise
-            deadline = deadline or time.monotonic() + retry_timeout
-            left = deadline - time.monotonic()
-            if left <= 0:
-                tried = (
-                    f"{_cause(error)} (still, after {messages.duration(retry_timeout)} of retries)"
-                )
-                raise OSError(errno.EIO, tried, url) from error
-        time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    try:
+        return retries.with_backoff(url, send, retry_timeout, _may_pass, _cause)
+    except Exception as error:
+        _raise_translated(error, url)
+        raise
 
 
 def _status(error: BaseException) -> int | None:

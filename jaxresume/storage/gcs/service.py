@@ -14,7 +14,7 @@ from jaxresume.storage.gcs.client import limit_libraries as limit_libraries
 from jaxresume.storage.gcs.costs import warn_of_billed_deletions as warn_of_billed_deletions
 from jaxresume.storage.gcs.folders import remove_empty as remove_empty
 from jaxresume.storage.service import Conflict
-from jaxresume.storage.store import File, Limits, Path
+from jaxresume.storage.store import File, Generation, Limits, Path
 
 T = TypeVar("T")
 
@@ -38,6 +38,10 @@ def prepare(url: str) -> None:
     client.prepare_for_orbax()
 
 
+def kvstore(url: str) -> None:
+    """TensorStore's spec for the URL. None, since Orbax makes it for Cloud Storage."""
+
+
 def find(url: str, limits: Limits = _USUAL) -> File | None:
     if not split(url)[1]:
         return None
@@ -53,7 +57,7 @@ def find(url: str, limits: Limits = _USUAL) -> File | None:
     return None
 
 
-def read(url: str, generation: int | None = None, limits: Limits = _USUAL) -> bytes | None:
+def read(url: str, generation: Generation | None = None, limits: Limits = _USUAL) -> bytes | None:
     """None if there is no such object, or that generation has been replaced."""
 
     def send() -> bytes:
@@ -77,7 +81,7 @@ def read_part(found: File, start: int, count: int) -> bytes:
     return client.request(found.path, send) if start <= end else b""
 
 
-def write(url: str, content: bytes, over: int | None = None, limits: Limits = _USUAL) -> int:
+def write(url: str, content: bytes, over: Generation | None = None, limits: Limits = _USUAL) -> int:
     """Returns the new generation. `over` is the one that must be there, or 0 for none.
 
     A `Conflict` may also mean that an earlier try went through and its reply was lost.
@@ -92,6 +96,10 @@ def write(url: str, content: bytes, over: int | None = None, limits: Limits = _U
         return _change(url, send, limits)
     except FileNotFoundError:
         raise _no_bucket(url) from None
+
+
+def require_preconditions(url: str, content: bytes, limits: Limits = _USUAL) -> None:
+    """Refuse a server that ignores `over`. Cloud Storage does not. `url` holds `content` now."""
 
 
 def upload(file: Path, url: str) -> None:
@@ -169,7 +177,7 @@ def _change(url: str, send: Callable[[], T], limits: Limits = _USUAL) -> T:
     return client.request(url, guarded, limits.retry_timeout)
 
 
-def _blob(url: str, generation: int | None = None) -> Any:
+def _blob(url: str, generation: Generation | None = None) -> Any:
     name, key = split(url)
     return client.connect().bucket(name).blob(key, generation=generation)
 

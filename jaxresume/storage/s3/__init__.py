@@ -1,0 +1,1 @@
+"""Amazon S3 and the stores that speak its protocol. `Bucket` sees only `service`."""
