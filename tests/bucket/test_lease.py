@@ -13,7 +13,7 @@ from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage import files, lease
 from jaxresume.storage.lock import Lock, holder
 from tests.bucket.test_files import impatient
-from tests.support.bucket import inside, until
+from tests.support.bucket import also_on_s3_in_full, inside, until
 
 pytestmark = also_on_s3_in_full
 

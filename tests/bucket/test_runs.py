@@ -7,7 +7,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.storage import growing
-from tests.support.bucket import inside
+from tests.support.bucket import also_on_s3_in_full, inside
 from tests.support.configs import mlp_config
 from tests.support.loops import loop, make_state, make_stream
 from tests.support.runs import assert_same_run, bits, history, steps
