@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxresume.data import lookahead
 from jaxresume.data.mixture import Mixed
+from jaxresume.data.pytrees import as_array
 from jaxresume.data.records import load_record
 from jaxresume.data.sources import Columns, Source, evenly_spaced
 
@@ -84,7 +85,7 @@ def _absorb(digest: "hashlib._Hash", value: object) -> None:
         for item in value:
             _absorb(digest, item)
         return
-    array = np.asarray(value)
+    array = as_array(value, "A value in the records")
     if not array.dtype.hasobject:
         digest.update(f"{array.dtype.name}{list(array.shape)}".encode() + array.tobytes())
     elif array.ndim:

@@ -54,11 +54,27 @@ class HostRows:
 
         That fails as it would on one host. Hosts that went on with different shapes would hang.
         """
-        outline = pytrees.outline(batch)
-        if outline != self._last_outline:
-            one_of_each = np.union1d(np.arange(0, self._size, len(self._rows)), self._rows[:1])
-            read_rows(one_of_each)
-        self._last_outline = outline
+        own = _without_rows(batch)
+        if own == self._last_outline:
+            return
+        firsts = np.arange(0, self._size, len(self._rows))
+        if _without_rows(read_rows(np.union1d(firsts, self._rows[:1]))) != own:
+            # Stacking widens a type, so only all of a host's records tell which one it has.
+            for rows in np.split(np.arange(self._size), firsts[1:]):
+                _require_same(own, _without_rows(read_rows(rows)))
+        self._last_outline = own
+
+
+def _without_rows(batch: Tree) -> dict[str, str]:
+    return pytrees.outline(jax.tree.map(lambda leaf: leaf[0, ...], batch))
+
+
+def _require_same(own: dict[str, str], theirs: dict[str, str]) -> None:
+    if name := next((x for x in own if own[x] != theirs.get(x)), None):
+        raise Refused(
+            f"In this batch's records, {name} is {own[name]} on this host, but {theirs.get(name)} "
+            "on another. Give all records the same types, in a transform."
+        )
 
 
 def take(batch: Tree, rows: Numbers) -> Tree:

@@ -14,16 +14,19 @@ from jaxresume.messages import log
 
 Collate = Callable[[list[Any]], Tree]
 
+_SIMPLE = (np.ndarray, np.generic, int, float)
+
 
 def stack(records: Sequence[Any], numbers: Sequence[int]) -> Tree:
     """Stack each leaf along a new first axis. The batch has the records' structure."""
-    for record, number in zip(records, numbers, strict=True):
-        if record is None or isinstance(record, str | bytes):
-            raise Refused(
-                f"Record {number} is a {type(record).__name__}. Each record must be a dict of "
-                "arrays or numbers, or another pytree of them; none can be filtered out."
-            )
-    if all(isinstance(record, Mapping) for record in records):
+    kinds = set(map(type, records))
+    if no_records := kinds & {type(None), str, bytes}:
+        at = next(at for at, record in enumerate(records) if type(record) in no_records)
+        raise Refused(
+            f"Record {numbers[at]} is a {type(records[at]).__name__}. Each record must be a dict "
+            "of arrays or numbers, or another pytree of them; none can be filtered out."
+        )
+    if all(issubclass(kind, Mapping) for kind in kinds):
         _require_same_keys(records, numbers)
         if all(_is_one_array(key, value) for key, value in records[0].items()):
             return {key: _column(key, [x[key] for x in records], numbers) for key in records[0]}
@@ -110,7 +113,10 @@ def _require_same_structure(structures: Sequence[PyTreeDef], numbers: Sequence[i
 
 
 def _column(name: str, values: Sequence[object], numbers: Sequence[int]) -> np.ndarray:
-    arrays = [pytrees.as_array(value, name) for value in values]
+    if all(issubclass(kind, _SIMPLE) for kind in set(map(type, values))):
+        arrays = list(map(np.asarray, values))
+    else:
+        arrays = [pytrees.as_array(value, name) for value in values]
     for array, number in zip(arrays, numbers, strict=True):
         if array.shape != arrays[0].shape:
             raise Refused(

@@ -1,6 +1,7 @@
 """Batches on their way to the devices, each with its digest."""
 
 import collections
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from jaxresume.data.order import digest_of_records
 from jaxresume.data.pytrees import MASK
 from jaxresume.data.stream import Pipeline, Read
 from jaxresume.errors import Refused
+from jaxresume.messages import log
 from jaxresume.run import placing
 from jaxresume.run.placing import Batch as Batch
 
@@ -88,6 +90,7 @@ class DeviceLoader:
         if read.span.examples < size and not isinstance(batch, dict):
             size, held = read.span.examples, placing.held_rows(read.span.examples, self.sharding)
             batch = take(batch, held.numbers)
+            _tell_if_undivided(size, placing.count_parts(self.sharding))
         digest = held.digest(batch)
         if isinstance(batch, dict) and read.span.examples == size:
             batch = {key: value for key, value in batch.items() if key != MASK}
@@ -97,6 +100,15 @@ class DeviceLoader:
             self._arrived.notify()
         return DeviceBatch(
             placed, read.span, digest, self._share(digest), digest_of_records(read.records)
+        )
+
+
+@functools.cache
+def _tell_if_undivided(rows: int, parts: int) -> None:
+    if rows % parts:
+        log.info(
+            f"a last batch of {rows} rows does not divide among {parts} devices, so each gets all "
+            "of it; only a batch that is a dict is padded"
         )
 
 

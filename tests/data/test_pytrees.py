@@ -169,6 +169,17 @@ def test_hosts_whose_own_rows_agree_still_find_that_the_batch_does_not():
         rows_of_host(stream, 1, 2)
 
 
+def test_hosts_find_that_their_records_have_different_types():
+    def stream(*values):
+        return jr.Stream([{"x": x} for x in values], batch_size=4, epochs=1, shuffle=False)
+
+    assert rows_of_host(stream(1, 0.5, 1, 0.5), 1, 2)[0]["x"].tolist() == [1, 0.5]
+    with pytest.raises(
+        jr.Refused, match=r"x is float64\[\] on this host, but int64\[\] on another"
+    ):
+        rows_of_host(stream(1, 1, 1, 0.5), 1, 2)
+
+
 def test_collate_may_work_in_place_and_use_one_buffer():
     source, buffer = [{"x": [1]}, {"x": [2]}], np.zeros((1, 2))
 
