@@ -28,7 +28,6 @@ from jaxresume.storage import lock
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 _CLAIMS = "claims"
-# A copy that the run can do without leaves a tenth of the disk free, or this much.
 _MOST_LEFT_FREE = 10 * 10**9
 # Where there are no file locks, nobody can tell whether a claim's process lives.
 _CLAIM_SECONDS_WITHOUT_LOCKS = 7 * 24 * 3600
@@ -74,12 +73,6 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "data")
 
 
-def is_nearly_full(path: Path) -> bool:
-    """Whether a copy in the background should end, so that checkpoints still have room."""
-    disk = shutil.disk_usage(path)
-    return disk.free < _left_free(disk.total) // 2
-
-
 class Claim:
     """Keeps entries from being deleted, for as long as this object and its process live.
 
@@ -101,12 +94,17 @@ class Claim:
         (root / _CLAIMS).mkdir(parents=True, exist_ok=True)
         with lock.wait_for(root):
             _make_room(root, sizes, limit, optional)
+            self._root, self._least_free = root, _left_free(root) // 2
             path = Path(f"{_sign_of_life(root / _CLAIMS)}.{uuid.uuid4().hex}")
             weakref.finalize(self, _withdraw, path, os.getpid())
             path.write_text(json.dumps(sizes))
             for name in sizes:
                 (root / name).mkdir(exist_ok=True)
                 os.utime(root / name)
+
+    def is_disk_nearly_full(self) -> bool:
+        """Whether a copy in the background should end, so that checkpoints still have room."""
+        return shutil.disk_usage(self._root).free < self._least_free
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ def _make_room(root: Path, wanted: Mapping[str, int], limit: int | None, optiona
     most = math.inf if limit is None else limit
     if limit is None and optional and not is_complete:
         most = (disk.free + sum(entry.on_disk for entry in entries.values())) // 2
-    free = math.inf if is_complete else disk.free - optional * _left_free(disk.total)
+    free = math.inf if is_complete else disk.free - optional * _left_free(root)
     total, can_free = sum(claimed.values()), sum(entries[name].on_disk for name in unused)
 
     if total <= most and to_come <= free + can_free:
@@ -165,8 +163,10 @@ def _delete(root: Path, entries: Mapping[str, _Entry], may_stay: float, to_free:
         size, to_free = size - entry.size, to_free - entry.on_disk
 
 
-def _left_free(disk_size: int) -> int:
-    return min(disk_size // 10, _MOST_LEFT_FREE)
+def _left_free(root: Path) -> int:
+    """What a copy that the run can do without must leave of the disk."""
+    disk = shutil.disk_usage(root)
+    return min(disk.total // 10, disk.free // 2, _MOST_LEFT_FREE)
 
 
 def _claimed(claims: Path) -> dict[str, int]:

@@ -11,7 +11,6 @@ import errno
 import importlib
 import os
 import random
-import resource
 import threading
 import time
 import weakref
@@ -20,7 +19,13 @@ from concurrent import futures
 
 from jaxresume import messages
 from jaxresume.errors import Error, ReadFailed
-from jaxresume.storage.range_client import Extent, MayPass, RangeClient, changed
+from jaxresume.storage.range_client import (
+    Extent,
+    MayPass,
+    RangeClient,
+    changed,
+    share_of_descriptors,
+)
 from jaxresume.storage.stores import store_for
 
 # The most that one request should ask for.
@@ -75,8 +80,7 @@ class _Fetcher:
         self._clients: dict[tuple[object, ...], RangeClient] = {}
         self._settings: tuple[str | None, ...] = ()
         # Each request in flight has a connection, and the run needs descriptors for other things.
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        at_once = _AT_ONCE if descriptors < 0 else max(1, min(_AT_ONCE, descriptors // 3))
+        at_once = share_of_descriptors(1 / 3, _AT_ONCE)
         self._lanes = {
             False: _Lane(self, at_once),
             True: _Lane(self, min(at_once, _IN_BACKGROUND_AT_ONCE)),
@@ -88,14 +92,15 @@ class _Fetcher:
         self._loop.call_soon_threadsafe(self._lanes[background].add, waiting)
 
     def close(self) -> None:
-        """At exit, where a client's own threads must not call into Python any more."""
+        """At exit, so that nothing is left for Python to warn of."""
         closing = asyncio.run_coroutine_threadsafe(self._close(), self._loop)
         futures.wait([closing], _CLOSING_SECONDS)
 
     async def _close(self) -> None:
         await asyncio.gather(*(lane.close() for lane in self._lanes.values()))
         for client in self._clients.values():
-            await client.close()
+            client.close()
+        await asyncio.sleep(0)  # The sockets are closed in the next turn of the loop.
 
     async def serve(self, extent: Extent, owner: weakref.ref[Request]) -> None:
         try:
@@ -147,33 +152,29 @@ class _Lane:
     def __init__(self, fetcher: _Fetcher, at_once: int) -> None:
         self._fetcher, self._at_once = fetcher, at_once
         self._waiting: collections.deque[_Waiting] = collections.deque()
-        self._in_flight: dict[asyncio.Task[None], int] = {}
-        self._bytes = 0
+        self._senders: set[asyncio.Task[None]] = set()
+        self._bytes = 0  # in flight
 
     def add(self, waiting: list[_Waiting]) -> None:
         self._waiting.extend(waiting)
-        self._send_more()
+        for _ in range(min(len(self._waiting), self._at_once - len(self._senders))):
+            self._senders.add(asyncio.create_task(self._send()))
 
     async def close(self) -> None:
         self._at_once = 0
-        for task in self._in_flight:
+        for task in self._senders:
             task.cancel()
-        await asyncio.gather(*self._in_flight, return_exceptions=True)
+        await asyncio.gather(*self._senders, return_exceptions=True)
 
-    def _send_more(self) -> None:
-        while self._waiting and len(self._in_flight) < self._at_once:
-            if self._bytes >= _BYTES_AT_ONCE:
-                return
+    async def _send(self) -> None:
+        while self._waiting and self._bytes < _BYTES_AT_ONCE:
             extent, owner = self._waiting.popleft()
-            if owner():
-                task = asyncio.create_task(self._fetcher.serve(extent, owner))
-                task.add_done_callback(self._after)
-                self._in_flight[task] = extent.size
-                self._bytes += extent.size
-
-    def _after(self, task: asyncio.Task[None]) -> None:
-        self._bytes -= self._in_flight.pop(task)
-        self._send_more()
+            self._bytes += extent.size
+            await self._fetcher.serve(extent, owner)
+            self._bytes -= extent.size
+            if self._bytes < _BYTES_AT_ONCE <= self._bytes + extent.size:
+                self.add([])  # Senders have left because of that limit.
+        self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
 
 
 class _Plain:
@@ -185,7 +186,7 @@ class _Plain:
         except FileNotFoundError:
             raise changed(extent.file) from None
 
-    async def close(self) -> None:
+    def close(self) -> None:
         pass
 
 

@@ -100,10 +100,15 @@ class PartialCopy:
     def pause(self) -> None:
         self._paused.set()
 
-    def finish(self) -> bool:
-        """Copy what is missing or damaged now. False if the disk does not take it."""
+    def find_damage(self) -> None:
+        """Check all of it now. What is damaged counts as missing from then on."""
         for part in range(len(self._has_part)):
             self.read(*self._span(part))
+
+    def finish(self) -> bool:
+        """Copy what is missing now. False if the disk does not take it."""
+        if self._has_failed:
+            return self.is_complete
         try:
             self._copy(threading.Event(), in_background=False)
         except OSError as error:
@@ -128,7 +133,7 @@ class PartialCopy:
             for part in self._missing():
                 if paused.is_set():
                     return
-                if in_background and cache.is_nearly_full(self._folder):
+                if in_background and self._claim.is_disk_nearly_full():
                     raise OSError(errno.ENOSPC, "The disk is nearly full")
                 extents = self._extents_of(*self._span(part))
                 coming.append((part, fetching.submit(extents, in_background)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import resource
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar, cast
 
@@ -33,7 +34,7 @@ class RangeClient(Protocol):
         Raises `MayPass` if another try can help, and otherwise `Refused` or an `OSError`.
         """
 
-    async def close(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class MayPass(OSError):
@@ -47,6 +48,12 @@ async def in_thread(function: Callable[[], T]) -> T:
     """For a call that blocks. Unlike `asyncio.to_thread`, it never delays the exit."""
     call = background.start("sign-in", function)
     return cast(T, await asyncio.shield(asyncio.wrap_future(call)))
+
+
+def share_of_descriptors(share: float, most: int) -> int:
+    """That share of the files that this process may have open."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return most if allowed < 0 else max(1, min(most, int(allowed * share)))
 
 
 def changed(file: File, how: str = "was replaced or deleted") -> Refused:

@@ -1,5 +1,6 @@
 """Extents of objects as one run of bytes, read in place or from a copy as far as there is one."""
 
+import functools
 import hashlib
 import mmap
 import os
@@ -92,7 +93,7 @@ class RemoteBytes:
                 what, extents_of = self.name, self._layout.extents_of
                 try:
                     copy = PartialCopy(
-                        self._entry(), self.size, self._limit, optional, extents_of, what
+                        self._entry, self.size, self._limit, optional, extents_of, what
                     )
                 except cache.NoRoom as reason:
                     self.why_in_place = str(reason)
@@ -113,18 +114,26 @@ class RemoteBytes:
         if self._copy:
             self._copy.pause()
 
-    def copy_now(self, optional: bool = True) -> bool:
+    def copy_now(self) -> bool:
         """For a caller that is about to read it all. Returns whether it is on this machine."""
         if self.in_memory is not None:
             return True
-        self.plan_copy(optional)
+        self.plan_copy()
         is_copied = self._copy is not None and self._copy.finish()
         self._keep_if_small()
         return is_copied
 
     def load(self) -> bytes | mmap.mmap:
         """All the bytes: a memory map of the checked copy, or else in memory."""
-        if self.copy_now(optional=False) and self._copy and self.in_memory is None:
+        if (
+            self.in_memory is None
+            and self.plan_copy(optional=False) != 0
+            and self.size > _SMALL_UP_TO
+        ):
+            log.info(f"fetching the index {self.name} ({messages.size(self.size)})")
+        if self.in_memory is None and self._copy:
+            self._copy.find_damage()
+        if self.copy_now() and self._copy and self.in_memory is None:
             with files.reading(self._copy.path), open(self._copy.path, "rb") as file:
                 return mmap.mmap(file.fileno(), self.size, prot=mmap.PROT_READ)
         if self.in_memory is None:
@@ -146,7 +155,7 @@ class RemoteBytes:
             self._look_up.result()
         if time.monotonic() - self._looked_up_at >= _LOOK_UP_SECONDS:
             self._looked_up_at = time.monotonic()
-            objects = self._objects[self._next_object :][:_LOOK_UPS_AT_ONCE]
+            objects = self._objects[self._next_object : self._next_object + _LOOK_UPS_AT_ONCE]
             self._next_object = (self._next_object + len(objects)) % len(self._objects)
             self._look_up = background.start("look-up", lambda: self._compare(objects))
 
@@ -193,7 +202,7 @@ class RemoteBytes:
         """A command that only looks at the data uses a copy that is there, and begins none."""
         if not self._has_looked_for_copy:
             self._has_looked_for_copy = True
-            if self._limit != 0 and os.path.isdir(cache.folder() / self._entry()):
+            if self._limit != 0 and os.path.isdir(cache.folder() / self._entry):
                 self.plan_copy()
         return self._copy
 
@@ -202,6 +211,7 @@ class RemoteBytes:
         if self.in_memory is None and self.size <= _SMALL_UP_TO and copy and copy.is_complete:
             self.in_memory = copy.read(0, self.size)
 
+    @functools.cached_property
     def _entry(self) -> str:
         digest = hashlib.sha256(b"pages, version 1")
         for file, start, size in self._layout.extents:

@@ -35,10 +35,16 @@ class DocumentEnds:
             numbers, own = np.arange(*documents.indices(len(self))), self.stored[documents]
         else:
             numbers = np.asarray(documents, np.int64)
-            own = self.stored.load()[numbers] if self.stored.remote else self.stored[numbers]
+            self.load()
+            own = self.stored[numbers]
             numbers = np.where(numbers < 0, numbers + len(self), numbers)
         parts = np.searchsorted(self._first_document, numbers, side="right") - 1
         return np.asarray(own + self._first_token[parts], np.int64)
+
+    def load(self) -> None:
+        """Bring them to this machine, if they are in a bucket."""
+        if self.stored.remote:
+            self.stored.load()
 
     def expect(self, starts: ArrayLike, counts: ArrayLike) -> Expected:
         """Begin to fetch these slices."""

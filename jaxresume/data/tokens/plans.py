@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxresume.data.tokens.documents import Documents
+from jaxresume.data.tokens.ends import DocumentEnds
 from jaxresume.data.tokens.packing import Plan, make_plan
 from jaxresume.data.tokens.store import ENDS, sha256
 from jaxresume.messages import log
@@ -36,6 +37,8 @@ def plan_for(store: Documents, width: int) -> Plan:
 
 
 def _make(store: Documents, width: int) -> Plan:
+    if isinstance(store.ends, DocumentEnds):
+        store.ends.load()  # They are read three times here.
     store.verify(ENDS)  # A damaged copy must not leave its plan to the sound ones.
     return make_plan(store.ends, width, leave_out_long=store.chat is not None)
 

@@ -8,11 +8,11 @@ import os
 import urllib.parse
 
 from google.auth.transport.requests import Request
-from yarl import URL
 
+from jaxresume.storage.connections import Connections
 from jaxresume.storage.gcs import client
 from jaxresume.storage.range_client import Extent, MayPass, in_thread
-from jaxresume.storage.range_http import Connections, Refusal
+from jaxresume.storage.range_http import Refusal, get_range
 
 _SIGN_IN_TIMEOUT_SECONDS = 10
 
@@ -24,27 +24,28 @@ class Client:
         google = client.connect()
         self._endpoint, self._credentials = str(google.api_endpoint), google._credentials
         ca_bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-        self._connections = Connections(self._endpoint, ca_bundle, "x-goog-generation")
-        self._headers: dict[str, str] | None = None
+        self._connections = Connections(self._endpoint, ca_bundle)
+        self._prefix = urllib.parse.urlsplit(self._endpoint).path.rstrip("/")
+        self._headers: str | None = None
         self._signing_in = asyncio.Lock()
         self._rejected_token: object = None
 
     async def read(self, extent: Extent) -> bytes:
         headers = await self._signed_headers()
-        url = _url(self._endpoint, extent.file.path, extent.file.generation)
-        answer = await self._connections.get(extent, url, headers)
+        target = self._prefix + _target(extent.file.path, extent.file.generation)
+        answer = await get_range(self._connections, extent, target, headers, "x-goog-generation")
         if not isinstance(answer, Refusal):
             return answer
-        if answer.status == 401 and "authorization" in headers:
+        if answer.status == 401 and self._credentials.token:
             if headers is self._headers:  # A token can be revoked before its time.
                 self._headers, self._rejected_token = None, self._credentials.token
             raise MayPass(_cause(answer))
         raise MayPass(_cause(answer)) if answer.may_pass else OSError(errno.EIO, _cause(answer))
 
-    async def close(self) -> None:
-        await self._connections.close()
+    def close(self) -> None:
+        self._connections.close()
 
-    async def _signed_headers(self) -> dict[str, str]:
+    async def _signed_headers(self) -> str:
         if self._headers is None or not self._credentials.valid:
             async with self._signing_in:
                 if self._headers is None or not self._credentials.valid:
@@ -60,7 +61,7 @@ class Client:
         # Without this, the store would unpack an object that was uploaded with gzip, and send all.
         headers = {"Accept-Encoding": "gzip"}
         self._credentials.apply(headers)
-        self._headers = headers
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 
 def _cause(refusal: Refusal) -> str:
@@ -72,8 +73,7 @@ def _cause(refusal: Refusal) -> str:
 
 
 @functools.lru_cache(maxsize=2**13)
-def _url(endpoint: str, path: str, generation: int | str) -> URL:
+def _target(path: str, generation: int | str) -> str:
     bucket, key = client.split(path)
     name = urllib.parse.quote(key, safe="")
-    query = f"generation={generation}&alt=media"
-    return URL(f"{endpoint}/download/storage/v1/b/{bucket}/o/{name}?{query}", encoded=True)
+    return f"/download/storage/v1/b/{bucket}/o/{name}?generation={generation}&alt=media"
