@@ -5,21 +5,23 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TextIO, cast
+from typing import TYPE_CHECKING, TextIO, cast
 
 from rich import progress
 from rich.console import Console
 
 from jaxresume import messages
 from jaxresume.messages import log
-from jaxresume.run.options import Progress
+
+if TYPE_CHECKING:  # It imports JAX, which `prepare` does not need.
+    from jaxresume.run.options import Progress
 
 _LINE_EVERY_SECONDS = 10
 _BAR_EVERY_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
+def show_progress(first_host: bool) -> Iterator[Callable[["Progress"], None]]:
     console = Console(file=cast(TextIO, _Terminal(sys.stderr)), highlight=False, markup=False)
     if not (first_host and sys.stderr.isatty() and console.is_interactive):
         yield _Paced(_LINE_EVERY_SECONDS, lambda _, text: log.info(text))
@@ -28,7 +30,7 @@ def show_progress(first_host: bool) -> Iterator[Callable[[Progress], None]]:
     bar = progress.Progress(*columns, console=console, expand=True, transient=True)
     task = bar.add_task("starting", total=None)
 
-    def draw(now: Progress, text: str) -> None:
+    def draw(now: "Progress", text: str) -> None:
         bar.update(task, completed=now.step, total=now.last_step, description=text)
 
     with bar:
@@ -59,12 +61,12 @@ class _Terminal:
 class _Paced:
     """Shows the first step, the last, and one every so often between them."""
 
-    def __init__(self, seconds: float, show: Callable[[Progress, str], None]) -> None:
+    def __init__(self, seconds: float, show: Callable[["Progress", str], None]) -> None:
         self._seconds, self._show = seconds, show
         self._first: tuple[int, float] | None = None
         self._next = 0.0
 
-    def __call__(self, now: Progress) -> None:
+    def __call__(self, now: "Progress") -> None:
         clock = time.monotonic()
         if clock < self._next and now.step != now.last_step:
             return

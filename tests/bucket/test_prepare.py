@@ -11,7 +11,7 @@ from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens.source import open_store
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage.bucket import Bucket
-from tests.support.bucket import inside
+from tests.support.bucket import inside, on_both
 from tests.tokens.corpora import (
     DOCUMENTS,
     FILES,
@@ -23,10 +23,8 @@ from tests.tokens.corpora import (
 )
 from tests.tokens.stores import contents, texts_in
 
-both = pytest.mark.parametrize("bucket", ["gs", "s3"], indirect=True)
 
-
-@both
+@on_both
 @inside
 def test_parts_from_a_bucket_into_a_bucket(bucket, tmp_path):
     names = ["a.jsonl", "a.jsonl.gz", "groups.parquet", "lines.txt"]
@@ -90,7 +88,7 @@ def test_a_failed_upload_is_reported_and_loses_only_that_segment(
     assert texts_in(out) == DOCUMENTS
 
 
-@both
+@on_both
 @pytest.mark.full
 @pytest.mark.process
 def test_another_machine_goes_on_after_a_kill_and_a_second_writer_is_refused(

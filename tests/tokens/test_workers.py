@@ -124,7 +124,7 @@ def test_a_signal_leaves_no_worker_and_another_count_goes_on(tmp_path, processes
     assert contents(out) == contents(tmp_path / "whole")
 
 
-def test_one_worker_starts_no_thread_and_no_process(tmp_path, processes):
+def test_one_worker_starts_no_thread_no_process_and_no_jax(tmp_path, processes):
     tokenizer = word_tokenizer(tmp_path / "words.json")
     command = ["prepare", *many_files(tmp_path, 3), "--out", tmp_path / "out", "--workers", 1]
     env = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "true"}
@@ -132,6 +132,7 @@ def test_one_worker_starts_no_thread_and_no_process(tmp_path, processes):
     process.until(lambda: "halted" in process.out)
     found = psutil.Process(process.popen.pid)
     assert (found.num_threads(), found.children()) == (1, [])
+    assert not any("jaxlib" in each.path for each in found.memory_maps())
 
 
 @pytest.mark.parametrize(
