@@ -7,6 +7,7 @@ from jaxresume.errors import Preempted, ReadFailed, Refused, SaveFailed, Stopped
 
 if TYPE_CHECKING:
     from jaxresume.cluster import connect
+    from jaxresume.data.images.folder import ImageFolder
     from jaxresume.data.mixture import Mixture
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Family",
+    "ImageFolder",
     "IndexSampler",
     "Loss",
     "Mixture",
@@ -50,6 +52,7 @@ __all__ = [
 # Imported on first use: JAX and its friends take seconds, which `jaxresume --help` must not.
 _HOMES = {
     "Family": "tasks.family",
+    "ImageFolder": "data.images.folder",
     "IndexSampler": "data.sampler",
     "Loss": "training.task",
     "Mixture": "data.mixture",

@@ -84,7 +84,7 @@ Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Numeric]
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 Source = PathText | dict[str, PathText]
-Format = Literal["auto", "bytes", "uint16", "uint32"]
+Format = Literal["auto", "bytes", "uint16", "uint32", "images"]
 
 
 class Section(BaseModel):
@@ -143,12 +143,16 @@ class DataConfig(Section):
     sequence_length: Annotated[Count, NEVER] = 128
     """Inputs in a record cut from text or flat tokens."""
     packing: Annotated[Literal["windows", "masked_windows", "documents"], NEVER] = "windows"
-    """For a token store: or `masked_windows`, in which attention stops at document ends, or whole
-    [`documents`](tokens.md#packing). A chat store needs none."""
+    """For data with documents: or `masked_windows`, in which attention stops at document ends, or
+    whole [`documents`](tokens.md#packing). A chat store needs none."""
     format: Annotated[Format, _SAME_RECORDS] = "auto"
-    """What files without a header hold: `bytes`, or token ids as `uint16` or `uint32`. `auto` takes
-    them for text, and a new run refuses [those that are not](data.md#formats). A mixture's source
-    may have its own `format`."""
+    """What files without a header hold: `bytes`, token ids as `uint16` or `uint32`, or `images`.
+    `auto` knows [most files](data.md#formats) by their content. A mixture's source may have its own
+    `format`."""
+    image_size: Annotated[Count | tuple[Count, Count] | None, _SAME_RECORDS] = None
+    """A side, or `[height, width]`, to which [images](data.md#images) are scaled and cropped."""
+    bad_images: Annotated[Literal["stop", "blank"], FREE] = "stop"
+    """An image that cannot be decoded ends the run, or with `blank` is read as a black one."""
     prefetch: Annotated[Whole, FREE] = 2
     """Batches read ahead."""
     readers: Annotated[Count, FREE] = 1

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxresume.data import lookahead
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.pytrees import as_array
 from jaxresume.data.records import load_record
@@ -27,6 +28,8 @@ def fingerprint(source: Source, watched: Watched = contextlib.nullcontext) -> Fi
     if isinstance(source, Mixed):
         members = {name: fingerprint(member, watched) for name, member in source.members.items()}
         return {"records": len(source), "sources": members}
+    if isinstance(source, ImageFolder):
+        return {"records": len(source), **source.stored_fingerprint()}
     if isinstance(source, Columns):
         return source.watch.read(lambda: _fingerprint(source, watched))
     return _fingerprint(source, watched)

@@ -7,22 +7,25 @@ import codecs
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from jaxresume.data import token_headers
-from jaxresume.data.joined import read_part
 from jaxresume.data.mixture import members_of
+from jaxresume.data.shards.shard import suffix
 from jaxresume.data.signatures import binary_format_name, marked_encoding
-from jaxresume.data.sources import Columns, Concerns
+from jaxresume.data.sources import Columns, Concerns, evenly_spaced
 from jaxresume.data.sources import Format as Format
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.storage import ranged
+from jaxresume.storage.ranged import Extent
+from jaxresume.storage.store import File
 
 TOKEN_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 
-_SAMPLE_BYTES = 8192
+# The signature of tar lies furthest in, and ends at byte 265.
+_HEAD_BYTES = 272
+_SAMPLE_BYTES, _SAMPLED_FILES = 8192, 16
 # No run has ever read these as text, so they are refused when they are opened.
 _NEVER_TEXT = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"PAR1", b"\x93NUMPY")
 # Formats whose first bytes say too little.
@@ -77,16 +80,23 @@ def _concerns_of(source: object) -> Iterator[Concerns]:
     return (member.concerns for member in members_of(source) if isinstance(member, Columns))
 
 
-def examine(files: Sequence[Path], format: Format) -> Concerns:
-    """Look at the start and the middle of each file. Raises `Refused` where no run can read it."""
+def read_heads(files: Sequence[File]) -> list[bytes]:
+    """Enough of each file to know any signature or header. There may be thousands, in a bucket."""
+    return ranged.heads(files, _HEAD_BYTES)
+
+
+def examine(files: Sequence[File], heads: Sequence[bytes], format: Format) -> Concerns:
+    """Look at each head, and closer at some files. Raises `Refused` if no run can read them."""
     concerns, warnings = Concerns(), []
-    for file in files if format != "bytes" else ():
-        sample = _Sample.of(file)
+    for sample in _samples(files, heads, format) if format != "bytes" else ():
         if format in TOKEN_TYPES:
-            _require_bare_tokens(sample, format)
+            if problem := _problem_with_tokens(sample, format):
+                raise Refused(problem)
             warnings.append(_warning_about_tokens(sample, format))
         elif sample.head.startswith(_NEVER_TEXT):
-            raise Refused(_doubt_about_text(sample) or f"{file} is not text. {_TO_READ_BYTES}")
+            raise Refused(
+                _doubt_about_text(sample) or f"{sample.file.path} is not text. {_TO_READ_BYTES}"
+            )
         elif doubt := _doubt_about_text(sample):
             concerns.doubt = concerns.doubt or doubt
         else:
@@ -97,19 +107,29 @@ def examine(files: Sequence[Path], format: Format) -> Concerns:
     return concerns
 
 
+def _samples(files: Sequence[File], heads: Sequence[bytes], format: Format) -> list["_Sample"]:
+    """Longer ones for evenly spaced files, and for those that their heads put in doubt."""
+    samples = [_Sample(file, head) for file, head in zip(files, heads, strict=True)]
+    closer = set(evenly_spaced(len(files), _SAMPLED_FILES))
+    for number, sample in enumerate(samples):
+        is_text = format not in TOKEN_TYPES
+        if _doubt_about_text(sample) if is_text else _problem_with_tokens(sample, format):
+            closer.add(number)
+    longer = [number for number in sorted(closer) if files[number].size > len(heads[number])]
+    starts = ranged.heads([files[number] for number in longer], _SAMPLE_BYTES)
+    large = [number for number in longer if files[number].size > _SAMPLE_BYTES]
+    extents = [Extent(files[number], files[number].size // 2, _SAMPLE_BYTES) for number in large]
+    middles = dict(zip(large, ranged.read(extents), strict=True))
+    for number, start in zip(longer, starts, strict=True):
+        samples[number] = _Sample(files[number], start, middles.get(number, b""))
+    return samples
+
+
 @dataclass(frozen=True)
 class _Sample:
-    file: Path
-    size: int
+    file: File
     head: bytes
-    middle: bytes
-
-    @classmethod
-    def of(cls, file: Path) -> "_Sample":
-        head = read_part(file, 0, _SAMPLE_BYTES)
-        size = file.stat().st_size
-        middle = read_part(file, size // 2, _SAMPLE_BYTES) if size > _SAMPLE_BYTES else b""
-        return cls(file, size, head, middle)
+    middle: bytes = b""
 
     @property
     def is_binary(self) -> bool:
@@ -130,15 +150,13 @@ class _Sample:
 
     @property
     def binary_format(self) -> str | None:
-        by_suffix = _BY_SUFFIX.get(self.file.suffix.lower())
+        by_suffix = _BY_SUFFIX.get(suffix(self.file))
         is_text = self.is_utf8 and not self.is_binary
         return binary_format_name(self.head) or (None if is_text else by_suffix)
 
 
 def _doubt_about_text(sample: _Sample) -> str | None:
-    file, head = sample.file, sample.head
-    if problem := token_headers.llmc_problem(file, head) or token_headers.megatron_problem(file):
-        return problem
+    file, head = sample.file.path, sample.head
     if kind := sample.binary_format:
         return (
             f"{file} is in the {kind} format, not text. Unpack or convert it first; `jaxresume "
@@ -151,7 +169,7 @@ def _doubt_about_text(sample: _Sample) -> str | None:
         )
     if head.startswith(b"version https://git-lfs."):
         return f"{file} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
-    if sample.is_binary or (file.suffix.lower() == ".bin" and not sample.is_utf8):
+    if sample.is_binary or (suffix(sample.file) == ".bin" and not sample.is_utf8):
         return (
             f"{file} is not text, and has no header that says what it is. If it holds token ids, "
             "set data.format (in Python: format=) to uint16, as for nanoGPT's files, or to uint32. "
@@ -163,16 +181,17 @@ def _doubt_about_text(sample: _Sample) -> str | None:
 
 def _warning_about_text(sample: _Sample) -> tuple[str, str] | None:
     """The kind of the warning, and its text."""
-    kind = _STRUCTURED.get(sample.file.suffix.lower())
+    kind = _STRUCTURED.get(suffix(sample.file))
+    path = sample.file.path
     if kind := kind or ("JSON lines" if _begins_with_json_line(sample.head) else None):
         return kind, (
-            f"{sample.file} is {kind}, and is read as plain text, so its syntax becomes tokens "
+            f"{path} is {kind}, and is read as plain text, so its syntax becomes tokens "
             "too. To train on one field, make a token store with `jaxresume prepare --field NAME`. "
             f"{_TO_READ_BYTES}"
         )
     if not sample.is_utf8:
         return "encoding", (
-            f"{sample.file} is not UTF-8; it may be Latin-1 or Windows-1252. Its bytes are the "
+            f"{path} is not UTF-8; it may be Latin-1 or Windows-1252. Its bytes are the "
             "tokens, but prompts and samples are UTF-8. Convert it with `iconv`. "
             f"{_TO_READ_BYTES}"
         )
@@ -186,21 +205,19 @@ def _begins_with_json_line(head: bytes) -> bool:
         return False
 
 
-def _require_bare_tokens(sample: _Sample, format: str) -> None:
+def _problem_with_tokens(sample: _Sample, format: str) -> str | None:
     file, width = sample.file, TOKEN_TYPES[format].itemsize
-    problem = token_headers.llmc_problem(file, sample.head)
-    if problem := problem or token_headers.megatron_problem(file, format):
-        raise Refused(problem)
-    start = f"data.format is {format}, but {file}"
+    start = f"data.format is {format}, but {file.path}"
     if kind := sample.binary_format:
-        raise Refused(f"{start} is in the {kind} format. Unpack or rename it, or leave it out.")
-    if sample.size and sample.is_utf8 and not sample.is_binary and file.suffix.lower() != ".bin":
-        raise Refused(f"{start} is text. Leave it out with a glob, or use `jaxresume prepare`.")
-    if sample.size % width:
-        raise Refused(
-            f"{start} has {sample.size} bytes, which is no multiple of {width}. It is cut short, "
+        return f"{start} is in the {kind} format. Unpack or rename it, or leave it out."
+    if file.size and sample.is_utf8 and not sample.is_binary and suffix(file) != ".bin":
+        return f"{start} is text. Leave it out with a glob, or use `jaxresume prepare`."
+    if file.size % width:
+        return (
+            f"{start} has {file.size} bytes, which is no multiple of {width}. It is cut short, "
             "or it has another format."
         )
+    return None
 
 
 def _warning_about_tokens(sample: _Sample, format: str) -> tuple[str, str] | None:
@@ -208,7 +225,7 @@ def _warning_about_tokens(sample: _Sample, format: str) -> tuple[str, str] | Non
     # The upper halves of 32-bit ids are below 4 in a vocabulary of up to 262,144.
     if format == "uint16" and len(tokens) >= 64 and tokens[1::2].max() < 4 < tokens[::2].max():
         return "width", (
-            f"data.format is uint16, but every second token of {sample.file} is 0 or close to it. "
-            "It probably holds uint32."
+            f"data.format is uint16, but every second token of {sample.file.path} is 0 or close "
+            "to it. It probably holds uint32."
         )
     return None

@@ -6,31 +6,29 @@ import math
 import re
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 
-from jaxresume.errors import ReadFailed, Refused
+from jaxresume.data.whole_file import open_whole
+from jaxresume.errors import Refused
+from jaxresume.storage.store import File
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK_BYTES = 2**24
 
 
-def is_named_so(file: Path) -> bool:
-    return bool(re.search(r"[.-]idx\d*(-\w+)?(\.gz)?$", file.name.lower()))
+def is_named_so(file: File) -> bool:
+    return bool(re.search(r"[.-]idx\d*(-\w+)?(\.gz)?$", file.path.lower()))
 
 
-def load(file: Path) -> np.ndarray:
-    try:
-        with file.open("rb") as raw:
-            packed = raw.peek(2)[:2] == b"\x1f\x8b"
+def load(file: File) -> np.ndarray:
+    with open_whole(file) as raw:
+        packed = raw.read(2) == b"\x1f\x8b"
+        raw.seek(0)
+        try:
             return _parse(gzip.GzipFile(fileobj=raw) if packed else raw)
-    except FileNotFoundError:
-        raise Refused(f"No such file: {file}.") from None
-    except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
-        raise Refused(f"{file} is no whole IDX file: {error}. Fetch it again.") from error
-    except OSError as error:
-        raise ReadFailed(f"Could not read {file}: {error.strerror}.") from error
+        except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+            raise Refused(f"{file.path} is no whole IDX file: {error}. Fetch it again.") from error
 
 
 def _parse(stream: io.BufferedIOBase) -> np.ndarray:

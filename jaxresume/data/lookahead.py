@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from jaxresume import messages
 from jaxresume.data.cursor import Batching, Span
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.joined import Expected
 from jaxresume.data.mixture import Mixed, members_of
 from jaxresume.data.order import Numbers
@@ -28,19 +29,20 @@ _POLL_SECONDS = 0.1
 _WAITING_SHARE, _WAITING_SECONDS = 0.1, 1.0
 _WINDOW_SECONDS, _REPEAT_SECONDS = 60.0, 600.0
 
+_Fetching = Columns | ImageFolder
 _announced: weakref.WeakSet[RemoteBytes] = weakref.WeakSet()
 
 
 def in_buckets(source: Source) -> list[RemoteBytes]:
     """What the batches of an opened source or mixture read from buckets."""
-    members = [member for member in members_of(source) if isinstance(member, Columns)]
+    members = [member for member in members_of(source) if isinstance(member, _Fetching)]
     return [content for member in members for content in member.in_buckets()]
 
 
 def expect(source: Source, records: Numbers) -> Expected:
     """Begin to fetch these records of any opened source. Hold the result until they are read."""
     if not isinstance(source, Mixed):
-        return source.expect(records) if isinstance(source, Columns) else []
+        return source.expect(records) if isinstance(source, _Fetching) else []
     expected = []
     for name, member in source.members.items():
         numbers = source.numbers_of(name)
@@ -69,7 +71,7 @@ class LookAhead:
     ) -> None:
         self._source, self._batching, self._records_of = source, batching, records_of
         self._contents = in_buckets(source)
-        members = [member for member in members_of(source) if isinstance(member, Columns)]
+        members = [member for member in members_of(source) if isinstance(member, _Fetching)]
         self._watched = [content for member in members for content in member.watch.remote]
         self._coming: collections.deque[_Batch] = collections.deque()
         self._bytes = self._batches_read = self._rows = 0
@@ -171,7 +173,7 @@ class WaitingAlarm:
         self._fetching_before = self._look_ahead.seconds_waited
 
 
-def _announce(source: Columns) -> None:
+def _announce(source: _Fetching) -> None:
     """Decide for each of its arrays whether it is copied, and say so, once."""
     for content in source.in_buckets():
         if content in _announced:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxresume.data.changes import watch as watching
 from jaxresume.data.changes.watch import BatchGuard, Watch
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.sources import Columns, Source
 from jaxresume.data.tables import DatasetRecords
@@ -32,7 +33,7 @@ def guard_for(source: Source) -> BatchGuard:
 
 def _watch_of(source: Source) -> Watch:
     """Watch the `np.memmap`s, ArrayRecord files and Hugging Face datasets that `source` holds."""
-    if isinstance(source, Columns | DatasetRecords):
+    if isinstance(source, Columns | DatasetRecords | ImageFolder):
         return source.watch
     watch = Watch()
     mapped: dict[Path, None] = {}

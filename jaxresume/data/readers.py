@@ -5,9 +5,10 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxresume.data import records, stacking
+from jaxresume.data.images.folder import EncodedImage
 from jaxresume.data.order import Numbers
 from jaxresume.data.pytrees import Tree
 from jaxresume.data.records import Identity, Transform
@@ -26,6 +27,7 @@ class _Share:
 
 def _work_on(source: Source, transform: Transform | None, share: _Share) -> list[object]:
     loaded = share.loaded or records.load_records(source, share.numbers)
+    loaded = [one.decode() if isinstance(one, EncodedImage) else one for one in loaded]
     if transform is None:
         return loaded
     each = zip(loaded, share.epochs, share.identities, strict=True)
@@ -48,7 +50,9 @@ class Readers:
         self._only_gathers = self._by_column and transform is None and collate is None
         self.collates = collate is not None
         self.stacks = not (self._only_gathers or self.collates)
-        work = functools.partial(_work_on, () if self._by_column else source, transform)
+        # Images are read here too, where they are fetched ahead, and the readers decode them.
+        self._reads_here = records.is_read_here(source)
+        work = functools.partial(_work_on, () if self._reads_here else source, transform)
         in_processes = processes and not (self._by_column and transform is None)
         self._workers = [Worker(work) for _ in range(count)] if in_processes else []
         self._hands: Sequence[Callable[[_Share], list[object]]] = (
@@ -70,7 +74,7 @@ class Readers:
             for part in parts
         ]
         each: Callable[..., Iterator[list[object]]] = self._pool.map if len(shares) > 1 else map
-        done = each(lambda hand, share: hand(share), self._hands, shares)
+        done = each(self._hand_over, self._hands, shares)
         ready = list(itertools.chain.from_iterable(done))
         if self._collate is None:
             return stacking.stack(ready, wanted)
@@ -78,6 +82,11 @@ class Readers:
         return stacking.collated(
             self._collate, ready if self._are_copies else copy.deepcopy(ready), wanted
         )
+
+    def _hand_over(self, hand: Callable[[_Share], list[object]], share: _Share) -> list[object]:
+        if self._reads_here and share.loaded is None:
+            share = replace(share, loaded=records.load_undecoded(self._source, share.numbers))
+        return hand(share)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -10,7 +10,8 @@ import numpy as np
 from jaxresume.data import pytrees
 from jaxresume.data.blending import seed_of
 from jaxresume.data.hashing import keys
-from jaxresume.data.mixture import Mixed, structure_of
+from jaxresume.data.images.folder import ImageFolder
+from jaxresume.data.mixture import Mixed, members_of, structure_of
 from jaxresume.data.order import Numbers
 from jaxresume.data.pytrees import Tree
 from jaxresume.data.sources import Columns, HostBatch, Source
@@ -47,6 +48,21 @@ def load_records(source: Source, numbers: list[int]) -> list[object]:
 
 def is_stored_by_column(source: Source) -> TypeGuard[Columns | Mixed]:
     return isinstance(source, Columns) or (isinstance(source, Mixed) and source.by_columns)
+
+
+def is_read_here(source: Source) -> bool:
+    """Whether its files are read in this process, even where the readers are other processes."""
+    return all(isinstance(member, Columns | ImageFolder) for member in members_of(source))
+
+
+def load_undecoded(source: Source, numbers: list[int]) -> list[object]:
+    """The same records as `load_records` gives, but with each image as an `EncodedImage`."""
+    if isinstance(source, ImageFolder):
+        return [*source.read_encoded(numbers)]
+    if not isinstance(source, Mixed):
+        return load_records(source, numbers)
+    located = map(source.locate, numbers)
+    return [load_undecoded(source.members[name], [own])[0] for name, own in located]
 
 
 def read_columns(source: Columns | Mixed, numbers: Numbers) -> Tree:

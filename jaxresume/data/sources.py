@@ -21,7 +21,7 @@ from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.storage.remote import RemoteBytes
 
-Format = Literal["auto", "bytes", "uint16", "uint32"]
+Format = Literal["auto", "bytes", "uint16", "uint32", "images"]
 HostBatch = dict[str, np.ndarray]
 # Raises `Refused` for rows of a column that cannot be used.
 Check = Callable[[np.ndarray], None]
@@ -75,6 +75,7 @@ class Concerns:
     doubt: str | None = None  # refuses a new run
     warnings: list[str] = field(default_factory=list)
     shown: bool = False
+    began_on_bytes: bool = False  # A run goes on with the bytes of files that have headers.
 
 
 class Columns(ABC):
@@ -255,7 +256,7 @@ def slices_of(column: Sliceable | Ends, starts: list[int], count: int) -> Iterat
 def require_within(values: np.ndarray, allowed: range, what: str, why: str) -> None:
     if values.size == 0:
         return
-    for value in (int(values.min()), int(values.max())):
+    for value in (int(values.max()), int(values.min())):
         if value not in allowed:
             raise Refused(f"{what} holds {value}, outside {allowed[0]}..{allowed[-1]}: {why}.")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -12,9 +13,10 @@ import grain
 import jax
 import numpy as np
 
-from jaxresume.data import blending
+from jaxresume.data import blending, readings
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, one_of, open_source
+from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.formats import Format, warn_of_unknown_format
 from jaxresume.data.host_rows import HostRows, own_part
 from jaxresume.data.lookahead import LookAhead, WaitingAlarm, in_buckets
@@ -23,9 +25,9 @@ from jaxresume.data.order import Numbers, Order
 from jaxresume.data.own_sources import guard_for
 from jaxresume.data.pytrees import Tree
 from jaxresume.data.readers import Readers
-from jaxresume.data.records import Transform, is_stored_by_column
+from jaxresume.data.records import Transform, is_read_here
 from jaxresume.data.sampler import IndexSampler
-from jaxresume.data.sources import Columns
+from jaxresume.data.sources import Columns, Source
 from jaxresume.data.stacking import Collate
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
@@ -49,7 +51,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
 
     Args:
         source: A pytree of equally long arrays, any Grain random-access source of pytrees, or
-            the path of a `.npz` file, `.npy` files or text (a file, a folder or a glob);
+            the path of arrays, text, token files or images (a file, a folder or a glob);
             or a `Mixture` of those.
         batch_size: Examples in a batch, over all hosts.
         seed: Decides the order, and the generators given to `transform`.
@@ -59,10 +61,11 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             "drop" leaves it out, "carry" fills it from the next epoch.
         transform: `(record, generator) -> record`, applied to each record.
         sequence_length: For text and flat token files, the inputs in one record; 128 by default.
-        packing: For a token store: "windows" of its tokens, "masked_windows" that also tell the
+            It makes several `.npy` files the shards of one corpus, and not columns.
+        packing: For data with documents: "windows" of tokens, "masked_windows" that also tell the
             documents apart, or whole "documents". A chat store always gives whole conversations.
-        format: What files without a header hold: "bytes", or token ids as "uint16" or "uint32".
-            "auto" takes them for text, and a new `Run` refuses those that are not.
+        format: What files without a header hold: "bytes", token ids as "uint16" or "uint32", or
+            "images". "auto" knows text and images, and a new `Run` refuses anything else.
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
         reader_processes: Makes the readers processes, for transforms that hold the interpreter.
@@ -106,8 +109,10 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         collate: Collate | None = None,
     ) -> None:
         super().__init__()
-        with cache.limited_to(cache.parse_limit(cache_limit, "cache_limit")):
-            self._source = open_source(source, sequence_length, packing, format)
+        self._open = functools.partial(open_source, source, sequence_length, packing, format)
+        self._cache_limit = cache.parse_limit(cache_limit, "cache_limit")
+        with cache.limited_to(self._cache_limit):
+            self._source = self._open()
         self._guard = guard_for(self._source)
         size = len(self._source)
         one_of("tail", tail, get_args(Tail))
@@ -168,8 +173,28 @@ class Pipeline:
         self.source, self.sampler, self.batching = stream._source, stream._sampler, stream._batching
         self.transform, self.prefetch = stream._transform, stream._prefetch
         self.readers, self.reader_processes = stream._readers, stream._reader_processes
-        self.guard, self.collate = stream._guard, stream._collate
+        self.guard, self.collate, self._stream = stream._guard, stream._collate, stream
         self.mixture = self.source if isinstance(self.source, Mixed) else None
+
+    def as_recorded(self, recorded: Fingerprint | None) -> "Pipeline":
+        """For a run with this fingerprint of its data: its files, read as it began to read them."""
+        if not readings.may_differ(self.source, recorded):
+            return self
+        with cache.limited_to(self._stream._cache_limit):
+            return self.with_source(self._stream._open(recorded=recorded))
+
+    def with_source(self, source: Source) -> "Pipeline":
+        """The same pipeline over another reading of the same files."""
+        if source is self.source:
+            return self
+        other = copy.copy(self)
+        other.source, other.guard = source, guard_for(source)
+        if isinstance(source, Mixed):
+            other.mixture = source
+        else:
+            other.sampler = IndexSampler(len(source), self.sampler.seed, self.sampler.shuffle)
+            other.batching = replace(self.batching, size=len(source))
+        return other
 
     def order(self) -> Order | blending.BlendedOrder:
         if self.mixture is None:
@@ -283,7 +308,7 @@ def _look_ahead(pipeline: Pipeline, rows: Numbers) -> LookAhead | None:
     source = pipeline.source
     if not in_buckets(source):
         return None
-    if pipeline.reader_processes and not is_stored_by_column(source):
+    if pipeline.reader_processes and not is_read_here(source):
         return LookAhead(source, pipeline.batching, None)
     order = pipeline.order()  # Its own, since an order keeps one block at a time.
     return LookAhead(source, pipeline.batching, lambda span: order.of(span)[1][rows])

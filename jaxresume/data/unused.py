@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import Mixed, members_of
 from jaxresume.data.own_sources import has_random_map
 from jaxresume.data.records import is_stored_by_column
@@ -33,7 +34,7 @@ def warn_of_unused_options(
     if sequence_length is not None and not any(_fits(one, sequence_length) for one in members):
         warn("sequence_length", "it cuts text and flat token files, and this data is in records")
     if packing not in (None, "windows") and not any(isinstance(one, Tokens) for one in members):
-        warn("packing", "only a token store has documents to pack")
+        warn("packing", "this data has no documents to pack")
     if packing not in (None, "documents") and any(isinstance(x, Conversations) for x in members):
         log.warning(
             f"{prefix}packing {packing} has no effect on a chat store: its conversations are "
@@ -71,4 +72,6 @@ def _fits(source: Source, sequence_length: int) -> bool:
 
 
 def _format_of(source: Source) -> str | None:
+    if isinstance(source, ImageFolder):
+        return "images"
     return source.format if isinstance(source, Columns) else None

@@ -1,6 +1,5 @@
 """The files that a user names for reading: by a file's name, a folder or a glob, in any store."""
 
-import contextlib
 import errno
 import fnmatch
 import functools
@@ -8,7 +7,7 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,39 +64,6 @@ def match(name: str) -> Matches:
         raise Refused(f"No such file or folder: {name}.")
     is_folder = not alone and not glob.has_magic(name)
     return Matches(list(objects), alone is not None, is_folder, objects=objects)
-
-
-def local_files(name: str, preferred: tuple[str, ...] = ()) -> tuple[list[Path], Matches]:
-    """The matches on this machine. If some have a `preferred` suffix, no others are downloaded."""
-    found = match(name)
-    if not found.names:
-        raise Refused(f"The folder {name} is empty: there is no data to read.")
-    wanted = [url for url in found.objects or () if url.lower().endswith(preferred)]
-    return found.fetch(wanted or found.names), found
-
-
-def local_file(name: str) -> Path | None:
-    """The file on this machine. None if `name` is a folder or a glob, which is not downloaded."""
-    bucket = bucket_for(name)
-    if bucket is None:
-        paths, found = local_files(name)
-        return paths[0] if found.is_file else None
-    if alone := files.find(name):
-        return copies.fetch([alone])[0]
-    if _in_bucket(bucket, name):
-        return None
-    raise Refused(f"No such file: {name}.")
-
-
-@contextlib.contextmanager
-def naming_origin(name: str) -> Iterator[None]:
-    """Add to a refusal of a local copy where that copy came from."""
-    try:
-        yield
-    except Refused as error:
-        if bucket_for(name) and name not in str(error):
-            error.add_note(f"That file was copied from {name}.")
-        raise
 
 
 def head(name: str, count: int) -> bytes:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import members_of
-from jaxresume.data.sources import Columns, Source
+from jaxresume.data.sources import Columns, Source, require_within
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 
@@ -34,6 +35,9 @@ class TaskData:
 
     def row_shape(self, key: str) -> tuple[int, ...]:
         """The shape of one record's value in this column."""
+        for source in self._sources():
+            if isinstance(source, ImageFolder) and key == "x":
+                source.require_one_size()
         shapes = {self._first(source, key).shape: source.name for source in self._sources()}
         if len(shapes) > 1:
             found = " but ".join(f"{shape} in {name}" for shape, name in shapes.items())
@@ -45,7 +49,8 @@ class TaskData:
 
         If a source is a chat store, this is its tokenizer, which has the chat template.
         """
-        known = [(s.name, s.tokenizer) for s in self._sources() if s.tokenizer]
+        stored = [source for source in self._sources() if isinstance(source, Columns)]
+        known = [(source.name, source.tokenizer) for source in stored if source.tokenizer]
         for name, tokenizer in known:
             if tokenizer.fingerprint != known[0][1].fingerprint:
                 raise Refused(
@@ -66,7 +71,7 @@ class TaskData:
         """Each dtype that the column has, with a source in which it has it."""
         return {self._first(source, key).dtype.name: source.name for source in self._sources()}
 
-    def sources_with(self, key: str) -> list[Columns]:
+    def sources_with(self, key: str) -> list[Columns | ImageFolder]:
         """All the sources. One that lacks this column is refused."""
         for source in self._sources():
             self._first(source, key)
@@ -78,20 +83,27 @@ class TaskData:
             if (dtype := self._first(source, key).dtype).kind not in "iub":
                 raise Refused(f"{key} in {source.name} must hold integers, not {dtype}.")
         for source in self._sources():
-            source.require(key, allowed, why)
+            if isinstance(source, Columns):
+                source.require(key, allowed, why)
+            else:
+                values = source.labels if key == "y" else np.array([0, 255])
+                require_within(values, allowed, f"{key} in {source.name}", why)
 
-    def _sources(self) -> list[Columns]:
+    def _sources(self) -> list[Columns | ImageFolder]:
         sources = [source for source in (*members_of(self.train), self.eval) if source is not None]
-        by_columns = [source for source in sources if isinstance(source, Columns)]
-        if len(by_columns) < len(sources):
+        of_arrays = [source for source in sources if isinstance(source, Columns | ImageFolder)]
+        if len(of_arrays) < len(sources):
             raise Refused(
                 f"The task {self.task} needs arrays of numbers, and these records have to be "
                 "decoded first. Do that in the transform of a task of your own."
             )
-        return by_columns
+        return of_arrays
 
-    def _first(self, source: Columns, key: str) -> NDArray[np.generic]:
-        record = source.read(np.zeros(1, np.int64))  # by the leaves' names, whatever the structure
+    def _first(self, source: Columns | ImageFolder, key: str) -> NDArray[np.generic]:
+        if isinstance(source, ImageFolder):
+            record = {name: value[None] for name, value in source[0].items()}
+        else:
+            record = source.read(np.zeros(1, np.int64))  # by the leaves' names, in any structure
         if key not in record:
             raise Refused(
                 f"The task {self.task} needs an array named {key}, and {source.name} has only "

@@ -35,6 +35,8 @@ class Family:
         takes_revisions: Whether `read_shape` and `load_weights` take `name@revision`, as
             `Pretrained` does. A name on the Hub then reaches them with its commit, and a run that
             is stopped before its first checkpoint starts from the same commit again.
+        reads_tokens: Whether the task reads `tokens`. Several `.npy` files are then the shards of
+            one corpus, even if the config has no `data.sequence_length`.
 
     Example:
         >>> family = jr.Family(make_task, shape_keys=["width"])
@@ -50,3 +52,4 @@ class Family:
     new_run_defaults: Mapping[str, object] = field(default_factory=dict, hash=False)
     export_adapters: Callable[[Path, Trained], None] | None = None
     takes_revisions: bool = False
+    reads_tokens: bool = False

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config, DataConfig
 from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
+from jaxresume.data.fingerprint import Fingerprint
+from jaxresume.data.images import classes
 from jaxresume.data.mixture import Mixed, Mixture, members_of
 from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
+from jaxresume.messages import log
 from jaxresume.storage import cache
 from jaxresume.tasks import gpt, llama, mlp, own_code, resnet
 from jaxresume.tasks.data import TaskData
@@ -57,16 +60,21 @@ def _require_known_shape_keys(name: str, family: Family) -> None:
             )
 
 
-def load_task(config: Config, family: Family, stand_in: object = None) -> Task:
-    """The task, with `train` and `eval` opened as sources. `stand_in` replaces `data.train`."""
+def load_task(
+    config: Config, family: Family, stand_in: object = None, recorded: Fingerprint | None = None
+) -> Task:
+    """The task, with `train` and `eval` opened as sources.
+
+    `stand_in` replaces `data.train`. `recorded` is a saved run's fingerprint of its data.
+    """
     name, make = config.task.name, family.make_task
     supplied = ["data"] if _takes_data(make) else []
     given = {**family.new_run_defaults, **(config.task.model_extra or {})}
     options = arguments.bind(make, given, "task", supplied=supplied)
-    train, held_out = (
-        _open(source, config)
-        for source in (stand_in or _training_data(config), _held_out(config.data.eval))
-    )
+    wants_tokens = family.reads_tokens or "sequence_length" in config.data.model_fields_set
+    opener = _Opener(config.data, wants_tokens)
+    train = opener.open(stand_in or _training_data(config), recorded)
+    held_out = opener.open_held_out(config.data.eval, train)
     if supplied:
         if train is None:
             raise Refused(_NO_DATA)
@@ -75,8 +83,8 @@ def load_task(config: Config, family: Family, stand_in: object = None) -> Task:
         task = make(**options)
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
-    train = _open(task.train, config) if train is None else train
-    held_out = _open(_held_out(task.eval), config) if held_out is None else held_out
+    train = opener.open(task.train, recorded) if train is None else train
+    held_out = opener.open_held_out(task.eval if held_out is None else held_out, train)
     if train is None:
         raise Refused(_NO_DATA)
     if isinstance(held_out, Mixed):
@@ -103,6 +111,10 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
         reader_processes=data.reader_processes,
         has_transform=task.transform is not None or task.eval_transform is not None,
     )
+    if not classes.folders_in(task.train) and not classes.folders_in(task.eval):
+        for key in ("image_size", "bad_images"):
+            if getattr(data, key) != DataConfig.model_fields[key].default:
+                log.warning(f"data.{key} has no effect: this data is no folder of images.")
 
 
 def _training_data(config: Config) -> object:
@@ -115,16 +127,39 @@ def _training_data(config: Config) -> object:
     return config.data.train
 
 
-def _held_out(source: object) -> object:
-    return held_out_part(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+@dataclasses.dataclass(frozen=True)
+class _Opener:
+    """Opens data with the options of a config."""
 
+    data: DataConfig
+    wants_tokens: bool
 
-def _open(source: object, config: Config) -> Source | None:
-    if source is None:
-        return None
-    data = config.data
-    with cache.limited_to(data.cache_limit):
-        return open_source(source, data.sequence_length, data.packing, data.format)
+    def open(self, source: object, recorded: Fingerprint | None = None) -> Source | None:
+        if source is None:
+            return None
+        data = self.data
+        with cache.limited_to(data.cache_limit):
+            return open_source(
+                source,
+                data.sequence_length,
+                data.packing,
+                data.format,
+                wants_tokens=self.wants_tokens,
+                image_size=data.image_size,
+                bad_images=data.bad_images,
+                recorded=recorded,
+            )
+
+    def open_held_out(self, source: object, train: Source | None) -> Source | None:
+        """Read as `train` is, also where a run goes on with an earlier reading of its files."""
+        if isinstance(source, str | os.PathLike):
+            source = held_out_part(os.fspath(source))
+        data, wants_tokens = self.data, self.wants_tokens
+        if stored := [member for member in members_of(train) if isinstance(member, Columns)]:
+            wants_tokens &= any("tokens" in member.stored for member in stored)
+        if data.format == "auto" and any(member.concerns.began_on_bytes for member in stored):
+            data = data.model_copy(update={"format": "bytes"})
+        return classes.numbered_like(_Opener(data, wants_tokens).open(source), train)
 
 
 def _require_32_bits(data: object) -> None:

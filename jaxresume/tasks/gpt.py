@@ -186,6 +186,7 @@ FAMILY = Family(
     export=gpt2.export,
     export_adapters=gpt2.export_adapters,
     takes_revisions=True,
+    reads_tokens=True,
     new_run_defaults={"attention": "auto", "loss": "pieces"},
 )
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.sources import Columns, require_within
 from jaxresume.errors import Refused
 
@@ -18,17 +19,22 @@ def as_indices(y: jax.Array) -> jax.Array:
     return y.reshape(-1).astype(jnp.int32)
 
 
-def classes_in(source: Columns) -> int:
-    """The width of one-hot rows, or else the largest label + 1."""
+def classes_in(source: Columns | ImageFolder) -> int:
+    """The classes of a folder, the width of one-hot rows, or else the largest label + 1."""
+    if isinstance(source, ImageFolder):
+        return len(source.classes)
     column = source.stored["y"]
     if (width := math.prod(column.shape[1:])) > 1:
         return width
     return int(_checked_indices(column[:], source.name).max()) + 1
 
 
-def require_classes(source: Columns, classes: int) -> None:
+def require_classes(source: Columns | ImageFolder, classes: int) -> None:
     """JAX would clip a label that is out of range, and train on."""
-    source.require_that("y", functools.partial(_require_classes, source.name, classes))
+    if isinstance(source, ImageFolder):
+        _require_classes(source.name, classes, source.labels)
+    else:
+        source.require_that("y", functools.partial(_require_classes, source.name, classes))
 
 
 def _require_classes(name: str, classes: int, y: np.ndarray) -> None:

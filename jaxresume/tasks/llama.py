@@ -109,4 +109,5 @@ FAMILY = Family(
     export=llama.export,
     export_adapters=llama.export_adapters,
     takes_revisions=True,
+    reads_tokens=True,
 )

@@ -65,7 +65,9 @@ def _tokenizer_of(
     if path is None:
         return None  # The task brought its own data.
     meant = as_the_run_meant(path, step, attempt) if isinstance(path, str) else path
-    store = open_source(meant, data.sequence_length, data.packing, kind)
+    store = open_source(
+        meant, data.sequence_length, data.packing, kind, image_size=data.image_size, recorded=read
+    )
     if how := fingerprint.difference(read, fingerprint.fingerprint(store)):
         raise Refused(f"{meant} is not the data that this run read: {how}.")
     return store.tokenizer if isinstance(store, Columns) else None

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxresume.data.changes import watch
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.errors import ReadFailed, Refused
@@ -15,8 +14,9 @@ from tests.run.test_without_locks import take_locks_away
 from tests.support.bucket import inside
 
 
-def npy(array):
-    np.save(content := io.BytesIO(), array)
+def npy(values):
+    """Stored column by column, so that its rows cannot be read in place and it is copied."""
+    np.save(content := io.BytesIO(), np.array([values, values]).T)
     return content.getvalue()
 
 
@@ -44,10 +44,8 @@ def test_files_folders_and_globs_give_the_same_records(bucket, tmp_path, monkeyp
     for name in names:
         there, here = (open_source(f"{root}/data/{name}", 4) for root in (bucket.url, tmp_path))
         assert fingerprint(there) == fingerprint(here), name
-    monkeypatch.setattr(watch, "SMALL_UP_TO", 0)  # Only large arrays are mapped.
     there, here = (open_source({"x": f"{root}/data/tokens.npy"}) for root in (bucket.url, tmp_path))
     assert fingerprint(there) == fingerprint(here)
-    assert isinstance(there.stored["x"].base, np.memmap)
     assert "read data/columns/README" not in bucket.requests()
 
 
@@ -55,13 +53,13 @@ def test_files_folders_and_globs_give_the_same_records(bucket, tmp_path, monkeyp
 def test_a_copy_is_used_again_until_the_object_changes(bucket, tmp_path, said):
     source = {"x": f"{bucket.url}/x.npy"}
     bucket.put("x.npy", npy([1, 2]))
-    assert [open_source(source)[0]["x"] for _ in range(2)] == [1, 1]
+    assert [open_source(source)[0]["x"][0] for _ in range(2)] == [1, 1]
     assert len(said) == 1
     bucket.put("x.npy", npy([3, 4]))
-    assert open_source(source)[0]["x"] == 3
+    assert open_source(source)[0]["x"][0] == 3
     assert len(list(tmp_path.rglob("x.npy"))) == 1
     bucket.delete("x.npy")
-    with pytest.raises(Refused, match=f"No such file: {bucket.url}/x.npy"):
+    with pytest.raises(Refused, match=f"No such file or folder: {bucket.url}/x.npy"):
         open_source(source)
 
 
@@ -72,9 +70,9 @@ def test_a_cache_with_no_file_locks_downloads_each_generation_once(bucket, tmp_p
     monkeypatch.setattr(copies, "download", lambda *given: downloads.append(download(*given)))
     source = {"x": f"{bucket.url}/x.npy"}
     for value in (1, 2):
-        bucket.put("x.npy", npy([value]))
+        bucket.put("x.npy", npy([value, 0]))
         with ThreadPoolExecutor(3) as pool:
-            assert [each[0]["x"] for each in pool.map(open_source, [source] * 3)] == [value] * 3
+            assert [each[0]["x"][0] for each in pool.map(open_source, [source] * 3)] == [value] * 3
         assert len(downloads) == value
     assert copied(tmp_path) == ["x.npy"]
 
@@ -88,7 +86,7 @@ def test_a_download_that_fails_leaves_no_copy(bucket, tmp_path, monkeypatch):
         open_source(f"{bucket.url}/x.npy")
     assert copied(tmp_path) == []
     bucket.heal()
-    assert open_source(f"{bucket.url}/x.npy")[98]["x"] == 98
+    assert open_source(f"{bucket.url}/x.npy")[98]["x"][0] == 98
 
 
 @inside

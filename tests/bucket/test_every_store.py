@@ -81,13 +81,11 @@ def a_name_stands_for_a_file_a_folder_or_a_glob(root, _):
     fill(root, "d/b.txt", "d/a/c.md", "d/.hidden")
     expected = {"d": [b"d/a/c.md", b"d/b.txt"], "d/*.txt": [b"d/b.txt"], "d/b.txt": [b"d/b.txt"]}
     for name, content in expected.items():
-        local, found = inputs.local_files(f"{root}/{name}")
-        assert [path.read_bytes() for path in local] == content
+        found = inputs.match(f"{root}/{name}")
+        assert [path.read_bytes() for path in inputs.fetch(found.files)] == content
         assert (found.is_folder, found.is_file) == (name == "d", name == "d/b.txt")
-        assert inputs.local_file(f"{root}/{name}") == (local[0] if found.is_file else None)
-    for find in (inputs.match, inputs.local_file):
-        with pytest.raises(Refused, match="No such file"):
-            find(f"{root}/none")
+    with pytest.raises(Refused, match="No such file"):
+        inputs.match(f"{root}/none")
 
 
 @check

@@ -12,7 +12,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import jaxresume as jr
-from jaxresume.data import files
+from jaxresume.data import named_files
 from jaxresume.data.changes import watch
 from tests.support.configs import mlp_config
 from tests.support.runs import assert_same_run
@@ -118,7 +118,7 @@ def move_and_overwrite(file):
 
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
-    monkeypatch.setattr(files, "WHOLE_UP_TO", 0)
+    monkeypatch.setattr(named_files, "WHOLE_UP_TO", 0)
     if request.param == "large":
         monkeypatch.setattr(watch, "SMALL_UP_TO", 0)
     return request.param

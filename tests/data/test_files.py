@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.data import files, sources
+from jaxresume.data import named_files, sources
 from jaxresume.data.changes import watch
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import difference, fingerprint
@@ -45,7 +45,7 @@ def test_a_large_npy_file_is_mapped_not_read(tmp_path, monkeypatch):
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_text_is_the_bytes_of_its_files_in_order(tmp_path, monkeypatch, in_memory):
     if not in_memory:
-        monkeypatch.setattr(files, "WHOLE_UP_TO", 0)
+        monkeypatch.setattr(named_files, "WHOLE_UP_TO", 0)
     (tmp_path / "sub").mkdir()
     for name, text in {"sub/c.txt": "hijk", "a.txt": "abcde", "aa.txt": "", "b.txt": "fg"}.items():
         (tmp_path / name).write_text(text)

@@ -4,7 +4,6 @@ import io
 import json
 import lzma
 import pickle
-import struct
 import tarfile
 import zipfile
 import zlib
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.data import files
+from jaxresume.data.changes import watch
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.formats import require_known_format, warn_of_unknown_format
@@ -51,12 +50,6 @@ def as_zip(content):
     return buffer.getvalue()
 
 
-def as_llmc(magic, version, dtype):
-    header = np.zeros(256, "<i4")
-    header[:3] = magic, version, len(TOKENS)
-    return header.tobytes() + TOKENS.astype(dtype).tobytes()
-
-
 ARCHIVES = {
     "gzip": gzip.compress,
     "xz": lzma.compress,
@@ -74,8 +67,6 @@ IN_DOUBT = {
     "no header": zlib.compress(TEXT.encode()),
     "data.format .* uint16": TOKENS.astype("<u2").tobytes(),
     "data.format .* uint32": TOKENS.astype("<u4").tobytes(),
-    "llm.c shard of uint16": as_llmc(20240520, 1, "<u2"),
-    "llm.c shard of uint32": as_llmc(20240801, 7, "<u4"),
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 99,
 }
 
@@ -146,7 +137,7 @@ def test_text_that_may_not_be_meant_gets_one_warning(tmp_path, warnings, name, c
 @pytest.mark.parametrize("format", ["uint16", "uint32"])
 def test_bare_token_files_are_one_corpus(tmp_path, monkeypatch, warnings, format, in_memory):
     if not in_memory:
-        monkeypatch.setattr(files, "WHOLE_UP_TO", 0)
+        monkeypatch.setattr(watch, "SMALL_UP_TO", 0)
     # As uint16, the first token has the two bytes that gzip begins with.
     tokens = np.array([35615, *TOKENS], format)
     tokens[:333].tofile(tmp_path / "a.bin")
@@ -162,10 +153,9 @@ def test_bare_token_files_are_one_corpus(tmp_path, monkeypatch, warnings, format
     [
         (TOKENS.astype("<u2").tobytes()[:-1], "no multiple of 2"),
         (gzip.compress(TOKENS.tobytes()), "the gzip format"),
-        (as_llmc(20240520, 1, "<u2"), "llm.c"),
         (TEXT.encode(), "is text"),
     ],
-    ids=["cut", "gzip", "llm.c", "text"],
+    ids=["cut", "gzip", "text"],
 )
 def test_what_cannot_be_bare_tokens_is_refused(tmp_path, content, message):
     with pytest.raises(jr.Refused, match=message):
@@ -176,16 +166,6 @@ def test_uint32_read_as_uint16_gets_a_warning(tmp_path, warnings):
     TOKENS.astype("<u4").tofile(tmp_path / "a.bin")
     require_known_format(open_source(tmp_path / "a.bin", format="uint16"))
     assert "probably holds uint32" in warnings[0]
-
-
-def test_a_megatron_dataset_is_known_by_its_index(tmp_path):
-    TOKENS.astype("<i4").tofile(tmp_path / "web.bin")
-    written(tmp_path / "web.idx", b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 1, 2))
-    for name in (".", "web.bin", "web.idx", "web.*"):
-        for format in ("auto", "uint16"):
-            with pytest.raises(jr.Refused, match=r"Megatron .* data\.format: uint32"):
-                require_known_format(open_source(tmp_path / name, format=format))
-    assert open_source(tmp_path / "web.bin", 2, format="uint32")[0]["tokens"][1] == 337
 
 
 def test_each_source_of_a_mixture_may_have_its_own_format(tmp_path):

@@ -1,0 +1,1 @@
+"""A folder of images, one subfolder a class."""

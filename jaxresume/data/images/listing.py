@@ -1,0 +1,100 @@
+"""Which files of a folder are images, and of which class."""
+
+import glob
+import itertools
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxresume.data.shards.shard import is_beside_the_data, suffix
+from jaxresume.data.sources import evenly_spaced
+from jaxresume.errors import Refused
+from jaxresume.messages import log
+from jaxresume.storage import inputs, ranged
+from jaxresume.storage.store import File
+
+SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm"),
+    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|BM....\0{4}|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftypavi[fs]"
+    rb"|P[1-6]\s",
+    re.DOTALL,
+)
+_SAMPLED_FILES = 16
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The images of a folder, in an order that is the same on every machine."""
+
+    name: str
+    files: Sequence[File]
+    classes: Sequence[str]  # of each file
+
+
+def holds_images(found: inputs.Matches) -> bool:
+    """Whether at least half of the files are named as images, and those begin as images do."""
+    images = [file for file in found.files if suffix(file) in SUFFIXES]
+    if found.is_file or not images:
+        return False
+    if 2 * len(images) < sum(not is_beside_the_data(file) for file in found.files):
+        return False
+    sample = [images[number] for number in evenly_spaced(len(images), _SAMPLED_FILES)]
+    heads = ranged.heads(sample, 16)
+    return 2 * sum(bool(_SIGNATURE.match(head)) for head in heads) >= len(heads)
+
+
+def list_images(name: str, found: inputs.Matches) -> Listing:
+    """`found` are the matches of `name`. Files that are left out get one warning."""
+    paths = {file: _parts(path) for file, path in zip(found.files, found.names, strict=True)}
+    images = [file for file in paths if suffix(file) in SUFFIXES]
+    depth = _depth_of_classes(name, found, [paths[file] for file in images])
+    in_class = sorted((x for x in images if len(paths[x]) > depth + 1), key=paths.__getitem__)
+    if not in_class:
+        has = "has its images in no subfolder" if images else "holds no images"
+        raise Refused(
+            f"{name} {has}. Name a folder with one subfolder for each class, as in "
+            f"train/cat/1.jpg. Images are known by the endings {', '.join(SUFFIXES)}."
+        )
+    classes = [paths[file][depth] for file in in_class]
+    if all(len(paths[file]) > depth + 2 for file in in_class):
+        _require_classes_not_splits(name, sorted(set(classes)))
+    used = set(in_class)
+    if strays := [file for file in paths if file not in used and not is_beside_the_data(file)]:
+        more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
+        log.warning(f"{name}: left out {strays[0].path}{more}: only images in subfolders are read.")
+    return Listing(name, in_class, classes)
+
+
+def canonical(name: str) -> str:
+    """One spelling for a name with accents, which macOS and Linux store differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in canonical(path).split("/") if part not in ("", ".")]
+
+
+def _depth_of_classes(name: str, found: inputs.Matches, images: list[list[str]]) -> int:
+    """Classes lie in the folder that is named, or in the deepest that a glob's matches share."""
+    named = _parts(inputs.expand(name))
+    if found.is_folder or found.is_file:
+        return len(named)
+    depth = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), named)))
+    while all(len(x) > depth + 2 for x in images) and len({x[depth] for x in images}) == 1:
+        depth += 1
+    return depth
+
+
+def _require_classes_not_splits(name: str, folders: list[str]) -> None:
+    """For folders that hold only further folders."""
+    if len(folders) == 1 or {folder.lower() for folder in folders} <= _SPLITS:
+        example = next((x for x in folders if x.lower().startswith("train")), folders[0])
+        raise Refused(
+            f"The subfolders of {name} are {', '.join(folders)}, which hold folders and are not "
+            f"classes. Name one of them, such as {example}."
+        )

@@ -1,0 +1,48 @@
+"""Files can be read in more than one way, and a run goes on in the way in which it began.
+
+A run may have begun on the bytes of a shard whose header is now understood, on `.npy` shards as
+columns, or on a copy that stored the same tokens in another integer type. Its fingerprint tells.
+"""
+
+from collections.abc import Callable, Iterable
+
+from jaxresume.data.fingerprint import Fingerprint, difference, fingerprint
+from jaxresume.data.images.folder import ImageFolder
+from jaxresume.data.mixture import Mixed
+from jaxresume.data.sources import Columns, Source
+from jaxresume.errors import Refused
+
+Reading = Callable[[], Source]
+
+
+def of_member(recorded: Fingerprint | None, name: str) -> Fingerprint | None:
+    """What a run has recorded of one source of its mixture."""
+    found: Fingerprint | None = (recorded or {}).get("sources", {}).get(name)
+    return found
+
+
+def may_differ(source: Source, recorded: Fingerprint | None) -> bool:
+    """Whether another reading is worth a try. It reads nothing that a fingerprint would not."""
+    if isinstance(source, Mixed):
+        return any(may_differ(x, of_member(recorded, name)) for name, x in source.members.items())
+    if not recorded or not isinstance(source, Columns | ImageFolder):
+        return False
+    if recorded.get("records") != len(source):
+        return True
+    if isinstance(source, ImageFolder):
+        return False
+    return not source.watch.read(lambda: source.content).items() <= recorded.items()
+
+
+def first_that_fits(readings: Iterable[Reading], recorded: Fingerprint) -> Source | None:
+    """The first reading that gives the data with this fingerprint."""
+    for reading in readings:
+        try:
+            source = reading()
+            if len(source) == recorded.get("records") and not difference(
+                recorded, fingerprint(source)
+            ):
+                return source
+        except Refused:
+            continue  # The files cannot be read in this way, so the run did not read them so.
+    return None

@@ -1,0 +1,1 @@
+"""Token files that other tools wrote, read in place as one corpus."""

@@ -1,0 +1,42 @@
+"""Find out which format of token files a name stands for."""
+
+from collections.abc import Sequence
+
+from jaxresume.data.shards import datatrove, megatron, pairs
+from jaxresume.data.shards.shard import Corpus
+from jaxresume.errors import Refused
+from jaxresume.storage import inputs
+from jaxresume.storage.store import File
+
+
+def match(name: str) -> tuple[str, inputs.Matches]:
+    """The matches of a name, which may be the prefix of Megatron's files; and the name of those."""
+    indexes = name + megatron.INDEX
+    try:
+        found = inputs.match(name)
+    except Refused:
+        if name.endswith("/") or not pairs.matches(indexes):
+            raise
+        return indexes, inputs.match(indexes)
+    # Megatron keeps its sample orders in a folder that has the name of the prefix.
+    only_cache = found.is_folder and all("Dataset_indices/" in path for path in found.names)
+    if only_cache and pairs.matches(indexes):
+        return indexes, inputs.match(indexes)
+    return name, found
+
+
+def with_index(name: str, files: Sequence[File]) -> Corpus | None:
+    """The corpus of a format that has an index beside each file of tokens, if there is one."""
+    return megatron.find(name, files) or datatrove.find(name, files)
+
+
+def require_format(corpus: Corpus, format: str) -> None:
+    """Refuse a `format` that is not what the headers say. A sign makes no difference to an id."""
+    for shard in corpus.shards:
+        is_same = shard.dtype.kind in "iu" and format == f"uint{8 * shard.dtype.itemsize}"
+        if format != "auto" and shard.tokens and not is_same:
+            raise Refused(
+                f"data.format is {format}, but by its header or index {shard.file.path} holds "
+                f"{shard.dtype.name} tokens. Such files need no format: leave it out, or in a "
+                "mixture give this source `format: auto`."
+            )

@@ -1,0 +1,22 @@
+"""A file that a library reads from its start to its end, such as an archive."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+
+from jaxresume.storage import inputs, ranged
+from jaxresume.storage.files import reading
+from jaxresume.storage.store import File
+
+_IN_MEMORY_UP_TO = 64 * 2**20
+
+
+@contextlib.contextmanager
+def open_whole(file: File) -> Iterator[io.BufferedIOBase]:
+    """A small file is read into memory, so that it needs no room on the disk."""
+    if file.size <= _IN_MEMORY_UP_TO:
+        yield io.BytesIO(ranged.read_whole([file])[0])
+        return
+    [path] = inputs.fetch([file])
+    with reading(path), path.open("rb") as stream:
+        yield stream
