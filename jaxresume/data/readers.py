@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from jaxresume.data import records, stacking
+from jaxresume.data import pytrees, records, stacking
 from jaxresume.data.images.folder import EncodedImage
+from jaxresume.data.mixture import Mixed, structure_of
 from jaxresume.data.order import Numbers
 from jaxresume.data.pytrees import Tree
 from jaxresume.data.records import Identity, Transform
-from jaxresume.data.sources import Source
+from jaxresume.data.sources import Columns, Source
 from jaxresume.data.stacking import Collate
 from jaxresume.data.worker import Worker
 
@@ -47,9 +48,11 @@ class Readers:
         self._source, self._seed, self._collate = source, seed, collate
         # Columns are quick to read here, and a process would need its own copy of them.
         self._by_column = records.is_stored_by_column(source)
-        self._only_gathers = self._by_column and transform is None and collate is None
+        self._gathered: Columns | Mixed | None = None  # the source, if a batch is just one gather
+        if records.is_stored_by_column(source) and transform is None and collate is None:
+            self._gathered, self._structure = source, structure_of(source)
         self.collates = collate is not None
-        self.stacks = not (self._only_gathers or self.collates)
+        self.stacks = self._gathered is None and collate is None
         # Images are read here too, where they are fetched ahead, and the readers decode them.
         self._reads_here = records.is_read_here(source)
         work = functools.partial(_work_on, () if self._reads_here else source, transform)
@@ -62,8 +65,8 @@ class Readers:
         self._pool = ThreadPoolExecutor(count, "jaxresume-reader")
 
     def read(self, epochs: Numbers, numbers: Numbers) -> Tree:
-        if self._only_gathers and records.is_stored_by_column(self._source):
-            return records.read_columns(self._source, numbers)
+        if self._gathered is not None:
+            return pytrees.rebuilt(self._structure, records.read_columns(self._gathered, numbers))
         wanted = numbers.tolist()
         loaded = records.load_records(self._source, wanted) if self._by_column else None
         identities = [records.identify(self._source, self._seed, number) for number in wanted]

@@ -1,8 +1,7 @@
 """Read and transform records."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -35,12 +34,15 @@ def load_record(source: Source, number: int) -> object:
 def load_records(source: Source, numbers: list[int]) -> list[object]:
     """In one call, where the source can do that."""
     if is_stored_by_column(source):
-        batch = _read_flat(source, np.array(numbers))
+        batch, structure = read_columns(source, np.array(numbers)), structure_of(source)
         rows = ({key: column[row] for key, column in batch.items()} for row in range(len(numbers)))
-        return [pytrees.rebuilt(structure_of(source), row) for row in rows]
+        return [pytrees.rebuilt(structure, row) for row in rows]
     if hasattr(source, "__getitems__"):
-        with _blaming_one(source, numbers):
+        try:
             records = source.__getitems__(numbers)
+        except Exception as error:
+            _blame_one(source, numbers, error)
+            raise
         if isinstance(records, list | tuple) and len(records) == len(numbers):
             return list(records)
     return [load_record(source, number) for number in numbers]
@@ -65,26 +67,20 @@ def load_undecoded(source: Source, numbers: list[int]) -> list[object]:
     return [load_undecoded(source.members[name], [own])[0] for name, own in located]
 
 
-def read_columns(source: Columns | Mixed, numbers: Numbers) -> Tree:
-    return pytrees.rebuilt(structure_of(source), _read_flat(source, numbers))
-
-
-def _read_flat(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
-    with _blaming_one(source, numbers):
-        return source.read(numbers)
-
-
-@contextlib.contextmanager
-def _blaming_one(source: Source, numbers: Iterable[int]) -> Iterator[None]:
-    """After a read of many has failed, read them one by one until one names itself."""
+def read_columns(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
     try:
-        yield
+        return source.read(numbers)
     except Exception as error:
-        for number in numbers:
-            load_record(source, int(number))
-        if isinstance(error, StopIteration):
-            raise RuntimeError("Reading a batch raised StopIteration.") from error
+        _blame_one(source, numbers, error)
         raise
+
+
+def _blame_one(source: Source, numbers: Iterable[int], error: Exception) -> None:
+    """After a read of many has failed, read them one by one until one names itself."""
+    for number in numbers:
+        load_record(source, int(number))
+    if isinstance(error, StopIteration):
+        raise RuntimeError("Reading a batch raised StopIteration.") from error
 
 
 def identify(source: Source, seed: int, number: int) -> Identity:
