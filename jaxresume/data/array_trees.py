@@ -1,7 +1,7 @@
 """Tell a pytree of arrays, whose rows are the records, from a sequence of records."""
 
 from collections.abc import Mapping, Sized
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ def _is_tree(source: object) -> bool:
 def _is_flat(source: Mapping[str, object]) -> bool:
     """A short list of arrays counts as the rows of one column wherever that fits the others."""
     values = list(source.values())
-    if any(pytrees.is_node(x) and type(x) not in (list, tuple) for x in values):
+    if any(pytrees.is_node(x) and not (type(x) in (list, tuple) and x != ()) for x in values):
         return False
     short = [x for x in values if isinstance(x, list | tuple) and _holds_columns(x)]
     return not short or (
@@ -64,9 +64,9 @@ def _holds_columns(items: list[object] | tuple[object, ...]) -> bool:
     )
 
 
-def _is_rows(value: object) -> bool:
+def _is_rows(value: Any) -> bool:
     """Whether a list or tuple is one column."""
-    return (type(value) is list or type(value) is tuple) and not _holds_columns(value)
+    return type(value) in (list, tuple) and value != () and not _holds_columns(value)
 
 
 def _has_rows(leaf: object) -> bool:

@@ -37,11 +37,12 @@ class HostRows:
         batch = read_rows(self.to_read)
         if self._shapes_may_differ:
             self._compare_with_other_hosts(batch, read_rows)
-        if not isinstance(batch, dict) and examples < self._size:
+        takes_mask = _takes_mask(batch)
+        if not takes_mask and examples < self._size:
             return read_rows(np.arange(examples)), np.arange(examples)
         if self._collates and len(self._rows) < self._size:
             batch = take(batch, self._rows)
-        if isinstance(batch, dict):
+        if takes_mask:
             if MASK in batch:
                 raise Refused(
                     f"The records have a key {MASK!r}, which marks padding. Rename yours."
@@ -63,6 +64,13 @@ class HostRows:
             for rows in np.split(np.arange(self._size), firsts[1:]):
                 _require_same(own, _without_rows(read_rows(rows)))
         self._last_outline = own
+
+
+def _takes_mask(batch: Tree) -> bool:
+    """JAX sorts a tree's keys, and cannot sort a name among numbers."""
+    return isinstance(batch, dict) and (
+        pytrees.is_flat(batch) or all(isinstance(key, str) for key in batch)
+    )
 
 
 def _without_rows(batch: Tree) -> dict[str, str]:

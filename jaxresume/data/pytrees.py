@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath, PyTreeDef, SequenceKey
 from jaxresume.errors import Refused
 
 MASK = "example_mask"
+BARE = "the array"  # the name of a leaf that is the whole tree
 
 # Any pytree. Its leaves are arrays, or what `as_array` makes arrays of.
 Tree = Any
@@ -74,7 +75,7 @@ def _filled(structure: PyTreeDef) -> Tree:
 
 def _name_of(path: KeyPath) -> str:
     if not path:
-        return "the array"
+        return BARE
     name = jax.tree_util.keystr(path, simple=True, separator="/")
     return f"item {name}" if isinstance(path[0], SequenceKey) else name
 

@@ -37,7 +37,14 @@ def stack(records: Sequence[Any], numbers: Sequence[int]) -> Tree:
     if not names:
         raise Refused(f"Record {numbers[0]} holds no array.")
     columns = zip(names, zip(*leaves, strict=True), strict=True)
-    return structures[0].unflatten([_column(name, values, numbers) for name, values in columns])
+    batch = structures[0].unflatten([_column(name, values, numbers) for name, values in columns])
+    if isinstance(batch, np.ndarray) and batch.dtype.hasobject:
+        raise Refused(
+            f"Record {numbers[0]} is a {type(records[0]).__name__}, which is no array and no "
+            "pytree. Make a dict of it in a transform, or register its class, as with "
+            "jax.tree_util.register_dataclass."
+        )
+    return batch
 
 
 def collated(collate: Collate, records: list[Any], numbers: Sequence[int]) -> Tree:
@@ -119,9 +126,11 @@ def _column(name: str, values: Sequence[object], numbers: Sequence[int]) -> np.n
         arrays = [pytrees.as_array(value, name) for value in values]
     for array, number in zip(arrays, numbers, strict=True):
         if array.shape != arrays[0].shape:
+            as_columns = " If the source is a list of columns, make it a tuple."
             raise Refused(
                 f"{name} has the shape {array.shape} in record {number}, but {arrays[0].shape} in "
                 f"record {numbers[0]}. Pad or crop the records to one shape in a transform, or "
                 "pad each batch to its longest record in a function given as collate=."
+                f"{as_columns if name == pytrees.BARE else ''}"
             )
     return np.stack(arrays)

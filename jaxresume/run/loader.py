@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jaxresume.data.cursor import Cursor, Span
 from jaxresume.data.host_rows import take
 from jaxresume.data.order import digest_of_records
-from jaxresume.data.pytrees import MASK
+from jaxresume.data.pytrees import MASK, mask_of
 from jaxresume.data.stream import Pipeline, Read
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -21,6 +21,7 @@ from jaxresume.run import placing
 from jaxresume.run.placing import Batch as Batch
 
 _CLOSING_SECONDS = 2
+_ALL_ROWS = object()  # stands for the mask of a full batch until it is handed out
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class DeviceLoader:
 
     def peek(self) -> DeviceBatch:
         loaded: DeviceBatch = self._held or next(self._iterator)
-        if isinstance(loaded.batch, dict) and MASK not in loaded.batch:
+        if mask_of(loaded.batch) is _ALL_ROWS:
             # All full batches share one mask, for as long as no step has donated it.
             if self._full is None or self._full.is_deleted():
                 ones = np.ones(len(self._rows), bool)
@@ -87,14 +88,16 @@ class DeviceLoader:
 
     def _prepare(self, read: Read) -> DeviceBatch:
         batch, size, held = read.batch, self._size, self._held_rows
-        if read.span.examples < size and not isinstance(batch, dict):
+        if read.span.examples < size and mask_of(batch) is None:
             size, held = read.span.examples, placing.held_rows(read.span.examples, self.sharding)
             batch = take(batch, held.numbers)
             _tell_if_undivided(size, placing.count_parts(self.sharding))
+        if mask_of(batch) is not None and read.span.examples == size:
+            columns = {key: value for key, value in batch.items() if key != MASK}
+            placed = {**placing.place_rows(columns, size, self.sharding), MASK: _ALL_ROWS}
+        else:
+            placed = placing.place_rows(batch, size, self.sharding)
         digest = held.digest(batch)
-        if isinstance(batch, dict) and read.span.examples == size:
-            batch = {key: value for key, value in batch.items() if key != MASK}
-        placed = placing.place_rows(batch, size, self.sharding)
         with self._arrived:
             self._coming.append(digest)
             self._arrived.notify()

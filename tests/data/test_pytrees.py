@@ -18,7 +18,7 @@ from tests.support.trees import Example, Pair, Sentences, pad_to_longest
 X, Y = np.arange(30.0).reshape(10, 3), np.arange(10)
 TREES = {
     "nested": lambda x, y: {"in": {"x": x, "both": (y, y), "list": [x, y]}, "none": None},
-    "dict of a tuple": lambda x, y: {"pair": (x, y)},
+    "dict of a tuple": lambda x, y: {"pair": (x, y), "empty": ()},
     "tuple": lambda x, y: (x, y),
     "tuple of like arrays": lambda x, y: (x, -x),
     "tuple with a dict": lambda x, y: ({"x": x}, y, None),
@@ -110,6 +110,8 @@ def test_the_leaves_of_a_source_may_be_files(tmp_path):
         ([(1, 2), Pair(1, 2)], r"Record 1 is Pair\['x', 'y'\]\(\*, \*\), but record 0 is tuple"),
         ([{"a": {"x": [[1], [2, 3]]}}], "a/x is a list whose items differ in length"),
         ([(None,)], "holds no array"),
+        ([object()], "no array and no pytree"),
+        ([X, Y], "make it a tuple"),
     ],
 )
 def test_an_error_names_the_path_of_the_leaf(source, message):

@@ -102,6 +102,17 @@ def test_tuples_of_changing_shapes_resume_and_no_padding_is_trained_on(tmp_path)
     assert len(records(tmp_path / "a", 6).records) == 2
 
 
+@pytest.mark.parametrize(("source", "rows"), [({0: X}, [4, 4]), ({0: X[:6], 1: None}, [4, 2])])
+def test_a_dict_whose_keys_are_numbers(run_dir, source, rows):
+    assert add_up(run_dir, jr.Stream(source, batch_size=4, epochs=1)) == source[0].sum()
+    assert [row["examples"] for row in history(run_dir)] == np.cumsum(rows).tolist()
+
+
+def test_a_leaf_of_objects_in_a_stream_is_named(run_dir):
+    with pytest.raises(jr.Refused, match="a/b in the records has the type object"):
+        add_up(run_dir, jr.Stream([{"a": {"b": object()}}], batch_size=4, epochs=1))
+
+
 def test_a_resume_with_another_structure_is_refused(run_dir):
     add_up(run_dir, sentences(), steps=2)
     with pytest.raises(jr.Refused, match=r"data\.transform"):

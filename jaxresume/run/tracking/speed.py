@@ -67,11 +67,13 @@ class Speedometer:
 
     def note_batch(self, batch: Batch) -> None:
         """Once for each step, before `after_step`. Batches of the same shapes count alike."""
-        leaves, structure = jax.tree.flatten(batch)
+        # JAX cannot sort the mask's key among keys that are numbers.
+        named = {str(key): x for key, x in batch.items()} if type(batch) is dict else batch
+        leaves, structure = jax.tree.flatten(named)
         shapes = (structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
         if shapes not in self._by_shapes:
             flops = self._flops(batch) if callable(self._flops) else self._flops
-            self._by_shapes[shapes] = _Work(self._tokens or _tokens_in_a_row(batch), flops or 0)
+            self._by_shapes[shapes] = _Work(self._tokens or _tokens_in_a_row(named), flops or 0)
             if len(self._by_shapes) == _MANY_SHAPES:
                 log.warning(
                     f"The batches have had {_MANY_SHAPES} different shapes since this launch, and "
