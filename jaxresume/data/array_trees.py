@@ -9,6 +9,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxresume.data import pytrees
 from jaxresume.errors import Refused
+from jaxresume.messages import log
 
 # A tuple or list with more items holds rows or records, and not columns.
 _MOST_COLUMNS = 32
@@ -38,10 +39,28 @@ def _is_tree(source: object) -> bool:
         are_records = all(isinstance(x, Mapping) and x.keys() == source[0].keys() for x in source)
         leaves = jax.tree.leaves(source, _is_rows)
         return _holds_columns(source) and not are_records and all(map(_has_rows, leaves))
+    if type(source) is list:
+        return _is_list_of_columns(source)
     if isinstance(source, np.ndarray | tuple):
         return True
     is_sequence = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     return source is not None and not is_sequence and pytrees.is_node(source)
+
+
+def _is_list_of_columns(items: list[Any]) -> bool:
+    """A list holds records, unless it has equally long arrays that are too unlike for that."""
+    if not (0 < len(items) <= _MOST_COLUMNS and all(getattr(x, "ndim", 0) for x in items)):
+        return False
+    if len({len(x) for x in items}) > 1:
+        return False
+    if len({(x.ndim, getattr(x, "dtype", None)) for x in items}) > 1:
+        return True
+    if len(items) == 2 < len(items[0]):
+        log.warning(
+            "The source is a list of two arrays, and is read as two records. If their rows are "
+            "the records, give a tuple: (x, y)."
+        )
+    return False
 
 
 def _is_flat(source: Mapping[str, object]) -> bool:

@@ -93,6 +93,13 @@ def test_what_was_one_array_in_a_flat_dict_still_is(caplog):
         assert next(iter(jr.Stream(source, batch_size=5)))["x"].shape == (5, 3)
 
 
+def test_a_list_is_columns_only_if_its_arrays_cannot_be_records(caplog):
+    assert_same(open_source([X, Y])[3], [X[3], Y[3]])
+    assert (len(open_source(list(X))), caplog.messages) == (10, [])
+    assert len(open_source([X, -X])) == 2
+    assert "give a tuple" in caplog.text
+
+
 def test_the_leaves_of_a_source_may_be_files(tmp_path):
     np.save(tmp_path / "x.npy", X)
     source = {"in": {"x": tmp_path / "x.npy"}, "y": Y}
@@ -111,7 +118,7 @@ def test_the_leaves_of_a_source_may_be_files(tmp_path):
         ([{"a": {"x": [[1], [2, 3]]}}], "a/x is a list whose items differ in length"),
         ([(None,)], "holds no array"),
         ([object()], "no array and no pytree"),
-        ([X, Y], "make it a tuple"),
+        ([X, X[:, :2]], "make it a tuple"),
     ],
 )
 def test_an_error_names_the_path_of_the_leaf(source, message):
