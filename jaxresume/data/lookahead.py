@@ -89,7 +89,9 @@ class LookAhead:
             self._wait_for(span)
             yield
         except BaseException:
-            self.forget()  # A caller that tries again gets new requests.
+            self.forget()
+            for content in self._watched:
+                content.forget()
             raise
         if self._coming:
             self._bytes -= self._coming.popleft().size

@@ -212,7 +212,7 @@ class NamedFiles:
 
 def _open_text(name: str, files: Sequence[File], length: int) -> TextWindows:
     watch, dtype = Watch(), np.dtype(np.uint8)
-    if sum(file.size for file in files) <= WHOLE_UP_TO:
+    if sum(file.size for file in files) <= WHOLE_UP_TO and not ranged.is_remote(files[0]):
         return TextWindows(np.frombuffer(b"".join(ranged.read_whole(files)), dtype), length, name)
     return TextWindows(open_array([*map(Extent.of, files)], dtype, watch), length, name, watch)
 

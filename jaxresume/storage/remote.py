@@ -83,8 +83,16 @@ class RemoteBytes:
         copy = self._existing_copy()
         found = {x: copy.read(*x) for x in ranges if x not in self._coming} if copy else {}
         pieces = self._request([x for x in ranges if found.get(x) is None])
-        wait(list(pieces.values()))
+        try:
+            wait(list(pieces.values()))
+        except BaseException:
+            self.forget()
+            raise
         return [found.get(x) or pieces[x].content() for x in ranges]
+
+    def forget(self) -> None:
+        """After a failure, whose traceback holds the pieces: ask anew for whatever is read next."""
+        self._coming = weakref.WeakValueDictionary()
 
     def plan_copy(self, optional: bool = True) -> int | None:
         """Make room for a copy. Returns the bytes that it lacks, or None if there will be none."""

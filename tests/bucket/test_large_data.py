@@ -1,0 +1,185 @@
+"""Data that is read from a bucket by ranges gives the batches of a local copy, bit for bit."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import jaxresume as jr
+from jaxresume.data import whole_file
+from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.stream import Pipeline
+from jaxresume.storage import cache, fetching, remote
+from tests.support.bucket import also_on_s3_in_full, inside, on_both, until
+from tests.tokens.stores import make_store
+
+TOKENS = np.random.default_rng(0).integers(0, 50000, 6000).astype(np.uint16)
+OPTIONS = {"batch_size": 8, "sequence_length": 31, "format": "uint16"}
+
+
+def put_shards(bucket, tmp_path, names=("a.bin", "b c+é%20=.bin", "d.bin")):
+    (tmp_path / "shards").mkdir()
+    for name, part in zip(names, np.array_split(TOKENS, len(names)), strict=True):
+        part.tofile(tmp_path / "shards" / name)
+    bucket.upload(tmp_path / "shards", "shards")
+    return f"{bucket.url}/shards", str(tmp_path / "shards")
+
+
+def take(stream, count):
+    batches = iter(stream)
+    try:
+        return list(itertools.islice(batches, count))
+    finally:
+        batches.close()
+
+
+def assert_same_batches(there, here, count):
+    for ours, expected in zip(take(there, count), take(here, count), strict=True):
+        assert ours.keys() == expected.keys()
+        for key in ours:
+            np.testing.assert_array_equal(ours[key], expected[key], strict=True)
+
+
+def assert_same_data(make, bucket, tmp_path, count=4):
+    there, here = make(f"{bucket.url}/data"), make(tmp_path / "data")
+    assert_same_batches(there, here, count)
+    assert fingerprint(Pipeline(there).source) == fingerprint(Pipeline(here).source)
+
+
+def jitter(record, generator):
+    return {"tokens": record["tokens"] + generator.integers(9)}
+
+
+@also_on_s3_in_full
+@pytest.mark.parametrize("limit", [0, "1GB"])
+@inside
+def test_every_kind_of_source_gives_the_local_batches(bucket, tmp_path, limit):
+    data = tmp_path / "data"
+    for folder in ("text", "columns"):
+        (data / folder).mkdir(parents=True)
+    for number in range(3):
+        (data / f"text/{number}.txt").write_text(f"text number {number}. " * 9)
+    np.save(data / "columns/x", np.arange(120.0).reshape(20, 2, 3))
+    np.save(data / "columns/y", np.arange(20, dtype=">i4"))
+    np.save(data / "tokens", TOKENS[:400])
+    make_store(data, [f"{number} " * (number % 13) for number in range(1, 60)])
+    bucket.upload(data, "data")
+
+    def stream(source, **options):
+        return jr.Stream(source, batch_size=6, cache_limit=limit, **options)
+
+    def mixture(root):
+        sources = {name: f"{root}/{name}" for name in ("text", "tokens.npy", "store")}
+        return jr.Mixture(sources, dict(zip(sources, (1, 2, 3), strict=True)))
+
+    for make in (
+        lambda root: stream(f"{root}/columns", tail="carry"),
+        lambda root: stream(f"{root}/store", sequence_length=20, packing="masked_windows"),
+        lambda root: stream(f"{root}/store", sequence_length=20, packing="documents"),
+        lambda root: stream(mixture(root), sequence_length=20, transform=jitter, readers=2),
+    ):
+        assert_same_data(make, bucket, tmp_path)
+    assert bool(limit) == cache.folder().exists()
+
+
+@pytest.mark.full
+@inside
+def test_reader_processes_read_from_a_bucket(bucket, tmp_path):
+    options = {**OPTIONS, "readers": 2, "reader_processes": True, "transform": jitter}
+    own = [{"tokens": np.full(32, number, np.uint16)} for number in range(9)]
+    there, here = put_shards(bucket, tmp_path)
+    for wrap in (str, lambda name: jr.Mixture({"a": name, "b": own}, {"a": 3, "b": 1})):
+        streams = (jr.Stream(wrap(name), cache_limit=0, **options) for name in (there, here))
+        assert_same_batches(*streams, 3)
+
+
+@on_both
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+@inside
+def test_an_object_that_changes_stops_the_reading_and_is_named(bucket, tmp_path, change):
+    there, here = put_shards(bucket, tmp_path)
+    batches = iter(jr.Stream(there, cache_limit=0, **OPTIONS))
+    expected = iter(jr.Stream(here, **OPTIONS))
+    np.testing.assert_equal(next(batches), next(expected))
+    if change == "replaced":
+        bucket.put("shards/d.bin", bytes(4000))
+    else:
+        bucket.delete("shards/d.bin")
+    with pytest.raises(jr.Refused, match=f"{there}/d.bin has changed"):  # noqa: PT012
+        for _ in range(100):
+            np.testing.assert_equal(next(batches), next(expected))
+
+
+@also_on_s3_in_full
+@inside
+def test_a_change_is_noticed_behind_a_complete_copy(bucket, tmp_path, monkeypatch, said):
+    monkeypatch.setattr(remote, "_LOOK_UP_SECONDS", 0.01)
+    there, _ = put_shards(bucket, tmp_path)
+    batches = iter(jr.Stream(there, **OPTIONS))
+    until(lambda: next(batches) and any("is complete" in line for line in said))
+    bucket.put("shards/a.bin", bytes(4000))
+    with pytest.raises(jr.Refused, match=f"{there}/a.bin has changed .* was replaced"):
+        until(lambda: not next(batches))
+
+
+@also_on_s3_in_full
+@inside
+def test_throttling_errors_and_lost_replies_are_retried(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "_TIMEOUT_SECONDS", 1)
+    there, here = put_shards(bucket, tmp_path)
+    stream = jr.Stream(there, cache_limit=0, **OPTIONS)
+    for action in (429, 503, 500, "lose", "hold"):
+        bucket.fault("^read shards/", action, times=2)
+    assert_same_batches(stream, jr.Stream(here, **OPTIONS), 3)
+    assert len(bucket.struck()) == 10
+
+
+@also_on_s3_in_full
+@inside
+def test_a_failure_that_lasts_is_named_and_a_later_try_goes_on(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "RETRY_SECONDS", 0.1)
+    there, here = put_shards(bucket, tmp_path)
+    batches = iter(jr.Stream(there, cache_limit=0, prefetch=0, **OPTIONS))
+    for status, message in ((503, "HTTP 503.*of retries"), (403, "HTTP 403")):
+        bucket.fault("^read shards/", status)
+        with pytest.raises(jr.ReadFailed, match=f"Could not read {there}/.*{message}"):
+            next(batches)
+        bucket.heal()
+    np.testing.assert_equal(next(batches), take(jr.Stream(here, **OPTIONS), 1)[0])
+
+
+@also_on_s3_in_full
+@inside
+def test_what_has_no_ranges_is_copied_first_or_refused(bucket, tmp_path, monkeypatch, said):
+    monkeypatch.setattr(whole_file, "_IN_MEMORY_UP_TO", 0)
+    np.savez(tmp_path / "set.npz", x=np.arange(500))
+    bucket.put("set.npz", (tmp_path / "set.npz").read_bytes())
+    name = f"{bucket.url}/set.npz"
+    for limit, why in ((0, "data.cache_limit is 0"), ("1kB", r"it does not fit data.cache_limit")):
+        with pytest.raises(jr.Refused, match=f"{name} .* because {why}.* Raise data.cache_limit"):
+            jr.Stream(name, batch_size=500, cache_limit=limit)
+    for _ in range(3):
+        stream = jr.Stream(name, batch_size=500, shuffle=False, cache_limit="1MB")
+        assert take(stream, 1)[0]["x"].tolist() == list(range(500))
+        if len(said) == 1:
+            (copy,) = cache.folder().rglob("set.npz")
+            copy.write_bytes(copy.read_bytes().replace(b"\x63\x01", b"\x63\x00"))
+    assert ["is damaged" in line for line in said] == [False, True]
+
+
+@inside
+def test_a_run_says_which_way_it_reads(bucket, tmp_path, said):
+    there, _ = put_shards(bucket, tmp_path)
+    for limit in (0, "1kB", "1MB"):
+        batches = iter(jr.Stream(there, cache_limit=limit, **OPTIONS))
+        next(batches)
+    until(lambda: len(said) == 4)
+    take(jr.Stream(there, **OPTIONS), 1)
+    what = f"{there}/a.bin and 2 more"
+    assert said == [
+        f"reading {what} (12.0 kB) in place, because data.cache_limit is 0",
+        f"reading {what} (12.0 kB) in place, because it does not fit data.cache_limit (1.0 kB)",
+        f"copying {what} (12.0 kB) to {cache.folder()} in the background",
+        f"the copy of {what} is complete",
+        f"reading {what} (12.0 kB) from its copy in {cache.folder()}",
+    ]
