@@ -34,16 +34,19 @@ def counts():
 
 
 def train(scheme, objects, directory, records):
-    """A `Run` that does nothing but take batches, until it has had so many records more."""
+    """A `Run` that only adds up its batches, until it has had so many records."""
+    import jax
     import jax.numpy as jnp
 
     import jaxresume as jr
 
     url = f"{scheme}://{bucket(objects)}/*.bin"
     stream = jr.Stream(url, batch_size=BATCH, sequence_length=TOKENS - 1, format="uint16")
+    step = jax.jit(lambda state, batch: {"w": state["w"] + batch["tokens"].sum()})
     steps, result = int(records) // BATCH, {}
     with jr.Run(directory, {"w": jnp.zeros(1)}, stream, steps=steps) as run:
-        for number, _ in enumerate(run):
+        for number, batch in enumerate(run):
+            run.state = step(run.state, batch)
             now, processor = time.perf_counter(), time.process_time()
             if number == 0:
                 result["first batch"], began = time.time(), (now, processor)

@@ -145,7 +145,7 @@ def _make_room(root: Path, wanted: Mapping[str, int], limit: int | None, optiona
     if limit is not None:  # It may have been lowered since these were made.
         others = sorted(entries.keys() - in_use.keys(), key=lambda name: entries[name].used_at)
         _delete(root, {name: entries[name] for name in others}, limit - sum(in_use.values()), 0)
-    if total <= most or (limit is None and to_come > free + can_free):
+    if total <= most:
         raise NoRoom(f"the disk of {root} has only {messages.size(disk.free)} free")
     bound = "half of the free disk" if limit is None else "data.cache_limit"
     taken = total - sum(wanted.values())
