@@ -128,6 +128,13 @@ def _one_set(value: object) -> object:
     return value
 
 
+def _sides(value: object) -> object:
+    sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
+    if value is not None and not all(type(side) is int and side > 0 for side in sides):
+        raise ValueError("must be a side in pixels, such as 64, or [height, width]")
+    return value
+
+
 class DataConfig(Section):
     train: Annotated[TrainingData | None, _CONTENT, IN_STREAM] = None
     """The training [data](data.md)."""
@@ -149,7 +156,9 @@ class DataConfig(Section):
     """What files without a header hold: `bytes`, token ids as `uint16` or `uint32`, or `images`.
     `auto` knows [most files](data.md#formats) by their content. A mixture's source may have its own
     `format`."""
-    image_size: Annotated[Count | tuple[Count, Count] | None, _SAME_RECORDS] = None
+    image_size: Annotated[int | tuple[int, int] | None, BeforeValidator(_sides), _SAME_RECORDS] = (
+        None
+    )
     """A side, or `[height, width]`, to which [images](data.md#images) are scaled and cropped."""
     bad_images: Annotated[Literal["stop", "blank"], FREE] = "stop"
     """An image that cannot be decoded ends the run, or with `blank` is read as a black one."""

@@ -19,7 +19,14 @@ from jaxresume.data.images.folder import BadImages, ImageFolder, ImageSize
 from jaxresume.data.joined import open_array
 from jaxresume.data.readings import Reading
 from jaxresume.data.shards import find, llmc, npy
-from jaxresume.data.shards.shard import Corpus, Shard, base_name, require_one_format, suffix
+from jaxresume.data.shards.shard import (
+    Corpus,
+    Shard,
+    base_name,
+    is_beside_the_data,
+    require_one_format,
+    suffix,
+)
 from jaxresume.data.shards.source import open_corpus, without_documents
 from jaxresume.data.sources import WHOLE_UP_TO, Arrays, Columns, Source, TextWindows, Windows
 from jaxresume.data.tokens.source import Packing
@@ -59,6 +66,7 @@ class NamedFiles:
         if not self._files:
             raise Refused(f"The folder {name} is empty: there is no data to read.")
         self._arrays = [file for file in self._files if suffix(file) in numpy_files.SUFFIXES]
+        self._not_arrays = [x for x in self._files if suffix(x) not in numpy_files.SUFFIXES]
         self._known_heads: dict[File, bytes] = {}
         self._corpus: Corpus | None = None  # once they have been opened as one
 
@@ -97,6 +105,8 @@ class NamedFiles:
             return self._open_npy_shards() or self._open_numpy()
         if options.format == "auto" and listing.holds_images(self._found):
             return self._open_images()
+        if self._arrays and options.format in TOKEN_TYPES:
+            require_one_format("a .npy shard", self._arrays[0], self._not_arrays)
         return self._open_llmc_shards() or self._open_without_header(options.format)
 
     def _open_without_shards(self) -> Columns:
@@ -110,8 +120,8 @@ class NamedFiles:
             source = self._open_without_header(format if format in TOKEN_TYPES else "bytes")
             source.concerns.began_on_bytes = format not in TOKEN_TYPES
         source.concerns.warnings.append(
-            f"This run began by reading {self._name} as {source.format or 'columns'}, and goes on so. A new run "
-            "reads these files by their headers."
+            f"This run began by reading {self._name} as {source.format or 'columns'}, and goes on "
+            "so. A new run reads these files by their headers."
         )
         return source
 
@@ -168,8 +178,7 @@ class NamedFiles:
             self._corpus = npy.find(arrays, heads, alone=self._found.is_file)
         if self._corpus is None:
             return None
-        others = (file for file in self._files if suffix(file) not in numpy_files.SUFFIXES)
-        require_one_format("a .npy shard", arrays[0], others)
+        require_one_format("a .npy shard", arrays[0], self._not_arrays)
         return self._open_corpus()
 
     def _open_numpy(self) -> Columns:
@@ -199,6 +208,8 @@ class NamedFiles:
     def _open_without_header(self, format: Format) -> Columns:
         """Text, or bare token ids."""
         files = self._arrays or self._files
+        if format in TOKEN_TYPES:
+            files = [file for file in files if not is_beside_the_data(file)] or files
         concerns = formats.examine(files, self._heads(files), format)
         if format in TOKEN_TYPES:
             dtype = TOKEN_TYPES[format]

@@ -27,6 +27,7 @@ _OTHERS = {
     "Arrow": rb"ARROW1\0\0",
     "Avro": rb"Obj\x01",
     "NumPy": rb"\x93NUMPY",
+    "llm.c multiple-choice": rb"\x8a\xd8\x34\x01[\x01\x02]\0\0\0",
     "HDF5": rb"\x89HDF\r\n",
     "SQLite": rb"SQLite format 3\0",
     "pickle": rb"\x80[\x04\x05]\x95....\0{4}",

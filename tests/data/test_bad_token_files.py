@@ -146,6 +146,17 @@ def test_a_format_must_agree_with_the_header(corpus, right, wrong, caplog):
         batches(FIXTURES / corpus, format=wrong)
 
 
+def test_bare_shards_leave_out_notes_but_no_other_shard(tmp_path):
+    np.arange(20, dtype="uint16").tofile(tmp_path / "a.npy")
+    (tmp_path / "README.md").write_text("Notes.")
+    assert len(open_source(tmp_path, 8, format="uint16")) == 2
+    np.arange(20, dtype="uint16").tofile(tmp_path / "b.bin")
+    with pytest.raises(jr.Refused, match=r"b\.bin is not"):
+        open_source(tmp_path, 8, format="uint16")
+    (tmp_path / "a.npy").rename(tmp_path / "a.bin")
+    assert len(open_source(tmp_path, 8, format="uint16")) == 4
+
+
 def test_shards_with_no_documents_or_no_tokens(tmp_path):
     with pytest.raises(jr.Refused, match="no documents to pack"):
         open_source(FIXTURES / "llmc-gpt-2", 8, "documents")

@@ -4,6 +4,7 @@ import io
 import json
 import lzma
 import pickle
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -153,9 +154,10 @@ def test_bare_token_files_are_one_corpus(tmp_path, monkeypatch, warnings, format
     [
         (TOKENS.astype("<u2").tobytes()[:-1], "no multiple of 2"),
         (gzip.compress(TOKENS.tobytes()), "the gzip format"),
+        (struct.pack("<256i", 20240522, 1, *[0] * 254), "llm.c multiple-choice"),
         (TEXT.encode(), "is text"),
     ],
-    ids=["cut", "gzip", "text"],
+    ids=["cut", "gzip", "HellaSwag", "text"],
 )
 def test_what_cannot_be_bare_tokens_is_refused(tmp_path, content, message):
     with pytest.raises(jr.Refused, match=message):

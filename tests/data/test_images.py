@@ -112,11 +112,12 @@ def test_stray_and_hidden_files_change_nothing(tmp_path, caplog):
 
 
 def test_classes_are_numbered_alike_on_every_machine(tmp_path):
-    names = ["10", "2", "Zebu", "ez", "f", "é"]
+    names = ["10", "2", "Zebu", "ez", "f", "f-a", "é"]
     linux = jr.ImageFolder(make_folder(tmp_path / "linux", names, 1))
     on_a_mac = [unicodedata.normalize("NFD", name) for name in names]
     mac = jr.ImageFolder(make_folder(tmp_path / "mac", on_a_mac, 1))
     assert list(linux.classes) == list(mac.classes) == names
+    assert linux.labels.tolist() == list(range(7))
     assert fingerprint(linux) == fingerprint(mac)
 
 
@@ -150,6 +151,9 @@ def test_unequal_sizes_need_an_image_size_or_a_transform(tmp_path):
     assert (scaled[4] == 77).all()
     np.testing.assert_array_equal(scaled[0], pixels(0))
     assert epoch(task_for(tmp_path, image_size=5).train)["x"].shape == (12, 5, 5, 3)
+    for size in ("64x48", "0", "[64]", "true"):
+        with pytest.raises(jr.Refused, match=r"image_size must be a side"):
+            task_for(tmp_path, f"data.image_size={size}")
     cropped = epoch(tmp_path / "train", transform=lambda one, _: {**one, "x": one["x"][:2, :2]})
     assert cropped["x"].shape == (12, 2, 2, 3)
 

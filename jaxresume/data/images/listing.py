@@ -3,6 +3,7 @@
 import glob
 import itertools
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _SAMPLED_FILES = 16
+_SLASH = "\0"  # It sorts before any letter, so that the folder `cat` comes before `cat-like`.
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
@@ -50,24 +52,24 @@ def holds_images(found: inputs.Matches) -> bool:
 
 def list_images(name: str, found: inputs.Matches) -> Listing:
     """`found` are the matches of `name`. Files that are left out get one warning."""
-    paths = {file: _parts(path) for file, path in zip(found.files, found.names, strict=True)}
-    images = [file for file in paths if suffix(file) in SUFFIXES]
-    depth = _depth_of_classes(name, found, [paths[file] for file in images])
-    in_class = sorted((x for x in images if len(paths[x]) > depth + 1), key=paths.__getitem__)
+    images = [number for number, file in enumerate(found.files) if suffix(file) in SUFFIXES]
+    paths = {number: _sortable(found.names[number]) for number in images}
+    depth = _depth_of_classes(name, found, [*paths.values()])
+    in_class = sorted((x for x in images if paths[x].count(_SLASH) > depth), key=paths.__getitem__)
     if not in_class:
         has = "has its images in no subfolder" if images else "holds no images"
         raise Refused(
             f"{name} {has}. Name a folder with one subfolder for each class, as in "
             f"train/cat/1.jpg. Images are known by the endings {', '.join(SUFFIXES)}."
         )
-    classes = [paths[file][depth] for file in in_class]
-    if all(len(paths[file]) > depth + 2 for file in in_class):
+    classes = [sys.intern(paths[number].split(_SLASH)[depth]) for number in in_class]
+    if all(paths[number].count(_SLASH) > depth + 1 for number in in_class):
         _require_classes_not_splits(name, sorted(set(classes)))
-    used = set(in_class)
-    if strays := [file for file in paths if file not in used and not is_beside_the_data(file)]:
+    unused = (found.files[x] for x in sorted(set(range(len(found.files))).difference(in_class)))
+    if strays := [file for file in unused if not is_beside_the_data(file)]:
         more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
         log.warning(f"{name}: left out {strays[0].path}{more}: only images in subfolders are read.")
-    return Listing(name, in_class, classes)
+    return Listing(name, [found.files[number] for number in in_class], classes)
 
 
 def canonical(name: str) -> str:
@@ -79,15 +81,22 @@ def _parts(path: str) -> list[str]:
     return [part for part in canonical(path).split("/") if part not in ("", ".")]
 
 
-def _depth_of_classes(name: str, found: inputs.Matches, images: list[list[str]]) -> int:
+def _sortable(path: str) -> str:
+    """One string and not a list, since there may be millions."""
+    return _SLASH.join(_parts(path))
+
+
+def _depth_of_classes(name: str, found: inputs.Matches, images: list[str]) -> int:
     """Classes lie in the folder that is named, or in the deepest that a glob's matches share."""
     named = _parts(inputs.expand(name))
     if found.is_folder or found.is_file:
         return len(named)
     depth = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), named)))
-    while all(len(x) > depth + 2 for x in images) and len({x[depth] for x in images}) == 1:
-        depth += 1
-    return depth
+    if not images:
+        return depth
+    first_and_last = zip(min(images).split(_SLASH), max(images).split(_SLASH), strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], first_and_last)))
+    return max(depth, min(shared, min(path.count(_SLASH) for path in images) - 1))
 
 
 def _require_classes_not_splits(name: str, folders: list[str]) -> None:

@@ -14,7 +14,7 @@ from jaxresume.storage import ranged
 from jaxresume.storage.ranged import Extent
 from jaxresume.storage.store import File
 
-_TOKENS, _INDEX, _METADATA, _LOSS = ".ds", ".ds.index", ".ds.metadata", ".ds.loss"
+_TOKENS, _INDEX, _LOSS = ".ds", ".ds.index", ".ds.loss"
 _END = np.dtype("<i8")
 
 
@@ -25,7 +25,7 @@ def find(name: str, files: Sequence[File]) -> Corpus | None:
     if not found:
         return None
     own = {*found, *found.values()}
-    others = (x for x in files if x not in own and not x.path.endswith((_METADATA, _LOSS)))
+    others = (x for x in files if x not in own and not x.path.endswith(_LOSS))
     require_one_format("a datatrove file with its index", next(iter(found)), others)
     if masks := [file.path for file in files if file.path.endswith(_LOSS)]:
         log.warning(f"{masks[0]} is a loss mask, which is not used: every token counts.")

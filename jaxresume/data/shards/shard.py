@@ -18,7 +18,7 @@ COPY_AGAIN = "Copy or write it again."
 # What tools and people keep beside their data. Megatron keeps its sample orders there.
 _BESIDE_THE_DATA = re.compile(
     r"(readme|licen[sc]e|notice|sha\d+sums|md5sums|_success)(\.\w+)?|thumbs\.db|desktop\.ini"
-    r"|.*\.(md|json|ya?ml|toml|csv|log|py|sh|md5|sha\d+|lock)"
+    r"|.*\.(md|json|ya?ml|toml|csv|log|py|sh|md5|sha\d+|lock|metadata)"
     r"|.*_indexmap_.*\.npy|.*dataset-.*(_index\.npy|description\.txt)",
     re.IGNORECASE,
 )
