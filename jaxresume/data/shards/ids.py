@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.joined import Expected, open_array
 from jaxresume.data.shards.shard import Shard
+from jaxresume.data.sources import Rows
 from jaxresume.errors import Refused
 
 Numbers = NDArray[np.int64]
@@ -19,11 +20,17 @@ SCANNED_UP_TO = 2**26
 _FIRST_SCAN, _LONGEST_SCAN = 2**12, 2**22
 
 
-class TokenIds:
-    """Rows as a `JoinedArray` has them, though each shard may store its ids in a type of its own.
+def open_ids(shards: Sequence[Shard], dtype: np.dtype | None, watch: Watch) -> Rows:
+    """The ids of shards that are not empty. Without a `dtype`, as uint16 or uint32."""
+    wanted = np.dtype(np.uint16) if dtype is None else dtype
+    if all(shard.dtype == wanted for shard in shards):
+        return open_array([shard.extent for shard in shards], wanted, watch, shards[0].shape[1:])
+    ids = _ConvertedIds(shards, watch)
+    return watch.read(ids.narrowed) if dtype is None else ids.as_type(dtype)
 
-    The ids come as a token store's do, as uint16 or uint32. `as_type` picks another type.
-    """
+
+class _ConvertedIds:
+    """Acts like a `JoinedArray`, though each shard may store its ids in a type of its own."""
 
     def __init__(self, shards: Sequence[Shard], watch: Watch) -> None:
         self._shards = shards
@@ -44,12 +51,12 @@ class TokenIds:
     def nbytes(self) -> int:
         return int(self._first_token[-1]) * self.dtype.itemsize
 
-    def as_type(self, dtype: np.dtype) -> "TokenIds":
+    def as_type(self, dtype: np.dtype) -> "_ConvertedIds":
         other = copy.copy(self)
         other.dtype = dtype
         return other
 
-    def narrowed(self) -> "TokenIds":
+    def narrowed(self) -> "_ConvertedIds":
         """As uint16 if every id is known to fit: by the stored types, or by reading them all."""
         if self._item_sizes.max() > 2:
             if self._first_token[-1] > SCANNED_UP_TO:

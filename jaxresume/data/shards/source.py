@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxresume.data.changes.watch import Watch
-from jaxresume.data.shards.ids import TokenIds
+from jaxresume.data.shards.ids import open_ids
 from jaxresume.data.shards.shard import Corpus
-from jaxresume.data.sources import Arrays, Columns, Windows
+from jaxresume.data.sources import Arrays, Columns, Rows, Windows
 from jaxresume.data.tokens.source import MaskedWindows, PackedDocuments, Packing
 from jaxresume.errors import Refused
 
@@ -28,8 +28,7 @@ def open_corpus(
     stored = {shard.dtype.newbyteorder("=") for shard in shards}
     if dtype is None and corpus.keeps_type and len(stored) == 1:
         dtype = stored.pop()
-    ids = TokenIds(shards, watch := Watch())
-    ids = watch.read(ids.narrowed) if dtype is None else ids.as_type(dtype)
+    ids = open_ids(shards, dtype, watch := Watch())
     if ids.ndim > 1:
         return Arrays({"tokens": ids}, name, watch=watch)
     if packing == "windows":
@@ -61,7 +60,7 @@ class _Documents:
     """Stands in for a token store. It has no tokenizer, no chat and no checksums."""
 
     name: str
-    tokens: TokenIds
+    tokens: Rows
     ends: NDArray[np.int64]
     watch: Watch
     tokenizer: None = None
