@@ -11,7 +11,7 @@ source "$scripts/lib/common.sh"
 
 readonly UV_VERSION=0.13.15 PYTHON_VERSION=3.12 TIMED_SAVE=5m
 # Every extra that a run can need. A config does not show them all: its data or its own task may.
-readonly EXTRAS=tpu,text,datasets
+readonly EXTRAS=tpu,text,datasets,images
 readonly tools=$HOME/.jaxresume/tools venv=$HOME/.jaxresume/venv
 
 # The Python of a TPU VM may be too old for JAX, but it can fetch uv, and uv a newer Python.
