@@ -100,6 +100,9 @@ def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[
     if store.kvstore(path):
         context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
         context.array.saving.ocdbt_target_data_file_size = _OBJECT_BYTES
+        # With any limit, Orbax creates the arrays outside a transaction. A transaction fails with
+        # ALREADY_EXISTS when the reply to its own commit is lost.
+        context.memory.write_concurrent_bytes = 2**62
     literal = store.literal(path)
     with context:
         response = ocp.save_checkpointables_async(literal, {STATE: state, DATA: data})

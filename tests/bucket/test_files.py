@@ -202,7 +202,7 @@ connections = []
 sys.addaudithook(lambda event, given: event == "socket.connect" and connections.append(given))
 from tests.support.loops import loop
 assert loop(sys.argv[1], stop_at=2).step == 2 and loop(sys.argv[1]).step == 9
-clients = ("botocore", "gcsfs", "google.cloud.storage", "obstore")
+clients = ("botocore", "gcsfs", "google.cloud.storage")
 print(connections, [name for name in clients if name in sys.modules])
 """
     process = processes.python("-c", script, os.fspath(run_dir), **bucket.options)

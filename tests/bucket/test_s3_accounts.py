@@ -1,4 +1,4 @@
-"""Credentials, regions and endpoints. botocore, TensorStore and obstore must all get the same."""
+"""Credentials, regions and endpoints. Our own clients and TensorStore must all get the same."""
 
 import contextlib
 import datetime
@@ -10,13 +10,12 @@ import threading
 import urllib.error
 import urllib.request
 
-import obstore
 import pytest
 import tensorstore as ts
 
 from jaxresume.checkpoint import orbax_io
 from jaxresume.errors import ReadFailed, Refused
-from jaxresume.storage import files
+from jaxresume.storage import files, ranged
 from jaxresume.storage.s3 import account, libraries, relay
 from tests.bucket.test_files import impatient
 from tests.support.bucket import inside, on_s3
@@ -32,7 +31,7 @@ def assert_every_client_reads(bucket):
     folder = files.resolve(f"{bucket.url}/in")
     assert (files.names(folder), files.read(folder / "a b+é")) == (["a b+é"], b"content")
     assert ts.KvStore.open(orbax_io.kvstore(folder)).result()["a b+é"] == b"content"
-    assert bytes(obstore.get(*libraries.object_store(f"{folder}/a b+é")).bytes()) == b"content"
+    assert ranged.heads([files.find(folder / "a b+é")], 4) == [b"cont"]
 
 
 def drop_keys(monkeypatch):
@@ -164,11 +163,20 @@ def test_a_wrong_setting_is_named(bucket, monkeypatch, name, value, message):
             look(files.resolve(f"{bucket.url}/a"))
 
 
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["credential_process = false"], "custom-process"),
+        (["credential_process = {missing}"], "No such file.*missing"),
+        (["role_arn = arn:aws:iam::1:role/a", "web_identity_token_file = {missing}"], "missing"),
+    ],
+)
 @inside
-def test_a_program_that_gives_no_credentials_is_named(bucket, tmp_path, monkeypatch):
-    use_profile(tmp_path, monkeypatch, "credential_process = false")
-    with pytest.raises(Refused, match="custom-process"):
-        files.names(files.resolve(bucket.url))
+def test_credentials_that_fail_are_no_missing_object(bucket, tmp_path, monkeypatch, lines, message):
+    use_profile(tmp_path, monkeypatch, *(x.format(missing=tmp_path / "missing") for x in lines))
+    for look in (files.find, files.read):
+        with pytest.raises(Refused, match=message):
+            look(files.resolve(f"{bucket.url}/a"))
 
 
 @inside

@@ -10,6 +10,7 @@ from jaxresume.storage import files, transfer
 from jaxresume.storage.lock import Lock
 from jaxresume.storage.s3 import parts, service
 from jaxresume.storage.service import Conflict
+from jaxresume.storage.store import Limits
 from tests.bucket.test_files import impatient
 from tests.bucket.test_lease import LEASE, held, renewals, run_in
 from tests.support.bucket import inside, on_s3, until
@@ -98,6 +99,16 @@ def test_an_object_that_was_replaced_is_neither_read_nor_copied(bucket):
     ):
         with pytest.raises(FileNotFoundError, match="replaced"):
             use()
+
+
+@inside
+def test_a_request_that_gets_no_answer_times_out(bucket):
+    url, limits = f"{bucket.url}/a", Limits(timeout=0.1, retry_timeout=0)
+    files.find(url)
+    bucket.fault("^(read|write) a", "hold")
+    for ask in (lambda: service.find(url, limits), lambda: service.write(url, b"a", 0, limits)):
+        with pytest.raises(OSError, match="Read timeout"):
+            ask()
 
 
 @inside

@@ -11,7 +11,8 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.checkpoint import orbax_io
-from jaxresume.storage import growing
+from jaxresume.storage import files, growing
+from jaxresume.storage.s3 import client
 from jaxresume.tools.compare import compare
 from jaxresume.tools.export import export
 from jaxresume.tools.fork import fork
@@ -65,19 +66,13 @@ def test_a_run_is_forked_and_exported_between_providers(bucket, s3_bucket, tmp_p
 
 @pytest.mark.full
 @on_s3
-@pytest.mark.parametrize("source", ["stock", "w.safetensors"])
 @inside
-def test_a_run_starts_from_files_that_others_wrote(bucket, tmp_path, source):
-    import safetensors.numpy
-
+def test_a_run_starts_from_a_checkpoint_of_stock_orbax(bucket, tmp_path):
     start = {"w": np.random.default_rng(0).random(2048, np.float32), "count": np.array(5, np.int32)}
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "in/stock", start)
-    safetensors.numpy.save_file(start, tmp_path / "in/w.safetensors")
-    bucket.upload(tmp_path / "in", "in")
-    with jr.Run(
-        tmp_path / "a", make_state, make_stream(), init_from=f"{bucket.url}/in/{source}"
-    ) as run:
+        checkpointer.save(tmp_path / "stock", start)
+    bucket.upload(tmp_path / "stock", "stock")
+    with jr.Run(tmp_path / "a", make_state, make_stream(), init_from=f"{bucket.url}/stock") as run:
         assert bits(run.state) == bits(start)
 
 
@@ -103,6 +98,47 @@ def test_every_kind_of_request_may_fail_once(bucket, tmp_path, monkeypatch, faul
 @pytest.mark.full
 @on_s3
 @inside
+def test_a_save_of_many_leaves_outlasts_lost_replies_for_its_index(bucket, monkeypatch):
+    monkeypatch.setattr(client, "RETRY_SECONDS", 3)
+    state = {f"w{n}": jax.device_put(np.full(500, n, np.float32)) for n in range(300)}
+    state |= {"on the host": np.arange(500, dtype=np.int32), "number": 3}
+    for after in range(0, 40, 2):
+        bucket.fault("^write .*manifest.ocdbt", "lose", times=1, after=after)
+    orbax_io.begin_save(files.resolve(f"{bucket.url}/1"), state, {"a": 1})()
+    assert {request.split("/")[-2] for request in bucket.struck()} == {"ocdbt.process_0", "state"}
+    assert bits(jr.restore(f"{bucket.url}/1")) == bits(state)
+
+
+@pytest.mark.full
+@on_s3
+@pytest.mark.parametrize("status", [301, 400])
+@inside
+def test_an_expired_token_or_a_moved_bucket_is_no_damage(bucket, monkeypatch, status):
+    monkeypatch.setattr(growing, "GAP_SECONDS", 0)
+    loop(f"{bucket.url}/run", stop_at=2)
+    before = bucket.objects()
+    bucket.fault("^read .*/d/", status)
+    with pytest.raises(jr.ReadFailed, match="no sign of damage"):
+        loop(f"{bucket.url}/run")
+    assert bucket.objects() == before
+
+
+@pytest.mark.full
+@on_s3
+@inside
+def test_a_leaf_larger_than_an_object_is_saved_copied_and_read(bucket):
+    state = {"w": jax.device_put(np.arange(70 * 2**20, dtype=np.int32))}
+    first, second = (files.resolve(f"{bucket.url}/{name}") for name in "12")
+    orbax_io.begin_save(first, state, {"a": 1})()
+    files.move(first, second)
+    sizes = sorted(files.sizes(second).values())
+    assert 2**20 < sizes[-2] <= sizes[-1] < 2 * orbax_io._OBJECT_BYTES
+    assert np.array_equal(jr.restore(second)["w"], state["w"])
+
+
+@pytest.mark.full
+@on_s3
+@inside
 def test_the_compilation_cache_can_be_kept_there(bucket, tmp_path, said):
     def compile_in_a_run(name):
         with jr.Run(tmp_path / name, make_state, make_stream()):
@@ -119,10 +155,10 @@ def test_the_compilation_cache_can_be_kept_there(bucket, tmp_path, said):
         (entry,) = [name for name in bucket.objects("xla/") if "lambda" in name]
         assert compile_in_a_run("b") == first
         assert bucket.requests().count(f"write xla/{entry}") == 1
-        bucket.put(f"xla/{entry}", b"damaged")
+        bucket.put(f"xla/{entry}", bytes(1) + bucket.objects("xla/")[entry])
         assert compile_in_a_run("c") == first
-        assert any("is damaged or has no checksum" in message for message in said)
-        assert bucket.objects("xla/")[entry] != b"damaged"
+        assert any("damaged" in message for message in said)
+        assert bucket.requests().count(f"write xla/{entry}") == 2
     finally:
         for name, value in before.items():
             jax.config.update(f"jax_{name}", value)

@@ -15,7 +15,7 @@ from typing import Any
 
 from jaxresume.errors import Refused
 
-CONNECTIONS = 32
+_CONNECTIONS = 32
 HOW_TO_GET_CREDENTIALS = (
     "Run `aws configure` or `aws sso login`, set AWS_PROFILE or AWS_ACCESS_KEY_ID and "
     "AWS_SECRET_ACCESS_KEY, or give this machine a role."
@@ -69,7 +69,7 @@ class Account:
                     connect_timeout=timeout,
                     read_timeout=timeout,
                     retries={"mode": "standard", "total_max_attempts": 1},
-                    max_pool_connections=CONNECTIONS,
+                    max_pool_connections=_CONNECTIONS,
                     signature_version="s3v4" if self.source else UNSIGNED,
                     # Many other providers refuse AWS's newer checksums. Uploads carry an MD5.
                     request_checksum_calculation="when_required",
@@ -95,11 +95,11 @@ def _usable_settings() -> Iterator[None]:
 
     try:
         yield
-    except (BotoCoreError, ValueError) as error:
+    except (BotoCoreError, OSError, ValueError) as error:
+        form = " It must begin with https:// or http://." * ("Invalid endpoint" in str(error))
         raise Refused(
-            f"The AWS settings for s3:// paths cannot be used: {str(error).rstrip('. ')}. Check "
-            "the AWS_ variables and the files in ~/.aws. AWS_ENDPOINT_URL must begin with "
-            "https:// or http://."
+            f"The AWS settings for s3:// paths cannot be used: {str(error).strip().rstrip('.')}."
+            f"{form} Check the AWS_ variables and the files in ~/.aws."
         ) from None
 
 

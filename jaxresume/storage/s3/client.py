@@ -142,7 +142,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _raise_translated(error: Exception, url: str) -> None:
-    from botocore.exceptions import BotoCoreError, ParamValidationError, SSLError
+    from botocore.exceptions import ParamValidationError, SSLError
 
     number, code = status(error), _code(error)
     if isinstance(error, SSLError):
@@ -150,7 +150,7 @@ def _raise_translated(error: Exception, url: str) -> None:
         raise OSError(errno.EIO, f"{_cause(error)}. {advice}", url) from error
     if isinstance(error, ParamValidationError):
         raise Refused(f"Cannot use {url}: {_cause(error)}.") from None
-    if isinstance(error, BotoCoreError) or code in _BAD_CREDENTIALS_CODES or _is_from_sts(error):
+    if code in _BAD_CREDENTIALS_CODES or _came_from_renewing_credentials(error):
         raise _no_credentials(url, _cause(error)) from None
     if number == 401 or (number == 403 and not account.current().source):
         found = _cause(error) if account.current().source else "none were found"
@@ -167,9 +167,16 @@ def _raise_translated(error: Exception, url: str) -> None:
         raise OSError(errno.EACCES if number == 403 else errno.EIO, _cause(error), url) from error
 
 
-def _is_from_sts(error: Exception) -> bool:
-    """A role is assumed in the middle of the first request that needs it."""
-    return str(getattr(error, "operation_name", "")).startswith(("AssumeRole", "GetRole"))
+def _came_from_renewing_credentials(error: Exception) -> bool:
+    """botocore renews them in the middle of a request, and passes on whatever goes wrong."""
+    from botocore.exceptions import BotoCoreError
+
+    # A missing token file or program must never be taken for a missing object.
+    return (
+        isinstance(error, BotoCoreError | FileNotFoundError)
+        or str(getattr(error, "operation_name", "")).startswith(("AssumeRole", "GetRole"))
+        or (isinstance(error, RuntimeError) and "still expired" in str(error))
+    )
 
 
 def _cause(error: Exception) -> str:

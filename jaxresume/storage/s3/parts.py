@@ -40,12 +40,11 @@ def body(content: bytes) -> dict[str, object]:
 
 def upload(file: Path, url: str) -> None:
     def send(s3: Any, part: Mapping[str, object], first: int, last: int) -> str:
-        with open(file, "rb") as opened:
-            opened.seek(first)
-            content = opened.read(last + 1 - first)
+        content = os.pread(opened.fileno(), last + 1 - first, first)
         return str(s3.upload_part(**part, **body(content))["ETag"])
 
-    _assemble(url, os.path.getsize(file), UPLOAD_BYTES, send)
+    with open(file, "rb") as opened:
+        _assemble(url, os.fstat(opened.fileno()).st_size, UPLOAD_BYTES, send)
 
 
 def copy(origin: Mapping[str, object], size: int, url: str) -> None:

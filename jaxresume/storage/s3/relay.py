@@ -17,8 +17,8 @@ import threading
 from jaxresume.messages import log
 from jaxresume.storage.s3.account import Account
 
-# How long other clients may use the keys. botocore's are good for ten more minutes, or longer.
-TRUSTED_FOR = datetime.timedelta(minutes=9)
+# How long TensorStore may use the keys. botocore's are good for ten more minutes, or longer.
+_TRUSTED_FOR = datetime.timedelta(minutes=9)
 
 
 @functools.cache
@@ -56,7 +56,7 @@ def start(user: Account) -> tuple[str, str]:
 
 
 def _as_json(user: Account) -> bytes:
-    keys, until = user.keys(), datetime.datetime.now(datetime.UTC) + TRUSTED_FOR
+    keys, until = user.keys(), datetime.datetime.now(datetime.UTC) + _TRUSTED_FOR
     fields = {
         "AccessKeyId": keys.access_key,
         "SecretAccessKey": keys.secret_key,

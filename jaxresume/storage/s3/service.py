@@ -161,7 +161,7 @@ def _get(url: str, generation: Generation | None, limits: Limits, **more: str) -
         reply = s3.get_object(**target(url), **more)
         with contextlib.closing(reply["Body"]) as body:
             if generation and etag(reply) != generation:  # The server has ignored If-Match.
-                raise _replaced(url)
+                raise Conflict(errno.EEXIST, "another writer has changed it", url)
             return bytes(body.read())
 
     try:
