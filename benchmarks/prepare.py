@@ -1,25 +1,26 @@
 """`jaxresume prepare` on all cores against one, and its memory on ten times the text.
 
 Times are those of the whole command, with its start. One core is `--workers 1`, which runs in one
-thread. "Main process" is its share of the CPU time on all cores: the part that workers cannot take.
+thread. "Main process" is its share of the CPU time on all cores. It runs beside the workers.
 """
 
 import argparse
-import functools
 import gzip
 import json
-import resource
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-
-from measure import in_turns, report, seconds
 
 from jaxresume.data.prepare.workers import usable_cores
 
+TARGET = 1.6
 # The command, which says at its end what CPU time it took itself.
 COMMAND = """
 import atexit, time
@@ -48,32 +49,36 @@ def write_inputs(folder: Path, megabytes: int) -> None:
                 json.dumps({"messages": [{"role": a, "content": b} for a, b in turns]}), file=file
             )
     with (folder / "lines.txt").open("w") as file:
-        file.writelines([text] * 6)
+        file.writelines([text] * 10)
+    (folder / "few lines.txt").write_text(text)
 
 
-def run(folder: Path, arguments: list[str], shares: list[float]) -> float:
-    def cpu_seconds() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+@dataclass(frozen=True, order=True)
+class Cost:
+    seconds: float
+    main_share: float
+    megabytes: float  # the peak of the largest process
 
-    def call() -> None:
-        command = [sys.executable, "-c", COMMAND, "prepare", *arguments, "--out", "out"]
-        before = cpu_seconds()
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        shares.append(float(done.stdout.split()[-1]) / (cpu_seconds() - before))
 
-    took = seconds(call)
+def run(folder: Path, *arguments: str) -> Cost:
+    command = [sys.executable, "-c", COMMAND, "prepare", *arguments, "--out", "out"]
+    began, pipe = time.perf_counter(), subprocess.PIPE
+    child = subprocess.Popen(command, cwd=folder, stdout=pipe, stderr=subprocess.STDOUT, text=True)
+    said = child.stdout.read()
+    _, status, usage = os.wait4(child.pid, 0)
+    took, child.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        sys.exit(said)
     shutil.rmtree(folder / "out")
-    return took
+    share = float(said.split()[-1]) / (usage.ru_utime + usage.ru_stime)
+    return Cost(took, share, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=30)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--megabytes", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=1, help="the fastest counts")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", default="", help="the cases whose titles have this word")
     options = parser.parse_args()
     tokenizer = ["--tokenizer", options.tokenizer]
     cases = {
@@ -81,22 +86,31 @@ def main() -> None:
         "one gzip file": ["large.jsonl.gz", *tokenizer],
         "files of 10 kB": ["small", *tokenizer],
         "--chat, half as much": ["chats.jsonl", "--chat", *tokenizer],
-        "bytes, six times as much": ["lines.txt"],
+        "bytes, ten times as much": ["lines.txt"],
     }
-    cores = usable_cores()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_inputs(folder, options.megabytes)
+        # In a process of its own, since a child's peak memory starts at that of its parent.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(write_inputs, folder, options.megabytes).result()
+        start = min(run(folder, "small/00000000.jsonl", *tokenizer) for _ in range(2))
+        print(f"{options.megabytes} MB of text; starting takes {start.seconds:.1f} s")
+        print(f"{'':28}one core  {usable_cores()} cores  ratio  main process  memory")
         for title, arguments in cases.items():
-            if options.only not in title:
-                continue
-            shares: list[float] = []
-            contenders = {
-                "one core": functools.partial(run, folder, [*arguments, "--workers", "1"], []),
-                f"{cores} cores": functools.partial(run, folder, arguments, shares),
-            }
-            report(title, "s", in_turns(contenders, options.rounds), ">= 1.6")
-            print(f"  {'main process':34}{min(shares):.0%} of the CPU time")
+            turns = [
+                (run(folder, *arguments, "--workers", "1"), run(folder, *arguments))
+                for _ in range(options.rounds)
+            ]
+            one, every = map(min, zip(*turns, strict=True))
+            ratio = one.seconds / every.seconds
+            verdict = f"target >= {TARGET}: {'holds' if ratio >= TARGET else 'MISSED'}"
+            print(
+                f"{title:28}{one.seconds:6.1f} s {every.seconds:6.1f} s {ratio:6.2f} "
+                f"{every.main_share:13.0%} {every.megabytes:4.0f} MB  {verdict}",
+                flush=True,
+            )
+        less = run(folder, "few lines.txt")
+        print(f"{'bytes, a tenth of that':67}{less.megabytes:4.0f} MB")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 
 from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.tokens.source import open_store
-from jaxresume.errors import Refused, SaveFailed
+from jaxresume.errors import ReadFailed, Refused, SaveFailed
 from jaxresume.storage.bucket import Bucket
 from tests.support.bucket import inside, on_both
 from tests.tokens.corpora import (
@@ -86,6 +86,16 @@ def test_a_failed_upload_is_reported_and_loses_only_that_segment(
     prepare(inputs, out)
     assert said[0].startswith("going on after")
     assert texts_in(out) == DOCUMENTS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "groups.parquet"])
+@inside
+def test_a_failed_request_is_not_taken_for_damaged_input(bucket, tmp_path, name):
+    content = FILES[name][0]
+    bucket.put(name, content * 100 if name.endswith("gz") else content)
+    bucket.fault(f"read {name}", 403, after=2)
+    with pytest.raises(ReadFailed, match=f"Could not read {bucket.url}/{name}"):
+        prepare([f"{bucket.url}/{name}"], str(tmp_path / "out"), shard="0/2")
 
 
 @on_both

@@ -235,6 +235,10 @@ def test_damage_is_refused(tmp_path, file, change, message):
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(Refused, match=f"damaged.*{message}"):
         open_store(str(tmp_path / "out"), 4)
+    if file.startswith("part-"):
+        (tmp_path / "out/part-00001.json").unlink()
+        make_parts([str(tmp_path / "in")], tmp_path / "out", 2, [1])
+        assert texts_in(tmp_path / "out") == DOCUMENTS
 
 
 def test_format_4_stays_as_it_is_and_older_readers_refuse_it(tmp_path):
@@ -281,6 +285,30 @@ def test_the_commands_can_all_start_at_once(tmp_path, processes):
     said = processes.jaxresume(*command, "--shard", "2/4").ends(0).out
     assert said.startswith("part 2/4")
     assert prepare(command[1:2], str(tmp_path / "whole"), eval_fraction=0.1).fingerprint in said
+
+
+@pytest.mark.full
+@pytest.mark.process
+def test_a_run_moves_from_a_store_made_in_one_go_to_its_parts(tmp_path, processes):
+    inputs = many_files(tmp_path, 3)
+    prepare(inputs, str(tmp_path / "whole"), eval_fraction=0.2)
+    make_parts(inputs, tmp_path / "parts", 4, eval_fraction=0.2)
+
+    def train(run, store, steps):
+        name = str(tmp_path / store)
+        config = {
+            "run_dir": str(tmp_path / run),
+            "task": {"name": "gpt", "layers": 1, "heads": 1, "width": 8},
+            "data": {"train": name, "eval": name, "packing": "documents", "batch_size": 4},
+            "train": {"steps": steps},
+        }
+        path = write(tmp_path / "config.yaml", json.dumps(config))
+        return processes.train(path).ends(0).err
+
+    train("straight", "whole", 6)
+    train("moved", "whole", 3)
+    assert "warning" not in train("moved", "parts", 6)
+    processes.jaxresume("compare", tmp_path / "straight", tmp_path / "moved").ends(0)
 
 
 @pytest.mark.full

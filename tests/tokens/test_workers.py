@@ -1,5 +1,6 @@
 """The number of workers changes nothing but the time, and no worker outlives its command."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -97,6 +98,13 @@ def test_a_worker_that_fails_is_reported_with_its_place(tmp_path, monkeypatch, f
     assert psutil.Process().children() == children
     prepare([name], out, workers=2)
     assert texts_in(out) == DOCUMENTS
+
+
+def test_the_input_is_read_only_a_few_jobs_ahead_of_the_results():
+    jobs = iter(range(1000))
+    with contextlib.closing(workers.in_workers(abs, jobs, 2, str)) as results:
+        assert [next(results) for _ in range(50)] == list(range(50))
+        assert next(jobs) < 60
 
 
 def _is_gone(process):
