@@ -24,7 +24,9 @@ from tests.tokens.corpora import (
 from tests.tokens.stores import contents, texts_in
 
 
-@on_both
+@pytest.mark.parametrize(
+    "bucket", ["gs", pytest.param("s3", marks=pytest.mark.full)], indirect=True
+)
 @inside
 def test_parts_from_a_bucket_into_a_bucket(bucket, tmp_path):
     names = ["a.jsonl", "a.jsonl.gz", "groups.parquet", "lines.txt"]

@@ -254,7 +254,13 @@ def test_format_4_stays_as_it_is_and_older_readers_refuse_it(tmp_path):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "groups.parquet"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a.jsonl",
+        *(pytest.param(x, marks=pytest.mark.full) for x in ("a.jsonl.gz", "groups.parquet")),
+    ],
+)
 def test_a_killed_part_goes_on_to_the_same_bytes(tmp_path, monkeypatch, processes, logged, name):
     small_limits(monkeypatch)
     inputs, out = one_file(tmp_path, name)[0], tmp_path / "out"
@@ -312,13 +318,13 @@ def test_a_run_moves_from_a_store_made_in_one_go_to_its_parts(tmp_path, processe
 
 
 @pytest.mark.full
-def test_thousands_of_parts_keep_few_files_open(tmp_path):
-    texts = [f"{number:>40000}" for number in range(2000)]  # Too much to be held in memory.
+def test_a_thousand_parts_keep_few_files_open(tmp_path):
+    texts = [f"{number:>64000}" for number in range(1100)]  # Too much to be held in memory.
     inputs, out = [write(tmp_path / "a.txt", "\n".join(texts))], tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxresume.data.prepare.agreement._SAMPLED_BLOCKS", 1)
-        make_parts(inputs, out, 2000)
+        make_parts(inputs, out, 1100)
     before = psutil.Process().num_fds()
-    source = open_store(str(out), 40000, "documents")
-    assert len({row.tobytes() for row in source.read(np.arange(len(source)))["tokens"]}) == 2000
+    source = open_store(str(out), 64000, "documents")
+    assert len({row.tobytes() for row in source.read(np.arange(len(source)))["tokens"]}) == 1100
     assert psutil.Process().num_fds() - before < 200

@@ -114,7 +114,9 @@ def _is_gone(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
+)
 def test_a_signal_leaves_no_worker_and_another_count_goes_on(tmp_path, processes, logged, number):
     inputs, out = many_files(tmp_path, 3), str(tmp_path / "out")
     prepare(inputs, str(tmp_path / "whole"))
