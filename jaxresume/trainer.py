@@ -15,14 +15,15 @@ from jaxresume import hosts, messages, profiling
 from jaxresume.cluster import connect
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import run_keywords, settings
-from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
-from jaxresume.data.stream import Pipeline, Stream
+from jaxresume.data.stream import Stream
 from jaxresume.errors import Error, Refused, suggest
 from jaxresume.job import Job, prepare
-from jaxresume.run.loader import Batch, DeviceLoader
+from jaxresume.run.datasets.choice import as_dataset
+from jaxresume.run.datasets.pipeline import PipelineDataset
+from jaxresume.run.loader import Batch
 from jaxresume.run.options import Progress
-from jaxresume.run.resume.drift import flatten
+from jaxresume.run.resume.drift import Settings, flatten
 from jaxresume.run.run import Run, log_as_they_are
 from jaxresume.run.tracking import tensorboard
 from jaxresume.storage import files
@@ -108,8 +109,8 @@ class Training:
     def steps(self) -> Iterator[tuple[Batch, dict[str, jax.Array]]]:
         """Take each step, and give its batch and its metrics."""
         run = self.run
-        assert run.last_step is not None
-        train_step = self.program.train_step(run.last_step)
+        # With a pipeline it may be unknown. Then the schedule is one that does not need it.
+        train_step = self.program.train_step(run.last_step or 1)
         with contextlib.closing(_profile_window(self.config)) as profile:
             for batch in run:
                 profile.before(run.step, run.state)
@@ -129,9 +130,8 @@ def set_up(
     if hosts.count() > 1:
         _require_same_job(config, task)
     program = Program(task, config, jax.devices())
-    held_out = hosts.together(
-        "open the evaluation data", lambda: _evaluation_stream(task, config, program)
-    )
+    held_out = hosts.together("open the evaluation data", lambda: _evaluation_data(task, config))
+    scored_on = _try_evaluation(held_out, task, config, program) if held_out else ""
 
     def evaluate(state: State) -> dict[str, float]:
         assert held_out is not None
@@ -139,13 +139,14 @@ def set_up(
 
     defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
     deterministic = hardware.is_deterministic(config, jax.default_backend())
-    scored_on = json.dumps(fingerprint(task.eval)) if task.eval and config.eval.patience else ""
     compared = settings(config, defaults, deterministic, scored_on, task.optimizer)
+    if isinstance(task.train, PipelineDataset):
+        compared = _with_seed(compared, config.seed)
     load = job.init_from
     run = Run(
         config.run_dir,
         program.initial_state,
-        _training_stream(task, config),
+        _training_data(task, config),
         **run_keywords(config),
         settings=replace(compared, evaluation_source=task.eval),
         allow_change=allow_change,
@@ -190,7 +191,7 @@ def _require_same_job(config: Config, task: Task) -> None:
     }
     held_out = hosts.together(
         "fingerprint the evaluation data",
-        lambda: None if task.eval is None else fingerprint(task.eval),
+        lambda: None if isinstance(task.eval, PipelineDataset | None) else fingerprint(task.eval),
     )
     shared = flatten(config.model_dump(exclude=own))
     hosts.require_same("the config", {**shared, "the evaluation data": held_out})
@@ -207,7 +208,15 @@ def _stream(config: Config) -> Callable[..., Stream]:
     )
 
 
-def _training_stream(task: Task, config: Config) -> Stream:
+def _with_seed(compared: Settings, seed: int) -> Settings:
+    """A `Stream` has the seed among its own settings. With a pipeline it still decides dropout."""
+    values = {**compared.values, "seed": seed}
+    return replace(compared, values=values, fixed=[*compared.fixed, "seed"])
+
+
+def _training_data(task: Task, config: Config) -> Stream | PipelineDataset:
+    if isinstance(task.train, PipelineDataset):
+        return task.train
     return _stream(config)(
         task.train,
         seed=config.seed,
@@ -218,18 +227,30 @@ def _training_stream(task: Task, config: Config) -> Stream:
     )
 
 
-def _evaluation_stream(task: Task, config: Config, program: Program) -> Stream | None:
-    if task.eval is None:
-        return None
-    stream = _stream(config)(task.eval, epochs=1, shuffle=False, transform=task.eval_transform)
-    with contextlib.closing(
-        DeviceLoader(Pipeline(stream), program.batch_sharding, Cursor())
-    ) as feed:
-        # What is wrong with this data should not wait until the first epoch has ended.
-        batch = feed.peek().batch
+def _evaluation_data(task: Task, config: Config) -> Stream | PipelineDataset | None:
+    if isinstance(task.eval, PipelineDataset | None):
+        return task.eval
+    return _stream(config)(task.eval, epochs=1, shuffle=False, transform=task.eval_transform)
+
+
+def _try_evaluation(
+    data: Stream | PipelineDataset, task: Task, config: Config, program: Program
+) -> str:
+    """What is wrong with this data should not wait until the first epoch has ended.
+
+    Returns what early stopping knows the data by.
+    """
+    loader = hosts.together(
+        "start the evaluation data", lambda: as_dataset(data).one_pass(program.batch_sharding)
+    )
+    with contextlib.closing(loader):
+        digest = loader.first_digest()
+        batch = next(loader).batch
     wanted = config.checkpoint.best_metric
     if (config.checkpoint.keep_best or config.eval.patience) and wanted not in (
         names := program.metrics(batch)
     ):
         raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
-    return stream
+    if not config.eval.patience:
+        return ""
+    return json.dumps(fingerprint(task.eval)) if isinstance(data, Stream) else digest

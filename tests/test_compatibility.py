@@ -1,7 +1,8 @@
 """Runs that released versions wrote still open, and go on to the same place.
 
-To add a format: `python -m tests.test_compatibility tests/fixtures/format-N [TRAIN]`, where TRAIN
-is JSON for the config's `train` section. Never rewrite one.
+To add a format: `python -m tests.test_compatibility tests/fixtures/format-N [TRAIN [OTHER]]`, where
+TRAIN is JSON for keys of the config's `train` section, and OTHER for whole sections. Never rewrite
+one.
 """
 
 import contextlib
@@ -97,13 +98,14 @@ def test_a_stored_cursor_of_a_forked_mixture_goes_on_with_the_same_records():
     }
 
 
-def write_fixture(target, train):
+def write_fixture(target, train=(), other=()):
     """A run whose second attempt died some steps after checkpoint 7."""
     target.mkdir(parents=True)
     os.chdir(target)
     config = mlp_config(Path())
     config["task"]["hidden"] = [4]
     config["train"] |= train
+    config |= other
     Path("config.json").write_text(json.dumps(config, indent=1))
     jr.train(config, ["run_dir=baseline"])
     Path("expected.json").write_text(json.dumps(history("baseline")))
@@ -130,4 +132,4 @@ def write_fixture(target, train):
 
 
 if __name__ == "__main__":
-    write_fixture(Path(sys.argv[1]), json.loads(sys.argv[2]) if sys.argv[2:] else {})
+    write_fixture(Path(sys.argv[1]), *map(json.loads, sys.argv[2:]))

@@ -43,6 +43,15 @@ def test_own_loop(processes, run_dir):
     assert (again.out, again.err) == (first.out, "this run has already finished, at step 785\n")
 
 
+@pytest.mark.full
+def test_own_pipeline(processes, run_dir):
+    first = processes.python("examples/own_pipeline.py", run_dir).ends(0)
+    assert float(first.out.split()[-1]) < 1e-3
+    again = processes.python("examples/own_pipeline.py", run_dir).ends(0)
+    assert again.out == first.out
+    assert again.err.startswith("this run has already finished")
+
+
 def test_own_task(processes, run_dir):
     processes.train("configs/own_task.yaml", f"run_dir={run_dir}").ends(0)
     assert history(run_dir)[-1]["eval"]["accuracy"] > 0.9

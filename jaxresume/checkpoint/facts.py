@@ -10,6 +10,11 @@ from jaxresume.storage.documents import Document
 # A PartitionSpec: for each axis of an array, the mesh axis or axes that divide it.
 Spec = list[str | list[str] | None]
 
+# For a run on a pipeline of the user's own, a key of `Conditions.data` and of the stored cursor.
+PIPELINE = "pipeline"
+# In place of the next batch's digest, where such a pipeline has ended.
+NO_MORE_BATCHES = "end"
+
 
 class LeafOutline(TypedDict):
     type: str  # such as float32[2, 3]
@@ -45,6 +50,11 @@ class Conditions:
     stream: Document = field(default_factory=dict)
     data: Document = field(default_factory=dict)
     environment: Document = field(default_factory=dict)
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether the data is a pipeline of the user's own, and no `Stream`."""
+        return PIPELINE in self.data
 
 
 @dataclass(frozen=True)

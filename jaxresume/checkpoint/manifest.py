@@ -13,8 +13,8 @@ from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
-# A checkpoint has the second format only if it refers to a frozen copy.
-_WHOLE, _WITH_FROZEN = _FORMATS = 1, 2
+# A checkpoint has the lowest format that holds it. The last may refer to a frozen copy as well.
+_WHOLE, _WITH_FROZEN, _WITH_PIPELINE = _FORMATS = 1, 2, 4
 
 # How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
 Kind = Literal["array", "weak", "numpy", "numpy scalar", "python"]
@@ -74,7 +74,9 @@ class Manifest:
 def write(path: Path, manifest: Manifest) -> None:
     body = json.loads(json.dumps(asdict(manifest)))
     version = _WITH_FROZEN if manifest.frozen else _WHOLE
-    if version == _WHOLE:
+    if manifest.run.conditions.is_pipeline:
+        version = _WITH_PIPELINE
+    if not manifest.frozen:
         del body["frozen"]
     documents.write(path / NAME, {"format": version, **body, "digest": _digest(body, version)})
 

@@ -71,7 +71,8 @@ class _Paced:
         if clock < self._next and now.step != now.last_step:
             return
         self._next = clock + self._seconds
-        parts = [f"step {now.step}/{now.last_step}", f"epoch {now.epoch}"]
+        of_all = f"/{now.last_step}" if now.last_step else ""
+        parts = [f"step {now.step}{of_all}", f"epoch {now.epoch}"]
         parts.append(messages.metrics({"loss": now.loss}))
         if self._first and clock > self._first[1]:
             rate = (now.step - self._first[0]) / (clock - self._first[1])

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from jaxresume import messages
 from jaxresume.checkpoint.facts import EarlyStoppingState
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.data import fingerprint
-from jaxresume.data.stream import Pipeline
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.rows import Evaluation, Metrics
@@ -73,10 +71,10 @@ class Evaluator:
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         return Evaluation(metrics, data=self._data, changed_state=changed)
 
-    def note_data(self, pipeline: Pipeline) -> None:
+    def note_data(self, identity: Callable[[str], str]) -> None:
         """The data that an attempt's first evaluation reads stands for that of all."""
         if self.notes_data and not self.last_step:
-            self._data = fingerprint.digest(pipeline.source, self._data)
+            self._data = identity(self._data)
 
     def stops_early(self, at: Moment, metrics: Metrics) -> bool:
         # An evaluation that only the limit brought about would not be there in a longer run.

@@ -8,18 +8,15 @@ from dataclasses import replace
 
 from jaxresume import hosts
 from jaxresume.checkpoint import snapshot
-from jaxresume.data.cursor import Cursor
-from jaxresume.data.digest import as_text
-from jaxresume.data.formats import warn_of_unknown_format
-from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Preempted, Stopped
 from jaxresume.messages import log
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.voter import Voter
 from jaxresume.run.control.watchdog import Watchdog
+from jaxresume.run.datasets.protocol import Ahead, Dataset, Loader
 from jaxresume.run.ending import Ending
 from jaxresume.run.evaluation import Evaluator
-from jaxresume.run.loader import Batch, DeviceBatch, DeviceLoader
+from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
 from jaxresume.run.resume.opening import AttemptContext
@@ -29,8 +26,6 @@ from jaxresume.run.scalars import scalars
 # After dispatching step n the loop waits for step n - 2: the device never idles, and a stop
 # never has more than three steps to wait for.
 _AHEAD = 2
-# How long a save waits for the next batch, whose digest it would like to carry.
-_NEXT_BATCH_TIMEOUT = 5
 _POLL_SECONDS = 0.05
 
 
@@ -77,6 +72,7 @@ class Loop:
             yield loaded.batch
             self._record(loaded)
             self._finish_if_told()
+            self._end_with_the_data()
             self._save_if_due()
             self._evaluate_if_due()
         self._drain()
@@ -136,6 +132,23 @@ class Loop:
         ):
             self._finish()
 
+    def _end_with_the_data(self) -> None:
+        """Where only reading tells the data's length, this finds out that a step was the last."""
+        if self.at.last or self._look_ahead(self._context.loader) is not Ahead.END:
+            return
+        if self.last_step:
+            log.warning(f"The data ends at step {self.at.step}, short of {self.last_step} steps.")
+        self.at, self.last_step = replace(self.at, last=True), self.at.step
+
+    def _look_ahead(self, loader: Loader) -> Ahead:
+        """Wait until it is known what comes next, or until the run is told to stop."""
+        while (ahead := loader.look_ahead()) in (Ahead.NOT_YET, Ahead.FAILURE):
+            # A stop signal to the whole job may be why the pipeline has failed.
+            stop = self._voter.ask().stop
+            if ahead is Ahead.FAILURE or (stop and not self._next_step_finishes()):
+                break
+        return ahead
+
     def _next_step_finishes(self) -> bool:
         """Then nothing may be saved before it: a resume would not know of the call to finish()."""
         return not self._finish_agreed and self._context.agreement.votes_to_finish() > 0
@@ -163,7 +176,8 @@ class Loop:
             since = time.monotonic()
         self._wait_for_save()
         self._voter.take_save_requests()
-        parts = hosts.gather("the next batch", context.loader.next_digest(_NEXT_BATCH_TIMEOUT))
+        next_batch = context.loader.coming_digest()
+        position = context.loader.position(latest.span.end)
         facts = replace(
             context.facts,
             reasons=reasons,
@@ -172,7 +186,7 @@ class Loop:
             evaluated=self._evaluator.last_step == at.step,
             finished=self._finish_agreed,
             standing=self._evaluator.early_stopping,
-            next_batch=None if None in parts else as_text(sum(filter(None, parts))),
+            next_batch=next_batch,
         )
         state = hosts.together("check the state", context.state.for_saving)
         with self._watchdog.excused():
@@ -183,7 +197,7 @@ class Loop:
             context.saver.begin(
                 at.step,
                 state,
-                latest.span.end,
+                position,
                 lambda: replace(facts, totals=context.recorder.seal(latest)),
                 since,
                 frozen,
@@ -234,20 +248,24 @@ class Loop:
             self._save(reasons)
         self._voter.ask()
 
-    def batches(self, stream: Stream) -> Iterator[Batch]:
-        pipeline = Pipeline(stream)
-        warn_of_unknown_format(pipeline.source)
-        if self._phase is Phase.IN_EVALUATION:
-            self._evaluator.note_data(pipeline)
-        loader = DeviceLoader(pipeline, self._context.loader.sharding, Cursor())
-        with contextlib.closing(loader):
-            for loaded in loader:
+    def batches(self, dataset: Dataset) -> Iterator[Batch]:
+        with contextlib.closing(dataset.one_pass(self._context.loader.sharding)) as loader:
+            if self._phase is Phase.IN_EVALUATION:
+                self._stop_if_no_batch_comes(loader)
+                self._evaluator.note_data(loader.identity)
+            while loaded := next(loader, None):
                 self._watchdog.beat()
                 if self._phase is Phase.IN_EVALUATION:
                     self._voter.vote()
                     self._voter.fail_if_told()
                     self._stop_if_told()
                 yield loaded.batch
+                if self._phase is Phase.IN_EVALUATION:
+                    self._stop_if_no_batch_comes(loader)
+
+    def _stop_if_no_batch_comes(self, loader: Loader) -> None:
+        if self._look_ahead(loader) in (Ahead.NOT_YET, Ahead.FAILURE):
+            self._stop_if_told()
 
     def _stop_if_told(self) -> None:
         agreement = self._context.agreement

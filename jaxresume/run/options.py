@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jax.sharding import Sharding
@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
+from jaxresume.messages import log
 from jaxresume.run import durations
 from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.resume import drift
@@ -19,6 +20,8 @@ from jaxresume.run.resume.drift import Settings
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
+
+_SECONDS_IN_PLACE_OF_AN_EPOCH = 600
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,21 @@ class Options:
     peak_flops: float | None
     launched: float  # by the wall clock, for the record
     began: float  # by the monotonic clock, for max_time
+
+
+def without_epochs(options: Options) -> Options:
+    """For a pipeline, which would otherwise be saved only at its end."""
+    triggers = options.triggers
+    counts_evaluations = options.early_stopping.patience or options.retention.keep_best
+    if counts_evaluations and not triggers.eval_every_steps:
+        log.warning(
+            "A pipeline has no epochs, so only its last step is evaluated. For patience and "
+            "keep_best, set eval.every_steps (eval_every_steps=)."
+        )
+    if triggers.every or triggers.every_steps or not triggers.every_epochs:
+        return options
+    log.info("a pipeline has no epochs to save at: saving every 10m; checkpoint.every sets that")
+    return replace(options, triggers=replace(triggers, every=_SECONDS_IN_PLACE_OF_AN_EPOCH))
 
 
 def count(name: str, value: int | None) -> int | None:

@@ -25,6 +25,10 @@ from jaxresume.errors import Refused
 Batch = Any
 
 
+class UnevenRows(Refused):
+    """This host's rows do not divide among its devices."""
+
+
 class HeldRows(NamedTuple):
     """The rows of a global batch that this host's devices hold."""
 
@@ -148,7 +152,7 @@ def _global_length(name: str, length: int, sharding: NamedSharding) -> int:
     parts = count_parts(sharding)
     own_parts = len(held_rows(parts, sharding).numbers)
     if own_parts < parts and length % own_parts:
-        raise Refused(
+        raise UnevenRows(
             f"{name} in this batch has {length} rows on this host, which do not divide among its "
             f"{own_parts} devices. On several hosts, give each a multiple of {own_parts} rows, "
             "and drop or pad a short last batch."

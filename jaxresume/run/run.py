@@ -11,10 +11,11 @@ import jax
 from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
-from jaxresume.data.stream import Pipeline, Stream
 from jaxresume.errors import Error, Refused, whole_number
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
+from jaxresume.run.datasets.choice import as_dataset
+from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.durations import Duration
 from jaxresume.run.evaluation import EarlyStopping, Evaluate
@@ -30,6 +31,7 @@ from jaxresume.run.options import (
     duration,
     positive,
     subtrees,
+    without_epochs,
 )
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.opening import Opening
@@ -42,13 +44,17 @@ class Run:
     """Starts the run in `directory`, or resumes it from its newest sound checkpoint.
 
     Args:
-        directory: Where the run is kept: a folder, or `gs://bucket/path`.
+        directory: Where the run is kept: a folder, `gs://bucket/path` or `s3://bucket/path`.
         state: A pytree of all that a step reads and changes, or a function that makes one.
-        stream: The training data.
-        steps: The last step. The stream's `epochs` is the other limit.
+        stream: The training data: a `Stream`, or a pipeline of this host's batches. That is a Grain
+            dataset, an iterable with `state_dict` and `load_state_dict`, or one whose iterator has
+            `get_state` and `set_state`.
+        dataset: Another name for `stream`.
+        steps: The last step. The end of the data is the other limit.
         every_steps: Save at each multiple of this.
         every: Save this long after the last save began, such as "5m".
-        every_epochs: Save after so many epochs. The last step is always saved.
+        every_epochs: Save after so many epochs. The last step is always saved. A pipeline has no
+            epochs: with no other trigger, it is saved every ten minutes, unless this is None.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
         keep_every_steps: Save the multiples of this, and keep them for good.
         keep_best: How many of the best evaluated steps to keep.
@@ -76,7 +82,7 @@ class Run:
             its values. It is told the run's `id`, `path`, `step` and `config`.
         tokens_per_example: For `tokens_per_second`. By default it follows from a `tokens` column.
         flops_per_example: The operations that training on one example takes, for the MFU; or a
-            function that finds that number from the first batch.
+            function that finds that number from a batch, once for each set of shapes.
         peak_flops: One device's operations a second, for the MFU. Known for the common TPUs and
             data-centre GPUs.
 
@@ -98,8 +104,9 @@ class Run:
         self,
         directory: PathLike,
         state: Tree,
-        stream: Stream,
+        stream: Iterable[object] | PipelineDataset | None = None,
         *,
+        dataset: Iterable[object] | None = None,
         steps: int | None = None,
         every_steps: int | None = None,
         every: Duration | None = None,
@@ -129,14 +136,15 @@ class Run:
         flops_per_example: Flops | None = None,
         peak_flops: float | None = None,
     ) -> None:
-        if not isinstance(stream, Stream):
-            raise Refused(f"A Run needs a jaxresume.Stream, not a {type(stream).__name__}.")
+        if (stream is None) == (dataset is None):
+            raise Refused("Give a Run its data once: jr.Run(directory, state, dataset).")
+        self._dataset = as_dataset(dataset if stream is None else stream)
         if (keep_best or patience) and evaluate is None:
             what = "keep_best" if keep_best else "patience"
             raise Refused(f"{what} goes by an evaluation, and this run has none. Give it one.")
         mode, settings = direction(best_metric, best_mode), as_settings(settings)
         self._given = state
-        self._directory, self._pipeline = RunDirectory(directory), Pipeline(stream)
+        self._directory = RunDirectory(directory)
         self._options = Options(
             steps=count("steps", steps),
             triggers=Triggers(
@@ -189,6 +197,8 @@ class Run:
             raise RuntimeError("A Run is entered once. To resume, make a new one.")
         messages.show_by_default(hosts.is_first())
         peers.start()
+        if isinstance(self._dataset, PipelineDataset):
+            self._options = without_epochs(self._options)
         hosts.compile_alike()
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
@@ -202,7 +212,7 @@ class Run:
                 with watchdog.watching(), alone():
                     yield
 
-            opening = Opening(self._directory, self._pipeline, self._options, resources, watched)
+            opening = Opening(self._directory, self._dataset, self._options, resources, watched)
             context = opening.open(self._given)
             self._given, self._guard = None, context.state
             self._loop = loop = Loop(self._options, context, signals)
@@ -261,7 +271,7 @@ class Run:
 
     @property
     def last_step(self) -> int | None:
-        """The step at which the limits will end the run, if they will."""
+        """The step at which the limits will end the run. A pipeline's end shows once it is met."""
         return self._entered.last_step
 
     def log(self, **values: object) -> None:
@@ -279,9 +289,12 @@ class Run:
         """
         self._entered.finish()
 
-    def batches(self, stream: Stream) -> Iterator[Batch]:
-        """Another stream's batches on the devices, for `evaluate`. A stop is heard between them."""
-        return self._entered.batches(stream)
+    def batches(self, stream: Iterable[object] | PipelineDataset) -> Iterator[Batch]:
+        """Another stream's or pipeline's batches on the devices, for `evaluate`.
+
+        A stop is heard between them.
+        """
+        return self._entered.batches(as_dataset(stream))
 
     @property
     def _entered(self) -> Loop:

@@ -16,8 +16,9 @@ from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
+from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.storage import cache
-from jaxresume.tasks import gpt, llama, mlp, own_code, resnet
+from jaxresume.tasks import gpt, llama, mlp, own_code, pipelines, resnet
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
 from jaxresume.training.task import Task
@@ -83,8 +84,11 @@ def load_task(
         task = make(**options)
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
-    train = opener.open(task.train, recorded) if train is None else train
-    held_out = opener.open_held_out(task.eval if held_out is None else held_out, train)
+    if train is None:
+        own = pipelines.as_pipeline(task.train, config, config.data.batch_size)
+        train = own or opener.open(task.train, recorded)
+    own = pipelines.as_pipeline(task.eval, config) if held_out is None else None
+    held_out = own or opener.open_held_out(task.eval if held_out is None else held_out, train)
     if train is None:
         raise Refused(_NO_DATA)
     if isinstance(held_out, Mixed):
@@ -94,6 +98,7 @@ def load_task(
     if task.transform is None:
         _require_32_bits(train)
     task = dataclasses.replace(task, train=train, eval=held_out)
+    pipelines.check_fit(task, config)
     if stand_in is None:
         _warn_of_unused_keys(task, config.data)
     return task
@@ -102,7 +107,7 @@ def load_task(
 def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
     is_default_length = data.sequence_length == DEFAULT_SEQUENCE_LENGTH
     warn_of_unused_options(
-        [source for source in (task.train, task.eval) if source is not None],
+        [x for x in (task.train, task.eval) if not isinstance(x, PipelineDataset | None)],
         prefix="data.",
         sequence_length=None if is_default_length else data.sequence_length,
         packing=data.packing if "packing" in data.model_fields_set else None,

@@ -45,6 +45,12 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
     source = old.checkpoints.of(step)
     try:
         saved = read.check(source, step)
+        if ranges and saved.run.conditions.is_pipeline:
+            raise Refused(
+                f"--skip-steps needs a jr.Stream. {old.path} reads a pipeline of your own, whose "
+                "batches have no place that could be passed over. Fork without it, and filter "
+                "those batches out in the pipeline."
+            )
         cursor = Cursor.from_state(read.iterator_state(source))
         copy = frozen.find(source, saved.frozen.digest) if saved.frozen else None
         if copy:

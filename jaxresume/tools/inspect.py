@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxresume.checkpoint import orbax_io
-from jaxresume.checkpoint.reading import contents
+from jaxresume.checkpoint.reading import contents, read
 from jaxresume.checkpoint.reading.entries import Array
 from jaxresume.checkpoint.reading.selection import Only, names_in, under
 from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
@@ -65,8 +65,9 @@ def _inspect(step: Path, only: Only, statistics: bool) -> Inspection:
             values = _summed_up(found.pieces(name)) if statistics and not entry.key_impl else None
             is_frozen = name in found.frozen_leaves
             leaves.append(Leaf(name, *entry.as_seen(), entry.nbytes, values, is_frozen))
-    others = dict(found.items.documents)
-    iterator = others.pop(orbax_io.DATA_FILE) if found.manifest else None
+        others, iterator = dict(found.items.documents), None
+        if found.manifest:  # A pipeline's state may be too large to be among the documents.
+            iterator = others.pop(orbax_io.DATA_FILE, None) or read.iterator_state(step)
     elements = sum(math.prod(leaf.shape) for leaf in leaves)
     return Inspection(str(step), layout.nbytes, elements, leaves, layout.texts, iterator, others)
 

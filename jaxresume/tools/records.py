@@ -30,6 +30,11 @@ class Records:
 def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
     """`data` says where the data is now: PATH, or NAME=PATH in a mixture. No task is run."""
     directory = RunDirectory.existing(run)
+    if (latest := directory.latest()) and latest.conditions.is_pipeline:
+        raise Refused(
+            f"records needs a jr.Stream. {directory.path} reads a pipeline of your own, which does "
+            "not say which records make a batch. `jaxresume history` has each batch's digest."
+        )
     found = positions.find(directory, step)
     if found is None:
         last = positions.last_step(directory)

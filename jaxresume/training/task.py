@@ -42,8 +42,10 @@ class Task:
     Attributes:
         model: Builds the model from `nnx.Rngs`. For a Linen module, see `jr.linen`.
         loss: `(model, batch, rngs) -> Loss`. It may change the model's own variables.
-        train: The training data, for a config without `data.train`: whatever `Stream` takes.
-        eval: Likewise, for `data.eval`.
+        train: The training data, for a config without `data.train`: whatever `Stream` takes, or a
+            pipeline of this host's batches, as `Run` takes it. A Grain `MapDataset` counts as
+            records unless it was batched to `data.batch_size`; `.to_iter_dataset()` settles it.
+        eval: Likewise, for `data.eval`. A pipeline must end.
         optimizer: An Optax optimizer, or a function from the config's schedule to one.
         transform: `(record, generator) -> record`, for training records only.
         sample: `(model, prompt) -> text`, which `eval.prompt` calls for when the run ends.
@@ -54,6 +56,8 @@ class Task:
         tokens_per_example: For the tokens a second. By default, a column `tokens` gives it.
         flops_per_example: Of one forward pass, for the MFU. By default, the trainer counts those
             of the matrix products and convolutions in `loss`.
+        collate: `(records) -> batch`, in place of stacking them: to pad each batch to its longest
+            record, say.
 
     The trainer raises `Refused` if `model` builds no `nnx.Module`, or `loss` returns no `Loss`.
 
@@ -63,7 +67,7 @@ class Task:
     """
 
     model: Callable[[nnx.Rngs], nnx.Module]
-    loss: Callable[[Any, dict[str, jax.Array], nnx.Rngs], Loss]
+    loss: Callable[[Any, Any, nnx.Rngs], Loss]
     train: Any = None
     eval: Any = None
     optimizer: OwnOptimizer | None = None
@@ -74,3 +78,4 @@ class Task:
     memory_advice: Sequence[str] = ()
     tokens_per_example: int | None = None
     flops_per_example: float | None = None
+    collate: Callable[[list[Any]], Any] | None = None

@@ -21,13 +21,18 @@ def _say_where(start: Start, attempt: Attempt, launch: Launch) -> None:
     devices += f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
     if saved is None:
         steps = "no last step" if attempt.last_step is None else f"{attempt.last_step} steps"
-        log.info(f"starting a new run: {launch.data['records']} records, {steps}, on {devices}")
+        data = "a pipeline" if launch.is_pipeline else f"{launch.data['records']} records"
+        if launch.is_pipeline:
+            steps = f"up to {steps}" if attempt.last_step else "to its end"
+        log.info(f"starting a new run: {data}, {steps}, on {devices}")
         return
     if attempt.last_step == saved.step:
         log.info(f"this run has already finished, at step {saved.step}")
         return
-    place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
-    place = f"example {cursor.offset} of the mixture" if cursor.blend else place
+    if cursor.blend or launch.is_pipeline:
+        place = f"example {cursor.offset} of the {'mixture' if cursor.blend else 'pipeline'}"
+    else:
+        place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
     log.info(f"resuming from step {saved.step}: {place}, on {devices}")
     before = saved.run.conditions
     for change in launch.changes_since(before):

@@ -3,24 +3,21 @@
 import contextlib
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from jaxresume import hosts, library_logs
 from jaxresume.checkpoint import leaves
-from jaxresume.checkpoint.facts import Conditions, ConsentedChange, RunFacts
+from jaxresume.checkpoint.facts import NO_MORE_BATCHES, Conditions, ConsentedChange, RunFacts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data import formats
-from jaxresume.data.digest import as_text
-from jaxresume.data.fingerprint import Watched, fingerprint
-from jaxresume.data.records import is_stored_by_column
-from jaxresume.data.stream import Pipeline
+from jaxresume.data.fingerprint import Watched
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.control.agreement import Agreement
+from jaxresume.run.datasets.protocol import Dataset, Loader, Place
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
-from jaxresume.run.loader import DeviceLoader
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import StepRecorder
 from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
@@ -50,7 +47,7 @@ class AttemptContext:
     plan: Plan
     facts: RunFacts  # what all its checkpoints say of the run
     state: StateGuard
-    loader: DeviceLoader
+    loader: Loader
     agreement: Agreement
     recorder: StepRecorder
     saver: Saver
@@ -63,7 +60,7 @@ class Opening:
     """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
 
     directory: RunDirectory
-    pipeline: Pipeline
+    dataset: Dataset
     options: Options
     cleanup: contextlib.ExitStack
     watched: Watched
@@ -83,15 +80,17 @@ class Opening:
         found = environment.describe(start.mesh, launch.settings)
         conditions = Conditions(launch.settings.values, launch.stream, launch.data, found)
         agreement, changes = Agreement(), start.changes
-        # Even the last checkpoint notes the batch that comes next, in case the run is extended.
-        endless = self.pipeline.without_end()
-        loader = DeviceLoader(endless, start.batch_sharding, start.cursor, agreement.share)
+        place = Place(start.step, start.cursor, start.position)
+        loader = self.dataset.for_training(start.batch_sharding, place, agreement.share)
         self.cleanup.callback(loader.close)
         if not plan.moment.last:
-            digest = self._first_batch(loader)
+            with self.watched():
+                digest = loader.first_digest()
             changes, warning = check_first_batch(digest, saved, changes, conditions, launch)
             if warning:
                 log.warning(warning)
+            if digest == NO_MORE_BATCHES:
+                plan = make_plan(replace(saved, steps_left=0), launch)
 
         attempt, reporter = self._attempt(plan, start, conditions, changes), Reporter(self.options)
 
@@ -163,27 +162,25 @@ class Opening:
         return lock
 
     def _launch(self) -> Launch:
-        pipeline, options, settings = self.pipeline, self.options, self.options.settings
-        stream: Document = {
-            "seed": pipeline.sampler.seed,
-            "data.shuffle": pipeline.sampler.shuffle,
-            "data.tail": pipeline.batching.tail,
-            drift.BATCH_SIZE: pipeline.batching.batch_size,
-        }
-        if pipeline.mixture:
-            stream |= {drift.weight_key(name): x for name, x in pipeline.mixture.weights.items()}
-        known = [*stream, drift.TRANSFORM, *settings.values, *drift.flatten(settings.config)]
+        options, settings = self.options, self.options.settings
+        described = self.dataset.describe(self.watched)
+        known = [
+            *described.stream,
+            drift.TRANSFORM,
+            *settings.values,
+            *drift.flatten(settings.config),
+        ]
         for name in options.allow_change:
             if not any(drift.covers([name], key) for key in known):
                 hint = suggest(name, known)
                 log.warning(f"allow_change names {name}, which is no setting. {hint}")
         return Launch(
             settings,
-            stream,
-            fingerprint(pipeline.source, self.watched),
+            described.stream,
+            described.data,
             options.allow_change,
-            computes_records=pipeline.transform is not None
-            or not is_stored_by_column(pipeline.source),
+            computes_records=described.computes_records,
+            epochs=described.epochs,
             evaluates=options.evaluate is not None,
             steps=options.steps,
         )
@@ -192,7 +189,7 @@ class Opening:
         run, options = self.directory, self.options
         steps = hosts.together("list the checkpoints", run.checkpoints.steps)
         hosts.require_same("the launch", self._what_hosts_share(steps, launch))
-        sources = (self.pipeline.source, launch.settings.evaluation_source)
+        sources = (self.dataset.source, launch.settings.evaluation_source)
         has_saved = hosts.on_first("has it saved", lambda: bool(steps) or run.has_ever_saved())
         if has_saved:
             for source in sources:
@@ -207,7 +204,7 @@ class Opening:
             )
             start = restoring.afresh(state, options)
         hosts.require_same("the state's outline", start.outline)
-        start.cursor = self.pipeline.adopt(start.cursor)
+        start.cursor = self.dataset.adopt(start.cursor)
         return start
 
     def _what_hosts_share(self, steps: list[int], launch: Launch) -> Document:
@@ -217,7 +214,7 @@ class Opening:
             "the newest checkpoints": steps[-3:],
             "the number of checkpoints": len(steps),
             "the training data": launch.data,
-            "the limits": [options.steps, self.pipeline.batching.epochs, options.max_skipped_steps],
+            "the limits": [options.steps, launch.epochs, options.max_skipped_steps],
             "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
             "allow_change": sorted(options.allow_change),
             "whether to use init_from": options.init_from is None,
@@ -241,17 +238,12 @@ class Opening:
             step=start.step,
             facts=start.facts,
             next_epoch=start.cursor.epoch,
-            steps_left=self.pipeline.batching.steps_left(start.cursor),
+            steps_left=self.dataset.steps_left(start.cursor),
             evaluation=Evaluation.from_line(line),
             last_attempt=last_attempt,
             last_attempt_finished=finished,
             has_damaged_checkpoints=bool(start.damaged),
         )
-
-    def _first_batch(self, loader: DeviceLoader) -> str:
-        with self.watched():
-            own = hosts.together("read the first batch", lambda: loader.peek().digest)
-            return as_text(sum(hosts.gather("the first batch", own)))
 
     def _attempt(
         self, plan: Plan, start: Start, conditions: Conditions, changes: list[ConsentedChange]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxresume.checkpoint.facts import (
+    NO_MORE_BATCHES,
+    PIPELINE,
     Conditions,
     ConsentedChange,
     EarlyStoppingState,
@@ -22,6 +24,11 @@ from jaxresume.storage.documents import Document
 
 _MOST_LISTED = 8
 
+INEXACT_PIPELINE = (
+    "The pipeline does not resume exactly: its state leaves something out (a shuffle buffer, say), "
+    "it draws random numbers with no seed, or its code or its data has changed."
+)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -34,6 +41,11 @@ class Launch:
     computes_records: bool = False  # Code stands between the stored bytes and the batch.
     evaluates: bool = False
     steps: int | None = None
+    epochs: int | None = None
+
+    @property
+    def is_pipeline(self) -> bool:
+        return PIPELINE in self.data
 
     @property
     def transform_may_change(self) -> bool:
@@ -100,11 +112,14 @@ def require_same_run(
 ) -> None:
     """Refuse the changes that no consent can allow. `path` is the checkpoint's."""
     before = facts.conditions
-    stream = drift.changes(before.stream, launch.stream)
+    is_stream = not (before.is_pipeline or launch.is_pipeline)
+    stream = drift.changes(before.stream, launch.stream) if is_stream else []
     settings = launch.settings.changes_since(before.settings)
     problems = [str(change) for change in stream if not drift.may_change(change.key)]
     problems += [str(change) for change in settings if change.key in launch.settings.fixed]
-    if how := fingerprint.difference(before.data, launch.data):
+    if not is_stream:
+        problems = _pipeline_problems(before, launch) or problems
+    elif how := fingerprint.difference(before.data, launch.data):
         problems.append(f"data.train: the training data has changed; {how}")
     if structure := differences(facts.outline, outline):
         problems += [str(change) for change in settings if str(change) not in problems]
@@ -115,6 +130,22 @@ def require_same_run(
             "No consent can allow that. Change it back, or start a new run from these weights: "
             f"set another run_dir, and init_from={shlex.quote(path)}"
         )
+
+
+def _pipeline_problems(before: Conditions, launch: Launch) -> list[str]:
+    if before.is_pipeline != launch.is_pipeline:
+        kinds = {True: "a pipeline of your own", False: "a Stream"}
+        return [
+            f"the data was {kinds[before.is_pipeline]} and is now {kinds[launch.is_pipeline]}, "
+            "and neither can go on from the other's position"
+        ]
+    then, now = (data[PIPELINE]["hosts"] for data in (before.data, launch.data))
+    if then == now:
+        return []
+    return [
+        f"the number of hosts was {then} and is now {now}. A pipeline has one state for each "
+        "host; only a jr.Stream can go on with another number of hosts"
+    ]
 
 
 def consented_changes(
@@ -152,6 +183,20 @@ def check_first_batch(
         return [*changes, Change(drift.TRANSFORM, expected, digest).consented_at(saved.step)], None
     what = f"The batch of step {saved.step + 1} is not the one that this run had read for it"
     same_platform = environment.same_host_platform(before.environment, now.environment)
+    if launch.is_pipeline:
+        if expected == NO_MORE_BATCHES:
+            what = f"The data had ended at step {saved.step}, and now there is more"
+        elif digest == NO_MORE_BATCHES:
+            what = f"This run had read a batch for step {saved.step + 1}, and now the data ends"
+        elif not same_platform:
+            return (
+                changes,
+                f"{what}. Another processor or NumPy may be why. If not: {INEXACT_PIPELINE}",
+            )
+        raise Refused(
+            f"{what}. {INEXACT_PIPELINE} Mend that, or go on with the batches as they come by "
+            f"adding --allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
+        )
     if launch.computes_records and not same_platform:
         return changes, f"{what}. Another processor or NumPy may be why; the records are the same."
     raise Refused(

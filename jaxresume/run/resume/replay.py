@@ -14,7 +14,7 @@ from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirect
 from jaxresume.run.directory.rows import Row, read_rows
 from jaxresume.run.resume import drift, environment
 from jaxresume.run.resume.drift import Settings
-from jaxresume.run.resume.plan import Launch
+from jaxresume.run.resume.plan import INEXACT_PIPELINE, Launch
 
 
 @dataclass
@@ -65,21 +65,24 @@ class Replay:
     def _judge(self, row: Row, old: Row, witness: _Witness) -> str:
         so_far = self._verdicts[-1][1] if self._verdicts else "identical"
         where = f"Step {row.step} was run before, by attempt {witness.number}"
-        if (row.epoch, row.offset, row.records) != (old.epoch, old.offset, old.records):
+        is_pipeline = self._launch.is_pipeline  # Then the records are not known.
+        moved = (row.epoch, row.offset, row.records) != (old.epoch, old.offset, old.records)
+        if moved and not is_pipeline:
             raise Refused(f"{where}, on other records. The order of the data has changed.")
         if row.batch != old.batch:
             elsewhere = self._launch.computes_records and not witness.same_platform
             if not (elsewhere or self._launch.transform_may_change):
                 raise Refused(
                     f"{where}, with another batch (digest {old.batch}, now {row.batch}). "
-                    "The same records gave other bytes: the data has changed, or a transform has "
-                    "changed or draws from a generator other than the one it is given. Mend that, "
+                    f"{INEXACT_PIPELINE if is_pipeline else _INEXACT_STREAM} Mend that, "
                     f"or go on regardless with --allow-change {drift.TRANSFORM}."
                 )
-            if so_far != _OTHER_BYTES:
+            if is_pipeline and so_far != _OTHER_BATCHES:
+                log.warning(f"{where}, with another batch. {INEXACT_PIPELINE}")
+            elif not is_pipeline and so_far != _OTHER_BYTES:
                 log.warning(f"{where}, and the same records now give other bytes.")
-            return _OTHER_BYTES
-        if so_far in (_OTHER_BYTES, _OTHER_LOSS):
+            return _OTHER_BATCHES if is_pipeline else _OTHER_BYTES
+        if so_far in (_OTHER_BYTES, _OTHER_BATCHES, _OTHER_LOSS):
             return so_far
         if not witness.same_arithmetic:
             return _SAME_BATCHES
@@ -95,7 +98,12 @@ class Replay:
 
 _SAME_BATCHES = "the same batches (losses not compared, as they may differ here)"
 _OTHER_BYTES = "the same records, other bytes"
+_OTHER_BATCHES = "OTHER BATCHES"
 _OTHER_LOSS = "the same batches, BUT OTHER LOSSES"
+_INEXACT_STREAM = (
+    "The same records gave other bytes: the data has changed, or a transform has changed or draws "
+    "from a generator other than the one it is given."
+)
 
 
 def _shows_damage(old: Row, new: Row, witness: _Witness) -> bool:

@@ -18,6 +18,7 @@ from jaxresume.run.options import Options
 from jaxresume.run.resume import factory, init_from, placement, plan
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch
+from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 
@@ -30,6 +31,7 @@ class Start:
     cursor: Cursor = field(default_factory=Cursor)
     changes: list[ConsentedChange] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
+    position: Document = field(default_factory=dict)  # in the data, as it was stored
 
     @property
     def step(self) -> int:
@@ -63,19 +65,20 @@ def from_checkpoint(
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
 
-    def look_at(step: int) -> tuple[Manifest, Cursor, list[ConsentedChange]]:
+    def look_at(step: int) -> tuple[Manifest, Document, list[ConsentedChange]]:
         path = directory.checkpoints.of(step)
         saved = read.check(path, step)
         plan.require_same_run(step, saved.run, outline, launch, str(path))
-        cursor = Cursor.from_state(read.iterator_state(path))
-        return saved, cursor, plan.consented_changes(step, saved.run, directory.latest(), launch)
+        changes = plan.consented_changes(step, saved.run, directory.latest(), launch)
+        return saved, read.iterator_state(path), changes
 
     for step in reversed(steps):
         try:
-            saved, cursor, changes = hosts.together(
+            saved, position, changes = hosts.together(
                 "check a checkpoint", partial(look_at, step), least=Damaged
             )
             hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run.time})
+            cursor = Cursor.from_state(position)
             if factory.is_factory(state) and not placement.is_told_by(saved, like):
                 like = factory.built(state)
                 outline = placement.outline(like)
@@ -85,7 +88,7 @@ def from_checkpoint(
         except Damaged as damage:
             damaged[step] = str(damage)
             continue
-        return Start(restored, sharding, outline, saved, cursor, changes, damaged)
+        return Start(restored, sharding, outline, saved, cursor, changes, damaged, position)
     found = "".join(f"\n  step {step}: {what}" for step, what in damaged.items())
     raise Refused(
         f"{directory.path} has had checkpoints, but no sound one is left in checkpoints/.{found}\n"

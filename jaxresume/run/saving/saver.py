@@ -9,11 +9,11 @@ from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.write import Write
-from jaxresume.data.cursor import Cursor
 from jaxresume.messages import log
 from jaxresume.run.saving.frozen import FrozenLeaves, FrozenPart
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.writer import NullWriter, RunWriter
+from jaxresume.storage.documents import Document
 
 Describe = Callable[[], RunFacts]
 
@@ -67,14 +67,14 @@ class Saver:
         self,
         step: int,
         state: Tree,
-        cursor: Cursor,
+        position: Document,
         describe: Describe,
         since: float,
         frozen: FrozenPart | None,
     ) -> None:
         """`since` is when the loop paused for this; `describe` is called in the background."""
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
-        write = Write(draft, step, cursor.to_state(), lambda: self._writer.begin_save(step))
+        write = Write(draft, step, position, lambda: self._writer.begin_save(step))
         write.begin(frozen.taken_from(state) if frozen else state, spare)
         self.begun, self.begun_at = step, time.monotonic()
         pause = self.begun_at - since

@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxresume.tools.compare import compare
 from jaxresume.tools.drill.trace import Cause, Fault, Trace, first_fault, first_fault_up_to_rounding
 
 _STEPS = 16
+_FEWEST_STEPS = 9  # of a pipeline that ends sooner: enough for a kill in its third save
 _SHORT_RUN = (
     f"train.steps={_STEPS}",
     "train.epochs=null",
@@ -107,6 +108,11 @@ def _checks(
 ) -> Iterator[tuple[str, Fault | None]]:
     launch.devices = counts[0] if counts else None
     baseline = launch("baseline", saves=False)
+    if (steps := max(baseline.points)) < max(_FEWEST_STEPS, len(counts)):
+        raise Refused(
+            f"The pipeline has {steps} batches, and this drill needs "
+            f"{max(_FEWEST_STEPS, len(counts))}. Repeat its data."
+        )
     # Compiled anew, as it would be on the machine that takes over.
     again = launch("again", saves=False, cached=False)
     yield "two baselines agree", first_fault(baseline, again, False) or launch.compare("again")
@@ -118,8 +124,10 @@ def _checks(
 
     ends = [step for step, seen in baseline.points.items() if seen.ends_epoch]
     early = chance.choice([step for step in (2, 3, 4) if step not in ends] or [2])
-    late = chance.choice([step for step in ends if early + 2 <= step <= 10] or [10])
-    saving = chance.choice([12, 15])
+    savings = [step for step in (12, 15) if step <= steps] or [_FEWEST_STEPS]
+    latest = min(10, savings[0] - 1)
+    late = chance.choice([step for step in ends if early + 2 <= step <= latest] or [latest])
+    saving = chance.choice(savings)
     draft = chance.choice([f"/{saving}.saving", f"/{saving}.saving.orbax-checkpoint-tmp"])
     yield check(f"SIGTERM at step {early}", stop="SIGTERM", step=early)
     where = " at an epoch's end" * (late in ends)
@@ -132,8 +140,8 @@ def _checks(
 
     before = None
     for number, launch.devices in enumerate(counts if len(counts) > 1 else [], 1):
-        step = max(number, _STEPS * number // len(counts))
-        trace = launch("moved", stop="SIGTERM" if step < _STEPS else None, step=step)
+        step = max(number, steps * number // len(counts))
+        trace = launch("moved", stop="SIGTERM" if step < steps else None, step=step)
         name = f"on {launch.devices} devices, to step {step}"
         if launch.same_on_any_device_count:
             yield f"{name}: the same bits", first_fault(baseline, trace, resumed=False)
@@ -190,6 +198,8 @@ class _Launcher:
         done = child.run("jaxresume.tools.drill.launch", order, environment)
         trace = Trace.read(path)
         self._first = self._first or trace
+        if trace and trace.is_pipeline and done.returncode == 0:
+            return replace(trace, ran_out=True)
         # A resume on other data is refused before its first step, and the trace shows why.
         if (
             trace

@@ -10,11 +10,13 @@ from typing import Any
 
 from jaxresume import trainer
 from jaxresume.checkpoint import digest, leaves
+from jaxresume.checkpoint.facts import PIPELINE
 from jaxresume.cluster import connect
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.mixture import Mixed
 from jaxresume.data.sources import Source, evenly_spaced
 from jaxresume.job import prepare
+from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.resume.drift import TRANSFORM
 from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
@@ -33,10 +35,8 @@ class _Sample:
         return self.source[self.numbers[index]]
 
 
-def _shortened(source: Source | None, batches: float, batch_size: int) -> Source | None:
+def _shortened(source: Source, batches: float, batch_size: int) -> Source:
     """So that a few steps cross the end of an epoch, and meet a short last batch."""
-    if source is None:
-        return None
     if isinstance(source, Mixed):
         return source  # It has no epochs.
     return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
@@ -64,13 +64,21 @@ def launch(
     connect(num_processes=1)
     job = prepare(config, ())
     size, task = job.config.data.batch_size, job.task
-    short = dataclasses.replace(
-        task, train=_shortened(task.train, 4.5, size), eval=_shortened(task.eval, 1.5, size)
-    )
+    train: Source | PipelineDataset
+    data: dict[str, object]
+    if isinstance(task.train, PipelineDataset):
+        train, data = task.train, {PIPELINE: True}
+    else:
+        train = _shortened(task.train, 4.5, size)
+        data = {**fingerprint(task.train), "drilled": fingerprint(train).get("sample")}
+    if isinstance(task.eval, PipelineDataset):
+        held_out = dataclasses.replace(task.eval, most_batches=2)
+    else:
+        held_out = task.eval and _shortened(task.eval, 1.5, size)
+    short = dataclasses.replace(task, train=train, eval=held_out)
     if rename:
         _die_before_renaming(rename)
     with open(trace, "w", buffering=1) as file:
-        data = {**fingerprint(task.train), "drilled": fingerprint(short.train).get("sample")}
         print(json.dumps(data), file=file)
         # With this consent, a batch that differs is traced instead of refused.
         training = trainer.set_up(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxresume.checkpoint.facts import PIPELINE
 from jaxresume.data import fingerprint
 
 Cause = Literal["data", "state", "step"]
@@ -29,6 +30,11 @@ class Seen:
 class Trace:
     data: dict[str, Any]  # the fingerprint of all of the training data
     points: dict[int, Seen]
+    ran_out: bool = False  # The run came to its end.
+
+    @property
+    def is_pipeline(self) -> bool:
+        return PIPELINE in self.data
 
     @classmethod
     def read(cls, path: Path) -> "Trace | None":
@@ -49,6 +55,8 @@ class Fault:
 def first_fault(baseline: Trace, trace: Trace, resumed: bool) -> Fault | None:
     """Bit for bit. Only the first difference says anything: all later ones follow from it."""
     for step, seen in trace.points.items():
+        if step not in baseline.points:
+            return _inexact_pipeline(trace, step, "There is a batch where the baseline had ended")
         expected = baseline.points[step]
         leaves = _differing(expected.state, seen.state)
         if not seen.batch and leaves:
@@ -57,6 +65,8 @@ def first_fault(baseline: Trace, trace: Trace, resumed: bool) -> Fault | None:
             return _other_batch(baseline, trace, step)
         if seen.batch and (leaves or seen.loss != expected.loss):
             return _other_result(step, leaves or "the loss", resumed)
+    if trace.ran_out and (step := max(trace.points) + 1) in baseline.points:
+        return _inexact_pipeline(trace, step, "The data ends where the baseline had a batch")
     return _other_data(baseline, trace, min(trace.points, default=0) + 1)
 
 
@@ -88,7 +98,7 @@ def _other_start(step: int, leaves: str) -> Fault:
 
 
 def _other_data(baseline: Trace, trace: Trace, step: int) -> Fault | None:
-    if how := fingerprint.difference(baseline.data, trace.data):
+    if not trace.is_pipeline and (how := fingerprint.difference(baseline.data, trace.data)):
         detail = f"The source changes between launches: {how}. Make it give the same records."
         return Fault(step, "data", detail)
     return None
@@ -96,11 +106,24 @@ def _other_data(baseline: Trace, trace: Trace, step: int) -> Fault | None:
 
 def _other_batch(baseline: Trace, trace: Trace, step: int) -> Fault:
     columns = _differing(baseline.points[step].batch, trace.points[step].batch)
+    if trace.is_pipeline:
+        return _inexact_pipeline(trace, step, f"The batch differs, in {columns or 'its values'}")
     detail = (
         f"The batch differs, in {columns}, though the source seems unchanged. A transform draws "
         "from a global generator instead of the one it is given, or it keeps count of something."
     )
     return _other_data(baseline, trace, step) or Fault(step, "data", detail)
+
+
+def _inexact_pipeline(trace: Trace, step: int, what: str) -> Fault:
+    if min(trace.points):
+        why = (
+            "The pipeline does not resume exactly: its state leaves something out, such as a "
+            "shuffle buffer or a generator."
+        )
+    else:
+        why = "The pipeline gives other batches at each launch. Seed its shuffles and random maps."
+    return Fault(step, "data", f"{what}. {why}")
 
 
 def _other_result(step: int, what: str, resumed: bool) -> Fault:

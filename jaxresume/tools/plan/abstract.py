@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config
+from jaxresume.data.pytrees import count_rows
 from jaxresume.data.stream import Stream
 from jaxresume.errors import ReadFailed, Refused
+from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.storage import inputs
 from jaxresume.tasks import init_from
 from jaxresume.tasks.family import Family
@@ -62,25 +65,35 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
             f"This task's shapes come from its data, and plan makes no network call to read "
             f"{remote[0]}. Set data.train to a local sample of it."
         )
-    return load_task(config, family), None
+    with tempfile.TemporaryDirectory() as no_run:  # The config's own may be in a bucket.
+        return load_task(config.model_copy(update={"run_dir": no_run}), family), None
 
 
 def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> AbstractStep:
     program = Program(task, config, devices)
-    size = config.data.batch_size
+    size, first = config.data.batch_size, _first_batch(task)
+    rows = count_rows(first)
 
     def described(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-        shape = (size, *leaf.shape[1:]) if leaf.ndim else ()
+        # A pipeline's batch may be one host's share of the rows.
+        shape = (len(leaf) * size // rows, *leaf.shape[1:]) if leaf.ndim else ()
         sharding = program.batch_sharding if leaf.ndim else None
         return jax.ShapeDtypeStruct(
             shape, jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=sharding
         )
 
+    step = program.train_step(config.train.steps or _ANY_LENGTH)
+    return AbstractStep(step, program.abstract_state, jax.tree.map(described, first))
+
+
+def _first_batch(task: Task) -> Tree:
+    if isinstance(task.train, PipelineDataset):
+        on_the_host = NamedSharding(Mesh(jax.devices("cpu")[:1], ("data",)), PartitionSpec())
+        with contextlib.closing(task.train.one_pass(on_the_host)) as loader:
+            return next(loader).batch
     stream = Stream(task.train, batch_size=1, transform=task.transform)
     with contextlib.closing(iter(stream)) as batches:
-        batch = jax.tree.map(described, next(batches))
-    step = program.train_step(config.train.steps or _ANY_LENGTH)
-    return AbstractStep(step, program.abstract_state, batch)
+        return next(batches)
 
 
 def on_one_device(config: Config) -> Config:

@@ -1,0 +1,1 @@
+"""Pipelines that the user built: Grain, Hugging Face, torchdata, or any iterator with a state."""

@@ -1,0 +1,109 @@
+"""One pass over a pipeline, whichever way it has of giving and taking its state."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grain
+
+from jaxresume.data.pipelines import kinds, states, workers
+from jaxresume.data.pipelines.states import Encoded
+from jaxresume.errors import Error, Refused
+
+# Grain's default reads 500 elements ahead, which suits records and not whole batches.
+_READ_OPTIONS = grain.ReadOptions(num_threads=16, prefetch_buffer_size=16)
+
+FROM_THE_START = object()  # None may be a state.
+
+
+class StatefulIterator:
+    """Gives each batch with a copy of the state after it. One thread must make all the calls.
+
+    `close` puts a dataset that holds its own position back where it was, so that the next
+    evaluation, or the next run in this process, gets the same batches.
+    """
+
+    def __init__(self, dataset: Any, saved: Encoded = FROM_THE_START) -> None:
+        self._dataset = dataset
+        self._put_back: Callable[[], object] | None = None
+        self._start: Encoded = FROM_THE_START
+        workers.protect(dataset)
+        if kinds.is_hugging_face(dataset):  # It would start every later pass from a loaded state.
+            pending = dataset._starting_state_dict
+            self._put_back = lambda: dataset.load_state_dict(pending)
+        elif kinds.is_from(dataset, "torch.utils.data", "DataLoader"):
+            if not kinds.keeps_own_state(dataset):
+                raise kinds.no_state(dataset)
+            self._put_back = lambda: dataset.load_state_dict({})  # This lets its workers go.
+        self._open(saved)
+        can_rewind = kinds.keeps_own_state(dataset) and not kinds.is_hugging_face(dataset)
+        if can_rewind and saved is FROM_THE_START:
+            self._start = states.encode(self._get_state())
+
+    def _open(self, saved: Encoded) -> None:
+        dataset = self._dataset
+        if methods := _state_methods(dataset, "state_dict", "load_state_dict"):
+            self._get_state, self._set_state = methods
+            self._restore(saved)
+            # torchdata looks at a loaded state only here.
+            with contextlib.nullcontext() if saved is FROM_THE_START else _refusing_the_state():
+                self._iterator: Iterator[object] | None = iter(dataset)
+            return
+        is_map = isinstance(dataset, grain.MapDataset)
+        self._iterator = iter(dataset.to_iter_dataset(_READ_OPTIONS) if is_map else dataset)
+        methods = (
+            _state_methods(self._iterator, "get_state", "set_state")
+            or _state_methods(self._iterator, "state_dict", "load_state_dict")
+            or _state_methods(dataset, "get_state", "set_state")
+        )
+        if methods is None:
+            raise kinds.no_state(dataset)
+        self._get_state, self._set_state = methods
+        self._restore(saved)
+
+    def _restore(self, saved: Encoded) -> None:
+        if saved is not FROM_THE_START:
+            with _refusing_the_state():
+                self._set_state(states.decode(saved))
+
+    def __next__(self) -> object:
+        assert self._iterator is not None
+        return next(self._iterator)
+
+    def state(self) -> Encoded:
+        state = states.encode(self._get_state())
+        # Then that was no start, but left from an earlier pass of a dataset that rewinds itself.
+        if state == self._start:
+            self._start = FROM_THE_START
+        return state
+
+    def close(self) -> None:
+        iterator, self._iterator = self._iterator, None
+        # A dataset that is its own iterator is the caller's to close.
+        if iterator is not self._dataset and hasattr(iterator, "close"):
+            iterator.close()
+        if self._put_back:
+            self._put_back()
+        if self._start is not FROM_THE_START:
+            self._set_state(states.decode(self._start))
+
+
+def _state_methods(
+    holder: object, get: str, put: str
+) -> tuple[Callable[[], object], Callable[[object], object]] | None:
+    has_both = hasattr(holder, get) and hasattr(holder, put)
+    return (getattr(holder, get), getattr(holder, put)) if has_both else None
+
+
+@contextlib.contextmanager
+def _refusing_the_state() -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        raise Refused(
+            f"The pipeline did not take the state that the checkpoint holds for it: {error!r}. "
+            "Build it as it was when the run began, with as many workers. Or start a new run "
+            "from these weights, with init_from."
+        ) from error

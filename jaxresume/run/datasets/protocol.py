@@ -1,0 +1,91 @@
+"""What a run asks of its data. `stream.py` and `pipeline.py` each answer it."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxresume.data.cursor import Cursor
+from jaxresume.data.fingerprint import Watched
+from jaxresume.run.loader import DeviceBatch
+from jaxresume.storage.documents import Document
+
+# Turns this host's part of a batch's digest into what `Agreement.vote` takes.
+Share = Callable[[int], int | jax.Array]
+
+# How long a save waits for the next batch, whose digest it would like to carry.
+NEXT_BATCH_SECONDS = 5
+
+
+class Ahead(enum.IntEnum):
+    """What comes after the batches taken so far. Of several hosts' answers, the greatest holds."""
+
+    BATCH = 0
+    NOT_YET = 1
+    FAILURE = 2  # `next` raises it.
+    END = 3
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a resume compares. See `Conditions`."""
+
+    stream: Document
+    data: Document
+    computes_records: bool  # Code stands between the stored bytes and the batch.
+    epochs: int | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the data an attempt starts."""
+
+    step: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
+    stored: Document = field(default_factory=dict)  # what `Loader.position` gave for that step
+
+
+class Loader(Protocol):
+    """Batches on the devices. All hosts make the same calls, and get the same answers."""
+
+    sharding: NamedSharding
+
+    def look_ahead(self) -> Ahead:
+        """Waits a moment at most. A loader whose end the plan knows always answers `BATCH`."""
+
+    def __next__(self) -> DeviceBatch: ...
+
+    def first_digest(self) -> str:
+        """The digest of the first batch, or `NO_MORE_BATCHES`. It waits, and raises a failure."""
+
+    def coming_digest(self) -> str | None:
+        """The same for the batch to come, but None if it is late or has failed."""
+
+    def identity(self, earlier: str) -> str:
+        """A digest of this data, and of the data that `earlier` stands for."""
+
+    def position(self, cursor: Cursor) -> Document:
+        """What a checkpoint stores. `cursor` is the end of the last batch that was taken."""
+
+    def close(self) -> None: ...
+
+
+class Dataset(Protocol):
+    @property
+    def source(self) -> object:
+        """The opened source of records, or None."""
+
+    def describe(self, watched: Watched) -> Description: ...
+
+    def adopt(self, cursor: Cursor) -> Cursor:
+        """A saved cursor, as this dataset goes on from it."""
+
+    def steps_left(self, cursor: Cursor) -> int | None:
+        """None if the data has no end, or if only reading it will tell."""
+
+    def for_training(self, sharding: NamedSharding, place: Place, share: Share) -> Loader: ...
+
+    def one_pass(self, sharding: NamedSharding) -> Loader: ...
