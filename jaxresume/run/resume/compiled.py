@@ -18,6 +18,7 @@ from jax._src import compilation_cache
 from jaxresume import hosts
 from jaxresume.errors import Error
 from jaxresume.messages import log
+from jaxresume.run.resume import bucket_cache
 from jaxresume.storage import files
 
 # The header of a frame that zstd skips. zlib ignores what follows its stream too, so programs
@@ -72,7 +73,7 @@ def _seal(key: str, value: bytes) -> bytes:
 
 
 def _open_checked(path: str) -> Any:
-    opened = _open_unchecked(path)
+    opened = bucket_cache.open_if_needed(path) or _open_unchecked(path)
     return opened and (_CheckedCache(opened[0]), opened[1])
 
 
