@@ -224,13 +224,16 @@ def _training_data(task: Task, config: Config) -> Stream | PipelineDataset:
         shuffle=config.data.shuffle,
         tail=config.data.tail,
         transform=task.transform,
+        collate=task.collate,
     )
 
 
 def _evaluation_data(task: Task, config: Config) -> Stream | PipelineDataset | None:
     if isinstance(task.eval, PipelineDataset | None):
         return task.eval
-    return _stream(config)(task.eval, epochs=1, shuffle=False, transform=task.eval_transform)
+    return _stream(config)(
+        task.eval, epochs=1, shuffle=False, transform=task.eval_transform, collate=task.collate
+    )
 
 
 def _try_evaluation(

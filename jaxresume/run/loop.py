@@ -68,6 +68,7 @@ class Loop:
         self._begin_frozen_copy()
         while not self.at.last:
             self._stop_if_told()
+            self._stop_if_no_batch_comes(self._context.loader)
             loaded = self._begin_step()
             yield loaded.batch
             self._record(loaded)
@@ -134,7 +135,12 @@ class Loop:
 
     def _end_with_the_data(self) -> None:
         """Where only reading tells the data's length, this finds out that a step was the last."""
-        if self.at.last or self._look_ahead(self._context.loader) is not Ahead.END:
+        loader = self._context.loader
+        if self.at.last or not loader.may_end:
+            return
+        if loader.look_ahead() is Ahead.NOT_YET:
+            self._save_if_due()  # The batch may never come.
+        if self._look_ahead(loader) is not Ahead.END:
             return
         if self.last_step:
             log.warning(f"The data ends at step {self.at.step}, short of {self.last_step} steps.")

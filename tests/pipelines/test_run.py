@@ -151,7 +151,7 @@ def test_the_last_step_is_saved_and_evaluated_once_and_a_rerun_changes_nothing(r
 
 
 def test_a_stop_is_heard_while_the_pipeline_hangs(run_dir, monkeypatch):
-    monkeypatch.setattr("jaxresume.run.datasets.pipeline._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("jaxresume.run.datasets.pipeline.POLL_SECONDS", 0.01)
     monkeypatch.setattr("jaxresume.run.datasets.pipeline.NEXT_BATCH_SECONDS", 0.01)
     monkeypatch.setattr("jaxresume.data.pipelines.reader._CLOSING_SECONDS", 0.01)
     released = threading.Event()
@@ -167,6 +167,26 @@ def test_a_stop_is_heard_while_the_pipeline_hangs(run_dir, monkeypatch):
     # That step turns out to have been the last.
     assert loop(run_dir, Counting(2), evaluate=lambda _: {"loss": 1.0}).seen == []
     assert (history(run_dir)[-1]["eval"], status(run_dir).state) == ({"loss": 1.0}, "finished")
+
+
+def test_a_stop_is_heard_while_a_stream_hangs(run_dir, monkeypatch):
+    monkeypatch.setattr("jaxresume.run.datasets.stream.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("jaxresume.run.datasets.stream.NEXT_BATCH_SECONDS", 0.01)
+    monkeypatch.setattr("jaxresume.run.loader._CLOSING_SECONDS", 0.01)
+    released = threading.Event()
+
+    def hang(record, _):
+        if record["id"] == 4:
+            while not any(x.name == "jaxresume-late-batch" for x in threading.enumerate()):
+                released.wait(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            released.wait(60)
+        return record
+
+    with pytest.raises(jr.Preempted):
+        loop(run_dir, make_stream(shuffle=False, transform=hang))
+    released.set()
+    assert saves(run_dir) == [1]
 
 
 def test_an_error_of_the_pipeline_comes_at_its_own_step_after_the_save_before_it(run_dir):

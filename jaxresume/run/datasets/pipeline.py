@@ -22,13 +22,18 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run import placing
 from jaxresume.run.datasets import first_batch
-from jaxresume.run.datasets.protocol import NEXT_BATCH_SECONDS, Ahead, Description, Place, Share
+from jaxresume.run.datasets.protocol import (
+    NEXT_BATCH_SECONDS,
+    POLL_SECONDS,
+    Ahead,
+    Description,
+    Place,
+    Share,
+)
 from jaxresume.run.datasets.reports import Exchange, Report
 from jaxresume.run.loader import DeviceBatch
 from jaxresume.storage.documents import Document
 
-# While a batch is late, the hosts look this often for a reason to stop.
-_POLL_SECONDS = 0.5
 _FITS_NO_OUTLINE = 2**31  # An outline's key has 31 bits.
 _EMPTY = (
     "The pipeline gives no batch at all, at least on one host. Is there less data than one batch, "
@@ -77,6 +82,8 @@ class _Read:
 class PipelineLoader:
     """The data ends where the first host's does. That depends on the batches alone, not on time."""
 
+    may_end = True
+
     def __init__(
         self, dataset: PipelineDataset, sharding: NamedSharding, place: Place, share: Share
     ) -> None:
@@ -116,7 +123,7 @@ class PipelineLoader:
         return self._digest()
 
     def coming_digest(self) -> str | None:
-        for _ in range(round(NEXT_BATCH_SECONDS / _POLL_SECONDS)):
+        for _ in range(round(NEXT_BATCH_SECONDS / POLL_SECONDS)):
             if self.look_ahead() is not Ahead.NOT_YET:
                 break
         return self._digest() if self._ahead in (Ahead.BATCH, Ahead.END) else None
@@ -158,7 +165,7 @@ class PipelineLoader:
         return _Read(placed, self._share(placed.digest), int(padding), state)
 
     def _report(self, index: int) -> Callable[[], list[Report]]:
-        found = self._peek(index, _POLL_SECONDS)
+        found = self._peek(index, POLL_SECONDS)
         if isinstance(found, _Read):
             key = found.placed.outline_key if hosts.count() > 1 else 0
             report = Report(Ahead.BATCH, key, found.padding)

@@ -18,6 +18,8 @@ Share = Callable[[int], int | jax.Array]
 
 # How long a save waits for the next batch, whose digest it would like to carry.
 NEXT_BATCH_SECONDS = 5
+# While a batch is late, the loop looks this often for a reason to stop.
+POLL_SECONDS = 0.5
 
 
 class Ahead(enum.IntEnum):
@@ -52,9 +54,10 @@ class Loader(Protocol):
     """Batches on the devices. All hosts make the same calls, and get the same answers."""
 
     sharding: NamedSharding
+    may_end: bool  # at a step that the plan does not know
 
     def look_ahead(self) -> Ahead:
-        """Waits a moment at most. A loader whose end the plan knows always answers `BATCH`."""
+        """Waits a moment at most. `BATCH` says only that `next` is the thing to call."""
 
     def __next__(self) -> DeviceBatch: ...
 

@@ -1,29 +1,55 @@
 """A `Stream` as a run's data. Its position is one cursor, and its length is known."""
 
+from concurrent import futures
+
 from jax.sharding import NamedSharding
 
-from jaxresume import hosts
+from jaxresume import background, hosts
 from jaxresume.data import fingerprint
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.formats import warn_of_unknown_format
 from jaxresume.data.records import is_stored_by_column
 from jaxresume.data.stream import Pipeline, Stream
-from jaxresume.run.datasets.protocol import NEXT_BATCH_SECONDS, Ahead, Description, Place, Share
-from jaxresume.run.loader import DeviceLoader
+from jaxresume.run.datasets.protocol import (
+    NEXT_BATCH_SECONDS,
+    POLL_SECONDS,
+    Ahead,
+    Description,
+    Place,
+    Share,
+)
+from jaxresume.run.loader import DeviceBatch, DeviceLoader
 from jaxresume.run.resume import drift
 from jaxresume.storage.documents import Document
 
 
 class StreamLoader(DeviceLoader):
+    may_end = False
+
     def __init__(
         self, parts: Pipeline, sharding: NamedSharding, cursor: Cursor, share: Share = int
     ) -> None:
         super().__init__(parts, sharding, cursor, share)
         self._source = parts.source
+        # Many hosts would need an exchange at each step to agree that a batch is late.
+        self._tells_of_delay = hosts.count() == 1 and parts.batching.epochs is None
+        self._late: futures.Future[object] | None = None
 
     def look_ahead(self) -> Ahead:
-        return Ahead.BATCH
+        if self._late is None:
+            if not self._tells_of_delay or self.next_digest(POLL_SECONDS) is not None:
+                return Ahead.BATCH
+            self._late = background.start("late-batch", super().peek)  # Only this sees a failure.
+        if not futures.wait([self._late], POLL_SECONDS).done:
+            return Ahead.NOT_YET
+        return Ahead.FAILURE if self._late.exception() else Ahead.BATCH
+
+    def peek(self) -> DeviceBatch:
+        late, self._late = self._late, None
+        if late:
+            late.result()
+        return super().peek()
 
     def first_digest(self) -> str:
         own = hosts.together("read the first batch", lambda: self.peek().digest)
@@ -61,7 +87,8 @@ class StreamDataset:
         return Description(
             stream,
             fingerprint.fingerprint(parts.source, watched),
-            computes_records=parts.transform is not None or not is_stored_by_column(parts.source),
+            computes_records=bool(parts.transform or parts.collate)
+            or not is_stored_by_column(parts.source),
             epochs=parts.batching.epochs,
         )
 
