@@ -23,6 +23,7 @@ from jaxresume.run.datasets.choice import as_dataset
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.loader import Batch
 from jaxresume.run.options import Progress
+from jaxresume.run.resume import compiled
 from jaxresume.run.resume.drift import Settings, flatten
 from jaxresume.run.run import Run, log_as_they_are
 from jaxresume.run.tracking import tensorboard
@@ -243,6 +244,10 @@ def _try_evaluation(
 
     Returns what early stopping knows the data by.
     """
+    if isinstance(data, PipelineDataset):
+        # Its loader compiles an exchange, which would hang without what a `Run` does first.
+        hosts.compile_alike()
+        compiled.use_one_cache_or_none()
     loader = hosts.together(
         "start the evaluation data", lambda: as_dataset(data).one_pass(program.batch_sharding)
     )

@@ -45,7 +45,7 @@ def test_short_batches_late_batches_and_mistakes_leave_no_host_waiting(follow, d
     cases = [
         ("short", short, "finished"),
         ("stopped", {**short, "stop": [1, 3], "slow": [0, 4]}, "Preempted"),
-        ("stopped", {**short, "stop": [1, 5]}, "finished"),
+        ("stopped", {**short, "stop": [1, 5]}, "Preempted"),  # before its evaluation
         ("stopped", short, "finished"),
         ("same", {"records": [8, 8], "same": True}, "finished"),
         ("empty", {"records": [8, 0]}, "no batch at all"),

@@ -27,7 +27,6 @@ class Report(NamedTuple):
 
 class Exchange:
     def __init__(self) -> None:
-        hosts.compile_alike()  # The trainer tries its evaluation data before it enters a Run.
         devices = jax.devices()
         mesh, owners = Mesh(devices, ("devices",)), [device.process_index for device in devices]
         self._by_device = NamedSharding(mesh, PartitionSpec("devices"))
