@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath, PyTreeDef, SequenceKey
+from jax.tree_util import PyTreeDef, SequenceKey
 
 from jaxresume.errors import Refused
 
@@ -43,9 +43,8 @@ def flatten(tree: Tree) -> tuple[list[object], PyTreeDef]:
     """As JAX flattens it, but a list of numbers is a leaf, and a mapping of any type a dict."""
     leaves, structure = jax.tree.flatten(tree, is_list_of_values)
     if any(isinstance(leaf, Mapping) for leaf in leaves):
-        return flatten(
-            structure.unflatten(dict(x) if isinstance(x, Mapping) else x for x in leaves)
-        )
+        with_dicts = (dict(x) if isinstance(x, Mapping) else x for x in leaves)
+        return flatten(jax.tree.unflatten(structure, with_dicts))
     return leaves, structure
 
 
@@ -73,7 +72,7 @@ def _filled(structure: PyTreeDef) -> Tree:
     return structure.unflatten([np.zeros(0)] * structure.num_leaves)
 
 
-def _name_of(path: KeyPath) -> str:
+def _name_of(path: tuple[object, ...]) -> str:
     if not path:
         return BARE
     name = jax.tree_util.keystr(path, simple=True, separator="/")

@@ -96,7 +96,7 @@ def place_rows(batch: Tree, size: int, sharding: NamedSharding) -> Batch:
     if pytrees.is_flat(batch):  # which keeps the order of its keys
         return {key: place_leaf(key, column, size, sharding) for key, column in batch.items()}
     placed = [place_leaf(name, x, size, sharding) for name, x in pytrees.named(batch)]
-    return jax.tree.structure(batch).unflatten(placed)
+    return jax.tree.unflatten(jax.tree.structure(batch), placed)
 
 
 def place_leaf(name: str, array: np.ndarray, size: int, sharding: NamedSharding) -> jax.Array:
