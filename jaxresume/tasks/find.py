@@ -93,9 +93,9 @@ def load_task(
         raise Refused(_NO_DATA)
     if isinstance(held_out, Mixed):
         raise Refused("An evaluation goes over every record once, so it cannot be of a mixture.")
-    if task.eval_transform is None:
+    if task.eval_transform is None and task.collate is None:
         _require_32_bits(held_out)
-    if task.transform is None:
+    if task.transform is None and task.collate is None:
         _require_32_bits(train)
     task = dataclasses.replace(task, train=train, eval=held_out)
     pipelines.check_fit(task, config)

@@ -71,7 +71,8 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
 
 def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> AbstractStep:
     program = Program(task, config, devices)
-    size, first = config.data.batch_size, _first_batch(task)
+    size = config.data.batch_size
+    first = _first_batch(task, size)
     rows = count_rows(first)
 
     def described(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
@@ -86,12 +87,16 @@ def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> Abst
     return AbstractStep(step, program.abstract_state, jax.tree.map(described, first))
 
 
-def _first_batch(task: Task) -> Tree:
+def _first_batch(task: Task, size: int) -> Tree:
     if isinstance(task.train, PipelineDataset):
         on_the_host = NamedSharding(Mesh(jax.devices("cpu")[:1], ("data",)), PartitionSpec())
         with contextlib.closing(task.train.one_pass(on_the_host)) as loader:
             return next(loader).batch
-    stream = Stream(task.train, batch_size=1, transform=task.transform)
+    # One record tells the shapes, unless a function makes them of a whole batch.
+    rows = size if task.collate else 1
+    stream = Stream(
+        task.train, batch_size=rows, tail="carry", transform=task.transform, collate=task.collate
+    )
     with contextlib.closing(iter(stream)) as batches:
         return next(batches)
 
