@@ -50,6 +50,7 @@ def train(scheme, objects, directory, records):
             now, processor = time.perf_counter(), time.process_time()
             if number == 0:
                 result["first batch"], began = time.time(), (now, processor)
+                result["CPU s"] = processor
     result["records/s"] = number * BATCH / (now - began[0])
     result["CPU ms a record"] = 1e3 * (processor - began[1]) / (number * BATCH)
     result["used"] = (number + 1) * BATCH * TOKENS * 2
@@ -96,17 +97,18 @@ def measure(*arguments):
 def show(name, value, unit, sign="", bound=0):
     holds = value <= bound if sign == "<=" else value >= bound
     target = f"  target {sign} {bound:,}: {'holds' if holds else 'MISSED'}" if sign else ""
-    print(f"  {name:42}{value:,.{0 if value >= 100 else 2}f} {unit}{target}", flush=True)
+    print(f"  {name:48}{value:,.{0 if value >= 100 else 2}f} {unit}{target}", flush=True)
 
 
 def report(scheme, folder):
     new = measure("train", scheme, OBJECTS, folder / "run", RECORDS)
     resumed = measure("train", scheme, OBJECTS, folder / "run", RECORDS + 20 * BATCH)
-    larger = measure("train", scheme, 10 * OBJECTS, folder / "larger", RECORDS // 4)
+    larger = measure("train", scheme, 10 * OBJECTS, folder / "larger", 20 * BATCH)
     baseline = measure("bare", OBJECTS)
     print(f"\n{scheme}://, 1 TB in {OBJECTS:,} objects")
     show("first batch, from the process's start", new["first batch"], "s", "<=", 10)
     show("first batch of a resume", resumed["first batch"], "s", "<=", 10)
+    show("  processor time", resumed["CPU s"], "s")
     show("peak memory", max(new["MB"], resumed["MB"]), "MB", "<=", 1000)
     show("peak memory, 10 TB in 40,000 objects", larger["MB"], "MB")
     show("records of 8 KiB", new["records/s"], "a second", ">=", 2500)

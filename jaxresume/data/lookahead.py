@@ -22,7 +22,7 @@ from jaxresume.storage.remote import RemoteBytes
 
 # The look-ahead begins at two batches, and doubles whenever a batch was late. What is ahead at the
 # end is fetched for nothing, so it stays below a share of what has been read, beyond a first few.
-_FIRST_RECORDS, _SHARE_OF_READ, _MOST_RECORDS = 256, 0.05, 8192
+_FIRST_RECORDS, _SHARE_OF_READ, _MOST_RECORDS = 256, 1 / 32, 2048
 _MOST_BYTES = 128 * 2**20
 _POLL_SECONDS = 0.1
 # Waiting is reported when it comes to this share of the time and to this many seconds.

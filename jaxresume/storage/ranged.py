@@ -3,12 +3,15 @@
 An object is read at the generation that was listed. Failures are `ReadFailed` and `Refused`.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from jaxresume.storage import fetching, files
 from jaxresume.storage.range_client import Extent as Extent
 from jaxresume.storage.store import File
 from jaxresume.storage.stores import bucket_for
+
+_GROUP = 1024
 
 
 def heads(found: Sequence[File], count: int) -> list[bytes]:
@@ -20,23 +23,29 @@ def read_whole(found: Sequence[File]) -> list[bytes]:
     return read([Extent.of(file) for file in found])
 
 
-def read(extents: Sequence[Extent], background: bool = False) -> list[bytes]:
+def read(extents: Sequence[Extent]) -> list[bytes]:
     """The bytes of each extent, as far as its file reaches."""
-    parts = [_parts(extent) if is_remote(extent.file) else [] for extent in extents]
-    requests = fetching.submit([part for own in parts for part in own], background)
-    fetching.wait(requests)
-    arrived = iter(requests)
+    arrived = _fetch(part for each in extents if is_remote(each.file) for part in _parts(each))
     return [
-        b"".join([next(arrived).result() for _ in own])
+        b"".join([next(arrived) for _ in _parts(extent)])
         if is_remote(extent.file)
         else _read_local(extent)
-        for extent, own in zip(extents, parts, strict=True)
+        for extent in extents
     ]
 
 
 def is_remote(file: File) -> bool:
     """Whether each read of it is a request, so that it cannot be mapped into memory."""
     return bucket_for(file.path) is not None
+
+
+def _fetch(parts: Iterator[Extent]) -> Iterator[bytes]:
+    """In groups, since a request that waits for its turn takes a kilobyte of memory."""
+    coming = fetching.submit([*itertools.islice(parts, _GROUP)])
+    while coming:
+        group, coming = coming, fetching.submit([*itertools.islice(parts, _GROUP)])
+        fetching.wait(group)
+        yield from (request.result() for request in group)
 
 
 def _parts(extent: Extent) -> list[Extent]:

@@ -8,6 +8,8 @@ import itertools
 import os
 import re
 import shutil
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -331,3 +333,38 @@ def test_two_readers_share_one_copy_and_a_third_set_takes_its_room(monkeypatch):
         until(lambda: [gc.collect(), not list(cache.folder().glob("claims/*.*"))][1])
         copy_all(stream(other, cache_limit="400kB"))
         assert [path.stat().st_size for path in cache.folder().glob("*/data")] == [200_000]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ending", ["kill", "exit"])
+@inside
+def test_a_process_that_ends_in_the_middle_of_a_copy_loses_none_of_it(monkeypatch, said, ending):
+    url, part = "s3://n1-s20000000/", fetching.PART_BYTES
+    program = (
+        "import jaxresume as jr\n"
+        f"batches = iter(jr.Stream('{url}', batch_size=8, format='uint16'))\n"
+        "next(batches); input()"
+    )
+
+    def stall_third_part(head, answer):
+        return None if f"bytes={2 * part}-{3 * part - 1}" in head else answer
+
+    def pages_copied():
+        return sum(
+            np.count_nonzero(np.fromfile(x, "u4")) for x in cache.folder().glob("*/checksums")
+        )
+
+    with mocked(monkeypatch) as mock:
+        monkeypatch.setattr(fetching, "PART_BYTES", part)
+        mock.spoil, pipe = stall_third_part, subprocess.PIPE
+        command = [sys.executable, "-X", "dev", "-c", program]
+        with subprocess.Popen(command, stdin=pipe, stderr=pipe, text=True) as child:
+            until(lambda: pages_copied() == 2 * part // 4096)
+            if ending == "kill":
+                child.kill()
+            complaints = child.communicate("\n", timeout=60)[1]
+        assert ending == "kill" or (child.returncode, "Traceback" in complaints) == (0, False)
+        mock.spoil = lambda head, answer: answer
+        copy_all(opened := stream(url, cache_limit=None))
+        assert said[0].startswith("copying the last 11.6 MB of")
+        assert not fetched(mock, lambda: read(opened, 50))
