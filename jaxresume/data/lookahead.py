@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -12,7 +13,7 @@ from jaxresume import messages
 from jaxresume.data.cursor import Batching, Span
 from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.joined import Expected
-from jaxresume.data.mixture import Mixed, members_of
+from jaxresume.data.mixture import Mixed
 from jaxresume.data.order import Numbers
 from jaxresume.data.sources import Columns, Source
 from jaxresume.errors import ReadFailed
@@ -35,8 +36,7 @@ _announced: weakref.WeakSet[RemoteBytes] = weakref.WeakSet()
 
 def in_buckets(source: Source) -> list[RemoteBytes]:
     """What the batches of an opened source or mixture read from buckets."""
-    members = [member for member in members_of(source) if isinstance(member, _Fetching)]
-    return [content for member in members for content in member.in_buckets()]
+    return [content for member in _in_use(source) for content in member.in_buckets()]
 
 
 def expect(source: Source, records: Numbers) -> Expected:
@@ -71,16 +71,15 @@ class LookAhead:
     ) -> None:
         self._source, self._batching, self._records_of = source, batching, records_of
         self._contents = in_buckets(source)
-        members = [member for member in members_of(source) if isinstance(member, _Fetching)]
-        self._watched = [content for member in members for content in member.watch.remote]
+        self._watched = [content for member in _in_use(source) for content in member.watch.remote]
         self._coming: collections.deque[_Batch] = collections.deque()
         self._bytes = self._batches_read = self._rows = 0
         self._depth = 2
         self._closed = threading.Event()
         self._is_at_end = False
         self.seconds_waited = 0.0
-        for member in members:
-            _announce(member)
+        for content in self._contents:
+            _announce(content)
 
     @contextlib.contextmanager
     def arrived(self, span: Span) -> Iterator[None]:
@@ -143,7 +142,7 @@ class LookAhead:
 
     def _deepen(self) -> None:
         records = max(_FIRST_RECORDS, _SHARE_OF_READ * self._batches_read * self._rows)
-        most = int(min(records, _MOST_RECORDS) // self._rows)
+        most = math.ceil(min(records, _MOST_RECORDS) / self._rows)
         self._depth = max(self._depth, min(2 * self._depth, most))
 
 
@@ -175,17 +174,24 @@ class WaitingAlarm:
         self._fetching_before = self._look_ahead.seconds_waited
 
 
-def _announce(source: _Fetching) -> None:
-    """Decide for each of its arrays whether it is copied, and say so, once."""
-    for content in source.in_buckets():
-        if content in _announced:
-            continue
-        _announced.add(content)
-        what, missing = f"{content.name} ({messages.size(content.size)})", content.plan_copy()
-        if missing is None:
-            log.info(f"reading {what} in place, because {content.why_in_place}")
-        elif missing:
-            left = f"the last {messages.size(missing)} of " if missing < content.size else ""
-            log.info(f"copying {left}{what} to {cache.folder()} in the background")
-        else:
-            log.info(f"reading {what} from its copy in {cache.folder()}")
+def _in_use(source: Source) -> list[_Fetching]:
+    """The source, or those of a mixture whose weight is not 0, if they can read from a bucket."""
+    members = [source]
+    if isinstance(source, Mixed):
+        members = [member for name, member in source.members.items() if source.weights[name]]
+    return [member for member in members if isinstance(member, _Fetching)]
+
+
+def _announce(content: RemoteBytes) -> None:
+    """Decide whether it is copied, and say so, once."""
+    if content in _announced:
+        return
+    _announced.add(content)
+    what, missing = f"{content.name} ({messages.size(content.size)})", content.plan_copy()
+    if missing is None:
+        log.info(f"reading {what} in place, because {content.why_in_place}")
+    elif missing:
+        left = f"the last {messages.size(missing)} of " if missing < content.size else ""
+        log.info(f"copying {left}{what} to {cache.folder()} in the background")
+    else:
+        log.info(f"reading {what} from its copy in {cache.folder()}")

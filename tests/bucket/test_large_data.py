@@ -1,6 +1,7 @@
 """Data that is read from a bucket by ranges gives the batches of a local copy, bit for bit."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -80,6 +81,17 @@ def test_every_kind_of_source_gives_the_local_batches(bucket, tmp_path, limit):
     ):
         assert_same_data(make, bucket, tmp_path)
     assert bool(limit) == cache.folder().exists()
+
+
+@inside
+def test_a_pickled_store_keeps_its_limit_and_a_retired_source_is_not_copied(bucket, tmp_path):
+    bucket.upload(make_store(tmp_path, map(str, range(99))), "store")
+    options = {"batch_size": 4, "sequence_length": 9, "packing": "masked_windows"}
+    source = Pipeline(jr.Stream(f"{bucket.url}/store", cache_limit=0, **options)).source
+    np.testing.assert_equal(pickle.loads(pickle.dumps(source))[3], source[3])
+    there, here = put_shards(bucket, tmp_path)
+    take(jr.Stream(jr.Mixture({"old": there, "new": here}, {"old": 0, "new": 1}), **OPTIONS), 2)
+    assert not cache.folder().exists()
 
 
 @pytest.mark.full

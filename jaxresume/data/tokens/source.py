@@ -25,6 +25,7 @@ from jaxresume.data.tokens.plans import plan_for
 from jaxresume.data.tokens.store import Store, find
 from jaxresume.data.tokens.store import is_store as is_store
 from jaxresume.errors import Refused, whole_number
+from jaxresume.storage import cache
 from jaxresume.storage.remote import RemoteBytes
 
 Packing = Literal["windows", "masked_windows", "documents"]
@@ -44,6 +45,7 @@ class Tokens(Columns):
         super().__init__(store.name, {"tokens": store.tokens}, small_file=False, watch=store.watch)
         self.tokenizer = store.tokenizer
         self._store, self._length = store, length
+        self._cache_limit = cache.current_limit()
 
     def require(self, key: str, allowed: range, why: str) -> None:
         if self.tokenizer:
@@ -75,7 +77,15 @@ class Tokens(Columns):
         return {f"{kind}:tokens": digest.hexdigest()[:32], "store:packing": self.packing}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._store, self._length), {"_checks": self._checks}
+        arguments = (type(self), self._store, self._length, self._cache_limit)
+        return _open_again, arguments, {"_checks": self._checks}
+
+
+def _open_again(kind: type[Tokens], store: Documents, length: int, limit: int | None) -> Tokens:
+    """In another process. A store is pickled without its arrays, and they keep the limit."""
+    with cache.limited_to(limit):
+        _ = store.ends, store.chat and store.mask
+        return kind(store, length)
 
 
 class TokenWindows(Tokens):
