@@ -112,9 +112,10 @@ class JoinedArray:
         if isinstance(self._content, RemoteBytes) or self._at_hand() is not None:
             return np.searchsorted(self.load()[rows.start : rows.stop], wanted, side)
         start, size = rows.start * self._row_bytes, len(rows) * self._row_bytes
-        return self._content.in_place(
+        found = self._content.in_place(
             start, size, lambda content: np.searchsorted(content.view(self.dtype), wanted, side)
         )
+        return np.asarray(found)
 
     def flattened(self) -> "JoinedArray":
         return JoinedArray(self._content, self.dtype, ())

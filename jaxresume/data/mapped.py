@@ -68,7 +68,7 @@ class LocalBytes:
         numbers = np.searchsorted(self._starts, starts, side="right") - 1
         if self._is_mapped and (starts + width <= self._starts[numbers + 1]).all():
             rows, places = sliding_window_view(self._region, width), starts + self._shifts[numbers]
-            return self._checked(numbers.tolist(), lambda: rows[places])
+            return np.asarray(self._checked(numbers.tolist(), lambda: rows[places]))
         content = bytearray().join(self.read([(start, width) for start in starts.tolist()]))
         return np.frombuffer(content, np.uint8).reshape(len(starts), width)
 

@@ -23,7 +23,7 @@ from typing import IO
 
 from jaxresume import messages
 from jaxresume.errors import Refused
-from jaxresume.storage import lock
+from jaxresume.storage import files, lock
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgtp])(i?))?b?", re.IGNORECASE)
@@ -199,7 +199,7 @@ def _sign_of_life(claims: Path) -> str:
     key = claims, os.getpid()
     if key not in _signs_of_life or not os.path.exists(_signs_of_life[key].name):
         _signs_of_life[key] = open(claims / uuid.uuid4().hex, "wb")  # noqa: SIM115
-        if lock.works_in(lock.Path(claims)):
+        if lock.works_in(files.Path(claims)):
             fcntl.flock(_signs_of_life[key], fcntl.LOCK_EX)
     os.utime(_signs_of_life[key].name)
     return _signs_of_life[key].name

@@ -174,7 +174,7 @@ class _Lane:
             self._bytes -= extent.size
             if self._bytes < _BYTES_AT_ONCE <= self._bytes + extent.size:
                 self.add([])  # Senders have left because of that limit.
-        self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._senders.discard(asyncio.current_task())
 
 
 class _Plain:
