@@ -175,7 +175,7 @@ class NamedFiles:
         if any(map(numpy_files.is_npz, heads)):
             return None
         if self._found.is_file or self._options.wants_tokens:
-            self._corpus = npy.find(arrays, heads, alone=self._found.is_file)
+            self._corpus = npy.find(arrays, heads, self._found.is_file, self._options.length)
         if self._corpus is None:
             return None
         require_one_format("a .npy shard", arrays[0], self._not_arrays)

@@ -202,6 +202,7 @@ def test_npy_files_are_columns_until_tokens_are_asked_for(tmp_path):
     [
         {"tokens": np.ones((4, 6), int), "segments": np.ones((4, 6), int)},
         {"x": np.arange(9), "y": np.arange(9)},
+        {"inputs": np.ones((4, 5), int), "targets": np.ones((4, 5), int)},
         {"features": np.ones(9), "labels": np.arange(9)},
         {"ids": np.ones((4, 6), int), "labels": np.arange(4)},
     ],

@@ -11,7 +11,7 @@ from jaxresume.storage.store import File
 _COLUMN_NAMES = ("tokens.npy", "x.npy", "y.npy")
 
 
-def find(files: Sequence[File], heads: Sequence[bytes], alone: bool) -> Corpus | None:
+def find(files: Sequence[File], heads: Sequence[bytes], alone: bool, length: int) -> Corpus | None:
     """For a caller that wants tokens, or has named a file `alone`. None if they are columns."""
     headers = numpy_files.read_headers(files, heads)
     if alone:
@@ -26,14 +26,18 @@ def find(files: Sequence[File], heads: Sequence[bytes], alone: bool) -> Corpus |
     is_one_flat_file = len(files) == 1 and len(headers[0].shape) == 1
     if may_be_columns and not is_one_flat_file and any(name in _COLUMN_NAMES for name in names):
         return None
+    # Files that are named alike, as shard_1 and shard_2, are not meant as columns.
+    may_be_columns &= len({_without_digits(name) for name in names}) == len(names)
+    # A record has one token more than `length`, so these are the likes of inputs and targets.
+    if may_be_columns and len(files) > 1 and headers[0].shape[1:] == (length,):
+        return None
     shards: list[Shard] = []
     for file, header in zip(files, headers, strict=True):
         if 0 in header.shape:  # NumPy saves an empty list as floats.
             continue
         shard = Shard(file, header.start, header.shape, header.dtype)
         if problem := _problem(shard, shards[0] if shards else shard, header.is_fortran):
-            # Files that are named alike, as shard_1 and shard_2, are not meant as columns.
-            if may_be_columns and len({_without_digits(name) for name in names}) == len(names):
+            if may_be_columns:
                 return None
             raise Refused(f"{file.path} cannot be a shard of tokens: {problem}")
         shard.require_size("its NumPy header")
