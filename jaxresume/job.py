@@ -9,10 +9,11 @@ from jaxresume.config.schema import Config
 from jaxresume.config.settings import optimizer_uses
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks import init_from, own_code
-from jaxresume.tasks.defaults import recorded_data, with_defaults, with_optimizer_defaults
+from jaxresume.tasks.defaults import with_defaults, with_optimizer_defaults
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
@@ -33,7 +34,7 @@ def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -
     config = load(source, overrides)
     family = find_family(config.task.name)
     config = with_defaults(init_from.with_shape(config, family), family)
-    task = load_task(config, family, recorded=recorded_data(config))
+    task = load_task(config, family, recorded=RunDirectory(config.run_dir).recorded_data())
     _check_fit(task, config)
     config = with_optimizer_defaults(config)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None

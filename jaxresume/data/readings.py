@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from jaxresume.data.fingerprint import Fingerprint, difference, fingerprint
 from jaxresume.data.images.folder import ImageFolder
-from jaxresume.data.mixture import Mixed
+from jaxresume.data.mixture import Mixed, members_of
 from jaxresume.data.sources import Columns, Source
 from jaxresume.errors import Refused
 
@@ -19,6 +19,11 @@ def of_member(recorded: Fingerprint | None, name: str) -> Fingerprint | None:
     """What a run has recorded of one source of its mixture."""
     found: Fingerprint | None = (recorded or {}).get("sources", {}).get(name)
     return found
+
+
+def began_on_bytes(source: object) -> bool:
+    """Whether a run goes on with the bytes of files that a new run reads by their headers."""
+    return any(x.concerns.began_on_bytes for x in members_of(source) if isinstance(x, Columns))
 
 
 def may_differ(source: Source, recorded: Fingerprint | None) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import functools
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.formats import Format, warn_of_unknown_format
 from jaxresume.data.host_rows import HostRows, own_part
+from jaxresume.data.images import classes
 from jaxresume.data.lookahead import LookAhead, WaitingAlarm, in_buckets
 from jaxresume.data.mixture import Data, Mixed, Mixture
 from jaxresume.data.order import Numbers, Order
@@ -109,10 +110,10 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         collate: Collate | None = None,
     ) -> None:
         super().__init__()
-        self._open = functools.partial(open_source, source, sequence_length, packing, format)
+        self._given, self._format = (source, sequence_length, packing), format
+        self._names_files = isinstance(source, str | os.PathLike | Mixture)
         self._cache_limit = cache.parse_limit(cache_limit, "cache_limit")
-        with cache.limited_to(self._cache_limit):
-            self._source = self._open()
+        self._source = self._open()
         self._guard = guard_for(self._source)
         size = len(self._source)
         one_of("tail", tail, get_args(Tail))
@@ -150,6 +151,10 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
                 has_transform=transform is not None,
             )
 
+    def _open(self, format: Format | None = None, recorded: Fingerprint | None = None) -> Source:
+        with cache.limited_to(self._cache_limit):
+            return open_source(*self._given, format or self._format, recorded=recorded)
+
     def __iter__(self) -> grain.DatasetIterator:
         batch_size, hosts, host = self._batching.batch_size, 1, 0
         if jax.distributed.is_initialized():
@@ -176,15 +181,20 @@ class Pipeline:
         self.guard, self.collate, self._stream = stream._guard, stream._collate, stream
         self.mixture = self.source if isinstance(self.source, Mixed) else None
 
-    def as_recorded(self, recorded: Fingerprint | None) -> "Pipeline":
-        """For a run with this fingerprint of its data: its files, read as it began to read them."""
-        if not readings.may_differ(self.source, recorded):
-            return self
-        with cache.limited_to(self._stream._cache_limit):
-            return self.with_source(self._stream._open(recorded=recorded))
+    def as_recorded(self, recorded_data: Callable[[], Fingerprint | None]) -> "Pipeline":
+        """Its files, read as a run began to read them, going by that run's fingerprint."""
+        if self._stream._names_files and readings.may_differ(self.source, found := recorded_data()):
+            return self._with_source(self._stream._open(recorded=found))
+        return self
 
-    def with_source(self, source: Source) -> "Pipeline":
-        """The same pipeline over another reading of the same files."""
+    def as_held_out(self, train: object) -> "Pipeline":
+        """Its files, read as those of the training source are, and with the same class numbers."""
+        source, stream = self.source, self._stream
+        if stream._names_files and stream._format == "auto" and readings.began_on_bytes(train):
+            source = stream._open(format="bytes")
+        return self._with_source(classes.numbered_like(source, train))
+
+    def _with_source(self, source: Source) -> "Pipeline":
         if source is self.source:
             return self
         other = copy.copy(self)

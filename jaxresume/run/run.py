@@ -294,7 +294,7 @@ class Run:
 
         A stop is heard between them.
         """
-        return self._entered.batches(as_dataset(stream))
+        return self._entered.batches(as_dataset(stream, self._dataset.source))
 
     @property
     def _entered(self) -> Loop:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from jaxresume.checkpoint import manifest
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config
-from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.tasks.family import Family
@@ -42,18 +41,6 @@ def with_optimizer_defaults(config: Config) -> Config:
         return config
     optimizer = config.optimizer.model_copy(update={"layer_by_layer": False})
     return config.model_copy(update={"optimizer": optimizer})
-
-
-def recorded_data(config: Config) -> Fingerprint | None:
-    """The fingerprint of the training data, if the run has a checkpoint to go on from."""
-    directory = RunDirectory(config.run_dir)
-    steps = directory.checkpoints.steps()
-    if steps and (latest := directory.latest()):
-        return latest.conditions.data
-    for step in reversed(steps):
-        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
-            return manifest.read(directory.checkpoints.of(step)).run.conditions.data
-    return None
 
 
 def _recorded_settings(config: Config) -> Mapping[str, object]:

@@ -11,6 +11,7 @@ from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.images import classes
 from jaxresume.data.mixture import Mixed, Mixture, members_of
+from jaxresume.data.readings import began_on_bytes
 from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
@@ -162,7 +163,7 @@ class _Opener:
         data, wants_tokens = self.data, self.wants_tokens
         if stored := [member for member in members_of(train) if isinstance(member, Columns)]:
             wants_tokens &= any("tokens" in member.stored for member in stored)
-        if data.format == "auto" and any(member.concerns.began_on_bytes for member in stored):
+        if data.format == "auto" and began_on_bytes(train):
             data = data.model_copy(update={"format": "bytes"})
         return classes.numbered_like(_Opener(data, wants_tokens).open(source), train)
 

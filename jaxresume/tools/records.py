@@ -7,6 +7,7 @@ from typing import Any
 from jaxresume.data import blending, fingerprint
 from jaxresume.data.cursor import Span
 from jaxresume.data.files import open_source
+from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import locate
 from jaxresume.data.order import digest_of_records
 from jaxresume.data.sources import Columns
@@ -55,7 +56,7 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
 
     def describe(epoch: int, number: int) -> dict[str, Any]:
         name, own = locate(first_numbers, number) if first_numbers else (None, number)
-        about = sources[name].about(own) if isinstance(sources[name], Columns) else {}
+        about = sources[name].about(own) if isinstance(sources[name], Columns | ImageFolder) else {}
         return {**({"source": name} if name else {}), "record": own, "epoch": epoch, **about}
 
     rows = list(map(describe, epochs.tolist(), numbers[: span.examples].tolist()))
@@ -89,7 +90,14 @@ def _reopen(attempt: Attempt, name: str | None, given: str | None) -> Any:
         return None
     try:
         packing = section.get("packing", "windows")
-        source = open_source(given or path, section.get("sequence_length"), packing, format)
+        source = open_source(
+            given or path,
+            section.get("sequence_length"),
+            packing,
+            format,
+            image_size=section.get("image_size"),
+            recorded=read,
+        )
         if how := fingerprint.difference(read, fingerprint.fingerprint(source)):
             raise Refused(f"{given or path} is not the data that this run read: {how}.")
     except (Refused, ReadFailed) as error:

@@ -4,7 +4,9 @@ import contextlib
 import sys
 import unicodedata
 
+import jax.numpy as jnp
 import numpy as np
+import PIL
 import pytest
 from PIL import Image
 
@@ -12,7 +14,9 @@ import jaxresume as jr
 from jaxresume.config.load import load
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import difference, fingerprint
+from jaxresume.data.images import folder as folder_module
 from jaxresume.tasks.find import BUILT_IN, load_task
+from jaxresume.tools.records import records
 from tests.support.configs import train_until
 from tests.support.runs import assert_same_run
 
@@ -140,6 +144,15 @@ def test_evaluation_and_mixed_folders_share_the_class_numbers(tmp_path):
     ]
 
 
+def test_a_loop_of_ones_own_evaluates_with_the_training_numbers(tmp_path, run_dir):
+    train = jr.Stream(make_folder(tmp_path / "train"), batch_size=4)
+    held_out = jr.Stream(make_folder(tmp_path / "val", ["emu"]), batch_size=4, epochs=1)
+    with jr.Run(run_dir, {"a": jnp.zeros(1)}, train, steps=1) as run:
+        for _ in run:
+            run.state = {"a": run.state["a"] + 1}
+            assert [batch["y"].tolist() for batch in run.batches(held_out)] == [[2] * 4]
+
+
 def test_unequal_sizes_need_an_image_size_or_a_transform(tmp_path):
     make_folder(tmp_path / "train")
     wide = np.zeros((12, 48, 3), "uint8")
@@ -210,6 +223,27 @@ def test_a_changed_image_is_noticed_during_a_run_and_at_a_resume(tmp_path):
     assert "other values in y" in difference(before, fingerprint(open_source(tmp_path)))
 
 
+def test_another_pillow_is_announced_and_loses_no_run(tmp_path, run_dir, monkeypatch, caplog):
+    def train(steps):
+        stream = jr.Stream(tmp_path / "data", batch_size=4)
+        with jr.Run(run_dir, {"a": jnp.zeros(1)}, stream, steps=steps) as run:
+            for _ in run:
+                run.state = {"a": run.state["a"] + 1}
+        return run.step
+
+    make_folder(tmp_path / "data")
+    train(1)
+    assert f'"pillow": "{PIL.__version__}"' in (run_dir / "attempts/1/attempt.json").read_text()
+    decode = folder_module.decode
+    monkeypatch.setattr(folder_module, "decode", lambda *given: decode(*given) ^ 1)
+    with pytest.raises(jr.Refused, match="not the one that this run had read"):
+        train(2)
+    monkeypatch.setattr(PIL, "__version__", "99.0")
+    assert train(2) == 2
+    assert "pillow" in caplog.text
+    assert "99.0" in caplog.text
+
+
 def test_without_pillow_the_extra_is_named(tmp_path, monkeypatch):
     make_folder(tmp_path, each=1)
     monkeypatch.setitem(sys.modules, "PIL", None)
@@ -254,5 +288,6 @@ def test_resnet_trains_on_a_folder_and_gets_past_a_corrupt_image(tmp_path, run_d
     jr.train(config, ["data.bad_images=blank", "data.readers=1"])
     jr.train(config, ["data.bad_images=blank", f"run_dir={tmp_path}/baseline"])
     assert_same_run(run_dir, tmp_path / "baseline")
+    assert records(run_dir, 1).rows[0]["file"] == f"{tmp_path}/train/cat/0.png"
     with pytest.raises(jr.Refused, match="training data has changed"):
         jr.train(config, ["data.image_size=6"])

@@ -6,7 +6,8 @@ from jaxresume.run.datasets.protocol import Dataset
 from jaxresume.run.datasets.stream import StreamDataset
 
 
-def as_dataset(given: object) -> Dataset:
+def as_dataset(given: object, train: object = None) -> Dataset:
+    """For evaluation data, `train` is the run's opened source."""
     if isinstance(given, Stream):
-        return StreamDataset(given)
+        return StreamDataset(given, train)
     return given if isinstance(given, PipelineDataset) else PipelineDataset(given)

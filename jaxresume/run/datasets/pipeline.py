@@ -28,6 +28,7 @@ from jaxresume.run.datasets.protocol import (
     Ahead,
     Description,
     Place,
+    RecordedData,
     Share,
 )
 from jaxresume.run.datasets.reports import Exchange, Report
@@ -51,7 +52,7 @@ class PipelineDataset:
     def __post_init__(self) -> None:
         kinds.require_iterable(self.pipeline)
 
-    def describe(self, watched: Watched) -> Description:
+    def describe(self, watched: Watched, recorded_data: RecordedData) -> Description:
         if flaw := kinds.known_flaw(self.pipeline):
             log.warning(f"This pipeline will not resume exactly. {flaw}")
         return Description({}, {PIPELINE: {"hosts": hosts.count()}}, computes_records=True)

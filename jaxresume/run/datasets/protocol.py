@@ -15,6 +15,8 @@ from jaxresume.storage.documents import Document
 
 # Turns this host's part of a batch's digest into what `Agreement.vote` takes.
 Share = Callable[[int], int | jax.Array]
+# Gives the fingerprint of the data of a run that has saved.
+RecordedData = Callable[[], Document | None]
 
 # How long a save waits for the next batch, whose digest it would like to carry.
 NEXT_BATCH_SECONDS = 5
@@ -81,7 +83,8 @@ class Dataset(Protocol):
     def source(self) -> object:
         """The opened source of records, or None."""
 
-    def describe(self, watched: Watched) -> Description: ...
+    def describe(self, watched: Watched, recorded_data: RecordedData) -> Description:
+        """Call it first. Files that can be read in several ways are then read as the run began."""
 
     def adopt(self, cursor: Cursor) -> Cursor:
         """A saved cursor, as this dataset goes on from it."""

@@ -17,6 +17,7 @@ from jaxresume.run.datasets.protocol import (
     Ahead,
     Description,
     Place,
+    RecordedData,
     Share,
 )
 from jaxresume.run.loader import DeviceBatch, DeviceLoader
@@ -67,15 +68,15 @@ class StreamLoader(DeviceLoader):
 
 
 class StreamDataset:
-    def __init__(self, stream: Stream) -> None:
-        self.parts = Pipeline(stream)
+    def __init__(self, stream: Stream, train: object = None) -> None:
+        self.parts = Pipeline(stream).as_held_out(train)
 
     @property
     def source(self) -> object:
         return self.parts.source
 
-    def describe(self, watched: fingerprint.Watched) -> Description:
-        parts = self.parts
+    def describe(self, watched: fingerprint.Watched, recorded_data: RecordedData) -> Description:
+        parts = self.parts = self.parts.as_recorded(recorded_data)
         stream: Document = {
             "seed": parts.sampler.seed,
             "data.shuffle": parts.sampler.shuffle,

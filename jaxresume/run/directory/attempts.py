@@ -138,6 +138,16 @@ class RunDirectory:
     def requests(self, number: int) -> Path:
         return self._folder(number) / "requests"
 
+    def recorded_data(self) -> Document | None:
+        """The fingerprint of the training data, if there is a checkpoint to go on from."""
+        steps = self.checkpoints.steps()
+        if steps and (latest := self.latest()):
+            return latest.conditions.data
+        for step in reversed(steps):
+            with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+                return manifest.read(self.checkpoints.of(step)).run.conditions.data
+        return None
+
     def has_ever_saved(self) -> bool:
         return bool(files.names(self.damaged) or self.forked_from()) or any(
             attempt.step or files.names(self.saves(attempt.number)) for attempt in self.attempts()

@@ -11,6 +11,8 @@ import jax
 from jax.sharding import Mesh
 
 from jaxresume import hosts
+from jaxresume.data.images.classes import folders_in
+from jaxresume.data.images.decoding import pillow_version
 from jaxresume.messages import log
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Change, Settings
@@ -18,7 +20,7 @@ from jaxresume.storage.documents import Document
 
 _PACKAGES = ("jaxresume", "jax", "jaxlib", "libtpu", "numpy", "flax", "optax")
 # These decide which bytes a transform makes of a record.
-_HOST = ("processor", "numpy")
+_HOST = ("processor", "numpy", "pillow")
 # These choose thread counts, kernels, or the order in which a collective adds.
 _VARIABLES = (
     "PJRT_NPROC",
@@ -53,9 +55,10 @@ _GPU_LIBRARY = re.compile(r"nvidia[-_](cublas|cudnn|nccl|cuda[-_]nvcc)|jax[-_](c
 _OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES, "tokamax")
 
 
-def describe(mesh: Mesh, settings: Settings) -> Document:
+def describe(mesh: Mesh, settings: Settings, source: object = None) -> Document:
     """All hosts call this together. Where they differ, the value is the list of all that occur."""
-    everyone = hosts.gather("the environment", _of_this_host(mesh, settings))
+    decoder = {"pillow": pillow_version()} if folders_in(source) else {}
+    everyone = hosts.gather("the environment", _of_this_host(mesh, settings) | decoder)
     found = {}
     for key in dict.fromkeys(key for host in everyone for key in host):
         values = {repr(host.get(key)): host.get(key) for host in everyone}

@@ -77,7 +77,7 @@ class Opening:
         saved = self._look_back(start, history)
         plan = make_plan(saved, launch)
 
-        found = environment.describe(start.mesh, launch.settings)
+        found = environment.describe(start.mesh, launch.settings, self.dataset.source)
         conditions = Conditions(launch.settings.values, launch.stream, launch.data, found)
         agreement, changes = Agreement(), start.changes
         place = Place(start.step, start.cursor, start.position)
@@ -163,7 +163,7 @@ class Opening:
 
     def _launch(self) -> Launch:
         options, settings = self.options, self.options.settings
-        described = self.dataset.describe(self.watched)
+        described = self.dataset.describe(self.watched, self.directory.recorded_data)
         known = [
             *described.stream,
             drift.TRANSFORM,

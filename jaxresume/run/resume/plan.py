@@ -198,7 +198,10 @@ def check_first_batch(
             f"adding --allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
         )
     if launch.computes_records and not same_platform:
-        return changes, f"{what}. Another processor or NumPy may be why; the records are the same."
+        causes = (
+            "processor, NumPy or Pillow" if "pillow" in now.environment else "processor or NumPy"
+        )
+        return changes, f"{what}. Another {causes} may be why; the records are the same."
     raise Refused(
         f"{what}: a transform or the data has changed, or a transform draws from a generator "
         "other than the one it is given. Change it back, or go on with the new batches by "
