@@ -147,7 +147,10 @@ def blames_the_bytes(error: BaseException) -> bool:
 def cause(error: BaseException) -> str:
     """The innermost message, without TensorStore's pages of bracketed detail."""
     root = _chain(error)[-1]
-    return re.split(r" \[\w[\w ]*(?:\[\d+\])?='", str(root))[0][:600] or type(root).__name__
+    said = re.split(r" \[\w[\w ]*(?:\[\d+\])?='", str(root))[0][:600] or type(root).__name__
+    # Of an answer from S3 that has no body, the message itself says only "Unknown".
+    status = re.search(r"\[http_response_code='(\d+)'", str(root))
+    return f"{said} (HTTP {status[1]})" if status else said
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from typer.testing import CliRunner
 
 import jaxresume as jr
 from jaxresume.checkpoint import orbax_io
+from jaxresume.cli.main import app
 from jaxresume.storage import files, growing
 from jaxresume.storage.s3 import client
 from jaxresume.tools.compare import compare
@@ -19,8 +21,10 @@ from jaxresume.tools.fork import fork
 from jaxresume.tools.verify import verify
 from tests.support import hosts
 from tests.support.bucket import inside, on_s3
+from tests.support.configs import mlp_config
 from tests.support.loops import loop, make_state, make_stream
 from tests.support.runs import assert_same_run, bits, history, steps
+from tests.support.seaweed import KEYS
 
 
 @on_s3
@@ -176,6 +180,47 @@ def test_a_second_writer_is_refused_while_the_first_is_in_a_save(job, bucket, pr
     bucket.heal()
     first.ends(0)
     assert history(bucket.download("run", tmp_path / "result")) == history(job.baseline)
+
+
+@pytest.mark.full
+@on_s3
+@inside
+def test_every_command_takes_a_url(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(growing, "GAP_SECONDS", 0)
+    url, config = bucket.url, json.dumps(mlp_config(tmp_path))
+    bucket.upload(tmp_path, "in")
+    bucket.put("a.yaml", config.replace(str(tmp_path), f"{url}/in").encode())
+    commands = [
+        "train {url}/a.yaml run_dir={url}/a",
+        *(
+            f"{name} {{url}}/a"
+            for name in ("status", "history", "checkpoints", "inspect", "verify")
+        ),
+        "records {url}/a --step 3",
+        "fork {url}/a {url}/b --step 21",
+        "compare {url}/a {url}/b",
+        "diff {url}/a {url}/b",
+        "restore {url}/a --out {url}/w.npz",
+        "report {url}/a --out {url}/page.html",
+    ]
+    for command in commands:
+        result = CliRunner().invoke(app, command.format(url=url).split(), catch_exceptions=False)
+        assert result.exit_code == 0, f"{command}: {result.output}"
+    assert {"w.npz", "page.html"} <= set(bucket.objects())
+
+
+@pytest.mark.full
+@pytest.mark.process
+@on_s3
+def test_a_host_without_credentials_ends_the_job_and_says_so(job, bucket, processes):
+    prefix, env = bucket.options["prefix"], bucket.options["env"]
+    own = {1: {"env": {**env, **dict.fromkeys(KEYS)}}}
+    started = hosts.start(
+        processes, prefix, 2, job.config, f"run_dir={bucket.url}/run", env=env, each=own
+    )
+    for host in started.ends(2):
+        assert "no usable AWS credentials" in host.err
+        assert "starting a new run" not in host.err
 
 
 @pytest.mark.full

@@ -25,7 +25,7 @@ def over_a_link(bucket, processes):
     [
         ("silent", "does not answer"),
         pytest.param("refused", "does not answer|onnect", marks=pytest.mark.full),
-        pytest.param("503", "does not answer|Service Unavailable", marks=pytest.mark.full),
+        pytest.param("503", "does not answer|HTTP 503", marks=pytest.mark.full),
     ],
 )
 def test_a_save_after_sigterm_and_a_read_fail_and_nothing_is_lost(over_a_link, state, cause):
