@@ -1,5 +1,6 @@
 """Tell a pytree of arrays, whose rows are the records, from a sequence of records."""
 
+from collections import UserList
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ def as_array_tree(source: object) -> ArrayTree | None:
     if len(columns) < len(leaves):
         raise Refused("Two arrays of the source have the same path. Take the slash out of a key.")
     return ArrayTree(columns, structure)
+
+
+def for_transform(source: object, batch_size: int) -> object:
+    """A transform may make a record of each array of a list or tuple, whatever their shapes.
+
+    So the arrays are records if there is more than a batch of them, or if they differ in length.
+    """
+    if not (isinstance(source, list | tuple) and _is_tree(source)) or hasattr(source, "_fields"):
+        return source
+    lengths = {len(leaf) for leaf in jax.tree.leaves(source, _is_rows)}
+    is_a_batch = len(source) > max(batch_size, 2)
+    return UserList(source) if is_a_batch or len(lengths) > 1 else source
 
 
 def _is_tree(source: object) -> bool:

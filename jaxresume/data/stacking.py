@@ -76,7 +76,7 @@ def collated(collate: Collate, records: list[Any], numbers: Sequence[int]) -> Tr
 
 def _is_one_array(key: str, value: Any) -> bool:
     """In a dict that is otherwise flat, a list or tuple of like values has always been stacked."""
-    if type(value) not in (list, tuple):
+    if not isinstance(value, list | tuple):
         return isinstance(value, np.ndarray | np.generic) or not pytrees.is_node(value)
     if pytrees.is_plain(value):
         return type(value) is list or all(np.shape(x) == np.shape(value[0]) for x in value)
@@ -84,7 +84,7 @@ def _is_one_array(key: str, value: Any) -> bool:
         is_regular = not np.asarray(value).dtype.hasobject
     except (ValueError, TypeError):
         return False
-    if is_regular and (type(value) is tuple or np.ndim(value[0])):
+    if is_regular and (isinstance(value, tuple) or np.ndim(value[0])):
         _warn_of_stacking(key, type(value).__name__)
     return is_regular
 
@@ -93,7 +93,7 @@ def _is_one_array(key: str, value: Any) -> bool:
 def _warn_of_stacking(key: str, kind: str) -> None:
     log.warning(
         f"{key} in the records is a {kind} of arrays of one shape, in a dict that is otherwise "
-        "flat, so it becomes one array. To keep its items apart, make it a dict or a namedtuple. "
+        "flat, so it becomes one array. To keep its items apart, make it a dict. "
         "If one array is what you mean, use np.stack."
     )
 

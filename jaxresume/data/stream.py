@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxresume.data import blending, readings
+from jaxresume.data.array_trees import for_transform
 from jaxresume.data.cursor import Batching, Cursor, Span, Tail
 from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.fingerprint import Fingerprint
@@ -110,6 +111,8 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         collate: Collate | None = None,
     ) -> None:
         super().__init__()
+        if transform is not None:
+            source = for_transform(source, whole_number("batch_size", batch_size))
         self._given, self._format = (source, sequence_length, packing), format
         self._names_files = isinstance(source, str | os.PathLike | Mixture)
         self._cache_limit = cache.parse_limit(cache_limit, "cache_limit")

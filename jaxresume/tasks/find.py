@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config, DataConfig
+from jaxresume.data.array_trees import for_transform
 from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.images import classes
@@ -85,6 +86,7 @@ def load_task(
         task = make(**options)
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
+    task = _with_records(task, config.data.batch_size)
     if train is None:
         own = pipelines.as_pipeline(task.train, config, config.data.batch_size)
         train = own or opener.open(task.train, recorded)
@@ -121,6 +123,15 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
         for key in ("image_size", "bad_images"):
             if getattr(data, key) != DataConfig.model_fields[key].default:
                 log.warning(f"data.{key} has no effect: this data is no folder of images.")
+
+
+def _with_records(task: Task, batch_size: int) -> Task:
+    """Its lists and tuples of arrays, read as a `Stream` with its transforms would read them."""
+    if task.transform:
+        task = dataclasses.replace(task, train=for_transform(task.train, batch_size))
+    if task.eval_transform:
+        task = dataclasses.replace(task, eval=for_transform(task.eval, batch_size))
+    return task
 
 
 def _training_data(config: Config) -> object:

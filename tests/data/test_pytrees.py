@@ -93,6 +93,19 @@ def test_what_was_one_array_in_a_flat_dict_still_is(caplog):
         assert next(iter(jr.Stream(source, batch_size=5)))["x"].shape == (5, 3)
 
 
+def test_a_namedtuple_of_like_values_in_a_flat_dict_is_still_one_array():
+    (batch,) = jr.Stream([{"box": Pair(1.0, 2.0)}] * 2, batch_size=2, epochs=1)
+    assert batch["box"].tolist() == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("records", [tuple(np.eye(5)), (np.ones(3), np.ones(4))])
+def test_the_arrays_of_a_tuple_are_still_the_records_of_a_transform(records):
+    stream = jr.Stream(
+        records, batch_size=2, shuffle=False, transform=lambda x, _: {"length": len(x)}
+    )
+    assert next(iter(stream))["length"].tolist() == [len(x) for x in records[:2]]
+
+
 def test_a_list_is_columns_only_if_its_arrays_cannot_be_records(caplog):
     assert_same(open_source([X, Y])[3], [X[3], Y[3]])
     assert (len(open_source(list(X))), caplog.messages) == (10, [])
