@@ -13,7 +13,7 @@ from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks import init_from, own_code
-from jaxresume.tasks.defaults import with_defaults, with_optimizer_defaults
+from jaxresume.tasks.defaults import with_defaults, with_earlier_values
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
@@ -36,7 +36,7 @@ def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -
     config = with_defaults(init_from.with_shape(config, family), family)
     task = load_task(config, family, recorded=RunDirectory(config.run_dir).recorded_data())
     _check_fit(task, config)
-    config = with_optimizer_defaults(config)
+    config = with_earlier_values(config)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
     defaults = arguments.defaults(family.make_task)
     return Job(config, task, defaults, tracker, init_from.for_run(config, family, task))

@@ -231,6 +231,9 @@ class TrainConfig(Section):
     fixed_reduction: Annotated[bool, CONSENT] = False
     """[The same bits on any number of
     devices](scaling.md#the-same-bits-on-any-number-of-devices)."""
+    reduction_version: Annotated[Literal[1, 2], CONSENT] = 2
+    """Of `fixed_reduction`. A run that began before this key existed keeps 1, which may round
+    otherwise when each device has a single microbatch."""
     deterministic: Annotated[bool, FREE] = True
     """On a GPU, [false gives up bits for speed](gpu.md#deterministic-mode)."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None

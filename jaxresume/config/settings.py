@@ -8,6 +8,8 @@ from typing import Any
 from jaxresume.config.schema import CONSENT, IN_STREAM, KEYS, AtResume, Config, ToRun
 from jaxresume.run.resume.drift import Settings, as_json, flatten
 
+# What runs did before these keys existed, and go on doing. New runs get a better default.
+BEFORE_THE_KEY = {"optimizer.layer_by_layer": False, "train.reduction_version": 1}
 _LIMITS = ("train.epochs", "train.steps")
 _DECAY = ("decay_steps", "final_learning_rate")
 _SCHEDULE = ("learning_rate", "schedule", "warmup_steps", *_DECAY)
@@ -50,7 +52,7 @@ def settings(
     values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}
     values["task.name"] = os.path.basename(config.task.name)  # The file may move.
     implied |= {key: field.default for key, field in KEYS.items() if not field.is_required()}
-    implied["optimizer.layer_by_layer"] = False  # What runs did before the key existed.
+    implied |= BEFORE_THE_KEY
 
     def is_free(key: str) -> bool:
         if key in _LIMITS:

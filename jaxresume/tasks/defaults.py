@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from jaxresume.checkpoint import manifest
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config
+from jaxresume.config.settings import BEFORE_THE_KEY
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.tasks.family import Family
@@ -32,15 +33,16 @@ def with_defaults(config: Config, family: Family) -> Config:
     return config.model_copy(update={"task": config.task.model_validate(given | chosen)})
 
 
-def with_optimizer_defaults(config: Config) -> Config:
-    """A run that began by treating a stack of layers as one weight goes on so."""
-    if "layer_by_layer" in config.optimizer.model_fields_set:
-        return config
+def with_earlier_values(config: Config) -> Config:
+    """For each key of `BEFORE_THE_KEY` that is not set, a run keeps the value it began with."""
     settings = _recorded_settings(config)
-    if not settings or settings.get("optimizer.layer_by_layer"):
-        return config
-    optimizer = config.optimizer.model_copy(update={"layer_by_layer": False})
-    return config.model_copy(update={"optimizer": optimizer})
+    for key, earlier in BEFORE_THE_KEY.items():
+        place, name = key.split(".")
+        section = getattr(config, place)
+        is_given = name in section.model_fields_set
+        if settings and settings.get(key, earlier) == earlier and not is_given:
+            config = config.model_copy(update={place: section.model_copy(update={name: earlier})})
+    return config
 
 
 def _recorded_settings(config: Config) -> Mapping[str, object]:

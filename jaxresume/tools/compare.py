@@ -86,6 +86,8 @@ def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     # Runs from before this key had its other value, but no stacked layers for it to act on.
     defaults["optimizer.layer_by_layer"] = other.get("optimizer.layer_by_layer")
+    is_fixed = config.get("train.fixed_reduction")
+    defaults["train.reduction_version"] = 1 if is_fixed else other.get("train.reduction_version")
     missing, name = other.keys() - config.keys(), config["task.name"]
     if name == other["task.name"] and any(key.startswith("task.") for key in missing):
         from jaxresume.tasks.find import BUILT_IN  # This takes seconds, and is seldom needed.

@@ -34,7 +34,7 @@ class Program:
         self._everywhere = NamedSharding(grid, PartitionSpec())
         size = config.train.microbatch_size
         self._reduce: Reduction = (
-            TreeReduce(grid, size)
+            TreeReduce(grid, size, config.train.reduction_version)
             if size and config.train.fixed_reduction
             else Accumulate(grid, size)
         )

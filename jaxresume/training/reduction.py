@@ -92,6 +92,7 @@ class TreeReduce:
 
     mesh: Mesh
     size: int
+    version: int  # train.reduction_version
     # XLA compiles the update of a few values in another way than a loop, and it rounds otherwise.
     smallest_shard: ClassVar[int] = 256
 
@@ -175,6 +176,10 @@ class TreeReduce:
 
     def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch, count: int) -> Tree:
         first = jax.lax.axis_index(BATCH) * count
+        if count == 1 and self.version > 1:
+            # Of a single microbatch XLA knows the index. It then moves the pass out of the loop,
+            # where it is simplified with its neighbours, and may round otherwise.
+            microbatches = jax.tree.map(lambda x: x.repeat(2, 0) if x.ndim else x, microbatches)
 
         def term(index: jax.Array) -> Tree:
             inputs = optimization_barrier((model_state, pick(microbatches, index), first + index))

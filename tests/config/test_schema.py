@@ -39,7 +39,10 @@ def test_the_settings_that_released_runs_stored_are_still_stored():
     }
     keys = {f"{section}.{key}" for section, keys in released.items() for key in keys.split()}
     newer = {"train.lora", "train.freeze"}
-    assert set(found.values) == keys | newer | {"optimizer.layer_by_layer"}
+    assert set(found.values) == keys | newer | {
+        "optimizer.layer_by_layer",
+        "train.reduction_version",
+    }
     assert set(found.fixed) == {"data.sequence_length", "data.packing"} | newer
     assert found.values["optimizer.b1"] == 0.5
 

@@ -1,7 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import jaxresume as jr
 from jaxresume.config.load import load
@@ -62,6 +64,17 @@ def test_fixed_reduction_gives_the_same_bits_on_any_number_of_devices(task, opti
     programs = [program_on(n, task(), "train.fixed_reduction=true", *options) for n in (1, 2, 4)]
     one, two, four = (bits(trained(program)) for program in programs)
     assert one == two == four
+
+
+def test_a_single_microbatch_on_each_device_gives_those_bits_too():
+    def loss(model, batch, rngs):
+        x, y = batch["tokens"][:, :11] % 8, batch["tokens"][:, 1:12] % 8
+        return jr.Loss(optax.softmax_cross_entropy_with_integer_labels(model(x), y), y > 0)
+
+    task = jr.Task(lambda rngs: nnx.Embed(8, 8, rngs=rngs), loss)
+    options = ["train.fixed_reduction=true", "train.microbatch_size=6"]
+    two, four = (bits(trained(program_on(n, task, *options))) for n in (2, 4))
+    assert two == four
 
 
 @pytest.mark.parametrize(

@@ -57,11 +57,10 @@ def test_compare_takes_a_key_that_the_release_did_not_record_for_its_default(sto
         assert not {"backend", "PJRT_NPROC", "jax_enable_x64"} & found.environment.keys()
 
 
-def test_it_goes_on_treating_a_stack_of_layers_as_one_weight(stored):
-    optimizers = [
-        prepare("config.json", [f"run_dir={x}"]).config.optimizer for x in ("saved", "new")
-    ]
-    assert [optimizer.layer_by_layer for optimizer in optimizers] == [False, True]
+def test_it_keeps_its_way_with_stacked_layers_and_its_reduction(stored):
+    configs = [prepare("config.json", [f"run_dir={x}"]).config for x in ("saved", "new")]
+    assert [config.optimizer.layer_by_layer for config in configs] == [False, True]
+    assert [config.train.reduction_version for config in configs] == [1, 2]
 
 
 def test_so_do_a_run_that_never_saved_a_fork_and_a_run_that_has_only_checkpoints(stored):
