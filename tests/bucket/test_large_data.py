@@ -1,5 +1,6 @@
 """Data that is read from a bucket by ranges gives the batches of a local copy, bit for bit."""
 
+import functools
 import itertools
 import pickle
 
@@ -9,10 +10,15 @@ import pytest
 import jaxresume as jr
 from jaxresume.data import whole_file
 from jaxresume.data.fingerprint import fingerprint
+from jaxresume.data.prepare.prepare import prepare
 from jaxresume.data.stream import Pipeline
+from jaxresume.data.tokens import source as token_source
 from jaxresume.storage import cache, fetching, remote
+from tests.data.test_images import make_folder
+from tests.support import token_files
 from tests.support.bucket import also_on_s3_in_full, inside, on_both, until
-from tests.tokens.stores import make_store
+from tests.tokens.chats import make_chat_store, turns
+from tests.tokens.stores import jsonl, make_store, write
 
 TOKENS = np.random.default_rng(0).integers(0, 50000, 6000).astype(np.uint16)
 OPTIONS = {"batch_size": 8, "sequence_length": 31, "format": "uint16"}
@@ -81,6 +87,58 @@ def test_every_kind_of_source_gives_the_local_batches(bucket, tmp_path, limit):
     ):
         assert_same_data(make, bucket, tmp_path)
     assert bool(limit) == cache.folder().exists()
+
+
+@pytest.mark.full
+@on_both
+@inside
+def test_parts_chats_megatron_and_images_give_the_local_batches(bucket, tmp_path):
+    data = tmp_path / "data"
+    texts = write(data / "in.jsonl", jsonl(f"{number} " * (number % 13) for number in range(99)))
+    for part in range(3):
+        prepare([texts], str(data / "parts"), shard=f"{part}/3")
+    (data / "megatron").mkdir()
+    for name in "ab":
+        token_files.write_megatron(data / "megatron" / name, token_files.documents(50000))
+    make_folder(data / "pets")
+    make_chat_store(data, [turns("why?" * number, "so " * number) for number in range(1, 12)])
+    bucket.upload(data, "data")
+    packed = {"sequence_length": 12, "packing": "documents"}
+    for name, options in (
+        ("parts", packed),
+        ("parts", {**packed, "packing": "masked_windows"}),
+        ("megatron", packed),
+        ("chats", {"sequence_length": 200}),
+        ("pets", {"readers": 2}),
+    ):
+        for limit in (0, "1GB"):
+            options |= {"batch_size": 4, "cache_limit": limit}
+            assert_same_data(
+                lambda root, name=name, given=options: jr.Stream(f"{root}/{name}", **given),
+                bucket,
+                tmp_path,
+            )
+
+
+@inside
+def test_large_document_ends_are_mapped_from_a_checked_copy_or_refused(
+    bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(remote, "_SMALL_UP_TO", 0)
+    monkeypatch.setattr(remote, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(token_source, "WHOLE_UP_TO", 1)  # So nothing is verified at the start.
+    here = make_store(tmp_path, map(str, range(300)))
+    bucket.upload(here, "store")
+    options = {"batch_size": 4, "sequence_length": 9, "packing": "masked_windows"}
+    there = functools.partial(jr.Stream, f"{bucket.url}/store", **options)
+    take(there(cache_limit=0, packing="windows"), 1)
+    with pytest.raises(jr.Refused, match=r"ends\.bin .* is an index .* Raise data\.cache_limit"):
+        take(there(cache_limit=0), 1)
+    for _ in range(2):
+        assert_same_batches(there(cache_limit="1MB"), jr.Stream(here, **options), 3)
+        (ends,) = (path for path in cache.folder().glob("*/data") if path.stat().st_size == 2400)
+        with ends.open("r+b") as file:
+            file.write(bytes(2400))
 
 
 @inside
