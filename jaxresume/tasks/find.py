@@ -12,6 +12,7 @@ from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.images import classes
 from jaxresume.data.mixture import Mixed, Mixture, members_of
+from jaxresume.data.pipelines import kinds
 from jaxresume.data.readings import began_on_bytes
 from jaxresume.data.sources import Columns, Source, narrowed
 from jaxresume.data.tokens.store import held_out_part
@@ -90,6 +91,8 @@ def load_task(
     if train is None:
         own = pipelines.as_pipeline(task.train, config, config.data.batch_size)
         train = own or opener.open(task.train, recorded)
+    elif kinds.is_sequential(task.train):
+        log.warning("The task's own pipeline is not used, because data.train is set.")
     own = pipelines.as_pipeline(task.eval, config) if held_out is None else None
     held_out = own or opener.open_held_out(task.eval if held_out is None else held_out, train)
     if train is None:

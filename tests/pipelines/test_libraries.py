@@ -68,7 +68,7 @@ def test_its_shuffle_buffer_is_warned_of_and_then_caught(streamed, run_dir, capl
     def shuffled():
         return streamed().shuffle(seed=1, buffer_size=10).batch(4)
 
-    train(run_dir, shuffled(), steps=3)
+    train(run_dir, shuffled(), steps=6)
     assert "shuffle() leaves its buffer out of the state" in caplog.text
     with pytest.raises(jr.Refused, match=r"does not resume exactly.*shuffle buffer"):
         train(run_dir, shuffled())

@@ -85,11 +85,10 @@ def ids_of(dataset):
     "make",
     [
         filtered,
-        packed,
         Counting,
         *(
             pytest.param(x, marks=full)
-            for x in (grain_pipeline, concatenated, mixed, mapped_stream)
+            for x in (grain_pipeline, packed, concatenated, mixed, mapped_stream)
         ),
     ],
 )

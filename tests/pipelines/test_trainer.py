@@ -13,14 +13,15 @@ from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.plan.abstract import abstract_step
 from tests.support import pipelines
-from tests.support.configs import train_until, write_config
+from tests.support.configs import train_until, write_blobs, write_config
 from tests.support.pipelines import task_config
 from tests.support.runs import assert_same_run, history
 
 full = pytest.mark.full
 
 
-@pytest.mark.parametrize("kind", [pytest.param(x, marks=full) for x in ("grain", "map", "tuples")])
+@full
+@pytest.mark.parametrize("kind", ["grain", "map", "tuples"])
 def test_a_stopped_run_ends_as_one_that_never_stopped(kind, tmp_path):
     whole, run = (task_config(tmp_path / name, kind=kind) for name in ("whole", "run"))
     result = jr.train(whole)
@@ -29,6 +30,9 @@ def test_a_stopped_run_ends_as_one_that_never_stopped(kind, tmp_path):
     train_until(3, run)
     with pytest.raises(jr.Refused, match="seed: 0 -> 1"):
         jr.train(run, ["seed=1"], allow_change=["seed"])
+    blobs = write_blobs(tmp_path / "train.npz", 40)
+    with pytest.raises(jr.Refused, match="was a pipeline of your own and is now a Stream"):
+        jr.train(run, [f"data.train={blobs}"])
     jr.train(run)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
@@ -57,6 +61,8 @@ def with_task(monkeypatch, **changes):
 
 
 def test_a_transform_or_a_key_that_cannot_apply_is_not_ignored(run_dir, monkeypatch, caplog):
+    prepare(task_config(run_dir), [f"data.train={write_blobs(run_dir.parent / 'train.npz', 8)}"])
+    assert "own pipeline is not used" in caplog.text
     prepare(task_config(run_dir), ["data.shuffle=false"])
     assert "data.shuffle has no effect" in caplog.text
     with_task(monkeypatch, transform=lambda record, _: record)
