@@ -88,14 +88,15 @@ def load_task(
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
     task = _with_records(task, config.data.batch_size)
-    if train is None:
-        own = pipelines.as_pipeline(task.train, config, config.data.batch_size)
-        train = own or opener.open(task.train, recorded)
-    elif kinds.is_sequential(task.train):
+    if train is not None and kinds.is_sequential(task.train):
         log.warning("The task's own pipeline is not used, because data.train is set.")
-    own = pipelines.as_pipeline(task.eval, config) if held_out is None else None
-    held_out = own or opener.open_held_out(task.eval if held_out is None else held_out, train)
-    if train is None:
+    batches = None if train else pipelines.as_pipeline(task.train, config, config.data.batch_size)
+    eval_batches = None if held_out else pipelines.as_pipeline(task.eval, config)
+    if train is None and batches is None:
+        train = opener.open(task.train, recorded)
+    if eval_batches is None:
+        held_out = opener.open_held_out(task.eval if held_out is None else held_out, train)
+    if train is None and batches is None:
         raise Refused(_NO_DATA)
     if isinstance(held_out, Mixed):
         raise Refused("An evaluation goes over every record once, so it cannot be of a mixture.")
@@ -103,7 +104,7 @@ def load_task(
         _require_32_bits(held_out)
     if task.transform is None and task.collate is None:
         _require_32_bits(train)
-    task = dataclasses.replace(task, train=train, eval=held_out)
+    task = dataclasses.replace(task, train=batches or train, eval=eval_batches or held_out)
     pipelines.check_fit(task, config)
     if stand_in is None:
         _warn_of_unused_keys(task, config.data)

@@ -80,8 +80,8 @@ class StatefulIterator:
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
         # A dataset that is its own iterator is the caller's to close.
-        if iterator is not self._dataset and hasattr(iterator, "close"):
-            iterator.close()
+        if iterator is not self._dataset and (close := getattr(iterator, "close", None)):
+            close()
         if self._put_back:
             self._put_back()
         if self._start is not FROM_THE_START:

@@ -91,7 +91,7 @@ class Reader(Generic[T]):
                 iterator.close()
         except Exception as error:
             log.warning(f"The pipeline could not be closed: {error!r}")
-        if _in_use.get(id(self._dataset)) is self:  # type: ignore[comparison-overlap]
+        if _in_use.get(id(self._dataset)) is self:
             del _in_use[id(self._dataset)]
 
     def _read(self, iterator: StatefulIterator) -> None:

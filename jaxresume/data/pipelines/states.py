@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxresume.data import pytrees
@@ -109,7 +110,7 @@ def _items(values: Any) -> list[Encoded]:
 
 
 def _encode_array(value: Any) -> Encoded:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         data = _fields(np.asarray(jax.random.key_data(value)))
         return {_TAG: "jax key", "impl": str(jax.random.key_impl(value)), **data}
     if isinstance(value, jax.Array):
@@ -158,6 +159,8 @@ _DECODERS: dict[str, Callable[[Encoded], object]] = {
     "array": _array,
     "scalar": lambda stored: _array(stored)[()],
     "tensor": _tensor,
-    "jax array": lambda stored: jax.numpy.asarray(_array(stored)),
-    "jax key": lambda stored: jax.random.wrap_key_data(_array(stored), impl=stored["impl"]),
+    "jax array": lambda stored: jnp.asarray(_array(stored)),
+    "jax key": lambda stored: jax.random.wrap_key_data(
+        jnp.asarray(_array(stored)), impl=stored["impl"]
+    ),
 }

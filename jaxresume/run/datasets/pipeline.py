@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxresume import hosts
@@ -162,8 +161,8 @@ class PipelineLoader:
         padding = 0
         if (mask := pytrees.mask_of(batch)) is not None:
             answered_for = placing.held_rows(placed.examples, self.sharding).answered_for
-            padding = np.count_nonzero(pytrees.as_array(mask, pytrees.MASK)[answered_for] == 0)
-        return _Read(placed, self._share(placed.digest), int(padding), state)
+            padding = int((pytrees.as_array(mask, pytrees.MASK)[answered_for] == 0).sum())
+        return _Read(placed, self._share(placed.digest), padding, state)
 
     def _report(self, index: int) -> Callable[[], list[Report]]:
         found = self._peek(index, POLL_SECONDS)

@@ -71,6 +71,7 @@ def launch(
     else:
         train = _shortened(task.train, 4.5, size)
         data = {**fingerprint(task.train), "drilled": fingerprint(train).get("sample")}
+    held_out: Source | PipelineDataset | None
     if isinstance(task.eval, PipelineDataset):
         held_out = dataclasses.replace(task.eval, most_batches=2)
     else:
