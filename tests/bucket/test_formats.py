@@ -3,16 +3,21 @@
 import collections
 
 import numpy as np
+import pytest
 
 import jaxresume as jr
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.storage import remote
 from tests.data.test_images import epoch, make_folder
-from tests.support.bucket import inside
-from tests.support.token_files import FIXTURES, batches, write_megatron
+from tests.support import hosts
+from tests.support.bucket import also_on_s3_in_full, inside, on_both
+from tests.support.configs import write_config
+from tests.support.runs import history
+from tests.support.token_files import FIXTURES, GPT2, batches, write_megatron
 
 
+@also_on_s3_in_full
 @inside
 def test_each_format_of_tokens_gives_the_batches_of_a_local_copy(bucket, tmp_path):
     for name in ("llmc-llama-3", "megatron", "datatrove-gpt-2"):
@@ -53,6 +58,8 @@ def test_more_shards_cost_no_more_listings_and_no_request_for_their_tokens(bucke
     assert not [request for request in many if request.endswith(".bin") and "*" not in request]
 
 
+@pytest.mark.full
+@on_both
 @inside
 def test_images_are_fetched_once_each(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(remote.RemoteBytes, "require_unchanged", lambda _: None)  # It reads too.
@@ -66,3 +73,23 @@ def test_images_are_fetched_once_each(bucket, tmp_path, monkeypatch):
     np.testing.assert_equal(there, epoch(folder))
     reads = [request for request in bucket.requests()[before:] if request.endswith(".png")]
     assert len(reads) == len(set(reads)) == 12
+
+
+@pytest.mark.full
+@pytest.mark.process
+@on_both
+def test_two_hosts_train_on_packed_megatron_documents_in_place(bucket, processes, tmp_path):
+    bucket.upload(FIXTURES / "datatrove-megatron-gpt-2", "web")
+    data = {"batch_size": 4, "sequence_length": 8, "packing": "documents", "cache_limit": 0}
+    config = {
+        "run_dir": str(tmp_path / "local"),
+        "task": {"name": "gpt", "layers": 1, "heads": 1, "width": 4, "vocab_size": GPT2},
+        "data": {**data, "train": str(FIXTURES / "megatron-others/merged")},
+        "train": {"epochs": 1},
+    }
+    path, options = write_config(tmp_path, config), dict(bucket.options)
+    processes.train(path).ends(0)
+    moved = [f"run_dir={tmp_path}/hosts", f"data.train={bucket.url}/web/*_tokens"]
+    hosts.start(processes, options.pop("prefix"), 2, path, *moved, **options).ends(0)
+    there, here = ([row["batch"] for row in history(tmp_path / x)] for x in ("hosts", "local"))
+    assert there == here != []
