@@ -86,7 +86,7 @@ def measure(*arguments):
     command = [sys.executable, __file__, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(done.stderr)
+        sys.exit(f"{done.stderr}{' '.join(command)} ended with code {done.returncode}")
     result = json.loads(done.stdout)
     if "used" in result:
         result["first batch"] -= began
@@ -134,6 +134,8 @@ if __name__ == "__main__":
     if role := {"train": train, "bare": bare}.get("".join(sys.argv[1:2])):
         measured = role(*sys.argv[2:])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-        print(json.dumps({**measured, "MB": peak}))
+        print(json.dumps({**measured, "MB": peak}), flush=True)
+        if role is bare:
+            os._exit(0)  # obstore's own threads may still call into Python while it shuts down.
     else:
         main()
