@@ -112,10 +112,10 @@ class JoinedArray:
         if isinstance(self._content, RemoteBytes) or self._at_hand() is not None:
             return np.searchsorted(self.load()[rows.start : rows.stop], wanted, side)
         start, size = rows.start * self._row_bytes, len(rows) * self._row_bytes
-        found = self._content.in_place(
+        found: NDArray[np.int64] = self._content.in_place(
             start, size, lambda content: np.searchsorted(content.view(self.dtype), wanted, side)
         )
-        return np.asarray(found)
+        return found
 
     def flattened(self) -> "JoinedArray":
         return JoinedArray(self._content, self.dtype, ())
