@@ -150,4 +150,5 @@ class JoinedArray:
 
 def places_in_runs(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
     """The numbers in `range(start, start + count)` for each run, end to end."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.asarray(shifts + np.arange(counts.sum()), np.int64)
