@@ -122,3 +122,8 @@ def test_tensors_in_a_state_come_back():
     state = [torch.Generator().get_state(), torch.tensor(0.1, dtype=torch.bfloat16)]
     back = states.decode(states.as_json(states.encode(state)))
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(back, state, strict=True))
+
+
+def test_a_loader_with_no_fixed_order_gets_a_warning(loader, run_dir, caplog):
+    train(run_dir, loader(in_order=False), steps=1)
+    assert "With in_order=False" in caplog.text

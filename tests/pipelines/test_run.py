@@ -333,3 +333,15 @@ def test_a_large_state_with_frozen_leaves(run_dir, tmp_path):
     assert verify(run_dir).frozen
     assert verify(run_dir).ok
     assert inspect(run_dir).iterator["pipeline"][0]["given"] == [4]
+
+
+def test_a_resume_on_other_devices_gets_the_same_batches(copy):
+    two = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    sharding = jax.sharding.NamedSharding(two, jax.P("data"))
+    assert loop(copy, Counting(), batch_sharding=sharding, steps=5).seen == ids_of(Counting(5))[3:]
+
+
+def test_a_state_that_is_slow_to_copy_gets_a_warning(run_dir, monkeypatch, caplog):
+    monkeypatch.setattr("jaxresume.data.pipelines.reader._SLOW_STATE_SECONDS", -1)
+    loop(run_dir, Counting(20))
+    assert "ms to copy after each batch" in caplog.text
