@@ -1,12 +1,9 @@
 """`Stream`: a Grain dataset of whole batches, whose iterator state is the global cursor."""
 
-import contextlib
 import copy
 import os
-import sys
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import get_args
 
 import grain
@@ -15,37 +12,24 @@ import numpy as np
 
 from jaxresume.data import blending, readings
 from jaxresume.data.array_trees import for_transform
-from jaxresume.data.cursor import Batching, Cursor, Span, Tail
+from jaxresume.data.cursor import Batching, Cursor, Tail
 from jaxresume.data.files import Packing, one_of, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.formats import Format, warn_of_unknown_format
-from jaxresume.data.host_rows import HostRows, own_part
+from jaxresume.data.host_rows import own_part
 from jaxresume.data.images import classes
-from jaxresume.data.lookahead import LookAhead, WaitingAlarm, in_buckets
 from jaxresume.data.mixture import Data, Mixed, Mixture
 from jaxresume.data.order import Numbers, Order
 from jaxresume.data.own_sources import guard_for
-from jaxresume.data.pytrees import Tree
-from jaxresume.data.readers import Readers
-from jaxresume.data.records import Transform, is_read_here
+from jaxresume.data.records import Transform
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.data.sources import Columns, Source
 from jaxresume.data.stacking import Collate
+from jaxresume.data.stream_iterator import Batches, Prefetched, Read
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
 from jaxresume.storage import cache
-from jaxresume.storage.documents import Document
-
-
-@dataclass(frozen=True)
-class Read:
-    """One host's rows of a batch, and where the global batch came from."""
-
-    batch: Tree
-    span: Span
-    records: Numbers
-    rows: Numbers  # those that `batch` has: all, if it is short
 
 
 class Stream(grain.IterDataset):  # type: ignore[misc]
@@ -166,7 +150,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
         warn_of_unknown_format(self._source)
         rows = np.arange(batch_size).reshape(hosts, -1)[host]
-        return Pipeline(self).iterator(
+        return StreamParts(self).iterator(
             rows, lambda read: own_part(read.batch, read.rows, rows), self._prefetch
         )
 
@@ -174,7 +158,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         return f"Stream({self._batching}, {self._sampler})"
 
 
-class Pipeline:
+class StreamParts:
     """The parts of a `Stream`, for the layers above. Users see the `Stream` alone."""
 
     def __init__(self, stream: Stream) -> None:
@@ -184,20 +168,20 @@ class Pipeline:
         self.guard, self.collate, self._stream = stream._guard, stream._collate, stream
         self.mixture = self.source if isinstance(self.source, Mixed) else None
 
-    def as_recorded(self, recorded_data: Callable[[], Fingerprint | None]) -> "Pipeline":
+    def as_recorded(self, recorded_data: Callable[[], Fingerprint | None]) -> "StreamParts":
         """Its files, read as a run began to read them, going by that run's fingerprint."""
         if self._stream._names_files and readings.may_differ(self.source, found := recorded_data()):
             return self._with_source(self._stream._open(recorded=found))
         return self
 
-    def as_held_out(self, train: object) -> "Pipeline":
+    def as_held_out(self, train: object) -> "StreamParts":
         """Its files, read as those of the training source are, and with the same class numbers."""
         source, stream = self.source, self._stream
         if stream._names_files and stream._format == "auto" and readings.began_on_bytes(train):
             source = stream._open(format="bytes")
         return self._with_source(classes.numbered_like(source, train))
 
-    def _with_source(self, source: Source) -> "Pipeline":
+    def _with_source(self, source: Source) -> "StreamParts":
         if source is self.source:
             return self
         other = copy.copy(self)
@@ -218,7 +202,7 @@ class Pipeline:
         )
 
     def adopt(self, cursor: Cursor) -> Cursor:
-        """A cursor from before, as this pipeline goes on from it."""
+        """A cursor from before, as this stream goes on from it."""
         if self.mixture:
             quotas = blending.quotas_of(self.mixture.weights)
             return blending.adopt(cursor, quotas, self.sampler.seed)
@@ -229,7 +213,7 @@ class Pipeline:
             )
         return cursor
 
-    def without_end(self) -> "Pipeline":
+    def without_end(self) -> "StreamParts":
         endless = copy.copy(self)
         endless.batching = replace(self.batching, epochs=None)
         return endless
@@ -238,90 +222,4 @@ class Pipeline:
         self, rows: Numbers, finish: Callable[[Read], object], prefetch: int
     ) -> grain.DatasetIterator:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""
-        batches = _Batches(self, rows, finish)
-        return _Prefetched(batches, prefetch)
-
-
-class _QuietAtExit:
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """Grain would close an iterator after its own imports are gone, and print a traceback."""
-        if not is_finalizing():
-            super().__del__()  # type: ignore[misc]
-
-
-class _Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
-    def __init__(self, batches: "_Batches", prefetch: int) -> None:
-        self._look_ahead = batches.look_ahead
-        self._alarm = self._look_ahead and WaitingAlarm(self._look_ahead)
-        super().__init__(batches, prefetch)
-
-    def __next__(self) -> object:
-        began = time.monotonic()
-        element = super().__next__()
-        if self._alarm:
-            self._alarm.note(began, time.monotonic())
-        return element
-
-    def close(self) -> None:
-        if self._look_ahead:
-            self._look_ahead.interrupt()  # Grain waits for the read in progress.
-        super().close()
-
-
-class _Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
-    def __init__(self, pipeline: Pipeline, rows: Numbers, finish: Callable[[Read], object]) -> None:
-        super().__init__()
-        self._pipeline, self._finish = pipeline, finish
-        self._order, self._cursor = pipeline.order(), pipeline.adopt(Cursor())
-        self._readers = Readers(
-            pipeline.source,
-            pipeline.transform,
-            pipeline.sampler.seed,
-            pipeline.readers,
-            pipeline.reader_processes,
-            pipeline.collate,
-        )
-        self._host_rows = HostRows(rows, pipeline.batching.batch_size, self._readers)
-        self.look_ahead = _look_ahead(pipeline, self._host_rows.to_read)
-
-    def __next__(self) -> object:
-        span = self._pipeline.batching.span(self._cursor)
-        if span is None:
-            if self.look_ahead:
-                self.look_ahead.at_end()
-            raise StopIteration
-        epochs, records = self._order.of(span)
-
-        def read(rows: Numbers) -> Tree:
-            wanted = records[rows]
-            return self._pipeline.guard.read(
-                wanted, lambda: self._readers.read(epochs[rows], wanted)
-            )
-
-        with self.look_ahead.arrived(span) if self.look_ahead else contextlib.nullcontext():
-            batch, rows = self._host_rows.read(read, span.examples)
-        element = self._finish(Read(batch, span, records, rows))
-        self._cursor = span.end
-        return element
-
-    def get_state(self) -> Document:
-        return self._cursor.to_state()
-
-    def set_state(self, state: Document) -> None:
-        self._cursor = self._pipeline.adopt(Cursor.from_state(state))
-
-    def close(self) -> None:
-        super().close()
-        self._readers.close()
-        if self.look_ahead:
-            self.look_ahead.forget()
-
-
-def _look_ahead(pipeline: Pipeline, rows: Numbers) -> LookAhead | None:
-    source = pipeline.source
-    if not in_buckets(source):
-        return None
-    if pipeline.reader_processes and not is_read_here(source):
-        return LookAhead(source, pipeline.batching, None)
-    order = pipeline.order()  # Its own, since an order keeps one block at a time.
-    return LookAhead(source, pipeline.batching, lambda span: order.of(span)[1][rows])
+        return Prefetched(Batches(self, rows, finish), prefetch)

@@ -14,7 +14,8 @@ from jaxresume.data.cursor import Cursor, Span
 from jaxresume.data.host_rows import take
 from jaxresume.data.order import digest_of_records
 from jaxresume.data.pytrees import MASK, mask_of
-from jaxresume.data.stream import Pipeline, Read
+from jaxresume.data.stream import StreamParts
+from jaxresume.data.stream_iterator import Read
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run import placing
@@ -38,12 +39,12 @@ class DeviceLoader:
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        parts: StreamParts,
         sharding: NamedSharding,
         cursor: Cursor,
         share: Callable[[int], int | jax.Array] = int,
     ) -> None:
-        self.sharding, self._size, self._share = sharding, pipeline.batching.batch_size, share
+        self.sharding, self._size, self._share = sharding, parts.batching.batch_size, share
         _require_divisible(self._size, sharding)
         self._held_rows = placing.held_rows(self._size, sharding)
         self._rows = self._held_rows.numbers
@@ -51,7 +52,7 @@ class DeviceLoader:
         self._arrived = threading.Condition()
         self._held: DeviceBatch | None = None
         self._full: jax.Array | None = None
-        self._iterator = pipeline.iterator(self._rows, self._prepare, max(1, pipeline.prefetch))
+        self._iterator = parts.iterator(self._rows, self._prepare, max(1, parts.prefetch))
         self._iterator.set_state(cursor.to_state())
 
     def __iter__(self) -> "DeviceLoader":

@@ -23,7 +23,7 @@ from benchmarks import computed_bucket
 from jaxresume.data import lookahead
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import fingerprint
-from jaxresume.data.stream import Pipeline
+from jaxresume.data.stream import StreamParts
 from jaxresume.storage import cache, fetching, partial_copy, remote
 from jaxresume.storage.gcs import client
 from tests.support.bucket import inside, until
@@ -69,7 +69,7 @@ def stream(url, **options):
 
 def read(opened, count, rows=None, cursor=None):
     """Read so many batches, and hold each row against the bytes that the mock computes."""
-    pipeline = Pipeline(opened)
+    pipeline = StreamParts(opened)
     rows = np.arange(pipeline.batching.batch_size) if rows is None else rows
     with contextlib.closing(pipeline.iterator(rows, lambda x: x, pipeline.prefetch)) as batches:
         batches.set_state((cursor or Cursor()).to_state())
@@ -88,7 +88,7 @@ def fetched(mock, action):
 
 
 def copy_all(opened):
-    (content,) = lookahead.in_buckets(Pipeline(opened).source)
+    (content,) = lookahead.in_buckets(StreamParts(opened).source)
     batches = iter(opened)
     next(batches)
     until(lambda: content.plan_copy() == 0)
@@ -113,7 +113,7 @@ def test_a_terabyte_is_read_with_little_waste_by_each_host(monkeypatch, scheme):
 def test_requests_are_sent_before_their_batch_and_across_an_epochs_end(monkeypatch):
     with mocked(monkeypatch) as mock:
         opened = stream(SMALL, prefetch=0, tail="carry")
-        batches, size = iter(opened), len(Pipeline(opened).source)
+        batches, size = iter(opened), len(StreamParts(opened).source)
         for offset in (size - 9, 17):  # Nothing from before `set_state` is in the way.
             batches.set_state(Cursor(offset=offset).to_state())
             mock.delay, before = 0.01, mock.bytes
@@ -151,7 +151,7 @@ def test_the_blocks_of_a_fingerprint_are_asked_for_all_at_once(monkeypatch):
 
     monkeypatch.setattr(fetching, "submit", counting)
     with mocked(monkeypatch) as mock:
-        fingerprint(Pipeline(stream("gs://n100-s10000000000/")).source)
+        fingerprint(StreamParts(stream("gs://n100-s10000000000/")).source)
     assert len(calls) <= 6
     assert max(calls) >= 1024
     assert mock.bytes < 10e6
@@ -263,7 +263,7 @@ def test_a_copy_is_used_as_it_arrives_and_goes_on_after_a_stop(monkeypatch, sche
         until(lambda: any("Stopped copying" in line for line in said))
         # The copy has the first 64 records.
         in_order = stream(url, cache_limit="1MB", prefetch=0, shuffle=False, batch_size=1)
-        source = Pipeline(in_order).source
+        source = StreamParts(in_order).source
         batches.close()
         assert source.expect(np.arange(64)) == []
         mock.spoil = lambda head, answer: (403, {}, b"")

@@ -11,7 +11,7 @@ import jaxresume as jr
 from jaxresume.data import whole_file
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.prepare.prepare import prepare
-from jaxresume.data.stream import Pipeline
+from jaxresume.data.stream import StreamParts
 from jaxresume.data.tokens import source as token_source
 from jaxresume.storage import cache, fetching, remote
 from tests.data.test_images import make_folder
@@ -50,7 +50,7 @@ def assert_same_batches(there, here, count):
 def assert_same_data(make, bucket, tmp_path, count=4):
     there, here = make(f"{bucket.url}/data"), make(tmp_path / "data")
     assert_same_batches(there, here, count)
-    assert fingerprint(Pipeline(there).source) == fingerprint(Pipeline(here).source)
+    assert fingerprint(StreamParts(there).source) == fingerprint(StreamParts(here).source)
 
 
 def jitter(record, generator):
@@ -145,7 +145,7 @@ def test_large_document_ends_are_mapped_from_a_checked_copy_or_refused(
 def test_a_pickled_store_keeps_its_limit_and_a_retired_source_is_not_copied(bucket, tmp_path):
     bucket.upload(make_store(tmp_path, map(str, range(99))), "store")
     options = {"batch_size": 4, "sequence_length": 9, "packing": "masked_windows"}
-    source = Pipeline(jr.Stream(f"{bucket.url}/store", cache_limit=0, **options)).source
+    source = StreamParts(jr.Stream(f"{bucket.url}/store", cache_limit=0, **options)).source
     np.testing.assert_equal(pickle.loads(pickle.dumps(source))[3], source[3])
     there, here = put_shards(bucket, tmp_path)
     take(jr.Stream(jr.Mixture({"old": there, "new": here}, {"old": 0, "new": 1}), **OPTIONS), 2)

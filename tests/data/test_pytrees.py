@@ -12,7 +12,7 @@ import jaxresume as jr
 from jaxresume.data.digest import as_text, row_digests
 from jaxresume.data.files import open_source
 from jaxresume.data.fingerprint import difference, fingerprint
-from jaxresume.data.stream import Pipeline
+from jaxresume.data.stream import StreamParts
 from tests.support.trees import Example, Pair, Sentences, pad_to_longest
 
 X, Y = np.arange(30.0).reshape(10, 3), np.arange(10)
@@ -174,7 +174,7 @@ def test_the_digest_of_a_tree_is_frozen():
 
 def rows_of_host(stream, host, hosts):
     rows = np.arange(4).reshape(hosts, -1)[host]
-    return list(Pipeline(stream).iterator(rows, lambda read: read.batch, 0))
+    return list(StreamParts(stream).iterator(rows, lambda read: read.batch, 0))
 
 
 def test_collate_sees_the_whole_batch_so_shapes_do_not_depend_on_the_hosts():

@@ -10,7 +10,7 @@ from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.formats import warn_of_unknown_format
 from jaxresume.data.records import is_stored_by_column
-from jaxresume.data.stream import Pipeline, Stream
+from jaxresume.data.stream import Stream, StreamParts
 from jaxresume.run.datasets.protocol import (
     NEXT_BATCH_SECONDS,
     POLL_SECONDS,
@@ -29,7 +29,7 @@ class StreamLoader(DeviceLoader):
     may_end = False
 
     def __init__(
-        self, parts: Pipeline, sharding: NamedSharding, cursor: Cursor, share: Share = int
+        self, parts: StreamParts, sharding: NamedSharding, cursor: Cursor, share: Share = int
     ) -> None:
         super().__init__(parts, sharding, cursor, share)
         self._source = parts.source
@@ -69,7 +69,7 @@ class StreamLoader(DeviceLoader):
 
 class StreamDataset:
     def __init__(self, stream: Stream, train: object = None) -> None:
-        self.parts = Pipeline(stream).as_held_out(train)
+        self.parts = StreamParts(stream).as_held_out(train)
 
     @property
     def source(self) -> object:
