@@ -43,10 +43,10 @@ def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -
 
 
 def _check_fit(task: Task, config: Config) -> None:
-    if config.eval.prompt is not None and task.sample is None:
-        raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
     if task.check:
         task.check(config)
+    if config.eval.prompt is not None and task.sample is None:
+        raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
     if task.eval is None and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
     given = sorted(config.optimizer.model_fields_set)

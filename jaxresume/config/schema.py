@@ -122,9 +122,19 @@ TrainingData = Annotated[
 ]
 
 
+def _no_list(value: object) -> object:
+    if isinstance(value, list | tuple):
+        raise ValueError(
+            "must be one path (for several files, their folder or a glob: train_*.bin)"
+        )
+    return value
+
+
 def _one_set(value: object) -> object:
     if isinstance(value, list) or _kind_of_data(value) == "mixture":
-        raise ValueError("must be one set of records: a path, or its columns as {x: ..., y: ...}")
+        raise ValueError(
+            "must be one set of records: a path, a glob, or its columns as {x: ..., y: ...}"
+        )
     return value
 
 
@@ -136,7 +146,7 @@ def _sides(value: object) -> object:
 
 
 class DataConfig(Section):
-    train: Annotated[TrainingData | None, _CONTENT, IN_STREAM] = None
+    train: Annotated[TrainingData | None, BeforeValidator(_no_list), _CONTENT, IN_STREAM] = None
     """The training [data](data.md)."""
     eval: Annotated[Source | None, BeforeValidator(_one_set), FREE] = None
     """The evaluation [data](data.md)."""

@@ -53,6 +53,10 @@ _STRUCTURED = {
 _CONTROL_BYTES = bytes({*range(32)} - {*b"\b\t\n\v\f\r\x1b"})
 _CONTROL_SHARE_OF_TEXT = 0.02
 _TO_READ_BYTES = "To train on its bytes as they are, set data.format: bytes."
+TO_READ_IMAGES = (
+    "For a folder of images that holds other files too, such as labels, set data.format: images "
+    "(in Python: format=)."
+)
 
 
 def require_known_format(source: object) -> None:
@@ -157,7 +161,9 @@ class _Sample:
 
 def _doubt_about_text(sample: _Sample) -> str | None:
     file, head = sample.file.path, sample.head
-    if kind := sample.binary_format:
+    if (kind := sample.binary_format) in ("JPEG", "PNG"):
+        return f"{file} is in the {kind} format, not text. {TO_READ_IMAGES} {_TO_READ_BYTES}"
+    if kind:
         return (
             f"{file} is in the {kind} format, not text. Unpack or convert it first; `jaxresume "
             f"prepare` reads gzip, zstd, xz, bzip2 and Parquet. {_TO_READ_BYTES}"

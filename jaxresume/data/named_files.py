@@ -11,14 +11,14 @@ from typing import cast
 import grain
 import numpy as np
 
-from jaxresume.data import formats, idx, numpy_files
+from jaxresume.data import formats, idx, leftovers, numpy_files
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.formats import TOKEN_TYPES, Format
 from jaxresume.data.images import listing
 from jaxresume.data.images.folder import BadImages, ImageFolder, ImageSize
 from jaxresume.data.joined import open_array
 from jaxresume.data.readings import Reading
-from jaxresume.data.shards import find, llmc, npy
+from jaxresume.data.shards import find, llmc, names, npy
 from jaxresume.data.shards.shard import (
     Corpus,
     Shard,
@@ -66,12 +66,17 @@ class NamedFiles:
         if not self._files:
             raise Refused(f"The folder {name} is empty: there is no data to read.")
         self._arrays = [file for file in self._files if suffix(file) in numpy_files.SUFFIXES]
-        self._not_arrays = [x for x in self._files if suffix(x) not in numpy_files.SUFFIXES]
+        self._leftovers = leftovers.among(self._files, name)
+        self._not_arrays = self._kept(
+            [x for x in self._files if suffix(x) not in numpy_files.SUFFIXES]
+        )
         self._known_heads: dict[File, bytes] = {}
         self._corpus: Corpus | None = None  # once they have been opened as one
 
     def open(self) -> Source:
         source, doubt = self._open(), self._found.doubt
+        if isinstance(source, Columns):
+            self._note_files(source)
         if doubt and isinstance(source, Columns):
             source.concerns.doubt = doubt
         elif doubt:
@@ -84,12 +89,36 @@ class NamedFiles:
         readings: list[Reading] = [functools.partial(self._open_corpus, dtype) for dtype in types]
         return [*readings, self._open_without_shards]
 
+    def _kept(self, files: Sequence[File]) -> list[File]:
+        """Those that may be shards. Text and columns keep their leftovers, as runs rely on."""
+        left_out = set(self._leftovers)
+        return [file for file in files if file not in left_out]
+
+    def _note_files(self, source: Columns) -> None:
+        """Tell the source which files it reads, and what is odd about their names."""
+        warnings = source.concerns.warnings
+        if self._corpus:
+            source.files = [shard.file for shard in self._corpus.shards]
+            warnings += filter(None, [names.warning_about_order(source.files)])
+        else:
+            source.files = self._arrays or self._files
+        if self._leftovers and (self._corpus or isinstance(source, TextWindows)):
+            fate, way_out = (
+                ("left out", "If a shard is unfinished, finish it before a run begins.")
+                if self._corpus
+                else ("the text includes", "To leave such files out of a new run, use a glob.")
+            )
+            warnings.append(
+                f"{self._name}: {fate} {leftovers.listed(self._leftovers)}, named like a temporary "
+                f"file, a backup or a system's own file. {way_out}"
+            )
+
     def _open(self) -> Source:
         name, files, options = self._name, self._files, self._options
         if options.format == "images":
             return self._open_images()
         are_plain_bytes = options.format == "bytes" and not any(map(idx.is_named_so, files))
-        if not are_plain_bytes and (corpus := find.with_index(self._pattern, files)):
+        if not are_plain_bytes and (corpus := find.with_index(self._pattern, self._kept(files))):
             return self._open_with_headers(corpus)
         if options.packing != "windows":
             raise without_documents(name, options.packing)
@@ -101,12 +130,14 @@ class NamedFiles:
             )
         if numbers := list(filter(idx.is_named_so, files)):
             return _open_idx(name, numbers)
-        if self._are_numpy():
-            return self._open_npy_shards() or self._open_numpy()
-        if options.format == "auto" and listing.holds_images(self._found):
+        arrays = self._kept(self._arrays)
+        if self._are_numpy() and (arrays or options.format not in TOKEN_TYPES):
+            as_shards = self._open_npy_shards(arrays) if arrays else self._open_llmc_shards()
+            return as_shards or self._open_numpy()
+        if options.format == "auto" and listing.holds_images(name, self._found):
             return self._open_images()
-        if self._arrays and options.format in TOKEN_TYPES:
-            require_one_format("a .npy shard", self._arrays[0], self._not_arrays)
+        if arrays and options.format in TOKEN_TYPES:
+            require_one_format("a .npy shard", arrays[0], self._not_arrays)
         return self._open_llmc_shards() or self._open_without_header(options.format)
 
     def _open_without_shards(self) -> Columns:
@@ -152,7 +183,7 @@ class NamedFiles:
     def _open_llmc_shards(self) -> Columns | None:
         if self._options.format == "bytes":
             return None
-        files = self._arrays or self._files
+        files = self._kept(self._arrays) or self._kept(self._files)
         try:
             corpus = llmc.find(files, self._heads(files))
             return None if corpus is None else self._open_with_headers(corpus)
@@ -169,9 +200,9 @@ class NamedFiles:
             numpy_files.is_npy(x) or numpy_files.is_npz(x) for x in self._heads(self._arrays)
         )
 
-    def _open_npy_shards(self) -> Columns | None:
+    def _open_npy_shards(self, arrays: list[File]) -> Columns | None:
         """None unless the files are .npy files of tokens."""
-        arrays, heads = self._arrays, self._heads(self._arrays)
+        heads = self._heads(arrays)
         if any(map(numpy_files.is_npz, heads)):
             return None
         if self._found.is_file or self._options.wants_tokens:
@@ -194,11 +225,13 @@ class NamedFiles:
                 return Arrays(dict(zip(keys, arrays, strict=True)), name, watch=watch)
             except Refused as error:
                 may_be_shards = all(x.dtype.kind in "iu" or not x.nbytes for x in arrays)
-                raise Refused(f"{error} {_TO_JOIN}" if may_be_shards else str(error)) from None
+                raise Refused(
+                    f"{error} {_how_to_read(files)}" if may_be_shards else str(error)
+                ) from None
         if len(files) > 1:
             raise Refused(
                 f"{name} holds several sets of arrays. Name one .npz file, or a folder with one "
-                f".npy file for each column. {_TO_JOIN if all_npy else ''}".rstrip()
+                f".npy file for each column. {_how_to_read(files) if all_npy else ''}".rstrip()
             )
         array = numpy_files.open_npy(files[0], heads[0], watch)
         if array.dtype.kind in "iu" and array.ndim == 1:
@@ -209,6 +242,7 @@ class NamedFiles:
         """Text, or bare token ids."""
         files = self._arrays or self._files
         if format in TOKEN_TYPES:
+            files = self._kept(self._arrays) or self._kept(self._files)
             files = [file for file in files if not is_beside_the_data(file)] or files
         concerns = formats.examine(files, self._heads(files), format)
         if format in TOKEN_TYPES:
@@ -219,6 +253,17 @@ class NamedFiles:
             source = _open_text(self._name, files, self._options.length)
         source.concerns, source.format = concerns, format
         return source
+
+
+def _how_to_read(files: Sequence[File]) -> str:
+    """For .npy files that cannot be columns."""
+    if not (unlike := names.unlike_columns(files)):
+        return _TO_JOIN
+    return (
+        f"By their names, {unlike[0].path} and {unlike[1].path} hold different things, so they are "
+        "not joined as shards of tokens. Name only the tokens, by their file or a glob. If all are "
+        "shards, name them alike: part_00.npy, part_01.npy."
+    )
 
 
 def _open_text(name: str, files: Sequence[File], length: int) -> TextWindows:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, runtime_checkable
 
@@ -20,6 +20,7 @@ from jaxresume.data.tokens.ends import DocumentEnds, Ends
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.storage.remote import RemoteBytes
+from jaxresume.storage.store import File
 
 Format = Literal["auto", "bytes", "uint16", "uint32", "images"]
 HostBatch = dict[str, np.ndarray]
@@ -83,6 +84,7 @@ class Columns(ABC):
 
     tokenizer: Tokenizer | None = None  # of `tokens`, where it is known
     format: str | None = None  # what its files were read as, if they have no header
+    files: Sequence[File] = ()  # that it reads, if they were named by one path or glob
 
     def __init__(
         self,

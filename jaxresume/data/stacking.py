@@ -1,6 +1,7 @@
 """Make one batch of a list of records."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxresume.data import pytrees
 from jaxresume.data.pytrees import Tree
+from jaxresume.data.shards.shard import USE_A_GLOB
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 
@@ -20,11 +22,13 @@ _SIMPLE = (np.ndarray, np.generic, int, float)
 def stack(records: Sequence[Any], numbers: Sequence[int]) -> Tree:
     """Stack each leaf along a new first axis. The batch has the records' structure."""
     kinds = set(map(type, records))
-    if no_records := kinds & {type(None), str, bytes}:
+    paths = {kind for kind in kinds if kind is str or issubclass(kind, os.PathLike)}
+    if no_records := kinds & {type(None), bytes, *paths}:
         at = next(at for at, record in enumerate(records) if type(record) in no_records)
         raise Refused(
             f"Record {numbers[at]} is a {type(records[at]).__name__}. Each record must be a dict "
             "of arrays or numbers, or another pytree of them; none can be filtered out."
+            + (f" Is the source a list of paths? {USE_A_GLOB}" if paths else "")
         )
     if all(issubclass(kind, Mapping) for kind in kinds):
         _require_same_keys(records, numbers)

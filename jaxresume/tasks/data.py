@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxresume.data.formats import TO_READ_IMAGES
 from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import members_of
-from jaxresume.data.sources import Columns, Source, require_within
+from jaxresume.data.sources import Columns, Source, TextWindows, require_within
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 
@@ -107,6 +108,17 @@ class TaskData:
         if key not in record:
             raise Refused(
                 f"The task {self.task} needs an array named {key}, and {source.name} has only "
-                f"{', '.join(record)}."
+                f"{', '.join(record)}. {_how_to_get(key, source)}".rstrip()
             )
         return np.asarray(record[key][0])
+
+
+def _how_to_get(key: str, source: Columns | ImageFolder) -> str:
+    if isinstance(source, TextWindows):
+        return f"Its files were read as text. {TO_READ_IMAGES}" if key in ("x", "y") else ""
+    if key == "tokens" and source.files and all(x.path.endswith(".npy") for x in source.files):
+        return (
+            "Its files were read as columns, and not as shards. Name only the files of tokens, or "
+            "give rows of tokens their names: {tokens: input_ids.npy, loss_mask: mask.npy}."
+        )
+    return ""

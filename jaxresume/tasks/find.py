@@ -12,6 +12,7 @@ from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH, open_source
 from jaxresume.data.fingerprint import Fingerprint
 from jaxresume.data.images import classes
 from jaxresume.data.mixture import Mixed, Mixture, members_of
+from jaxresume.data.overlap import warn_of_shared_files
 from jaxresume.data.pipelines import kinds
 from jaxresume.data.readings import began_on_bytes
 from jaxresume.data.sources import Columns, Source, narrowed
@@ -108,6 +109,7 @@ def load_task(
     pipelines.check_fit(task, config)
     if stand_in is None:
         _warn_of_unused_keys(task, config.data)
+        warn_of_shared_files(train, held_out)
     return task
 
 

@@ -71,7 +71,13 @@ def make_task(
     sample = Sampler(text.tokenizer) if text.tokenizer else None
 
     def check(config: Config) -> None:
-        if sample and config.eval.prompt is not None:
+        if config.eval.prompt is not None:
+            if sample is None:
+                raise Refused(
+                    "eval.prompt is set, but the data has no tokenizer to turn text into tokens "
+                    "and back: token shards and arrays do not name theirs. Leave out eval.prompt, "
+                    "or train on a token store from `jaxresume prepare`."
+                )
             sample.encode(config.eval.prompt)  # The tokenizer may need an extra that is missing.
         require_usable(attention, config)
 

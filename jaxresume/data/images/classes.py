@@ -3,15 +3,35 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from jaxresume.data.images.folder import ImageFolder
 from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Source
+from jaxresume.messages import log
 
 S = TypeVar("S")
+
+_CLASSES_SHOWN = 10
 
 
 def folders_in(source: object) -> list[ImageFolder]:
     return [member for member in members_of(source) if isinstance(member, ImageFolder)]
+
+
+def announce(train: object, held_out: object) -> None:
+    """Say what was found in each folder of images, so that a wrong folder is noticed at once."""
+    trained = folders_in(train)
+    for folder in (*trained, *folders_in(held_out)):
+        found = [folder.classes[number] for number in np.unique(folder.labels)]
+        shown = ", ".join(found[:_CLASSES_SHOWN]) + (", ..." if len(found) > _CLASSES_SHOWN else "")
+        kinds = "1 class" if len(found) == 1 else f"{len(found):,} classes"
+        log.info(f"{folder.name} has {len(folder):,} images in {kinds}: {shown}")
+    if trained and len(trained[0].classes) == 1:
+        log.warning(
+            f"All the images of {trained[0].name} are in one subfolder, {trained[0].classes[0]}, "
+            "so every y is 0 and a classifier learns nothing. Give each class a subfolder."
+        )
 
 
 def numbered_together(members: Mapping[str, Source]) -> dict[str, Source]:

@@ -80,6 +80,7 @@ class ImageFolder:
     Attributes:
         classes: The names of the classes, in the order of their numbers.
         labels: The class number of each image.
+        files: The file of each image, with its `path` and `size`.
 
     Raises:
         Refused: Pillow is not installed, there are no images in subfolders, or a subfolder is not
@@ -108,7 +109,7 @@ class ImageFolder:
         if not isinstance(path, Listing):
             path = list_images(os.fspath(path), inputs.match(os.fspath(path)))
         self.name, self._listing, self.watch = path.name, path, Watch()
-        self._files = open_files(path.files, self.watch)
+        self.files, self._files = path.files, open_files(path.files, self.watch)
         self._has_given_classes = classes is not None
         self.classes = tuple(sorted(set(path.classes)) if classes is None else _as_names(classes))
         self.labels = self._labels_among(self.classes, "the given classes")

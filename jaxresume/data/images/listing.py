@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxresume.data import leftovers
 from jaxresume.data.shards.shard import is_beside_the_data, suffix
 from jaxresume.data.sources import evenly_spaced
 from jaxresume.errors import Refused
@@ -26,7 +27,11 @@ _SIGNATURE = re.compile(
 )
 _SAMPLED_FILES = 16
 _SLASH = "\0"  # It sorts before any letter, so that the folder `cat` comes before `cat-like`.
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLIT = re.compile(
+    r"(seg_)?(train|training|val|valid|validation|dev|eval|test|testing)"
+    r"([ _-]?(set|data|images))?[_-]?[0-9]*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,13 @@ class Listing:
     classes: Sequence[str]  # of each file
 
 
-def holds_images(found: inputs.Matches) -> bool:
+def holds_images(name: str, found: inputs.Matches) -> bool:
     """Whether at least half of the files are named as images, and those begin as images do."""
-    images = [file for file in found.files if suffix(file) in SUFFIXES]
+    files = [file for file in found.files if not leftovers.is_in_system_folder(file, name)]
+    images = [file for file in files if suffix(file) in SUFFIXES]
     if found.is_file or not images:
         return False
-    if 2 * len(images) < sum(not is_beside_the_data(file) for file in found.files):
+    if 2 * len(images) < sum(not is_beside_the_data(file) for file in files):
         return False
     sample = [images[number] for number in evenly_spaced(len(images), _SAMPLED_FILES)]
     heads = ranged.heads(sample, 16)
@@ -52,7 +58,8 @@ def holds_images(found: inputs.Matches) -> bool:
 
 def list_images(name: str, found: inputs.Matches) -> Listing:
     """`found` are the matches of `name`. Files that are left out get one warning."""
-    images = [number for number, file in enumerate(found.files) if suffix(file) in SUFFIXES]
+    own = [n for n, file in enumerate(found.files) if not leftovers.is_in_system_folder(file, name)]
+    images = [number for number in own if suffix(found.files[number]) in SUFFIXES]
     paths = {number: _sortable(found.names[number]) for number in images}
     depth = _depth_of_classes(name, found, [*paths.values()])
     in_class = sorted((x for x in images if paths[x].count(_SLASH) > depth), key=paths.__getitem__)
@@ -63,12 +70,15 @@ def list_images(name: str, found: inputs.Matches) -> Listing:
             f"train/cat/1.jpg. Images are known by the endings {', '.join(SUFFIXES)}."
         )
     classes = [sys.intern(paths[number].split(_SLASH)[depth]) for number in in_class]
-    if all(paths[number].count(_SLASH) > depth + 1 for number in in_class):
-        _require_classes_not_splits(name, sorted(set(classes)))
-    unused = (found.files[x] for x in sorted(set(range(len(found.files))).difference(in_class)))
+    flat = {
+        x for x, n in zip(classes, in_class, strict=True) if paths[n].count(_SLASH) == depth + 1
+    }
+    _require_classes_not_splits(name, sorted(set(classes)), flat)
+    unused = (found.files[x] for x in sorted(set(own).difference(in_class)))
     if strays := [file for file in unused if not is_beside_the_data(file)]:
-        more = f" and {len(strays) - 1:,} more" if len(strays) > 1 else ""
-        log.warning(f"{name}: left out {strays[0].path}{more}: only images in subfolders are read.")
+        log.warning(
+            f"{name}: left out {leftovers.listed(strays)}: only images in subfolders are read."
+        )
     return Listing(name, [found.files[number] for number in in_class], classes)
 
 
@@ -99,11 +109,20 @@ def _depth_of_classes(name: str, found: inputs.Matches, images: list[str]) -> in
     return max(depth, min(shared, min(path.count(_SLASH) for path in images) - 1))
 
 
-def _require_classes_not_splits(name: str, folders: list[str]) -> None:
-    """For folders that hold only further folders."""
-    if len(folders) == 1 or {folder.lower() for folder in folders} <= _SPLITS:
-        example = next((x for x in folders if x.lower().startswith("train")), folders[0])
+def _require_classes_not_splits(name: str, folders: list[str], flat: set[str]) -> None:
+    """The `flat` folders have images of their own. The others hold only further folders."""
+    splits = [folder for folder in folders if _SPLIT.fullmatch(folder)]
+    # A single such name may well be a class: a train is also a vehicle.
+    are_splits = len(splits) > 1 and (splits == folders or not flat.issuperset(splits))
+    if are_splits or (len(folders) == 1 and not flat):
+        example = next((x for x in splits if "train" in x.lower()), folders[0])
         raise Refused(
-            f"The subfolders of {name} are {', '.join(folders)}, which hold folders and are not "
-            f"classes. Name one of them, such as {example}."
+            f"The subfolders of {name} are {', '.join(folders)}, which look like whole sets and "
+            f"not classes. Name the folder that has one subfolder for each class, such as "
+            f"{example}. If they are classes, rename them."
+        )
+    if len(splits) > 1 or (flat and not flat.issuperset(splits)):
+        log.warning(
+            f"{name}: each subfolder is read as a class, also {', '.join(splits)}. If that is a "
+            "whole set with classes of its own, name its folder instead."
         )

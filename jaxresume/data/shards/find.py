@@ -1,12 +1,15 @@
 """Find out which format of token files a name stands for."""
 
+import re
 from collections.abc import Sequence
 
 from jaxresume.data.shards import datatrove, megatron, pairs
-from jaxresume.data.shards.shard import Corpus
+from jaxresume.data.shards.shard import USE_A_GLOB, Corpus
 from jaxresume.errors import Refused
 from jaxresume.storage import inputs
 from jaxresume.storage.store import File
+
+_SEVERAL_NAMES = re.compile(r",|\{.*\.\..*\}")  # a list, or a shell's range
 
 
 def match(name: str) -> tuple[str, inputs.Matches]:
@@ -14,10 +17,12 @@ def match(name: str) -> tuple[str, inputs.Matches]:
     indexes = name + megatron.INDEX
     try:
         found = inputs.match(name)
-    except Refused:
-        if name.endswith("/") or not pairs.matches(indexes):
-            raise
-        return indexes, inputs.match(indexes)
+    except Refused as error:
+        if not name.endswith("/") and pairs.matches(indexes):
+            return indexes, inputs.match(indexes)
+        if _SEVERAL_NAMES.search(name):
+            raise Refused(f"{error} {USE_A_GLOB}") from None
+        raise
     # Megatron keeps its sample orders in a folder that has the name of the prefix.
     only_cache = found.is_folder and all("Dataset_indices/" in path for path in found.names)
     if only_cache and pairs.matches(indexes):

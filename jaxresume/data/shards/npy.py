@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxresume.data import numpy_files
+from jaxresume.data.shards.names import unlike_columns
 from jaxresume.data.shards.shard import Corpus, Shard, base_name
 from jaxresume.errors import Refused
 from jaxresume.storage.store import File
@@ -19,6 +20,8 @@ def find(files: Sequence[File], heads: Sequence[bytes], alone: bool, length: int
         shard = Shard(files[0], only.start, only.shape, only.dtype)
         is_tokens = shard.tokens and not _problem(shard, shard, only.is_fortran)
         return Corpus([shard], keeps_type=True) if is_tokens else None
+    if unlike_columns(files):
+        return None
     names = [base_name(file) for file in files]
     are_distinct = len(set(names)) == len(names)
     lengths = {header.shape[:1] for header in headers}

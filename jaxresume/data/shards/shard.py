@@ -14,6 +14,7 @@ from jaxresume.storage.ranged import Extent
 from jaxresume.storage.store import File
 
 COPY_AGAIN = "Copy or write it again."
+USE_A_GLOB = "To read several files as one set, name their folder, or a glob such as train_*.bin."
 
 # What tools and people keep beside their data. Megatron keeps its sample orders there.
 _BESIDE_THE_DATA = re.compile(

@@ -11,6 +11,7 @@ from jaxresume.checkpoint.facts import NO_MORE_BATCHES, Conditions, ConsentedCha
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data import formats
 from jaxresume.data.fingerprint import Watched
+from jaxresume.data.images import classes
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.control.agreement import Agreement
@@ -190,6 +191,7 @@ class Opening:
         steps = hosts.together("list the checkpoints", run.checkpoints.steps)
         hosts.require_same("the launch", self._what_hosts_share(steps, launch))
         sources = (self.dataset.source, launch.settings.evaluation_source)
+        classes.announce(*sources)
         has_saved = hosts.on_first("has it saved", lambda: bool(steps) or run.has_ever_saved())
         if has_saved:
             for source in sources:
