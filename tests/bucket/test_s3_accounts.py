@@ -180,6 +180,13 @@ def test_credentials_that_fail_are_no_missing_object(bucket, tmp_path, monkeypat
 
 
 @inside
+def test_a_key_with_a_line_break_is_refused_and_not_shown(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{KEY}\n")
+    with pytest.raises(Refused, match=r"^The variable AWS_ACCESS_KEY_ID holds a line break"):
+        files.find(files.resolve(f"{bucket.url}/a"))
+
+
+@inside
 def test_an_endpoint_that_refuses_or_is_no_s3_is_named(bucket, monkeypatch):
     impatient(monkeypatch)
     with socket.socket() as closed:

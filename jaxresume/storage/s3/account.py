@@ -35,6 +35,7 @@ class Account:
     def __init__(self) -> None:
         import botocore.session
 
+        _require_single_lines()
         self._session = botocore.session.Session()
         self._clients: dict[tuple[str, float], Any] = {}
         self._making_a_client = threading.Lock()  # A session is not safe for threads.
@@ -87,6 +88,13 @@ def current() -> Account:
 @functools.lru_cache(maxsize=1)
 def _account(variables: frozenset[tuple[str, str]]) -> Account:
     return Account()
+
+
+def _require_single_lines() -> None:
+    """A secret that was made from a file often ends in a line break, which no header can carry."""
+    for name, value in os.environ.items():
+        if name.startswith("AWS_") and ("\n" in value or "\r" in value):
+            raise Refused(f"The variable {name} holds a line break. Take it out.")
 
 
 @contextlib.contextmanager
