@@ -233,9 +233,10 @@ def test_damage_is_refused(tmp_path, file, change, message):
     make_parts(many_files(tmp_path, 1), tmp_path / "out", 2)
     path = tmp_path / "out" / file
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
-    with pytest.raises(Refused, match=f"damaged.*{message}"):
+    with pytest.raises(Refused, match=f"damaged.*{message}") as refusal:
         open_store(str(tmp_path / "out"), 4)
     if file.startswith("part-"):
+        assert "delete part-00001.json there" in str(refusal.value)
         (tmp_path / "out/part-00001.json").unlink()
         make_parts([str(tmp_path / "in")], tmp_path / "out", 2, [1])
         assert texts_in(tmp_path / "out") == DOCUMENTS

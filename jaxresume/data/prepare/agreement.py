@@ -73,7 +73,8 @@ class Agreement:
 
     def _require_same(self, before: Document, may_mend: bool) -> None:
         if before["parts"] != self._count:
-            how: str | None = f"--shard I/{before['parts']}, not I/{self._count}"
+            now = f", not I/{self._count}" * (self._count > 1)
+            how: str | None = f"--shard I/{before['parts']}{now}"
         else:
             how = difference_of_settings(before, self.request) or self._difference(before, may_mend)
         if how:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,6 +137,12 @@ def place(folder: PathLike, file: str) -> str:
 
 
 def damaged(name: str, how: str) -> Refused:
+    """`how` begins with the file, if it is about one."""
+    if part := re.match(r"part-(\d+)", how):
+        return Refused(
+            f"The token store {name} is damaged: {how}. Copy that file again. Or delete "
+            f"{part[0]}.json there, and run the prepare command of part {int(part[1])} again."
+        )
     return Refused(
         f"The token store {name} is damaged: {how}. Copy it again, or delete it and prepare it "
         "again: the same text gives the same store."
