@@ -104,6 +104,7 @@ class RunFacts:
     mesh: MeshOutline = field(default_factory=lambda: MeshOutline(axes=[], types=[], devices=[]))
     retention: Retention = field(default_factory=Retention)
     evaluation: EvaluationSchedule | None = None  # None where it was not recorded
+    objects: dict[str, str] = field(default_factory=dict)  # checksums of the data in buckets
     # Of this checkpoint.
     reasons: list[str] = field(default_factory=list)
     time: float = 0.0

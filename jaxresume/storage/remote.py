@@ -56,7 +56,7 @@ class RemoteBytes:
         self.size = self._layout.size
         self.in_memory: bytes | None = None
         self.why_in_place = ""
-        self._objects = list({x.file.path: x.file for x in extents}.values())
+        self.objects = list({x.file.path: x.file for x in extents}.values())
         self._coming: weakref.WeakValueDictionary[Range, Piece] = weakref.WeakValueDictionary()
         self._copy: PartialCopy | None = None
         self._deciding = threading.Lock()
@@ -67,8 +67,8 @@ class RemoteBytes:
 
     @property
     def name(self) -> str:
-        more = f" and {len(self._objects) - 1:,} more" if len(self._objects) > 1 else ""
-        return self._objects[0].path + more
+        more = f" and {len(self.objects) - 1:,} more" if len(self.objects) > 1 else ""
+        return self.objects[0].path + more
 
     def expect(self, ranges: Sequence[Range]) -> list[Piece]:
         """Begin to fetch what is not on this machine. Hold the result meanwhile."""
@@ -163,8 +163,8 @@ class RemoteBytes:
             self._look_up.result()
         if time.monotonic() - self._looked_up_at >= _LOOK_UP_SECONDS:
             self._looked_up_at = time.monotonic()
-            objects = self._objects[self._next_object : self._next_object + _LOOK_UPS_AT_ONCE]
-            self._next_object = (self._next_object + len(objects)) % len(self._objects)
+            objects = self.objects[self._next_object : self._next_object + _LOOK_UPS_AT_ONCE]
+            self._next_object = (self._next_object + len(objects)) % len(self.objects)
             self._look_up = background.start("look-up", lambda: self._compare(objects))
 
     def _compare(self, objects: list[File]) -> None:

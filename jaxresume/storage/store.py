@@ -22,6 +22,11 @@ class File:
     crc32c: str | None = None
     age: float | None = None  # seconds since it was written, by the store's clock alone
 
+    @property
+    def checksum(self) -> str | None:
+        """It differs for other content. An ETag may also differ for another upload of the same."""
+        return self.crc32c or (self.generation if isinstance(self.generation, str) else None)
+
 
 @dataclass(frozen=True)
 class Limits:

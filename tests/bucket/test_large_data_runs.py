@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
+from jaxresume.data import sources
 from tests.support import hosts
-from tests.support.bucket import inside, on_both
+from tests.support.bucket import also_on_s3_in_full, inside, on_both
 from tests.support.configs import mlp_config, write_config
 from tests.support.loops import loop
 from tests.support.runs import assert_same_run, history, steps
@@ -55,6 +56,32 @@ def test_nothing_that_is_committed_rests_on_a_changed_object(bucket, tmp_path):
     put_ids(bucket, tmp_path, np.arange(600))
     assert loop(tmp_path / "run", ids_in(bucket.url, cache_limit=0)).seen[0] != []
     assert_same_run(tmp_path / "run", tmp_path / "baseline")
+
+
+@also_on_s3_in_full
+@inside
+def test_a_resume_refuses_a_change_that_the_fingerprints_sample_misses(
+    bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sources, "WHOLE_UP_TO", 0)
+    monkeypatch.setattr(sources, "_SAMPLED_BLOCKS", 2)
+    ids = np.arange(6000)
+
+    def go_on(to, **options):
+        stream = ids_in(bucket.url, cache_limit=0, shuffle=False)
+        return loop(tmp_path / "run", stream, stop_at=to, **options)
+
+    put_ids(bucket, tmp_path, ids)
+    go_on(2)
+    put_ids(bucket, tmp_path, np.where(ids == 3000, 0, ids))
+    with pytest.raises(jr.Refused, match=f"replaced since step 2.*\n  {bucket.url}/id.npy"):
+        go_on(4)
+    put_ids(bucket, tmp_path, ids)
+    go_on(4)
+    put_ids(bucket, tmp_path, np.where(ids == 3000, 0, ids))
+    go_on(6, allow_change=["data.objects"])
+    go_on(8)
+    assert steps(tmp_path / "run")[-1] == 8
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """What a run asks of its data. `stream.py` and `pipeline.py` each answer it."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import jax
 from jax.sharding import NamedSharding
 
+from jaxresume.data.changes.objects import Group
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import Watched
 from jaxresume.run.loader import DeviceBatch
@@ -41,6 +42,7 @@ class Description:
     data: Document
     computes_records: bool  # Code stands between the stored bytes and the batch.
     epochs: int | None = None
+    objects: Mapping[str, Group] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from jax.sharding import NamedSharding
 
 from jaxresume import background, hosts
 from jaxresume.data import fingerprint
+from jaxresume.data.changes import objects
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.data.formats import warn_of_unknown_format
@@ -91,6 +92,7 @@ class StreamDataset:
             computes_records=bool(parts.transform or parts.collate)
             or not is_stored_by_column(parts.source),
             epochs=parts.batching.epochs,
+            objects=objects.groups(parts.source),
         )
 
     def adopt(self, cursor: Cursor) -> Cursor:

@@ -16,6 +16,7 @@ from jaxresume.storage.documents import Document
 
 BATCH_SIZE = "data.batch_size"
 TRANSFORM = "data.transform"
+OBJECTS = "data.objects"
 
 
 @dataclass(frozen=True)

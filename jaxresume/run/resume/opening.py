@@ -117,7 +117,7 @@ class Opening:
         )
         return AttemptContext(
             plan=plan,
-            facts=self._facts(attempt, start),
+            facts=self._facts(attempt, start, launch),
             state=StateGuard(start.state, resumed=start.step > 0),
             loader=loader,
             agreement=agreement,
@@ -168,6 +168,7 @@ class Opening:
         known = [
             *described.stream,
             drift.TRANSFORM,
+            drift.OBJECTS,
             *settings.values,
             *drift.flatten(settings.config),
         ]
@@ -182,6 +183,7 @@ class Opening:
             options.allow_change,
             computes_records=described.computes_records,
             epochs=described.epochs,
+            objects=described.objects,
             evaluates=options.evaluate is not None,
             steps=options.steps,
         )
@@ -264,7 +266,7 @@ class Opening:
             cursor=start.cursor.to_state(),
         )
 
-    def _facts(self, attempt: Attempt, start: Start) -> RunFacts:
+    def _facts(self, attempt: Attempt, start: Start, launch: Launch) -> RunFacts:
         options = self.options
         return RunFacts(
             attempt=attempt.number,
@@ -277,6 +279,7 @@ class Opening:
                 "on": options.evaluate is not None,
                 "every_steps": options.triggers.eval_every_steps,
             },
+            objects=launch.checksums,
         )
 
     def _require_shared(self, attempt: Attempt) -> None:

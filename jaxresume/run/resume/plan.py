@@ -1,8 +1,8 @@
 """What a launch does with a saved run. Pure functions: no file, no clock and no other host."""
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from jaxresume.checkpoint.facts import (
     NO_MORE_BATCHES,
@@ -14,6 +14,8 @@ from jaxresume.checkpoint.facts import (
     RunFacts,
 )
 from jaxresume.data import fingerprint
+from jaxresume.data.changes import objects
+from jaxresume.data.changes.objects import Group
 from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.directory.rows import Evaluation
@@ -42,6 +44,11 @@ class Launch:
     evaluates: bool = False
     steps: int | None = None
     epochs: int | None = None
+    objects: Mapping[str, Group] = field(default_factory=dict)
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {key: group.checksum for key, group in self.objects.items()}
 
     @property
     def is_pipeline(self) -> bool:
@@ -162,10 +169,32 @@ def consented_changes(
             f"Change them back, or go on with the new ones by adding {flags} "
             "(in Python: allow_change=[...])."
         )
+    new += _replaced_objects(step, facts, recorded, launch)
     if latest:  # A return to the checkpoint's own value needs no consent, but is a change too.
         keys = {change.key for change in changes}
         new += [c for c in launch.changes_since(latest.conditions) if c.key not in keys]
     return [*recorded, *(change.consented_at(step) for change in new)]
+
+
+def _replaced_objects(
+    step: int, facts: RunFacts, recorded: list[ConsentedChange], launch: Launch
+) -> list[Change]:
+    now = launch.checksums
+    keys = [key for key, before in facts.objects.items() if now.get(key, before) != before]
+    change = Change(
+        drift.OBJECTS, *(objects.digest(x[key] for key in keys) for x in (facts.objects, now))
+    )
+    if not keys or drift.was_consented(change, recorded):
+        return []
+    if not drift.covers(launch.allow_change, drift.OBJECTS):
+        raise Refused(
+            f"Training data has been replaced since step {step}, going by the bucket's checksums:"
+            f"{listed([launch.objects[key].name for key in keys])}\n"
+            "Put the original back. S3 may also give the same bytes another checksum when they are "
+            "uploaded again. If that is all, or to train on the new data, add --allow-change "
+            f"{drift.OBJECTS} (in Python: allow_change=[...])."
+        )
+    return [change]
 
 
 def check_first_batch(
