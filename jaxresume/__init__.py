@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jaxresume.cluster import connect
     from jaxresume.data.images.folder import ImageFolder
     from jaxresume.data.mixture import Mixture
+    from jaxresume.data.pipelines.epochs import Epochs
     from jaxresume.data.sampler import IndexSampler
     from jaxresume.data.stream import Stream
     from jaxresume.run.options import Progress
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jaxresume.training.task import Loss, Task
 
 __all__ = [
+    "Epochs",
     "Family",
     "ImageFolder",
     "IndexSampler",
@@ -51,6 +53,7 @@ __all__ = [
 
 # Imported on first use: JAX and its friends take seconds, which `jaxresume --help` must not.
 _HOMES = {
+    "Epochs": "data.pipelines.epochs",
     "Family": "tasks.family",
     "ImageFolder": "data.images.folder",
     "IndexSampler": "data.sampler",

@@ -1,5 +1,6 @@
 """Evaluations, and the early stopping that goes by them."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,25 @@ from jaxresume.run.scalars import as_numbers, scalars
 from jaxresume.run.state import StateGuard
 
 Evaluate = Callable[[Tree], Mapping[str, object]]
+
+_FIRST_REMINDER_SECONDS = 30
+
+
+class Reminder:
+    """Says, ever more rarely, that an evaluation on data of unknown length is still running."""
+
+    def __init__(self) -> None:
+        self._began, self._batches = time.monotonic(), 0
+        self._due = float(_FIRST_REMINDER_SECONDS)
+
+    def count_batch(self) -> None:
+        self._batches += 1
+        if (seconds := time.monotonic() - self._began) >= self._due:
+            self._due = 2 * seconds
+            log.info(
+                f"the evaluation is still running, after {self._batches} batches; it ends only "
+                "when its pipeline does"
+            )
 
 
 @dataclass(frozen=True)

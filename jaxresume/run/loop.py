@@ -15,7 +15,7 @@ from jaxresume.run.control.voter import Voter
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.datasets.protocol import Ahead, Dataset, Loader
 from jaxresume.run.ending import Ending
-from jaxresume.run.evaluation import Evaluator
+from jaxresume.run.evaluation import Evaluator, Reminder
 from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
@@ -259,8 +259,11 @@ class Loop:
             if self._phase is Phase.IN_EVALUATION:
                 self._stop_if_no_batch_comes(loader)
                 self._evaluator.note_data(loader.identity)
+            reminder = Reminder()
             while loaded := next(loader, None):
                 self._watchdog.beat()
+                if loader.may_end:
+                    reminder.count_batch()
                 if self._phase is Phase.IN_EVALUATION:
                     self._voter.vote()
                     self._voter.fail_if_told()

@@ -101,7 +101,7 @@ def place_rows(batch: Tree, size: int, sharding: NamedSharding) -> Batch:
 
 def place_leaf(name: str, array: np.ndarray, size: int, sharding: NamedSharding) -> jax.Array:
     """`size` is the length of the global array. A scalar has none, and goes to every device."""
-    _require_numbers(name, array)
+    _require_numbers(f"{name} in the records", array, "in a transform")
     if limit := narrowed(array.dtype):
         require_within(array, limit[0], f"{name} in this batch", limit[1])
     shape = (size, *array.shape[1:]) if array.ndim else ()
@@ -163,13 +163,20 @@ def _global_length(name: str, length: int, sharding: NamedSharding) -> int:
 def _own_copy(leaf: object, name: str) -> np.ndarray:
     """A pipeline may fill the same buffer again, and an array on a CPU may share its memory."""
     array = pytrees.as_array(leaf, name)
-    _require_numbers(name, array)
+    if array.dtype.hasobject and not (array.ndim or isinstance(leaf, np.ndarray)):
+        raise Refused(
+            f"The pipeline's batch {'is' if name == pytrees.BARE else f'has, as {name},'} a "
+            f"{type(leaf).__name__}, which is no array and no pytree. Make a dict of it in the "
+            "pipeline, or register its class, as with jax.tree_util.register_dataclass."
+        )
+    where = "in the pipeline: with map, remove_columns or a collate_fn"
+    _require_numbers(f"{name} in the pipeline's batch", array, where)
     return array.astype(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
 
 
-def _require_numbers(name: str, array: np.ndarray) -> None:
+def _require_numbers(what: str, array: np.ndarray, where: str) -> None:
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.number):
         raise Refused(
-            f"{name} in the records has the type {array.dtype}, and a device takes only "
-            "numbers. Encode it, or leave it out, in a transform."
+            f"{what} has the type {array.dtype}, and a device takes only numbers. Encode it, or "
+            f"leave it out, {where}."
         )

@@ -1,14 +1,12 @@
 """A task's data that is a pipeline of batches, and the config keys that cannot apply to one."""
 
-import sys
-
 import grain
 import jax
 
 from jaxresume import hosts
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import optimizer_uses
-from jaxresume.data.pipelines import kinds
+from jaxresume.data.pipelines import ends, kinds
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.datasets.pipeline import PipelineDataset
@@ -29,7 +27,7 @@ def as_pipeline(data: object, config: Config, rows: int | None = None) -> Pipeli
 def _is_batched(data: grain.MapDataset, config: Config) -> bool:
     """A `MapDataset` may hold either, since `batch` also cuts tokens into records."""
     size, wanted = kinds.grain_batch_size(data), config.data.batch_size
-    if size and (len(data) == sys.maxsize or wanted in (size, size * hosts.count())):
+    if size and (ends.is_endless(data) or wanted in (size, size * hosts.count())):
         latest = RunDirectory(config.run_dir).latest()
         # A run that began by taking these elements for records goes on so.
         return not (latest and latest.conditions.data.get("records") == len(data))
@@ -63,6 +61,11 @@ def check_fit(task: Task, config: Config) -> None:
     for key, is_unused in {"shuffle": trains, "tail": trains, "prefetch": not has_a_stream}.items():
         if is_unused and key in config.data.model_fields_set:
             log.warning(f"data.{key} has no effect: the task's pipeline decides that.")
+    if isinstance(task.eval, PipelineDataset) and ends.is_endless(task.eval.pipeline):
+        raise Refused(
+            "The task's eval pipeline repeats without end, so an evaluation would never finish. "
+            "Leave out its repeat, or limit it to some batches."
+        )
     if trains:
         _require_limits(task, config)
 
@@ -71,7 +74,8 @@ def _require_limits(task: Task, config: Config) -> None:
     if (config.train.epochs or 1) > 1:
         raise Refused(
             f"train.epochs is {config.train.epochs}, but a pipeline is read once. Repeat the data "
-            "inside it, and set train.steps, or train.epochs=1 to train to its end."
+            "inside it, as with jr.Epochs, and set train.steps, or train.epochs=1 to train to its "
+            "end."
         )
     needs_length = optimizer_uses("schedule", task.optimizer) and config.optimizer.follows_the_limit
     if needs_length and config.train.steps is None:

@@ -75,7 +75,7 @@ def _or_all_rows(mask: jax.Array | None, values: jax.Array) -> jax.Array:
     if values.ndim == 0:
         raise Refused(
             "The task's loss is a single number. Give one value for each example or token, not "
-            "their mean."
+            "their mean. If it does, and the data is a pipeline: did you forget .batch(n)?"
         )
     return jnp.ones(len(values), bool)
 

@@ -1,5 +1,6 @@
 """Hugging Face's streaming datasets and torchdata's loader, as people build them."""
 
+import itertools
 import multiprocessing
 
 import jax
@@ -7,8 +8,11 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
-from jaxresume.data.pipelines import states
+from jaxresume.data.pipelines import ends, kinds, states
+from jaxresume.tools.drill.reading import digests
+from jaxresume.tools.drill.trace import first_fault_in_reading
 from tests.support.loops import make_state
+from tests.support.pipelines import assert_resumes_at_every_step
 
 pytestmark = pytest.mark.full
 
@@ -87,10 +91,10 @@ def loader():
     torch = pytest.importorskip("torch")
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
-    def make(size=42, **options):
+    def make(size=42, seed=1, **options):
         ids = torch.arange(size)
         data = torch.utils.data.TensorDataset(ids, ids.to(torch.bfloat16))
-        generator = torch.Generator().manual_seed(1)
+        generator = torch.Generator().manual_seed(seed)
         return stateful.StatefulDataLoader(data, 4, shuffle=True, generator=generator, **options)
 
     return make
@@ -127,3 +131,86 @@ def test_tensors_in_a_state_come_back():
 def test_a_loader_with_no_fixed_order_gets_a_warning(loader, run_dir, caplog):
     train(run_dir, loader(in_order=False), steps=1)
     assert "With in_order=False" in caplog.text
+
+
+def test_a_stream_with_set_epoch_resumes_at_every_step_of_three_epochs(streamed):
+    def one_epoch(epoch, batches=None):
+        batches = batches or streamed().batch(8)
+        batches.set_epoch(epoch)
+        return batches
+
+    expected = [batch for epoch in range(3) for batch in one_epoch(epoch)]
+    assert expected[:6] != expected[6:12] or expected[:6] != expected[12:]
+    assert_resumes_at_every_step(lambda: jr.Epochs(one_epoch, 3), expected)
+    shared = streamed().batch(8)
+    assert_resumes_at_every_step(lambda: jr.Epochs(lambda n: one_epoch(n, shared), 3), expected)
+
+
+@pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*use of fork")
+@pytest.mark.parametrize(("size", "workers"), [(12, 0), (10, 0), (10, 2)])
+def test_a_loader_for_each_epoch_resumes_at_every_step_of_three_epochs(loader, size, workers):
+    def one_epoch(epoch):
+        return loader(size, seed=epoch, num_workers=workers)
+
+    expected = [batch for epoch in range(3) for batch in one_epoch(epoch)]
+    assert as_lists(expected[:3]) != as_lists(expected[3:6])
+    assert_resumes_at_every_step(lambda: jr.Epochs(one_epoch, 3), expected)
+    assert multiprocessing.active_children() == []
+
+
+def test_epochs_refuses_a_loader_whose_order_is_not_the_epochs_own(loader):
+    shared = loader()
+    kind, data = type(shared), shared.dataset
+    for make, message in [
+        (lambda _: shared, "the same StatefulDataLoader each time"),
+        (lambda _: kind(data, shuffle=True, generator=shared.generator), "manual_seed"),
+        (lambda _: kind(data, shuffle=True), "manual_seed"),
+    ]:
+        with pytest.raises(jr.Refused, match=message):
+            next(iter(jr.Epochs(make)))
+
+
+class Forever:
+    def __init__(self, loader):
+        self.loader = loader
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+
+    def __iter__(self):
+        while True:
+            yield from self.loader
+
+
+def test_a_repeated_loader_is_warned_of_and_fails_the_drills_reading(loader, run_dir, caplog):
+    train(run_dir, Forever(loader()), steps=1)
+    assert "does not restore its generator fully" in caplog.text
+    whole, resumed = (
+        list(itertools.islice(digests(lambda: Forever(loader(80)), stops), 50))
+        for stops in ([], [5])
+    )
+    assert first_fault_in_reading(whole, resumed, [5]).step == 21
+
+
+def test_a_stream_that_is_endless_or_unbatched_is_recognised(streamed, tmp_path, caplog):
+    assert ends.is_endless(streamed().repeat(None).batch(4))
+    assert not ends.is_endless(streamed().repeat(None).take(9).batch(4))
+    assert not kinds.was_never_batched(streamed().batch(4))
+    train(tmp_path / "run", streamed(), steps=1)
+    assert "Did you forget .batch(n)?" in caplog.text
+
+
+def test_augmentation_that_is_seeded_by_epoch_and_index_resumes(loader):
+    class Augmented:
+        def __init__(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return np.random.default_rng([self.epoch, index]).normal(size=2)
+
+    def one_epoch(epoch):
+        return type(loader())(Augmented(epoch), 4)
+
+    expected = [batch for epoch in range(3) for batch in one_epoch(epoch)]
+    assert_resumes_at_every_step(lambda: jr.Epochs(one_epoch, 3), expected)

@@ -168,6 +168,39 @@ def test_a_stop_is_heard_while_the_pipeline_hangs(run_dir, monkeypatch):
     assert (history(run_dir)[-1]["eval"], status(run_dir).state) == ({"loss": 1.0}, "finished")
 
 
+def test_a_resume_with_no_batch_to_compare_says_so_and_checks_what_it_can(run_dir, caplog):
+    with pytest.raises(ZeroDivisionError):
+        loop(run_dir, Counting(before=lambda number: 1 / (3 - number)), every_steps=2)
+    with pytest.raises(jr.Refused, match="has started over instead of going on after step 2"):
+        loop(run_dir, Forgetful())
+    loop(run_dir, Counting(first=-8), crash_at=3)  # as data that repeats just here
+    assert "may not have resumed: its first batch now is the run's very first batch." in caplog.text
+    caplog.clear()
+    loop(run_dir, Counting(), steps=3)
+    assert "This resume is not checked" in caplog.text
+    assert "may not have resumed" not in caplog.text
+    caplog.clear()
+    loop(run_dir, Counting(), steps=4)
+    assert "not checked" not in caplog.text
+
+
+def test_a_state_that_stands_still_gets_a_warning(tmp_path, caplog):
+    class Stuck(Counting):
+        def state_dict(self):
+            return {"given": [0]}
+
+    loop(tmp_path / "sound", Counting(3))
+    assert "stays the same" not in caplog.text
+    loop(tmp_path / "stuck", Stuck(3))
+    assert "state stays the same while its batches change" in caplog.text
+
+
+def test_a_long_evaluation_says_that_it_is_still_running(run_dir, monkeypatch, caplog):
+    monkeypatch.setattr("jaxresume.run.evaluation._FIRST_REMINDER_SECONDS", 0)
+    loop(run_dir, Counting(1), each=lambda run: list(run.batches(Counting(2))))
+    assert "still running, after 1 batches" in caplog.text
+
+
 def test_a_stop_is_heard_while_a_stream_hangs(run_dir, monkeypatch):
     monkeypatch.setattr("jaxresume.run.datasets.stream.POLL_SECONDS", 0.01)
     monkeypatch.setattr("jaxresume.run.datasets.stream.NEXT_BATCH_SECONDS", 0.01)
@@ -267,6 +300,11 @@ class Stateless:
         yield with_mask([1, 2, 3, 4])
 
 
+class ReturnsNothing(Counting):
+    def state_dict(self):
+        pass
+
+
 class Unstorable(Counting):
     def state_dict(self):
         return {"rng": np.random.default_rng()}
@@ -282,8 +320,14 @@ class Unstorable(Counting):
         (Stateless(), "A Stateless cannot say where it stands"),
         (Unstorable(), r"state\['rng'\] is a Generator"),
         (Counting(0), "no batch at all"),
-        (records(), "single numbers, not batches"),
-        (records().batch(4).map(lambda _: {"text": ["a"] * 4}), "text .* only numbers"),
+        (records(), r"single numbers, not batches.*\.batch\(n\)"),
+        (
+            records().batch(4).map(lambda _: {"text": ["a"] * 4}),
+            "text .* only numbers.*in the pipeline",
+        ),
+        (records().batch(4).map(lambda _: Stateless()), "batch is a Stateless.*register its class"),
+        (ReturnsNothing(), "state is None after its first batch"),
+        (jr.Epochs(lambda _: ReturnsNothing()), "state is None after its first batch"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(dataset, message, run_dir):

@@ -74,3 +74,12 @@ def test_the_copy_is_deep_and_its_arrays_can_be_written():
 def test_what_would_need_pickle_is_refused_by_its_place(value):
     with pytest.raises(jr.Refused, match=r"state\['deep'\]\[1\] is a"):
         states.encode({"deep": [0, value]})
+
+
+@pytest.mark.parametrize(
+    ("value", "base"),
+    [(collections.defaultdict(int), "dict"), (collections.namedtuple("Pair", "a")(1), "tuple")],
+)
+def test_a_subclass_is_told_how_to_convert(value, base):
+    with pytest.raises(jr.Refused, match=rf"subclass of {base}.*Put {base}\(value\)"):
+        states.encode([value])

@@ -1,5 +1,6 @@
 """A task whose data is a pipeline."""
 
+import contextlib
 import dataclasses
 
 import grain
@@ -71,11 +72,37 @@ def test_a_transform_or_a_key_that_cannot_apply_is_not_ignored(run_dir, monkeypa
 
 
 @pytest.mark.parametrize(
+    ("finish", "is_endless"),
+    [
+        (lambda ds: ds.repeat().batch(8), True),
+        (lambda ds: ds.repeat().to_iter_dataset().filter(bool).batch(8), True),
+        (lambda ds: grain.experimental.RepeatIterDataset(ds.to_iter_dataset()).batch(8), True),
+        (lambda ds: jr.Epochs(lambda _: ds.batch(8)), True),
+        (lambda ds: jr.Epochs(lambda _: ds.batch(8), 2), False),
+        (lambda ds: ds.repeat()[:99].to_iter_dataset().batch(8), False),
+        (lambda ds: grain.experimental.LimitIterDataset(ds.repeat().to_iter_dataset(), 3), False),
+    ],
+)
+def test_an_evaluation_that_cannot_end_is_refused(finish, is_endless, run_dir, monkeypatch):
+    with_task(monkeypatch, eval=finish(grain.MapDataset.range(40)))
+    with pytest.raises(jr.Refused, match="without end") if is_endless else contextlib.nullcontext():
+        prepare(task_config(run_dir), [])
+
+
+def test_records_in_place_of_batches_are_not_blamed_on_the_loss(run_dir, monkeypatch):
+    records = grain.MapDataset.source([{"x": np.zeros(6, "float32"), "y": 1}] * 9)
+    with_task(monkeypatch, train=records.to_iter_dataset(), eval=None)
+    with pytest.raises(jr.Refused, match=r"y is a single number.*forget \.batch\(n\)"):
+        jr.train(task_config(run_dir))
+
+
+@pytest.mark.parametrize(
     ("finish", "is_pipeline", "warns"),
     [
         (lambda ds: ds, False, False),
         (lambda ds: ds.batch(8).map(dict), True, False),
         (lambda ds: ds.batch(5).repeat(), True, False),
+        (lambda ds: ds.repeat().batch(5), True, False),
         (lambda ds: ds.batch(5), False, True),
         (lambda ds: grain.MapDataset.source(list(ds.batch(8))), False, True),
     ],
@@ -102,7 +129,9 @@ def test_a_map_dataset_holds_records_unless_it_was_batched(
 def test_the_drill_passes_a_sound_pipeline_and_names_the_others(task, fault, tmp_path):
     verdict = drill(task_config(tmp_path / "run", **task), scratch=tmp_path)
     assert verdict.passed == (fault is None), verdict
-    if fault:
+    if not fault:
+        assert verdict.batches == verdict.steps == len(list(pipelines.make_task(**task).train))
+    else:
         assert verdict.cause == "data"
         assert fault in verdict.detail
 

@@ -38,3 +38,12 @@ def test_workers_outlast_a_signal_to_the_job_and_not_a_kill(library, processes, 
     assert_ended([*map(int, launch("run", "SIGKILL", 7).ends(-9).out.split())])
     launch("run").ends(0)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_more_grain_workers_at_a_resume_are_refused(processes, run_dir):
+    def launch(*arguments):
+        script = "tests.pipelines.workers_loop"
+        return processes.python("-m", script, run_dir, *arguments, fresh=True)
+
+    launch("grain", "SIGTERM", 3).ends(75)
+    assert "Refused: The pipeline did not take the state" in launch("grain, 3").ends(1).err

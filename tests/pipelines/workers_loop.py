@@ -14,13 +14,13 @@ def slowly(ids):
 
 
 def pipeline(library):
-    if library == "grain":
+    if library.startswith("grain"):
         import grain
 
         from tests.support.pipelines import ONE_THREAD, records
 
         batches = records(48).to_iter_dataset(ONE_THREAD).batch(4).map(slowly)
-        return batches.mp_prefetch(grain.MultiprocessingOptions(2))
+        return batches.mp_prefetch(grain.MultiprocessingOptions(3 if library == "grain, 3" else 2))
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     return StatefulDataLoader(range(48), 4, num_workers=2, collate_fn=slowly)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 import jaxresume as jr
+from jaxresume.tools.drill.reading import digests
 from tests.support.task import Net
 
 ONE_THREAD = grain.ReadOptions(num_threads=0)
@@ -49,6 +50,14 @@ class Counting:
 class Forgetful(Counting):
     def load_state_dict(self, state):
         self.state = {"given": [0]}
+
+
+def assert_resumes_at_every_step(build, batches):
+    """A new pipeline takes over from the stored state: once at any step, and at all of them."""
+    expected = list(digests(lambda: grain.MapDataset.source(batches), []))
+    steps = range(1, len(batches) + 1)
+    for stops in ([], *([step] for step in steps), steps):
+        assert list(digests(build, stops)) == expected, stops
 
 
 def _record(number):

@@ -61,7 +61,11 @@ def drill(
 
 def _verdict(verdict: "Verdict") -> Iterator[str]:
     if verdict.passed:
-        yield "PASSED: after every stop, this config resumed to the run it would have been."
+        alone = f", and {verdict.batches} batches of the pipeline alone" if verdict.batches else ""
+        yield (
+            "PASSED: after every stop, this config resumed to the run it would have been. "
+            f"That covers {verdict.steps} steps{alone}."
+        )
     else:
         yield f"FAILED at step {verdict.step}. The cause is the {verdict.cause}."
         yield printable(verdict.detail)

@@ -27,6 +27,7 @@ class StatefulIterator:
         self._dataset = dataset
         self._put_back: Callable[[], object] | None = None
         self._start: Encoded = FROM_THE_START
+        self._saved, self._has_given_state = saved, False
         workers.protect(dataset)
         if kinds.is_hugging_face(dataset):  # It would start every later pass from a loaded state.
             pending = dataset._starting_state_dict
@@ -70,8 +71,29 @@ class StatefulIterator:
         assert self._iterator is not None
         return next(self._iterator)
 
+    def live_state(self) -> object:
+        """The state after a batch, as the pipeline gives it."""
+        is_first, self._has_given_state = not self._has_given_state, True
+        if is_first and self._saved is not FROM_THE_START:
+            with _refusing_the_state():  # Grain finds out only now that it has more workers.
+                return self._get_state()
+        state = self._get_state()
+        if is_first and state is None:
+            raise Refused(
+                "The pipeline's state is None after its first batch, so no run could resume it. "
+                "Does its get_state() or state_dict() lack a `return`?"
+            )
+        return state
+
+    def reports_other_state(self) -> bool:
+        """Before the first batch: whether a class of the user's has not taken the saved state."""
+        library = type(self._dataset).__module__.partition(".")[0]
+        if library in ("grain", "datasets", "torchdata", "jaxresume"):
+            return False  # Some of them apply a state only when they are read.
+        return bool(states.as_json(states.encode(self._get_state())) != self._saved)
+
     def state(self) -> Encoded:
-        state = states.encode(self._get_state())
+        state = states.encode(self.live_state())
         # Then that was no start, but left from an earlier pass of a dataset that rewinds itself.
         if state == self._start:
             self._start = FROM_THE_START

@@ -3,6 +3,7 @@
 import sys
 import types
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import grain
 import numpy as np
@@ -99,4 +100,26 @@ def known_flaw(dataset: object) -> str | None:
             )
         if is_from(part, "torch.utils.data", "DataLoader") and not getattr(part, "in_order", True):
             return "With in_order=False, its batches come in an order that no state describes."
+        # It draws its workers' seed after the order. A resume draws only the order again.
+        generator = None if part is dataset else shuffling_generator(part)
+        if generator is not None and generator is part.generator:
+            return (
+                "A StatefulDataLoader does not restore its generator fully, so if it is read more "
+                "than once, the epochs after a resume get another order. Use jr.Epochs, and "
+                "build a loader for each epoch with generator=torch.Generator().manual_seed(epoch)."
+            )
     return None
+
+
+def shuffling_generator(dataset: Any) -> Any:
+    """The `torch.Generator` of a loader's sampler, or None."""
+    is_loader = is_from(dataset, "torch.utils.data", "DataLoader")
+    return getattr(dataset.sampler, "generator", None) if is_loader else None
+
+
+def was_never_batched(dataset: object) -> bool:
+    """Whether this is a Grain or Hugging Face dataset with no step that makes batches."""
+    if is_hugging_face(dataset):
+        return not any(vars(x).get("batched") for x in parts_of(dataset) if hasattr(x, "__dict__"))
+    is_grain = isinstance(dataset, grain.MapDataset | grain.IterDataset)
+    return is_grain and not any("Batch" in type(x).__name__ for x in parts_of(dataset))

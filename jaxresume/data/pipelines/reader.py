@@ -35,7 +35,15 @@ class Reader(Generic[T]):
     Each batch brings the state that followed it, so reading ahead moves no checkpoint.
     """
 
-    def __init__(self, dataset: object, saved: Encoded, prepare: Callable[[object, Encoded], T]):
+    def __init__(
+        self,
+        dataset: object,
+        saved: Encoded,
+        prepare: Callable[[object, Encoded], T],
+        read_back: bool = False,
+    ) -> None:
+        """With `read_back`, `reports_other_state` is known once the first batch is."""
+        self._read_back, self.reports_other_state = read_back, False
         self._dataset, self._saved, self._prepare = dataset, saved, prepare
         self._coming: collections.deque[T] = collections.deque()
         self._last: NoBatch | BaseException = NoBatch.NOT_YET
@@ -82,6 +90,7 @@ class Reader(Generic[T]):
         iterator = None
         try:
             iterator = StatefulIterator(self._dataset, self._saved)
+            self.reports_other_state = self._read_back and iterator.reports_other_state()
             self._read(iterator)
             self._end_with(NoBatch.END)
         except BaseException as error:

@@ -26,6 +26,10 @@ _TAG = "$"
 _PLAIN = {type(None), bool, int, str}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+_WHAT_IS_STORED = (
+    "Keep to numbers, strings, bytes, arrays and tensors, in lists, tuples, sets and dicts. For a "
+    "NumPy generator, use its bit_generator.state; for a dataclass, dataclasses.asdict."
+)
 
 
 def encode(state: object) -> Encoded:
@@ -36,8 +40,7 @@ def encode(state: object) -> Encoded:
         place = "".join(f"[{key!r}]" for key in reversed(found.keys))
         raise Refused(
             f"The pipeline's state cannot be saved: state{place} is {found}, and nothing is "
-            "pickled. Keep to numbers, strings, bytes, arrays and tensors, in lists, tuples, sets "
-            "and dicts. For a NumPy generator, use its bit_generator.state."
+            f"pickled. {found.advice}"
         ) from None
     except RecursionError:
         raise Refused("The pipeline's state cannot be saved: it contains itself.") from None
@@ -67,8 +70,9 @@ def decode(stored: Encoded) -> Any:
 
 
 class _NotStorable(Exception):
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, advice: str = _WHAT_IS_STORED) -> None:
         super().__init__(what)
+        self.advice = advice
         self.keys: list[object] = []  # the way to it, from the inside out
 
 
@@ -121,7 +125,16 @@ def _encode_array(value: Any) -> Encoded:
         return {_TAG: "scalar", **_fields(np.asarray(value))}
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         return {_TAG: "array", **_fields(value)}
-    raise _NotStorable(f"a {type(value).__name__}")
+    name = type(value).__name__
+    for base in (dict, tuple, list, set, frozenset, int, float, str, bytes):
+        if isinstance(value, base):
+            raise _NotStorable(
+                f"a {name}",
+                f"A subclass of {base.__name__} would not come back as itself. Put "
+                f"{base.__name__}(value) into the state, and build the {name} from that when the "
+                "state is set.",
+            )
+    raise _NotStorable(f"a {name}")
 
 
 def _fields(array: np.ndarray) -> dict[str, Encoded]:

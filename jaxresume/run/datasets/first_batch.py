@@ -8,19 +8,35 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxresume import hosts, peers
+from jaxresume.data import pytrees
+from jaxresume.data.pipelines import kinds
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run import placing
 from jaxresume.run.placing import Placed
 
 
-def check(placed: Placed, sharding: NamedSharding, batch_size: int | None) -> None:
+def check(
+    pipeline: object, placed: Placed, sharding: NamedSharding, batch_size: int | None
+) -> None:
     """`batch_size` is what the config says, if this is the run's very first batch."""
     rows, parts = placed.examples, placing.count_parts(sharding)
+    single = [name for name, leaf in pytrees.named(placed.batch) if not leaf.ndim]
+    if single and kinds.was_never_batched(pipeline):
+        doubt = (
+            f"The pipeline seems to give records, not batches: {single[0]} is a single number, "
+            "and no step of it makes batches. Did you forget .batch(n)?"
+        )
+        if batch_size not in (None, rows):
+            error = Refused(doubt)
+            peers.mark_shared(error)
+            raise error
+        log.warning(doubt)
     if batch_size not in (None, rows):
         log.warning(
             f"data.batch_size is {batch_size}, but the pipeline's first batch has {rows} rows over "
-            "all hosts. The pipeline's batches are trained on as they are."
+            "all hosts. The pipeline's batches are trained on as they are. If they are single "
+            "records: did you forget .batch(n)?"
         )
     if rows % parts:
         log.warning(

@@ -91,6 +91,8 @@ class PipelineLoader:
         self._cursor, self._taken = place.cursor, place.step
         self._state = place.stored[PIPELINE][jax.process_index()] if place.step else FROM_THE_START
         self._reader: Reader[_Read | Refused] | None = None
+        self._read_back = not place.next_batch_is_known
+        self._first_reads: list[tuple[Encoded, int]] | None = []  # None once they are compared
         self._exchange = Exchange()
         self._begun: Callable[[], list[Report]] | None = None  # about the first batch not agreed on
         self._ahead, self._padding = Ahead.NOT_YET, 0
@@ -109,6 +111,7 @@ class PipelineLoader:
             raise StopIteration
         assert self._reader
         self._reader.drop()
+        self._warn_if_the_state_stands_still(read)
         placed, start = read.placed, self._cursor
         examples = start.examples + placed.examples - self._padding
         self._cursor, self._state = Cursor(offset=examples, examples=examples), read.state
@@ -116,10 +119,28 @@ class PipelineLoader:
         span = Span(start, self._cursor)
         return DeviceBatch(placed.batch, span, placed.digest, read.share, records="")
 
+    def _warn_if_the_state_stands_still(self, read: _Read) -> None:
+        if self._first_reads is None:
+            return
+        self._first_reads.append((read.state, read.placed.digest))
+        if len(self._first_reads) < 3:
+            return
+        (after, digests), self._first_reads = zip(*self._first_reads, strict=True), None
+        if after[0] == after[1] and digests[1] != digests[2]:
+            log.warning(
+                "The pipeline's state stays the same while its batches change, so it will not "
+                "resume exactly. Its get_state() or state_dict() must give its present position."
+            )
+
+    def reports_other_state(self) -> bool:
+        """On any host, after it was given its saved state. Ask it after `first_digest`."""
+        assert self._reader
+        return any(hosts.gather("who has taken its state", self._reader.reports_other_state))
+
     def first_digest(self) -> str:
         if read := self._wait():
             expected = None if self._taken else self._dataset.batch_size
-            first_batch.check(read.placed, self.sharding, expected)
+            first_batch.check(self._dataset.pipeline, read.placed, self.sharding, expected)
         return self._digest()
 
     def coming_digest(self) -> str | None:
@@ -144,7 +165,9 @@ class PipelineLoader:
     def _peek(self, index: int, timeout: float | None) -> _Read | NoBatch | BaseException:
         # Started only now, so that a run with nothing left to do starts no workers.
         if self._reader is None:
-            self._reader = Reader(self._dataset.pipeline, self._state, self._prepare)
+            self._reader = Reader(
+                self._dataset.pipeline, self._state, self._prepare, self._read_back
+            )
         if self._taken + index == self._dataset.most_batches:
             return NoBatch.END
         return self._reader.peek(index, timeout)
@@ -157,7 +180,9 @@ class PipelineLoader:
         except Refused as error:
             return error
         if not any(leaf.ndim for leaf in jax.tree.leaves(placed.batch)):
-            return Refused("The pipeline gives single numbers, not batches. Batch its elements.")
+            return Refused(
+                "The pipeline gives single numbers, not batches. Did you forget .batch(n)?"
+            )
         padding = 0
         if (mask := pytrees.mask_of(batch)) is not None:
             answered_for = placing.held_rows(placed.examples, self.sharding).answered_for

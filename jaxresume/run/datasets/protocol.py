@@ -52,6 +52,7 @@ class Place:
     step: int = 0
     cursor: Cursor = field(default_factory=Cursor)
     stored: Document = field(default_factory=dict)  # what `Loader.position` gave for that step
+    next_batch_is_known: bool = True  # whether its checkpoint noted the digest of the batch to come
 
 
 class Loader(Protocol):

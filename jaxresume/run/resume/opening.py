@@ -15,6 +15,7 @@ from jaxresume.data.images import classes
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
 from jaxresume.run.control.agreement import Agreement
+from jaxresume.run.datasets.pipeline import PipelineLoader
 from jaxresume.run.datasets.protocol import Dataset, Loader, Place
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
@@ -26,6 +27,7 @@ from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
 from jaxresume.run.resume.replay import Replay
 from jaxresume.run.resume.restoring import Start
+from jaxresume.run.resume.unchecked import check_what_is_left
 from jaxresume.run.saving import frozen
 from jaxresume.run.saving.frozen import FrozenLeaves
 from jaxresume.run.saving.saver import Saver
@@ -81,7 +83,8 @@ class Opening:
         found = environment.describe(start.mesh, launch.settings, self.dataset.source)
         conditions = Conditions(launch.settings.values, launch.stream, launch.data, found)
         agreement, changes = Agreement(), start.changes
-        place = Place(start.step, start.cursor, start.position)
+        is_known = not start.step or saved.facts.next_batch is not None
+        place = Place(start.step, start.cursor, start.position, is_known)
         loader = self.dataset.for_training(start.batch_sharding, place, agreement.share)
         self.cleanup.callback(loader.close)
         if not plan.moment.last:
@@ -90,6 +93,8 @@ class Opening:
             changes, warning = check_first_batch(digest, saved, changes, conditions, launch)
             if warning:
                 log.warning(warning)
+            if not is_known and isinstance(loader, PipelineLoader):
+                check_what_is_left(digest, start.step, loader, history, launch)
             if digest == NO_MORE_BATCHES:
                 plan = make_plan(replace(saved, steps_left=0), launch)
 

@@ -1,6 +1,7 @@
 """The drill's launches, one after another, and its verdict."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -18,10 +19,19 @@ from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
 from jaxresume.tools import child
 from jaxresume.tools.compare import compare
-from jaxresume.tools.drill.trace import Cause, Fault, Trace, first_fault, first_fault_up_to_rounding
+from jaxresume.tools.drill.trace import (
+    END,
+    Cause,
+    Fault,
+    Trace,
+    first_fault,
+    first_fault_in_reading,
+    first_fault_up_to_rounding,
+)
 
 _STEPS = 16
 _FEWEST_STEPS = 9  # of a pipeline that ends sooner: enough for a kill in its third save
+_MOST_READ, _READING_SECONDS = 20_000, 20  # of a pipeline alone, whichever comes first
 _SHORT_RUN = (
     f"train.steps={_STEPS}",
     "train.epochs=null",
@@ -51,6 +61,8 @@ class Verdict:
     step: int | None = None  # the first that differs
     cause: Cause | None = None
     detail: str | None = None
+    steps: int | None = None  # how many were trained, if it passed
+    batches: int | None = None  # how many of a pipeline were then compared, with no training
 
 
 def drill(
@@ -75,7 +87,7 @@ def drill(
             on_check(checks[-1])
             if fault:
                 return Verdict(False, checks, fault.step, fault.cause, fault.detail)
-    return Verdict(True, checks)
+    return Verdict(True, checks, steps=launcher.steps, batches=launcher.batches_read)
 
 
 def _warn_of_replaced(overrides: Sequence[str]) -> None:
@@ -137,6 +149,8 @@ def _checks(
     yield check(f"a bit flipped in checkpoint {damaged}; resume to the end")
     yield "the history and the evaluations are the baseline's", launch.compare("stopped")
     shutil.rmtree(launch.folder / "stopped")
+    if baseline.is_pipeline:
+        yield _check_the_pipeline_alone(launch, chance)
 
     before = None
     for number, launch.devices in enumerate(counts if len(counts) > 1 else [], 1):
@@ -149,6 +163,18 @@ def _checks(
             fault = first_fault_up_to_rounding(baseline, trace, before)
             yield f"{name}: the same batches, and losses up to rounding", fault
         before = trace
+
+
+def _check_the_pipeline_alone(
+    launch: "_Launcher", chance: random.Random
+) -> tuple[str, Fault | None]:
+    whole = launch.read([], _MOST_READ, _READING_SECONDS)
+    # Ever further apart, so that most of what is read lies long after a stop.
+    stops = [chance.randrange(4**power, 2 * 4**power) for power in range(1, 7)]
+    resumed = launch.read(stops, len(whole), 3 * _READING_SECONDS)
+    launch.batches_read = count = len(resumed) - resumed.count(END)
+    name = f"the pipeline alone, resumed and not, over {count} batches"
+    return name, first_fault_in_reading(whole, resumed, stops)
 
 
 def _flip_a_bit(checkpoints: Path, chance: random.Random) -> int:
@@ -170,6 +196,7 @@ class _Launcher:
     ) -> None:
         self.folder = folder
         self.devices: int | None = None
+        self.batches_read: int | None = None
         self._first: Trace | None = None
         checked = load(config, [*overrides, *_SHORT_RUN, f"run_dir={folder}"])
         self.same_on_any_device_count = checked.train.fixed_reduction
@@ -190,9 +217,7 @@ class _Launcher:
         config = {**self._config, "run_dir": str(self.folder / run)}
         config["checkpoint"] = {**config["checkpoint"], "every_steps": 3 if saves else None}
         order = {"config": config, "trace": str(path), "stop": stop, "step": step, "rename": rename}
-        environment: dict[str, str] = {}
-        if self.devices:
-            environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(self.devices)}
+        environment = self._env()
         if not cached:
             environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
         done = child.run("jaxresume.tools.drill.launch", order, environment)
@@ -208,6 +233,25 @@ class _Launcher:
         ):
             return trace
         raise child.failure(done, "A launch of the drill")
+
+    @property
+    def steps(self) -> int:
+        assert self._first
+        return max(self._first.points)
+
+    def read(self, stops: list[int], most: int, seconds: float) -> list[str]:
+        """The digests of the pipeline's batches."""
+        path = self.folder / "digests.json"
+        order = {"output": str(path), "stops": stops, "most": most, "seconds": seconds}
+        config = {**self._config, "run_dir": str(self.folder / "read")}
+        done = child.run("jaxresume.tools.drill.reading", {"config": config, **order}, self._env())
+        if done.returncode:
+            raise child.failure(done, "A reading of the pipeline")
+        return list(json.loads(path.read_text()))
+
+    def _env(self) -> dict[str, str]:
+        simulated = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(self.devices)}
+        return simulated if self.devices else {}
 
     def compare(self, run: str) -> Fault | None:
         found = compare(self.folder / "baseline", self.folder / run)

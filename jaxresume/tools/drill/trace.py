@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,8 @@ Cause = Literal["data", "state", "step"]
 
 # Between device counts, sums are rounded otherwise, and bfloat16 rounds coarsely.
 _CLOSE = 2e-2
+
+END = "end"  # in place of a batch's digest
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,23 @@ def first_fault_up_to_rounding(baseline: Trace, trace: Trace, before: Trace | No
                 "more than rounding. The step depends on the number of devices."
             )
             return Fault(step, "step", detail)
+    return None
+
+
+def first_fault_in_reading(
+    whole: Sequence[str], resumed: Sequence[str], stops: Sequence[int]
+) -> Fault | None:
+    """Between the digests of a pipeline's batches. Either reading may have run out of time."""
+    for step, (expected, seen) in enumerate(zip(whole, resumed, strict=False), 1):
+        if seen != expected:
+            before = ", ".join(str(stop) for stop in stops if stop < step)
+            detail = (
+                f"Read alone, and resumed after the batches {before}, the pipeline parts from an "
+                f"unbroken reading at batch {step}. It does not resume exactly: its state leaves "
+                "out something that matters only later, such as the generator that shuffles the "
+                "next epoch. jr.Epochs builds each epoch from its number."
+            )
+            return Fault(step, "data", detail)
     return None
 
 
