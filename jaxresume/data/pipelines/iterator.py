@@ -79,6 +79,7 @@ class StatefulIterator:
                 return self._get_state()
         state = self._get_state()
         if is_first and state is None:
+            self._start = FROM_THE_START  # There is no state to go back to.
             raise Refused(
                 "The pipeline's state is None after its first batch, so no run could resume it. "
                 "Does its get_state() or state_dict() lack a `return`?"
