@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.errors import Refused, SaveFailed
@@ -23,7 +24,7 @@ def save(folder, step):
     folder.begin(step)
     for name, content in WRITTEN.items():
         files.write(folder.draft(step) / name, content)
-    folder.commit(Manifest(step, {}, {}, [], manifest.list_files(folder.draft(step)), {}))
+    folder.commit(Manifest(step, {}, {}, [], manifest.list_files(folder.draft(step)), RunFacts()))
 
 
 def is_whole(path):

@@ -149,7 +149,9 @@ def test_records_that_hold_arrays_are_still_json_lines(tmp_path):
 def test_the_progress_through_parquet_reaches_its_size(tmp_path):
     name, seen = write(tmp_path / "a.parquet", parquet(TEXTS)), []
     prepare([name], str(tmp_path / "out"), on_progress=seen.append)
-    assert {now.bytes_read for now in seen} == {len(parquet(TEXTS))}
+    read = [now.bytes_read for now in seen]
+    assert read == sorted(read)
+    assert read[-1] == len(parquet(TEXTS))
 
 
 def test_an_array_of_strings(tmp_path):
