@@ -29,6 +29,16 @@ def cache(tmp_path):
     compilation_cache.reset_cache()
 
 
+@pytest.fixture
+def same_keys():
+    """In JAX 0.10 this option is part of an entry's key, and `checked_cache` turns it off."""
+    name = "jax_persistent_cache_enable_xla_caches"
+    before = jax.config.values[name]
+    jax.config.update(name, "none")
+    yield
+    jax.config.update(name, before)
+
+
 def compute():
     """A new function each time, so only the persistent cache can know it. Says if that did."""
     events = []
@@ -58,6 +68,7 @@ def test_any_flipped_bit_has_the_entry_compiled_again(cache):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("zstandard", [compilation_cache.zstandard, None])
+@pytest.mark.usefixtures("same_keys")
 def test_stock_jax_reads_our_entries_and_we_do_not_trust_its_own(cache, monkeypatch, zstandard):
     monkeypatch.setattr(compilation_cache, "zstandard", zstandard)
     assert [compute(), compute()] == [False, True]
@@ -86,6 +97,7 @@ def test_hosts_tell_a_shared_cache_from_one_each(processes, loopback_only, tmp_p
     assert not any(tmp_path.rglob("*probe*"))
 
 
+@pytest.mark.usefixtures("same_keys")
 def test_entries_of_an_earlier_release_get_one_line_and_are_not_called_damaged(cache, caplog):
     def compile_two():
         compute()
