@@ -1,4 +1,4 @@
-"""The two GPTs that the benchmarks train, named for their steps on two CPU cores."""
+"""The GPTs that the benchmarks train, named for their steps on two CPU cores or for their state."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,8 @@ import numpy as np
 SIZES = {
     "50ms": {"layers": 4, "heads": 4, "width": 128, "batch": 12, "length": 64},
     "1ms": {"layers": 1, "heads": 2, "width": 16, "batch": 32, "length": 8},
+    # 42M parameters and AdamW's two moments. With so small a batch, the update is most of a step.
+    "500MB": {"layers": 4, "heads": 8, "width": 928, "batch": 2, "length": 8},
 }
 ROWS = 50_000
 

@@ -5,6 +5,7 @@ not compress, which is the faster choice.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from jaxresume.tasks.gpt import GPT, Shape
 
 def main(config: dict[str, Any]) -> None:
     folder, task = Path(config["run_dir"]), config["task"]
-    jax.config.update("jax_compilation_cache_dir", str(folder.parent / "stock-cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(folder.parent / "stock-cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     rows = np.asarray(np.load(config["data"]["train"], mmap_mode="r"))
     dataset = grain.MapDataset.source(rows).shuffle(seed=0).repeat()
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
