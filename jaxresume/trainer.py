@@ -131,7 +131,7 @@ def set_up(
     if hosts.count() > 1:
         _require_same_job(config, task)
     program = Program(task, config, jax.devices())
-    held_out = hosts.together("open the evaluation data", lambda: _evaluation_data(task, config))
+    held_out = hosts.together("open the evaluation data", lambda: evaluation_data(task, config))
     scored_on = _try_evaluation(held_out, task, config, program) if held_out else ""
 
     def evaluate(state: State) -> dict[str, float]:
@@ -147,7 +147,7 @@ def set_up(
     run = Run(
         config.run_dir,
         program.initial_state,
-        _training_data(task, config),
+        training_data(task, config),
         **run_keywords(config),
         settings=replace(compared, evaluation_source=task.eval),
         allow_change=allow_change,
@@ -215,7 +215,7 @@ def _with_seed(compared: Settings, seed: int) -> Settings:
     return replace(compared, values=values, fixed=[*compared.fixed, "seed"])
 
 
-def _training_data(task: Task, config: Config) -> Stream | PipelineDataset:
+def training_data(task: Task, config: Config) -> Stream | PipelineDataset:
     if isinstance(task.train, PipelineDataset):
         return task.train
     return _stream(config)(
@@ -229,7 +229,7 @@ def _training_data(task: Task, config: Config) -> Stream | PipelineDataset:
     )
 
 
-def _evaluation_data(task: Task, config: Config) -> Stream | PipelineDataset | None:
+def evaluation_data(task: Task, config: Config) -> Stream | PipelineDataset | None:
     if isinstance(task.eval, PipelineDataset | None):
         return task.eval
     return _stream(config)(
