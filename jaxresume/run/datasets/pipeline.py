@@ -31,7 +31,7 @@ from jaxresume.run.datasets.protocol import (
     Share,
 )
 from jaxresume.run.datasets.reports import Exchange, Report
-from jaxresume.run.loader import DeviceBatch
+from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.storage.documents import Document
 
 _FITS_NO_OUTLINE = 2**31  # An outline's key has 31 bits.
@@ -142,6 +142,11 @@ class PipelineLoader:
             expected = None if self._taken else self._dataset.batch_size
             first_batch.check(self._dataset.pipeline, read.placed, self.sharding, expected)
         return self._digest()
+
+    def first_batch(self) -> Batch:
+        read = self._own_batch()
+        assert read
+        return read.placed.batch
 
     def coming_digest(self) -> str | None:
         for _ in range(round(NEXT_BATCH_SECONDS / POLL_SECONDS)):

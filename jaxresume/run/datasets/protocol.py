@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxresume.data.changes.objects import Group
 from jaxresume.data.cursor import Cursor
 from jaxresume.data.fingerprint import Watched
-from jaxresume.run.loader import DeviceBatch
+from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.storage.documents import Document
 
 # Turns this host's part of a batch's digest into what `Agreement.vote` takes.
@@ -68,6 +68,9 @@ class Loader(Protocol):
 
     def first_digest(self) -> str:
         """The digest of the first batch, or `NO_MORE_BATCHES`. It waits, and raises a failure."""
+
+    def first_batch(self) -> Batch:
+        """That batch itself, which `next` will still give. Call it after `first_digest`."""
 
     def coming_digest(self) -> str | None:
         """The same for the batch to come, but None if it is late or has failed."""

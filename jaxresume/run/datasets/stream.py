@@ -21,7 +21,7 @@ from jaxresume.run.datasets.protocol import (
     RecordedData,
     Share,
 )
-from jaxresume.run.loader import DeviceBatch, DeviceLoader
+from jaxresume.run.loader import Batch, DeviceBatch, DeviceLoader
 from jaxresume.run.resume import drift
 from jaxresume.storage.documents import Document
 
@@ -56,6 +56,9 @@ class StreamLoader(DeviceLoader):
     def first_digest(self) -> str:
         own = hosts.together("read the first batch", lambda: self.peek().digest)
         return as_text(sum(hosts.gather("the first batch", own)))
+
+    def first_batch(self) -> Batch:
+        return self.peek().batch
 
     def coming_digest(self) -> str | None:
         parts = hosts.gather("the next batch", self.next_digest(NEXT_BATCH_SECONDS))
