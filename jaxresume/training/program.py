@@ -39,12 +39,12 @@ class Program:
             else Accumulate(grid, size)
         )
         self._reduce.require_fit(config.data.batch_size)
-        self._forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
+        self.forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
-        any_optimizer = self._optimizer(optimizer.schedule(config.optimizer, 1), trial=True)
-        make = functools.partial(initial_state, self._forward, any_optimizer, config)
+        any_optimizer = self.optimizer_for(optimizer.schedule(config.optimizer, 1), trial=True)
+        make = functools.partial(initial_state, self.forward, any_optimizer, config)
         shapes = jax.eval_shape(make)
-        model_def = self._forward.model_def
+        model_def = self.forward.model_def
         frozen = subtrees.select(shapes["params"], model_def.tuning.frozen.__contains__)
         self.frozen = [*named({"params": frozen})]
         trained = model_def.tuning.trained(shapes["params"])
@@ -54,14 +54,21 @@ class Program:
             lambda leaf, sharding: leaf.update(sharding=sharding), shapes, self._shardings
         )
         self.initial_state = self._jit(make, self._shardings)
-        self.eval_step = self._jit(EvalStep(self._forward, config, self._reduce), self._everywhere)
+        self.eval_step = self._jit(EvalStep(self.forward, config, self._reduce), self._everywhere)
+        self._train_steps: dict[int, jax.stages.Wrapped] = {}
 
     def train_step(self, last_step: int) -> jax.stages.Wrapped:
+        """The same function for the same last step, so that JAX traces and compiles it once."""
+        if last_step not in self._train_steps:
+            self._train_steps[last_step] = self._new_train_step(last_step)
+        return self._train_steps[last_step]
+
+    def _new_train_step(self, last_step: int) -> jax.stages.Wrapped:
         config, own = self._config, self._task.optimizer
         rate = optimizer.schedule(config.optimizer, last_step)
         step = TrainStep(
-            self._forward,
-            self._optimizer(rate, trial=False),
+            self.forward,
+            self.optimizer_for(rate, trial=False),
             None if hasattr(own, "update") else rate,
             config,
             self._reduce,
@@ -71,8 +78,8 @@ class Program:
     def with_new_optimizer(self, state: State) -> State:
         """For weights that were loaded. Some optimizers keep a copy of those they began with."""
         jax.tree.map(lambda leaf: leaf.delete(), state["optimizer"])
-        trained = self._forward.model_def.tuning.trained(state["params"])
-        init = self._optimizer(optimizer.schedule(self._config.optimizer, 1), trial=False).init
+        trained = self.forward.model_def.tuning.trained(state["params"])
+        init = self.optimizer_for(optimizer.schedule(self._config.optimizer, 1), trial=False).init
         return {**state, "optimizer": self._jit(init, self._shardings["optimizer"])(trained)}
 
     def metrics(self, batch: Batch) -> list[str]:
@@ -86,11 +93,11 @@ class Program:
         if forward is None:
             weights = jax.eval_shape(weights_to_use, self.abstract_state)
             key = randomness.for_init(self._config.seed)
-            traced = jax.make_jaxpr(functools.partial(self._forward, training=True))
+            traced = jax.make_jaxpr(functools.partial(self.forward, training=True))
             forward = flops.count(traced(*weights, batch, key).jaxpr) / count_rows(batch)
         # The backward pass costs as much for the activations, and again for each trained weight.
         params = self.abstract_state["params"]
-        trained = self._forward.model_def.tuning.trained(params)
+        trained = self.forward.model_def.tuning.trained(params)
         return forward * (2 + total_bytes(trained) / total_bytes(params))
 
     def model(self, state: State) -> nnx.Module:
@@ -102,8 +109,8 @@ class Program:
         train = self._config.train
         return ModelDef(self._task.model, dtype, train.lora, train.freeze)
 
-    def _optimizer(self, rate: optimizer.Schedule, trial: bool) -> optimizer.Optimizer:
-        own, model_def = self._task.optimizer, self._forward.model_def
+    def optimizer_for(self, rate: optimizer.Schedule, trial: bool) -> optimizer.Optimizer:
+        own, model_def = self._task.optimizer, self.forward.model_def
         built = optimizer.build(self._config.optimizer, rate, own, trial, model_def.layer_axes)
         if own is None or not model_def.tuning.frozen:
             return built
