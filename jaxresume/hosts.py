@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # The product's own background threads are named so. A program may run its loop on any other.
 _BACKGROUND_THREAD = "jaxresume-"
+_SHORT_BYTES = 504
 
 _running = threading.local()  # `name` is the exchange whose function this thread is in
 
@@ -50,10 +51,7 @@ def gather(name: str, value: T) -> list[T]:
         return [value]
     peers.count_exchange()
     text = json.dumps([name, value]).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    # Rounded up, since each new size is compiled anew.
-    padded = np.frombuffer(text.ljust(max(256, 1 << longest.bit_length())), np.uint8)
-    rows = [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    rows = [json.loads(row) for row in _gather_bytes(text)]
     for host, (theirs, _) in enumerate(rows):
         if theirs != rows[0][0]:
             error = Error(
@@ -114,6 +112,21 @@ def require_same(name: str, facts: Mapping[str, object]) -> None:
 def is_lost_peer(error: BaseException | None) -> bool:
     """Whether `error` came about because another process is gone. This may take some seconds."""
     return peers.explain(error) is not error
+
+
+def _gather_bytes(text: bytes) -> list[bytes]:
+    """Each host's `text`, padded with spaces. Short ones take one collective, and others two."""
+
+    def gathered(content: bytes) -> list[bytes]:
+        rows = multihost_utils.process_allgather(np.frombuffer(content, np.uint8))
+        return [row.tobytes() for row in rows]
+
+    starts = gathered(len(text).to_bytes(8) + text[:_SHORT_BYTES].ljust(_SHORT_BYTES))
+    longest = max(int.from_bytes(start[:8]) for start in starts)
+    if longest <= _SHORT_BYTES:
+        return [start[8:] for start in starts]
+    # Rounded up, since each new size is compiled anew.
+    return gathered(text.ljust(1 << longest.bit_length()))
 
 
 def _require_allowed(name: str) -> None:
