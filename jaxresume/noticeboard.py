@@ -53,6 +53,11 @@ def read(topic: str) -> dict[int, Any]:
     return {int(key.rpartition("/")[2]): json.loads(value) for key, value in notes}
 
 
+def wait_for_all(name: str, seconds: int) -> None:
+    """Wait until every host has called this with `name`. A host that is lost ends the wait."""
+    _client().wait_at_barrier(f"jaxresume/{name}", seconds * 1000)
+
+
 def other_hosts() -> list[int]:
     state = distributed.global_state
     count = state.num_processes if state.client else 0

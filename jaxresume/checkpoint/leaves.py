@@ -15,6 +15,8 @@ from jaxresume.checkpoint.manifest import Kind, Leaf
 from jaxresume.errors import Refused
 
 Tree = Any
+# A box of an array's values, and the position of its first corner in the whole array.
+Piece = tuple[tuple[int, ...], np.ndarray]
 
 HOST_MEMORY = ("pinned_host", "unpinned_host")
 _DATA = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float)

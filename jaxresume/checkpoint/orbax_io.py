@@ -1,22 +1,33 @@
 """Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
 
-import functools
+import contextvars
+import dataclasses
+import os
 import posixpath
 import re
+import threading
 import time
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
-from orbax.checkpoint._src.serialization import tensorstore_utils
+from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+from orbax.checkpoint._src.serialization import (
+    jax_array_handlers,
+    replica_slices,
+    tensorstore_utils,
+)
+from orbax.checkpoint._src.serialization.replica_slices import ReplicaSlice, ReplicaSlices
 from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
+from orbax.checkpoint.experimental.v1._src.saving import execution
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume import background
-from jaxresume.checkpoint import timeouts
-from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint import leaves, timeouts
+from jaxresume.checkpoint.leaves import Piece, Tree
 from jaxresume.storage import files, lock, paths
 from jaxresume.storage.files import Path
 
@@ -32,6 +43,10 @@ NO_FILE_LOCKS = {"file_io_locking": {"mode": "none"}}
 _SLOWEST_BYTES_A_SECOND = 100_000
 # TensorStore sends each file in one request, and all of it again after a failure.
 _OBJECT_BYTES = 128 * 2**20
+# TensorStore syncs a file once it is whole. With several, the disk starts while others are filled.
+_SMALLEST_FILE_BYTES = 8 * 2**20
+_MOST_FILES_A_HOST = 64
+_TURN_SECONDS = 1200
 
 # TensorStore's verdicts on bytes that it did read. Any other failure may pass.
 _BAD_BYTES = re.compile(
@@ -48,6 +63,102 @@ pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monot
 
 _ANY_FOLDER = "/checkpoint"  # It stands in specs only, and is never opened.
 _stock_kvstore_spec = tensorstore_utils.build_kvstore_tspec
+_stock_transfer = replica_slices.transfer_arrays_to_host
+_stock_directory_check = execution._check_directory_consistency
+_stock_next_operation = OperationIdGenerator.next_operation_id
+
+_in_our_save = contextvars.ContextVar("in_our_save", default=False)
+_file_bytes: dict[str, int] = {}  # the size of data files, for each draft that is being written
+_turns: list[threading.Event] = []
+
+
+class HostArray(jax.Array):  # type: ignore[misc]
+    """This host's share of an array's values, in its own memory. Orbax takes it for the array."""
+
+    shape = dtype = sharding = size = nbytes = device = is_fully_addressable = None  # type: ignore[assignment]
+
+    def __init__(self, array: jax.Array, slices: ReplicaSlices) -> None:
+        for name in ("shape", "dtype", "sharding", "size", "nbytes", "is_fully_addressable"):
+            setattr(self, name, getattr(array, name))
+        self.slices = slices
+
+    def pieces(self) -> list[Piece]:
+        return [
+            (tuple(cut.start or 0 for cut in each.index), each.data())
+            for each in self.slices.replica_slices
+        ]
+
+
+def to_host(state: Tree) -> Tree:
+    """`state` with a `HostArray` for each JAX array but typed keys. It waits for the copies.
+
+    Of values that several devices hold, each copies a share. No other host is involved.
+    """
+    found, structure = jax.tree.flatten(state)
+    numbers = [n for n, x in enumerate(found) if isinstance(x, jax.Array) and not leaves.is_key(x)]
+    arrays, shared = (
+        [found[n] for n in numbers],
+        jax_array_handlers._get_default_use_replica_parallel(),
+    )
+    if jax.default_backend() == "cpu":
+        copies = [_viewed(replica_slices.get_replica_slices(x, 0, shared)) for x in arrays]
+    else:
+        pinned = jax.default_backend() == "gpu"
+        copies = _stock_transfer(
+            arrays, [0] * len(arrays), shared, enable_pinned_host_transfer=pinned
+        )
+    for number, array, slices in zip(numbers, arrays, copies, strict=True):
+        found[number] = HostArray(array, slices)  # type: ignore[abstract]
+    return jax.tree.unflatten(structure, found)
+
+
+def _viewed(slices: ReplicaSlices) -> ReplicaSlices:
+    """A CPU's memory needs no copy. XLA does not reuse a donated array while it has a view."""
+
+    def view(each: ReplicaSlice) -> ReplicaSlice:
+        values = np.asarray(each.unsliced_data)
+        if cut := each.slice_args:
+            values = values[(*[slice(None)] * cut.axis, slice(cut.start_index, cut.limit_index))]
+        return ReplicaSlice(each.index, values, None)
+
+    views = [view(each) for each in slices.replica_slices]
+    return dataclasses.replace(slices, is_on_host=True, replica_slices=views)
+
+
+def _transfer(
+    arrays: Sequence[jax.Array], replicas: Sequence[int | None], *more: object, **options: object
+) -> list[ReplicaSlices]:
+    """Orbax's copy to the host, for the arrays that are not there yet."""
+    rest = [n for n, array in enumerate(arrays) if not isinstance(array, HostArray)]
+    copies = iter(
+        _stock_transfer([arrays[n] for n in rest], [replicas[n] for n in rest], *more, **options)
+    )
+    return [x.slices if isinstance(x, HostArray) else next(copies) for x in arrays]
+
+
+def _check_directory(path: Path) -> None:
+    """Orbax compares the hosts' paths with collectives, which the saving thread must not launch.
+
+    A run has already proved that its hosts share one directory.
+    """
+    if not _in_our_save.get():
+        _stock_directory_check(path)
+
+
+def take_turn() -> Callable[[], None]:
+    """Make the program's own Orbax calls wait until the result is called, after `begin_save`.
+
+    Orbax numbers its operations in the order in which they begin, and every host must use the
+    same numbers. That order would otherwise be a race between two threads.
+    """
+    _turns[:] = [*(turn for turn in _turns if not turn.is_set()), threading.Event()]
+    return _turns[-1].set
+
+
+def _next_operation() -> int:
+    for turn in [] if _in_our_save.get() else list(_turns):
+        turn.wait(_TURN_SECONDS)
+    return int(_stock_next_operation())
 
 
 def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> dict[str, Any]:
@@ -57,7 +168,12 @@ def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> di
     that Orbax writes anywhere else, and each host sends its own straight to the bucket.
     """
     if (place := files.store_for(directory).kvstore(directory)) is None:
-        return dict(_stock_kvstore_spec(directory, name, **options))
+        spec = dict(_stock_kvstore_spec(directory, name, **options))
+        for draft, size in list(_file_bytes.items()):
+            # Orbax's own option would also cut the arrays into smaller chunks.
+            if directory.startswith(draft) and "target_data_file_size" in spec:
+                spec["target_data_file_size"] = size
+        return spec
 
     def moved(on_disk: Mapping[str, str]) -> dict[str, Any]:
         return {**place, "path": place["path"] + on_disk["path"].removeprefix(_ANY_FOLDER)}
@@ -70,6 +186,9 @@ def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> di
 
 
 tensorstore_utils.build_kvstore_tspec = _kvstore_spec
+replica_slices.transfer_arrays_to_host = _transfer
+execution._check_directory_consistency = _check_directory
+OperationIdGenerator.next_operation_id = staticmethod(_next_operation)
 
 
 def _context() -> ocp.Context:
@@ -80,11 +199,15 @@ def _context() -> ocp.Context:
     )
     # Weights hardly compress (8%), and trying doubles the time of a save.
     context.array.saving.use_compression = False
+    context.memory.deepcopy_host_arrays = False
     return context
 
 
 def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[[], None]:
-    """Copy `state` to the host and write it in the background. Call the result to wait for that."""
+    """Write `state` in the background, and change none of it meanwhile. Call the result to wait.
+
+    It launches no collective, so any thread may call it.
+    """
     paths.require_fit_for_arrays(path)
     if not lock.works_in(path):
         _write_without_file_locks()
@@ -104,9 +227,23 @@ def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[
         # ALREADY_EXISTS when the reply to its own commit is lost.
         context.memory.write_concurrent_bytes = 2**62
     literal = store.literal(path)
-    with context:
-        response = ocp.save_checkpointables_async(literal, {STATE: state, DATA: data})
-    return functools.partial(_wait_within_limits, path, response) if retries else response.result
+    if not retries:
+        own = sum(x.slices.nbytes for x in jax.tree.leaves(state) if isinstance(x, HostArray))
+        _file_bytes[os.fspath(path)] = max(_SMALLEST_FILE_BYTES, own // _MOST_FILES_A_HOST)
+    token = _in_our_save.set(True)
+    try:
+        with context:
+            response = ocp.save_checkpointables_async(literal, {STATE: state, DATA: data})
+    finally:
+        _in_our_save.reset(token)
+
+    def wait() -> None:
+        try:
+            _wait_within_limits(path, response) if retries else response.result()
+        finally:
+            _file_bytes.pop(os.fspath(path), None)
+
+    return wait
 
 
 def _wait_within_limits(path: Path, response: ocp.AsyncResponse) -> None:
