@@ -52,6 +52,19 @@ class Stored:
 
         return wait
 
+    def begin_read_into(self, region: tuple[slice, ...], target: Array) -> Callable[[], Array]:
+        """Like `begin_read`, but the values go to `target`, which has their shape and type."""
+        with _reading(self.path):
+            source = timeouts.result(self.path, self.opening)[region].translate_to[0]
+            copying = ts.array(target, copy=False, write=True).write(source).commit
+
+        def wait() -> Array:
+            with _reading(self.path):
+                timeouts.result(self.path, copying)
+            return target
+
+        return wait
+
     def pieces(self) -> Iterator[Array]:
         with _reading(self.path):
             array = timeouts.result(self.path, self.opening)
