@@ -110,11 +110,12 @@ class Training:
     def steps(self) -> Iterator[tuple[Batch, dict[str, jax.Array]]]:
         """Take each step, and give its batch and its metrics."""
         run = self.run
-        # With a pipeline it may be unknown. Then the schedule is one that does not need it.
-        train_step = self.program.train_step(run.last_step or 1)
         with contextlib.closing(_profile_window(self.config)) as profile:
             for batch in run:
                 profile.before(run.step, run.state)
+                # With a pipeline the last step may be unknown, and then the schedule does not need
+                # it. It comes nearer when a recovery leaves out batches.
+                train_step = self.program.train_step(run.last_step or 1)
                 run.state, metrics = train_step(run.state, batch)
                 log_as_they_are(run, metrics)
                 yield batch, metrics

@@ -93,6 +93,17 @@ class EarlyStoppingState:
 
 
 @dataclass(frozen=True)
+class SpikeWatch:
+    """What `on_spike` knows of the steps so far. It is the same wherever a stop fell."""
+
+    since: int  # A recovery goes back no further than this step.
+    reach: list[int]  # how many steps it may have to go back: see `Retention`
+    losses: list[float] = field(default_factory=list)  # the last `window`
+    examples: int = 0  # in the last batch
+    checksum: int = 0  # of all losses so far
+
+
+@dataclass(frozen=True)
 class RunFacts:
     """The fields are named as in the file. The defaults describe a run with no step yet."""
 
@@ -114,12 +125,15 @@ class RunFacts:
     standing: EarlyStoppingState = field(default_factory=EarlyStoppingState)
     next_batch: str | None = None  # its digest
     totals: Totals = field(default_factory=Totals)
+    watch: SpikeWatch | None = None  # only with `on_spike`
 
     @classmethod
     def from_json(cls, stored: Document) -> "RunFacts":
         known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         for name, kind in _NESTED.items():
             known[name] = kind(**known.get(name, {}))
+        if known.get("watch"):
+            known["watch"] = SpikeWatch(**known["watch"])
         return cls(**known)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from jaxresume.checkpoint.facts import RunFacts, Spec
@@ -13,8 +13,8 @@ from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
-# A checkpoint has the lowest format that holds it. The last may refer to a frozen copy as well.
-_WHOLE, _WITH_FROZEN, _WITH_PIPELINE = _FORMATS = 1, 2, 4
+# A checkpoint has the lowest format that holds it. Each may have what the earlier ones add.
+_WHOLE, _WITH_FROZEN, _WITH_PIPELINE, _WITH_ON_SPIKE = _FORMATS = 1, 2, 4, 8
 
 # How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
 Kind = Literal["array", "weak", "numpy", "numpy scalar", "python"]
@@ -68,7 +68,10 @@ class Manifest:
 
     @property
     def stock(self) -> Stock:
-        return Stock(frozenset(self.not_finite), "milestone" in self.run.reasons)
+        stock = Stock(frozenset(self.not_finite), "milestone" in self.run.reasons)
+        if watch := self.run.watch:
+            return replace(stock, earliest=watch.since, reach=tuple(watch.reach))
+        return stock
 
 
 def write(path: Path, manifest: Manifest) -> None:
@@ -76,6 +79,10 @@ def write(path: Path, manifest: Manifest) -> None:
     version = _WITH_FROZEN if manifest.frozen else _WHOLE
     if manifest.run.conditions.is_pipeline:
         version = _WITH_PIPELINE
+    if manifest.run.watch:
+        version = _WITH_ON_SPIKE
+    else:
+        del body["run"]["watch"]
     if not manifest.frozen:
         del body["frozen"]
     documents.write(path / NAME, {"format": version, **body, "digest": _digest(body, version)})

@@ -1,11 +1,13 @@
 """Which checkpoints stay, and why. A pure function of what there is."""
 
+import bisect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 SCORE_UNKNOWN = "score unknown"
+ON_SPIKE = "on_spike"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Stock:
 
     not_finite: frozenset[str] = frozenset()
     milestone: bool = False  # It was saved as one, which outlasts the setting that made it so.
+    # With `on_spike`: how many steps a recovery may go back from here, but not past `earliest`.
+    reach: tuple[int, ...] = ()
+    earliest: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,28 @@ class Retention:
                 step for step, score in scores.items() if self.keep_best and score.metrics is None
             },
         }
+        if steps and stock[steps[-1]].reach:
+            kept = set().union(*groups.values())
+            groups[ON_SPIKE] = self._to_go_back_to(stock, scores, kept) - kept
         return {step: [why for why, group in groups.items() if step in group] for step in steps}
+
+    def _to_go_back_to(
+        self, stock: Mapping[int, Stock], scores: Scores, kept: set[int]
+    ) -> set[int]:
+        """What a recovery may need. `kept` are the steps that stay for other reasons."""
+        newest = max(stock)
+        steps = sorted(step for step in stock if step >= stock[newest].earliest) or [newest]
+        needed = set()
+        for distance in stock[newest].reach:
+            if old_enough := bisect.bisect_right(steps, newest - distance):
+                # Also the next one, which will take its place once it is old enough.
+                needed.update(steps[old_enough - 1 : old_enough + 1])
+            else:
+                needed.add(steps[0])
+        # Going back undoes the later scores, and then an earlier best is the best again.
+        for back_to in [step for step in needed | kept if step >= min(needed)]:
+            needed.update(self.best({at: scores[at] for at in scores if at <= back_to}))
+        return needed
 
     def best(self, scores: Scores) -> list[int]:
         """The `keep_best` best steps on each evaluation data. Other data is no yardstick."""

@@ -64,10 +64,13 @@ class _Paced:
     def __init__(self, seconds: float, show: Callable[["Progress", str], None]) -> None:
         self._seconds, self._show = seconds, show
         self._first: tuple[int, float] | None = None
-        self._next = 0.0
+        self._next, self._last_step = 0.0, 0
 
     def __call__(self, now: "Progress") -> None:
         clock = time.monotonic()
+        if now.step <= self._last_step:  # A recovery has gone back.
+            self._first, self._next = None, 0.0
+        self._last_step = now.step
         if clock < self._next and now.step != now.last_step:
             return
         self._next = clock + self._seconds

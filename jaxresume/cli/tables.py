@@ -49,6 +49,8 @@ def status(run: Status) -> Iterator[str]:
         for check in attempt.replays:
             steps = messages.steps(check.first, check.last)
             yield printable(f"attempt {attempt.number} ran {steps} again: {check.verdict}")
+    for number, recovery in enumerate(run.recoveries, 1):
+        yield printable(f"recovery {number}: {recovery.text}")
 
 
 def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:

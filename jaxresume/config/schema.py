@@ -20,6 +20,7 @@ from pydantic import (
 
 from jaxresume.errors import Refused
 from jaxresume.run import durations
+from jaxresume.run.recovery.policy import OnSpike
 from jaxresume.storage import cache
 
 
@@ -227,6 +228,19 @@ class LoraConfig(Section):
     """Patterns for weights that are trained whole beside the adapters, such as a new head."""
 
 
+class OnSpikeConfig(Section):
+    threshold: Annotated[Rate, Field(gt=0), FREE] = OnSpike.threshold
+    """A loss is a spike if it lies more than so many robust deviations above the recent median."""
+    window: Annotated[Count, Field(ge=2), FREE] = OnSpike.window
+    """How many losses give that median and that deviation."""
+    skip_before: Annotated[Whole, FREE] = OnSpike.skip_before
+    """How many batches before the spike's own are left out."""
+    skip_after: Annotated[Whole, FREE] = OnSpike.skip_after
+    """How many batches after it are left out."""
+    limit: Annotated[Whole, FREE] = OnSpike.limit
+    """After so many recoveries, the next spike ends the run as diverged."""
+
+
 class TrainConfig(Section):
     epochs: Annotated[Count | None, _LIMIT] = None
     """The limit in epochs."""
@@ -256,6 +270,8 @@ class TrainConfig(Section):
     """[Patterns](finetuning.md#patterns) for the weights that are not trained."""
     max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
     """So many steps in a row that are not finite end the run as diverged."""
+    on_spike: Annotated[OnSpikeConfig | None, FREE, ToRun()] = None
+    """[Recover from a loss spike or a divergence](spikes.md). `{}` takes the defaults."""
     max_time: Annotated[Seconds | None, FREE] = None
     """Save and exit 75 this long after the trainer starts, but not before one step is made. Leave
     room for the imports, three steps and a save."""

@@ -1,5 +1,6 @@
 """What the schema's marks mean for a `Run`: its keywords, and the settings that it compares."""
 
+import functools
 import operator
 import os
 from collections.abc import Mapping
@@ -17,8 +18,11 @@ _SCHEDULE = ("learning_rate", "schedule", "warmup_steps", *_DECAY)
 
 def run_keywords(config: Config) -> dict[str, Any]:
     """The keys that `Run` takes as they are."""
+    plain = config.model_dump()
     return {
-        mark.keyword or key.split(".")[-1]: operator.attrgetter(key)(config)
+        mark.keyword or key.split(".")[-1]: functools.reduce(
+            operator.getitem, key.split("."), plain
+        )
         for key, field in KEYS.items()
         for mark in field.metadata
         if isinstance(mark, ToRun)

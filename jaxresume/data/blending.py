@@ -4,6 +4,7 @@ A mixture is one epoch without end, cut into blocks. Each source has its quota o
 and fills them with the next records of its own order.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Mapping
@@ -44,6 +45,11 @@ def first_numbers(sizes: Mapping[str, int]) -> dict[str, int]:
     return dict(
         zip(names, itertools.accumulate((sizes[n] for n in names), initial=0), strict=False)
     )
+
+
+def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
+    name = list(first_numbers)[bisect.bisect(list(first_numbers.values()), record) - 1]
+    return name, record - first_numbers[name]
 
 
 def adopt(cursor: Cursor, quotas: dict[str, int], seed: int) -> Cursor:

@@ -1,6 +1,6 @@
 """Where a run is in its data, and how one batch moves it on. Pure arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -107,6 +107,12 @@ class Batching:
         if self.epochs is not None and start.epoch >= self.epochs:
             return None
         return Span(start, self._settled(self.after_batch(start)))
+
+    def spans(self, cursor: Cursor) -> Iterator[Span]:
+        """The batches from `cursor` on."""
+        while span := self.span(cursor):
+            yield span
+            cursor = span.end
 
     def after_batch(self, start: Cursor) -> Cursor:
         taken = self.batch_size

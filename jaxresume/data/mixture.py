@@ -1,6 +1,5 @@
 """Several sources with weights, and the same sources once they are opened."""
 
-import bisect
 import math
 import numbers
 import os
@@ -83,7 +82,7 @@ class Mixed:
         return sum(self.sizes.values())
 
     def locate(self, record: int) -> tuple[str, int]:
-        return locate(self._first, record)
+        return blending.locate(self._first, record)
 
     def numbers_of(self, name: str) -> range:
         """The numbers that the mixture gives to the records of this source."""
@@ -112,11 +111,6 @@ class Mixed:
     def _first_records(self) -> dict[str, HostBatch]:
         first = np.zeros(1, np.int64)
         return {name: self._read_from(source, first) for name, source in self._columns.items()}
-
-
-def locate(first_numbers: Mapping[str, int], record: int) -> tuple[str, int]:
-    name = list(first_numbers)[bisect.bisect(list(first_numbers.values()), record) - 1]
-    return name, record - first_numbers[name]
 
 
 def members_of(source: object) -> list[Any]:

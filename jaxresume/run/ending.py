@@ -17,7 +17,7 @@ _LAST_SAVE_SECONDS = 10
 class Ending:
     def __init__(self, context: AttemptContext, signals: Signals, voter: Voter) -> None:
         self._saver, self._writer = context.saver, context.writer
-        self._signals, self._voter = signals, voter
+        self._signals, self._voter, self._recorder = signals, voter, context.recorder
 
     def close(
         self,
@@ -34,7 +34,9 @@ class Ending:
         chores: list[Callable[[], None]] = [self._writer.conclude_replay]
         # A save cannot complete without every host, and would be waited for in vain.
         if failure is error and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
-            chores = [settle, self._saver.wait, self._voter.raise_own_failure, *chores]
+            # A spike that was not acted on is not saved, so a resume meets it again.
+            drop = self._recorder.drop_steps_past_a_spike
+            chores = [settle, drop, self._saver.wait, self._voter.raise_own_failure, *chores]
         else:
             peers.leave_at_exit_if(lambda: self._saver.busy, getattr(failure, "exit_code", 1))
         failure = _do_all([*chores, self._writer.close], failure)
@@ -52,6 +54,12 @@ class Ending:
             log.debug(f"How the attempt ended could not be recorded: {late}")
         if failure is not None and failure is not error:
             raise failure
+
+    def make_way(self, step: int, reason: str) -> None:
+        """For the next attempt of this process. No save is in flight."""
+        self._writer.conclude_replay()
+        self._writer.close()
+        self._writer.end(step, "recovering", reason)
 
     def abandon(self, error: Error, step: int, finished: bool) -> None:
         """Called from another thread, while the loop waits for a host that has ended."""

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from jaxresume import hosts
 from jaxresume.checkpoint import snapshot
-from jaxresume.errors import Error, Preempted, Stopped
+from jaxresume.checkpoint.retention import ON_SPIKE
+from jaxresume.errors import EarlyExit, Error, Preempted, Stopped
 from jaxresume.messages import log
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.voter import Voter
@@ -19,6 +20,7 @@ from jaxresume.run.evaluation import Evaluator, Reminder
 from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
+from jaxresume.run.recovery.recoverer import NewAttemptNeeded
 from jaxresume.run.resume.opening import AttemptContext
 from jaxresume.run.saving.triggers import Moment
 from jaxresume.run.scalars import scalars
@@ -75,6 +77,7 @@ class Loop:
             self._finish_if_told()
             self._end_with_the_data()
             self._save_if_due()
+            self._save_for_a_recovery()
             self._evaluate_if_due()
         self._drain()
         self._watchdog.stop()
@@ -171,13 +174,23 @@ class Loop:
         else:
             self._context.saver.warn_if_unprotected(self._triggers)
 
+    def _save_for_a_recovery(self) -> None:
+        """Batches are passed over only as an attempt begins, so this one ends before a gap."""
+        recoverer, step = self._context.recoverer, self.at.step
+        gap_follows = recoverer.gap_follows(step) and not self.at.last
+        if gap_follows or (recoverer.needs_checkpoint(step) and not self._next_step_finishes()):
+            self._save([ON_SPIKE])
+        if gap_follows:
+            raise NewAttemptNeeded
+
     def _save(self, reasons: list[str]) -> None:
         context, at, since = self._context, self.at, time.monotonic()
         latest = context.recorder.latest
         if latest is None or context.saver.begun == at.step:
             return
-        if context.saver.frozen:
-            # Their check waits for this step anyway. While the device works, nothing is paused.
+        if context.saver.frozen or context.recoverer.policy:
+            # The check of frozen leaves waits for this step anyway, and a spike must not be saved.
+            # While the device works, nothing is paused.
             self._settle(at.step)
             since = time.monotonic()
         self._wait_for_save()
@@ -193,6 +206,7 @@ class Loop:
             finished=self._finish_agreed,
             standing=self._evaluator.early_stopping,
             next_batch=next_batch,
+            watch=context.recoverer.watch,
         )
         state = hosts.together("check the state", context.state.for_saving)
         with self._watchdog.excused():
@@ -286,8 +300,23 @@ class Loop:
                 self._save([reason])
             self._drain()
             log.info(f"stopped at step {self.at.step}; run the same command again to resume")
-            # A request outranks a signal, even one that came first: it means not to restart.
-            raise Stopped() if agreement.known.stop_request else Preempted(reason)
+            raise self._early_exit(reason)
+
+    def _early_exit(self, reason: str) -> EarlyExit:
+        # A request outranks a signal, even one that came first: it means not to restart.
+        return Stopped() if self._context.agreement.known.stop_request else Preempted(reason)
+
+    def make_way(self) -> None:
+        """After `NewAttemptNeeded`: record the decision, and end this attempt."""
+        context = self._context
+        context.recorder.drop_steps_past_a_spike()
+        why = hosts.on_first("decide on a spike", context.recoverer.decide)
+        self._wait_for_save()
+        if reason := context.agreement.known.stop:
+            log.info(f"{reason}: stopping; run the same command again to go on with the recovery")
+            raise self._early_exit(reason)
+        self._watchdog.stop()
+        hosts.together("end the attempt", lambda: self._ending.make_way(self.at.step, why))
 
     def log(self, values: Mapping[str, object], copy: bool = True) -> None:
         if self._phase is not Phase.IN_STEP:

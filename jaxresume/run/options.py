@@ -15,6 +15,7 @@ from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
 from jaxresume.run import durations
 from jaxresume.run.evaluation import EarlyStopping, Evaluate
+from jaxresume.run.recovery.policy import OnSpike
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.saving.triggers import Triggers
@@ -82,6 +83,7 @@ class Options:
     max_time: float | None
     hang_timeout: float | None
     max_skipped_steps: int | None
+    on_spike: OnSpike | None
     init_from: PathLike | Callable[[Tree], Tree] | None
     init_only: Sequence[str] | None
     frozen: Sequence[str]

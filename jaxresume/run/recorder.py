@@ -16,6 +16,7 @@ from jaxresume.errors import Diverged
 from jaxresume.messages import log
 from jaxresume.run.control.agreement import digest_of
 from jaxresume.run.directory.rows import Evaluation, Row
+from jaxresume.run.recovery.recoverer import NewAttemptNeeded, Recoverer
 from jaxresume.run.scalars import as_numbers
 from jaxresume.run.tracking.speed import Speedometer
 from jaxresume.run.writer import NullWriter, RunWriter
@@ -47,8 +48,10 @@ class StepRecorder:
         totals: Totals,
         max_skipped: int | None,
         speedometer: Speedometer,
+        recoverer: Recoverer,
     ) -> None:
-        self._writer, self._max_skipped = writer, max_skipped
+        self._writer, self._recoverer = writer, recoverer
+        self._max_skipped = None if recoverer.policy else max_skipped
         self.speedometer = speedometer
         self._reports = hosts.is_first()
         self.latest: PendingStep | None = None
@@ -84,6 +87,13 @@ class StepRecorder:
                         self._write(self._open.popleft())
                     except Exception as error:
                         self.failure = error
+
+    def drop_steps_past_a_spike(self) -> None:
+        """They get no row, and the spike no longer counts as a failure."""
+        with self._lock:
+            if isinstance(self.failure, NewAttemptNeeded):
+                self._open.clear()
+                self.failure = None
 
     def seal(self, pending: PendingStep) -> Totals:
         """Make the history durable through `pending`. A step that failed a check is never saved."""
@@ -129,6 +139,8 @@ class StepRecorder:
         if self._reports:
             self._unreported.append((row, totals))
             self._tell(pending, row, totals)
+            if self._recoverer.policy:
+                self._recoverer.look_at(row, totals, span.examples, "loss" in pending.values)
         if self._max_skipped is not None and totals.skipped_in_a_row >= self._max_skipped:
             raise Diverged(
                 f"The run has diverged: {totals.skipped_in_a_row} steps in a row, up to step "

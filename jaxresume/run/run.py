@@ -11,9 +11,9 @@ import jax
 from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
-from jaxresume.errors import Error, Refused, whole_number
+from jaxresume.errors import Refused, whole_number
+from jaxresume.run.attempting import Attempts
 from jaxresume.run.control.signals import Signals
-from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.datasets.choice import as_dataset
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.directory.attempts import RunDirectory
@@ -33,8 +33,8 @@ from jaxresume.run.options import (
     subtrees,
     without_epochs,
 )
+from jaxresume.run.recovery.policy import as_policy
 from jaxresume.run.resume.drift import Settings
-from jaxresume.run.resume.opening import Opening
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
@@ -69,6 +69,9 @@ class Run:
         max_time: Save and raise `Preempted` this long after the `Run` is made.
         hang_timeout: With no progress for this long, print each thread's stack and exit with 1.
         max_skipped_steps: So many skipped steps in a row end the run as diverged.
+        on_spike: Recover from a loss spike or a divergence: a mapping with any of `threshold`,
+            `window`, `skip_before`, `skip_after` and `limit`; `{}` takes the defaults. The loop
+            then goes on from an earlier `run.step`, so it must read `run.state` at each step.
         init_from: A run or a checkpoint that a new run takes its state from, or a function from
             the initial state to another. A resume ignores it, unless a frozen copy needs mending.
         init_only: The top-level keys of the state that `init_from` fills; by default all.
@@ -124,6 +127,7 @@ class Run:
         max_time: Duration | None = None,
         hang_timeout: Duration | None = None,
         max_skipped_steps: int | None = 20,
+        on_spike: Mapping[str, float] | None = None,
         init_from: PathLike | Callable[[Tree], Tree] | None = None,
         init_only: Sequence[str] | None = None,
         frozen: Iterable[str] | None = None,
@@ -168,6 +172,7 @@ class Run:
             max_time=duration("max_time", max_time),
             hang_timeout=duration("hang_timeout", hang_timeout),
             max_skipped_steps=count("max_skipped_steps", max_skipped_steps),
+            on_spike=as_policy(on_spike),
             init_from=init_from,
             init_only=init_only,
             frozen=subtrees("frozen", frozen),
@@ -189,11 +194,11 @@ class Run:
             launched=time.time(),
             began=time.monotonic(),
         )
-        self._loop: Loop | None = None
+        self._attempts: Attempts | None = None
         self._closed = False
 
     def __enter__(self) -> "Run":
-        if self._loop is not None:
+        if self._attempts is not None:
             raise RuntimeError("A Run is entered once. To resume, make a new one.")
         messages.show_by_default(hosts.is_first())
         peers.start()
@@ -202,28 +207,10 @@ class Run:
         hosts.compile_alike()
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
-            resources = cleanup.enter_context(contextlib.ExitStack())
-            watchdog = Watchdog(self._options.hang_timeout, lambda _: None)
-
-            @contextlib.contextmanager
-            def watched() -> Iterator[None]:
-                # Of many hosts, none may leave alone.
-                alone = signals.nothing_to_save if hosts.count() == 1 else contextlib.nullcontext
-                with watchdog.watching(), alone():
-                    yield
-
-            opening = Opening(self._directory, self._dataset, self._options, resources, watched)
-            context = opening.open(self._given)
-            self._given, self._guard = None, context.state
-            self._loop = loop = Loop(self._options, context, signals)
-            self._steps = loop.steps()
-
-            def abandon(error: Error) -> None:
-                resources.callback(loop.abandon, error)
-                resources.__exit__(type(error), error, None)
-
-            cleanup.enter_context(peers.needed(abandon))
-            cleanup.push(loop.close)
+            self._attempts = Attempts(
+                self._directory, self._given, self._dataset, self._options, signals, cleanup
+            )
+            self._steps, self._given = self._attempts.steps(self._given), None
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -238,21 +225,21 @@ class Run:
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches, on the devices. Asking for the next one finishes the current step."""
-        if self._loop is None or self._closed:
+        if self._attempts is None or self._closed:
             raise RuntimeError("Loop over a Run inside its block: `with jr.Run(...) as run:`.")
         return self._steps
 
     @property
     def state(self) -> Tree:
         """The restored state once the block is entered. Assign each step's result to it."""
-        return self._given if self._loop is None else self._guard.get()
+        return self._given if self._attempts is None else self._attempts.state.get()
 
     @state.setter
     def state(self, state: Tree) -> None:
-        if self._loop is None:
+        if self._attempts is None:
             self._given = state
         else:
-            self._guard.set(state)
+            self._attempts.state.set(state)
 
     @property
     def step(self) -> int:
@@ -298,9 +285,9 @@ class Run:
 
     @property
     def _entered(self) -> Loop:
-        if self._loop is None:
+        if self._attempts is None:
             raise RuntimeError("This Run has not been entered: use `with jr.Run(...) as run:`.")
-        return self._loop
+        return self._attempts.loop
 
 
 def log_as_they_are(run: Run, values: dict[str, jax.Array]) -> None:

@@ -10,13 +10,17 @@ import numpy as np
 
 from jaxresume.checkpoint import digest, leaves
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.errors import Refused
+from jaxresume.errors import Preempted, Refused
 from jaxresume.messages import log
 from jaxresume.run import carried
 
 _NEVER_READ = (
     "run.state is being replaced before it was ever read, so the loop works on its own copy and "
     "not on the restored one. Begin the block with `state = run.state`."
+)
+_OWN_COPY = (
+    "The run has gone back to an earlier state, but the loop goes on with its own copy. Run the "
+    "same command again to go on. A loop that reads run.state at each step needs no restart."
 )
 
 
@@ -36,6 +40,7 @@ class StateGuard:
     def __init__(self, tree: Tree, resumed: bool) -> None:
         self.tree = tree
         self._resumed, self._was_read = resumed, False
+        self.has_gone_back = False  # to this state, in the middle of the caller's loop
         self._structure: object = jax.tree.structure(tree)
         self._carried = carried.describe(tree)
         self._first_places = {name: _place_of(x) for name, x in leaves.named(tree).items()}
@@ -47,6 +52,9 @@ class StateGuard:
 
     def set(self, tree: Tree) -> None:
         if not self._was_read:
+            if self.has_gone_back:
+                log.warning(_OWN_COPY)
+                raise Preempted("the loop must start again to go back")
             if self._resumed:
                 raise Refused(_NEVER_READ)
             log.warning(f"{_NEVER_READ} As it is, a resume will be refused.")

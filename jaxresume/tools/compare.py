@@ -5,7 +5,9 @@ from typing import Any
 
 from jaxresume.config import arguments
 from jaxresume.config.schema import KEYS
+from jaxresume.config.settings import BEFORE_THE_KEY
 from jaxresume.errors import Refused
+from jaxresume.run.directory import recoveries
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.journal import Line
 from jaxresume.run.resume import drift, environment
@@ -76,6 +78,8 @@ def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     config |= {f"training data ({key})": value for key, value in now.data.items()}
     config["changed at a resume"] = [f"{c['key']} at step {c['step']}" for c in attempt.changes]
     config["skipped by a fork"] = (directory.forked_from() or {}).get("skip_steps", [])
+    made = recoveries.read(directory).made
+    config["skipped by a recovery"] = [one.skip_steps for one in made if one.skip_steps]
     return {k: v for k, v in config.items() if k not in _NO_PART_OF_A_RUN}, now.environment
 
 
@@ -84,10 +88,9 @@ def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     if not all("task.name" in one and "train.precision" in one for one in (config, other)):
         return config  # A loop of one's own records what it likes.
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
-    # Runs from before this key had its other value, but no stacked layers for it to act on.
-    defaults["optimizer.layer_by_layer"] = other.get("optimizer.layer_by_layer")
-    is_fixed = config.get("train.fixed_reduction")
-    defaults["train.reduction_version"] = 1 if is_fixed else other.get("train.reduction_version")
+    # Their earlier values acted only under fixed_reduction, since such runs had no stacked layers.
+    acted = {"train.reduction_version"} if config.get("train.fixed_reduction") else set()
+    defaults |= {key: x if key in acted else other.get(key) for key, x in BEFORE_THE_KEY.items()}
     missing, name = other.keys() - config.keys(), config["task.name"]
     if name == other["task.name"] and any(key.startswith("task.") for key in missing):
         from jaxresume.tasks.find import BUILT_IN  # This takes seconds, and is seldom needed.

@@ -15,11 +15,13 @@ from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run.directory import journal, positions
+from jaxresume.run.directory import journal, positions, recoveries
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.journal import Line
+from jaxresume.run.directory.recoveries import Recoveries, Recovery
 from jaxresume.run.directory.rows import Row
+from jaxresume.run.recovery import decisions
 from jaxresume.storage import files, lock, paths, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.verify import verify
@@ -66,6 +68,7 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
             # First of all, so that `train` never takes half a fork for a new run.
             target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
             _copy_history(old, target, saved)
+            _copy_recoveries(old, target, saved, ranges)
             if copy:
                 _copy_frozen(copy, target.frozen)
             _copy_checkpoint(source, target.checkpoints, saved, cursor if ranges else None)
@@ -130,7 +133,9 @@ def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
     if (found := positions.find(run, known)) is None:
         raise Refused(f"Step {known} is missing from the history, so its batch is not known.")
     batching, start = found.batching, found.start
-    for _ in range(step - known):
+    gaps = recoveries.read(run).gaps
+    passed_over = sum(count for before, count in gaps.items() if known < before <= step)
+    for _ in range(step - known + passed_over):
         span = batching.span(start)
         assert span is not None
         start = span.end
@@ -182,6 +187,35 @@ def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None
         last, ending = attempt.step, None
 
 
+def _copy_recoveries(
+    old: RunDirectory, new: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
+) -> None:
+    """The fork leaves out what the old run's recoveries have left out, later batches too."""
+    known = recoveries.read(old)
+    if known == Recoveries():
+        return
+    gaps = known.gaps
+    # Each step once, however the ranges overlap, and the last first, since later steps move.
+    for first, last in reversed(_merged(ranges)):
+        gaps = decisions.without_steps(gaps, first, last)
+    made = [one for one in known.made if one.skip_steps or _is_behind(one, saved.step)]
+    recoveries.write(new, saved.run.attempt, Recoveries(made, gaps, policy=known.policy))
+
+
+def _is_behind(recovery: Recovery, step: int) -> bool:
+    return recovery.outcome != "checking" and recovery.spike.found_at <= step
+
+
+def _merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for first, last in ranges:
+        if merged and first <= merged[-1][1]:
+            first, before = merged.pop()
+            last = max(last, before)
+        merged.append((first, last))
+    return merged
+
+
 def _unfinished(row: Row) -> Row:
     return replace(row, evaluation=row.evaluation and replace(row.evaluation, finished=False))
 
@@ -213,7 +247,9 @@ def _draft_from(source: Path, folder: Folder, name: int | str, saved: Manifest) 
 
 def _copy_checkpoint(source: Path, folder: Folder, saved: Manifest, cursor: Cursor | None) -> None:
     draft = _draft_from(source, folder, saved.step, saved)
-    facts = replace(saved.run, finished=False)
+    # The fork has no earlier checkpoint for a recovery to go back to.
+    watch = saved.run.watch and replace(saved.run.watch, since=saved.step)
+    facts = replace(saved.run, finished=False, watch=watch)
     if cursor:
         files.write(draft / orbax_io.DATA_FILE, json.dumps(cursor.to_state()).encode())
         facts = replace(facts, next_batch=None)

@@ -8,13 +8,13 @@ from jaxresume.data import blending, fingerprint
 from jaxresume.data.cursor import Span
 from jaxresume.data.files import open_source
 from jaxresume.data.images.folder import ImageFolder
-from jaxresume.data.mixture import locate
 from jaxresume.data.order import digest_of_records
 from jaxresume.data.sources import Columns
 from jaxresume.errors import Error, ReadFailed, Refused
 from jaxresume.messages import log
-from jaxresume.run.directory import positions
+from jaxresume.run.directory import positions, recoveries
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.positions import PastRecord, PastStep
 from jaxresume.storage.files import PathLike
 
 
@@ -26,6 +26,7 @@ class Records:
     loss: float | None
     records: list[int]  # in the batch's order, padding left out
     rows: list[dict[str, Any]]  # for each of those: its number, its epoch, its text if it has one
+    left_out: list[dict[str, Any]]  # the same, for what a recovery passed over just before it
 
 
 def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
@@ -42,7 +43,7 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
         has = f"steps 1 to {last}" if last else "no steps yet"
         raise Refused(f"There is no step {step} in the history of {directory.path}: it has {has}.")
     span = Span(found.start, found.batching.after_batch(found.start))
-    epochs, numbers = found.order.of(span)
+    _, numbers = found.order.of(span)
     if digest_of_records(numbers) != found.row.records:
         raise Error(
             f"The records worked out for step {step} are not those that the run noted for it. "
@@ -54,14 +55,26 @@ def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
         name: _reopen(found.attempt, name, moved.get(name)) for name in first_numbers or [None]
     }
 
-    def describe(epoch: int, number: int) -> dict[str, Any]:
-        name, own = locate(first_numbers, number) if first_numbers else (None, number)
+    def describe(name: str | None, own: int, epoch: int) -> dict[str, Any]:
         about = sources[name].about(own) if isinstance(sources[name], Columns | ImageFolder) else {}
         return {**({"source": name} if name else {}), "record": own, "epoch": epoch, **about}
 
-    rows = list(map(describe, epochs.tolist(), numbers[: span.examples].tolist()))
+    rows = [describe(*record) for record in found.records_of([span])]
+    left_out = [describe(*record) for record in _left_out_before(directory, found)]
     row = found.row
-    return Records(step, row.epoch, row.batch, row.loss, [r["record"] for r in rows], rows)
+    return Records(
+        step, row.epoch, row.batch, row.loss, [r["record"] for r in rows], rows, left_out
+    )
+
+
+def _left_out_before(directory: RunDirectory, found: PastStep) -> list[PastRecord]:
+    known = recoveries.read(directory)
+    made = reversed(known.made)
+    gaps = (x.left_out for x in made if x.skip_steps and x.skip_steps[0] == found.row.step)
+    gap = next(gaps, None)
+    # A later gap may have enclosed it, and then the step with this number is another one.
+    is_there = found.row.step in known.gaps
+    return positions.records_in(gap) if gap and is_there else []
 
 
 def _moved_paths(data: Sequence[str], names: list[str]) -> dict[str | None, str]:

@@ -41,6 +41,8 @@ def save(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
         for line in journal.read(directory.saves(attempt), since):
             if name in line.get("requests", ()):
                 return Answer(attempt, line["step"])
+        if not alive and _has_gone_back(directory, attempt):
+            return save(run, timeout=patience.left)
         return None if alive else _last_word(directory, attempt, ("preempted",))
 
     return patience.until(answer, _unanswered(attempt))
@@ -59,6 +61,8 @@ def stop(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
     def answer() -> Answer | None:
         if inbox.is_open(directory, attempt):
             return None
+        if _has_gone_back(directory, attempt):
+            return stop(run, timeout=patience.left)
         ended = _last_word(directory, attempt)
         return None if holder and lock.holder(directory.path) == holder else ended
 
@@ -72,6 +76,10 @@ class _Patience:
         self._seconds = durations.seconds(timeout, "The timeout")
         self._deadline = time.monotonic() + self._seconds
         self._pause = inbox.poll_seconds(directory) / 2
+
+    @property
+    def left(self) -> float:
+        return max(self._pause, self._deadline - time.monotonic())
 
     def until(self, look: Callable[[], T | None], otherwise: str) -> T:
         while (found := look()) is None:
@@ -94,6 +102,11 @@ def _live_attempt(directory: RunDirectory, patience: _Patience) -> int:
         return next((number for number in latest if inbox.is_open(directory, number)), None)
 
     return patience.until(look, "The run is still starting, and was not asked. Try again later.")
+
+
+def _has_gone_back(directory: RunDirectory, attempt: int) -> bool:
+    """Then the same process goes on in a new attempt, which has to be asked again."""
+    return (directory.ending(attempt) or {}).get("outcome") == "recovering"
 
 
 def _last_word(directory: RunDirectory, attempt: int, also_fine: tuple[str, ...] = ()) -> Answer:

@@ -15,6 +15,7 @@ from jaxresume.run.directory.summaries import AttemptSummary, Summary, survey
 from jaxresume.storage import lock
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
+from jaxresume.tools.recoveries import RecoveryReport, reports
 
 RunState = Literal["alive", "stopped", "failed", "finished"]
 
@@ -36,6 +37,7 @@ class Status:
     forked_from: Document | None
     goodput: Goodput
     attempts: list[Summary]
+    recoveries: list[RecoveryReport]
 
 
 def status(run: PathLike) -> Status:
@@ -66,6 +68,7 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
         forked_from=directory.forked_from(),
         goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
         attempts=[one.summary for one in surveyed],
+        recoveries=reports(directory),
     )
 
 

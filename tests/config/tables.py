@@ -3,7 +3,7 @@
 import json
 import re
 
-from jaxresume.config.schema import KEYS, SECTIONS, AtResume, LoraConfig, Member
+from jaxresume.config.schema import KEYS, SECTIONS, AtResume, LoraConfig, Member, OnSpikeConfig
 from tests.support.runs import ROOT
 
 FIELDS = {}
@@ -13,6 +13,8 @@ for _key, _field in KEYS.items():
         FIELDS |= {f"data.train.NAME.{key}": field for key, field in Member.model_fields.items()}
     if _key == "train.lora":
         FIELDS |= {f"train.lora.{key}": field for key, field in LoraConfig.model_fields.items()}
+    if _key == "train.on_spike":
+        FIELDS |= {f"{_key}.{key}": field for key, field in OnSpikeConfig.model_fields.items()}
 
 _RULES = {
     "free": (

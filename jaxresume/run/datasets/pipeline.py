@@ -26,6 +26,8 @@ from jaxresume.run.datasets.protocol import (
     POLL_SECONDS,
     Ahead,
     Description,
+    Loader,
+    PassedOver,
     Place,
     RecordedData,
     Share,
@@ -64,6 +66,12 @@ class PipelineDataset:
 
     def for_training(self, sharding: NamedSharding, place: Place, share: Share) -> "PipelineLoader":
         return PipelineLoader(self, sharding, place, share)
+
+    def pass_over(
+        self, loader: Loader, place: Place, share: Share, batches: int, watched: Watched
+    ) -> PassedOver:
+        assert isinstance(loader, PipelineLoader)
+        return PassedOver(loader, place.cursor, loader.pass_over(batches, watched))
 
     def one_pass(self, sharding: NamedSharding) -> "PipelineLoader":
         return PipelineLoader(self, sharding, Place(), int)
@@ -118,6 +126,16 @@ class PipelineLoader:
         self._ahead, self._taken = Ahead.NOT_YET, self._taken + 1
         span = Span(start, self._cursor)
         return DeviceBatch(placed.batch, span, placed.digest, read.share, records="")
+
+    def pass_over(self, batches: int, watched: Watched) -> int:
+        """Read so many batches, which count as no step and no example. Returns how many came."""
+        before = self._cursor, self._taken
+        for count in range(batches):
+            with watched():
+                if next(self, None) is None:
+                    return count
+            self._cursor, self._taken = before
+        return batches
 
     def _warn_if_the_state_stands_still(self, read: _Read) -> None:
         if self._first_reads is None:

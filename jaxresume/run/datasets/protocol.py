@@ -84,6 +84,13 @@ class Loader(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class PassedOver:
+    loader: Loader  # It may be a new one. Then the old one is closed.
+    cursor: Cursor
+    batches: int  # fewer than were asked for if the data has ended
+
+
 class Dataset(Protocol):
     @property
     def source(self) -> object:
@@ -99,5 +106,10 @@ class Dataset(Protocol):
         """None if the data has no end, or if only reading it will tell."""
 
     def for_training(self, sharding: NamedSharding, place: Place, share: Share) -> Loader: ...
+
+    def pass_over(
+        self, loader: Loader, place: Place, share: Share, batches: int, watched: Watched
+    ) -> PassedOver:
+        """Leave out the first batches of `loader`, which is the one for `place`."""
 
     def one_pass(self, sharding: NamedSharding) -> Loader: ...

@@ -1,6 +1,8 @@
 """A `Stream` as a run's data. Its position is one cursor, and its length is known."""
 
+import itertools
 from concurrent import futures
+from dataclasses import replace
 
 from jax.sharding import NamedSharding
 
@@ -17,6 +19,8 @@ from jaxresume.run.datasets.protocol import (
     POLL_SECONDS,
     Ahead,
     Description,
+    Loader,
+    PassedOver,
     Place,
     RecordedData,
     Share,
@@ -107,6 +111,21 @@ class StreamDataset:
     def for_training(self, sharding: NamedSharding, place: Place, share: Share) -> StreamLoader:
         # Even the last checkpoint notes the batch that comes next, in case the run is extended.
         return StreamLoader(self.parts.without_end(), sharding, place.cursor, share)
+
+    def pass_over(
+        self, loader: Loader, place: Place, share: Share, batches: int, watched: fingerprint.Watched
+    ) -> PassedOver:
+        loader.close()
+        # Past the last epoch too, so that a run that is extended later has the whole gap.
+        ahead = self.parts.without_end().batching.spans(place.cursor)
+        *_, last = itertools.islice(ahead, batches)
+        cursor = replace(last.end, examples=place.cursor.examples)
+        left = self.steps_left(place.cursor)
+        return PassedOver(
+            self.for_training(loader.sharding, replace(place, cursor=cursor), share),
+            cursor,
+            batches if left is None else min(batches, left),
+        )
 
     def one_pass(self, sharding: NamedSharding) -> StreamLoader:
         warn_of_unknown_format(self.parts.source)

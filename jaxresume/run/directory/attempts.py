@@ -18,7 +18,9 @@ from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path, PathLike
 
-Outcome = Literal["finished", "preempted", "stopped", "left", "refused", "diverged", "failed"]
+Outcome = Literal[
+    "finished", "preempted", "stopped", "left", "refused", "diverged", "failed", "recovering"
+]
 
 _ENDING_KEYS = {"outcome", "step", "reason", "time"}
 

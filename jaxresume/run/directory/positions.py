@@ -1,40 +1,66 @@
 """Where in the data each step of a run was, from the run's own files alone."""
 
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxresume.data import blending
-from jaxresume.data.cursor import Batching, Cursor
+from jaxresume.data.cursor import Batching, Cursor, Span
 from jaxresume.data.order import Order
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
+from jaxresume.run.directory.recoveries import LeftOut
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.resume.drift import BATCH_SIZE
+from jaxresume.storage.documents import Document
+
+
+class PastRecord(NamedTuple):
+    source: str | None  # in a mixture
+    record: int  # in its source
+    epoch: int
 
 
 @dataclass(frozen=True)
-class PastStep:
-    row: Row
-    attempt: Attempt
+class Arrangement:
+    """How a stream orders its records and cuts them into batches. See `Conditions`."""
+
+    stream: Document
+    data: Document
 
     @property
     def sizes(self) -> dict[str, int]:
         """Of a mixture's sources."""
-        sources = self.attempt.conditions.data.get("sources", {})
-        return {name: source["records"] for name, source in sources.items()}
+        return {name: source["records"] for name, source in self.data.get("sources", {}).items()}
 
     @property
     def batching(self) -> Batching:
-        stream, data = self.attempt.conditions.stream, self.attempt.conditions.data
-        size = blending.ENDLESS if self.sizes else data["records"]
-        return Batching(size, stream[BATCH_SIZE], stream["data.tail"], epochs=None)
+        size = blending.ENDLESS if self.sizes else self.data["records"]
+        return Batching(size, self.stream[BATCH_SIZE], self.stream["data.tail"], epochs=None)
 
     @property
     def order(self) -> Order | blending.BlendedOrder:
-        seed, shuffle = (self.attempt.conditions.stream[key] for key in ("seed", "data.shuffle"))
+        seed, shuffle = self.stream["seed"], self.stream["data.shuffle"]
         if self.sizes:
             return blending.BlendedOrder(self.sizes, seed, shuffle, self.batching)
         return Order(IndexSampler(self.batching.size, seed, shuffle), self.batching)
+
+    def records_of(self, spans: Iterable[Span]) -> Iterator[PastRecord]:
+        """In their order, padding left out."""
+        order, firsts = self.order, blending.first_numbers(self.sizes)
+        for span in spans:
+            epochs, numbers = (each[: span.examples].tolist() for each in order.of(span))
+            for epoch, number in zip(epochs, numbers, strict=True):
+                source, own = blending.locate(firsts, number) if firsts else (None, number)
+                yield PastRecord(source, own, epoch)
+
+
+@dataclass(frozen=True)
+class PastStep(Arrangement):
+    row: Row
+    attempt: Attempt
 
     @property
     def start(self) -> Cursor:
@@ -48,7 +74,24 @@ def find(directory: RunDirectory, step: int) -> PastStep | None:
     """None if the surviving history has no such step."""
     row = History(directory).row(step)
     attempt = next((a for a in directory.lineage(directory.latest()) if a.step < step), None)
-    return PastStep(row, attempt) if row and attempt and attempt.conditions.stream else None
+    if not (row and attempt and attempt.conditions.stream):
+        return None
+    return PastStep(attempt.conditions.stream, attempt.conditions.data, row, attempt)
+
+
+def records_in(gap: LeftOut) -> list[PastRecord]:
+    """Those that a recovery left out, in their order."""
+    arrangement = Arrangement(gap.stream, gap.data)
+    spans = arrangement.batching.spans(Cursor.from_state(gap.cursor))
+    return list(arrangement.records_of(itertools.islice(spans, gap.batches)))
+
+
+def name(records: Sequence[PastRecord], most: int) -> str:
+    """For a message."""
+    names = (f"{x.source} {x.record}" if x.source else str(x.record) for x in records[:most])
+    more = len(records) - most
+    rest = f" and {more} more, which `jaxresume status --json` lists" if more > 0 else ""
+    return f"the records {', '.join(names)}{rest}"
 
 
 def last_step(directory: RunDirectory) -> int:

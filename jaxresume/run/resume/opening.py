@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from jaxresume import hosts, library_logs
@@ -22,6 +23,8 @@ from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import StepRecorder
+from jaxresume.run.recovery.going_back import GoingBack
+from jaxresume.run.recovery.recoverer import Recoverer
 from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
@@ -56,6 +59,7 @@ class AttemptContext:
     saver: Saver
     writer: RunWriter | NullWriter
     reporter: Reporter
+    recoverer: Recoverer
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Opening:
     options: Options
     cleanup: contextlib.ExitStack
     watched: Watched
+    take_lock: Callable[[], Lock]  # It stays held for the next attempt of this process.
 
     def open(self, state: Tree) -> AttemptContext:
         self.cleanup.enter_context(compiled.checked_cache())
@@ -74,7 +79,9 @@ class Opening:
         compiled.use_one_cache_or_none()
         lock = hosts.together("lock the run", self._lock_if_it_exists)
         launch = hosts.together("look at the data", self._launch)
-        start = self._restore(state, launch, lock)
+        recovering = GoingBack(self.directory, self.options, exists=lock is not None)
+        launch = replace(launch, undone_through=recovering.stored.undone_through)
+        start = self._restore(state, launch, lock, recovering)
         frozen_names = frozen.select(start.state, self.options.frozen)
         history = History(self.directory, start.facts.attempt or None, start.step)
         saved = self._look_back(start, history)
@@ -95,6 +102,17 @@ class Opening:
                 log.warning(warning)
             if not is_known and isinstance(loader, PipelineLoader):
                 check_what_is_left(digest, start.step, loader, history, launch)
+            if batches := recovering.gap_after(start.step):
+                gap = self.dataset.pass_over(loader, place, agreement.share, batches, self.watched)
+                recovering.note_gap(start.cursor, gap.batches, conditions)
+                if gap.loader is not loader:
+                    self.cleanup.callback(gap.loader.close)
+                loader, start.cursor = gap.loader, gap.cursor
+                steps_left = self.dataset.steps_left(gap.cursor)
+                saved = replace(saved, next_epoch=gap.cursor.epoch, steps_left=steps_left)
+                plan = make_plan(saved, launch)
+                with self.watched():
+                    digest = loader.first_digest()
             if digest == NO_MORE_BATCHES:
                 plan = make_plan(replace(saved, steps_left=0), launch)
 
@@ -109,6 +127,7 @@ class Opening:
             self.cleanup.callback(writer.inbox.close)
             if not plan.only_restores:
                 writer.begin(start.damaged, *_bytes_to_write(start, frozen_names))
+                recovering.record(attempt, writer.check)
                 reporter.open(self.directory, attempt, history, plan.evaluated, self.cleanup)
             writer.take_stock(history)
             return writer
@@ -120,13 +139,14 @@ class Opening:
         stored_once = FrozenLeaves(
             self.directory.frozen, frozen_names, start.checkpoint, writer.check
         )
+        recoverer = recovering.recoverer(attempt, start.facts, writer.check)
         return AttemptContext(
             plan=plan,
             facts=self._facts(attempt, start, launch),
             state=StateGuard(start.state, resumed=start.step > 0),
             loader=loader,
             agreement=agreement,
-            recorder=self._recorder(writer, start),
+            recorder=self._recorder(writer, start, recoverer),
             saver=Saver(
                 self.directory.checkpoints,
                 writer,
@@ -135,14 +155,18 @@ class Opening:
             ),
             writer=writer,
             reporter=reporter,
+            recoverer=recoverer,
         )
 
-    def _recorder(self, writer: RunWriter | NullWriter, start: Start) -> StepRecorder:
+    def _recorder(
+        self, writer: RunWriter | NullWriter, start: Start, recoverer: Recoverer
+    ) -> StepRecorder:
         options = self.options
         speedometer = Speedometer(
             start.mesh, options.tokens_per_example, options.flops_per_example, options.peak_flops
         )
-        return StepRecorder(writer, start.facts.totals, options.max_skipped_steps, speedometer)
+        totals = start.facts.totals
+        return StepRecorder(writer, totals, options.max_skipped_steps, speedometer, recoverer)
 
     def _lock_if_it_exists(self) -> Lock | None:
         """On host 0. A new run's directory is made only once nothing is left to refuse."""
@@ -150,19 +174,14 @@ class Opening:
         paths.require_fit_for_checkpoints(run.frozen.path if self.options.frozen else run.path)
         run.require_outside_other_runs()
         exists = hosts.is_first() and (run.exists() or run.numbers() or run.checkpoints.steps())
-        return self._lock() if exists else None
-
-    def _lock(self) -> Lock:
-        lock = Lock(self.directory.path)
-        self.cleanup.callback(lock.release)
-        return lock
+        return self.take_lock() if exists else None
 
     def _lock_new_run(self) -> Lock:
         path = self.directory.path
         if os.path.isfile(path):
             raise Refused(f"{path} is a file, so it cannot be the run's directory.")
         files.make_folder(path, parents=True)
-        lock = self._lock()
+        lock = self.take_lock()
         if self.directory.numbers():
             raise Refused(f"Another process has just started the run {path}.")
         return lock
@@ -193,7 +212,9 @@ class Opening:
             steps=options.steps,
         )
 
-    def _restore(self, state: Tree, launch: Launch, lock: Lock | None) -> Start:
+    def _restore(
+        self, state: Tree, launch: Launch, lock: Lock | None, recovering: GoingBack
+    ) -> Start:
         run, options = self.directory, self.options
         steps = hosts.together("list the checkpoints", run.checkpoints.steps)
         hosts.require_same("the launch", self._what_hosts_share(steps, launch))
@@ -205,7 +226,12 @@ class Opening:
                 formats.warn_of_unknown_format(source)
             mender = Mender(run, lambda: restoring.afresh(state, options).state, lock)
             start = restoring.from_checkpoint(
-                run, steps, state, launch, options.batch_sharding, mender
+                run,
+                recovering.order_of_restoring(steps),
+                state,
+                launch,
+                options.batch_sharding,
+                mender,
             )
         else:
             hosts.together(
@@ -228,6 +254,7 @@ class Opening:
             "allow_change": sorted(options.allow_change),
             "whether to use init_from": options.init_from is None,
             "the frozen leaves": options.frozen,
+            "on_spike": options.on_spike and asdict(options.on_spike),
             **launch.settings.values,
             **launch.stream,
         }

@@ -45,6 +45,7 @@ class Launch:
     steps: int | None = None
     epochs: int | None = None
     objects: Mapping[str, Group] = field(default_factory=dict)
+    undone_through: int = 0  # A recovery has undone steps of the attempts up to this one.
 
     @property
     def checksums(self) -> dict[str, str]:

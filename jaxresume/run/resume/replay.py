@@ -13,7 +13,6 @@ from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.directory.rows import Row, read_rows
 from jaxresume.run.resume import drift, environment
-from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.plan import INEXACT_PIPELINE, Launch
 
 
@@ -41,7 +40,7 @@ class _Witness:
 class Replay:
     def __init__(self, directory: RunDirectory, attempt: Attempt, launch: Launch) -> None:
         self._launch = launch
-        self._witnesses = list(_witnesses(directory, attempt, launch.settings))[::-1]
+        self._witnesses = list(_witnesses(directory, attempt, launch))[::-1]
         self._verdicts: list[tuple[int, str]] = []
 
     def check(self, row: Row) -> str | None:
@@ -129,8 +128,8 @@ def _fits_float32(loss: float | None) -> bool:
         return loss is None or float(np.float32(loss)) == loss
 
 
-def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) -> Iterator[_Witness]:
-    now = attempt.conditions
+def _witnesses(directory: RunDirectory, attempt: Attempt, launch: Launch) -> Iterator[_Witness]:
+    now, settings = attempt.conditions, launch.settings
     # For each attempt that grew from this checkpoint: were batches, and losses, like ours so far?
     alike: dict[int | None, tuple[bool, bool]] = {}
     for old in directory.attempts(since=attempt.origin or 0):
@@ -150,7 +149,8 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, settings: Settings) ->
             and _transform_changes(old) == _transform_changes(attempt)
         )
         alike[old.number] = (batches, losses)
-        if batches and _transform_changes(old) == _transform_changes(attempt):
+        stands = old.number > launch.undone_through
+        if batches and stands and _transform_changes(old) == _transform_changes(attempt):
             rows = read_rows(directory.history(old.number), attempt.step + 1)
             platform = environment.same_host_platform(old.conditions.environment, now.environment)
             witness = _Witness(old.number, platform, losses, rows)

@@ -1,0 +1,1 @@
+"""Recovering from a loss spike: finding it, deciding what to do, and going back."""

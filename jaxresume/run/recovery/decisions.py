@@ -1,0 +1,101 @@
+"""What a run does about a spike. Pure functions, from what is stored to what is stored next.
+
+A spike is first checked: the run goes back and makes those steps again. If it comes again, the run
+goes back to the step before the gap, and passes over the gap's batches as its next attempt begins.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from jaxresume.errors import Diverged
+from jaxresume.run.directory.recoveries import Recoveries, Recovery, Spike
+from jaxresume.run.recovery.policy import OnSpike
+
+
+def steps_to_skip(spike: Spike, policy: OnSpike, earliest: int) -> tuple[int, int]:
+    """The first and the last. `earliest` is the earliest step that the run can go back to."""
+    first = max(spike.step - policy.skip_before, earliest + 1)
+    return first, max(spike.step + policy.skip_after, spike.found_at, first)
+
+
+def confirms(spike: Spike, before: Spike, must_be_equal: bool) -> bool:
+    """Whether `spike`, met while the steps up to `before` are made again, is the same one."""
+    return spike == before or not must_be_equal
+
+
+def start_checking(
+    known: Recoveries, spike: Spike, attempt: int, policy: OnSpike, earliest: int
+) -> Recoveries:
+    if len(known.made) >= policy.limit:
+        raise Diverged(
+            f"The run has diverged: {describe(spike)}, and it has already made "
+            f"{len(known.made)} of the {policy.limit} recoveries that on_spike allows. `jaxresume "
+            "status` lists them. Raise train.on_spike.limit (in Python: on_spike={'limit': ...}), "
+            "or lower the learning rate, or look at the data; then run again."
+        )
+    first, _ = steps_to_skip(spike, policy, earliest)
+    made = [*known.made, Recovery(spike, attempt)]
+    return replace(known, made=made, back_to=first - 1, undone_through=attempt)
+
+
+def skip(
+    known: Recoveries, spike: Spike, attempt: int, policy: OnSpike, earliest: int
+) -> Recoveries:
+    first, last = steps_to_skip(spike, policy, earliest)
+    known = with_latest(known, spike=spike, outcome="skipped", skip_steps=[first, last])
+    gaps = without_steps(known.gaps, first, last)
+    # The batches of those steps, and those of the earlier gaps between them.
+    inside = sum(count for step, count in known.gaps.items() if first < step <= last)
+    gaps[first] = gaps.get(first, 0) + inside + last - first + 1
+    return replace(known, gaps=gaps, back_to=first - 1, undone_through=attempt)
+
+
+def without_steps(gaps: Mapping[int, int], first: int, last: int) -> dict[int, int]:
+    """`gaps`, once all from the batch of step `first` to that of `last` is taken from the data."""
+    moved = {step: count for step, count in gaps.items() if step <= first}
+    for step, count in gaps.items():
+        if step > last:
+            earlier = step - (last - first + 1)
+            moved[earlier] = moved.get(earlier, 0) + count
+    return moved
+
+
+def order_of_restoring(known: Recoveries, steps: list[int]) -> list[int]:
+    """The checkpoints, with the one to try first at the end.
+
+    Those past the point of return are the last resort, if all the others are damaged.
+    """
+    if known.back_to is None:
+        return steps
+    later = [step for step in steps if step > known.back_to]
+    return later[::-1] + [step for step in steps if step not in later]
+
+
+def after_going_back(known: Recoveries, step: int) -> Recoveries:
+    """`step` has been restored."""
+    if known.back_to is None:
+        return known
+    back_to, known = known.back_to, replace(known, back_to=None)
+    if known.unchecked:
+        return with_latest(known, checked_from=step)
+    if step <= back_to:
+        return known
+    # It has already trained on the gap's first batches, so the gap is that much shorter.
+    first, last = known.made[-1].skip_steps or ()
+    gaps = {at: count for at, count in known.gaps.items() if at != first}
+    gaps[step + 1] = gaps.get(step + 1, 0) + max(1, known.gaps[first] - (step - back_to))
+    return with_latest(replace(known, gaps=gaps), skip_steps=[step + 1, max(last, step + 1)])
+
+
+def with_latest(known: Recoveries, **changes: object) -> Recoveries:
+    """With these fields of its latest recovery replaced."""
+    latest = replace(known.made[-1], **changes)  # type: ignore[arg-type]
+    return replace(known, made=[*known.made[:-1], latest])
+
+
+def describe(spike: Spike) -> str:
+    if spike.found_at > spike.step:
+        return f"steps {spike.step}-{spike.found_at} were not finite"
+    if spike.loss is None:
+        return f"step {spike.step} was not finite"
+    return f"the loss of step {spike.step} rose to {spike.loss:.5g} from about {spike.level:.5g}"

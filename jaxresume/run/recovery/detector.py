@@ -1,0 +1,82 @@
+"""Whether a step is a spike. Pure functions of the losses that led to it."""
+
+import itertools
+import math
+import statistics
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxresume.checkpoint.facts import SpikeWatch
+from jaxresume.run.directory.recoveries import Spike
+from jaxresume.run.recovery.policy import OnSpike
+
+# Turns the median absolute deviation of normal noise into its standard deviation.
+_NORMAL = 1.4826
+# That deviation is zero once half of the losses are equal, as where they take only a few values. So
+# the upper quartile of the moves from step to step counts too: for normal noise, half as much.
+_SHARE_OF_A_MOVE = 0.3
+# A flat loss has no deviation, and its last digit would be a spike.
+_LEAST_SHARE_OF_THE_LEVEL, _LEAST_DEVIATION = 1e-3, 1e-6
+# A few losses say little of their spread. None is judged by fewer than the first number, and the
+# threshold is raised until there are as many as the second.
+_FEWEST_LOSSES, _ENOUGH_LOSSES = 8, 32
+
+
+def ceiling(losses: Sequence[float], policy: OnSpike, noise: float = 1.0) -> float:
+    """The highest loss after `losses` that is no spike. `noise` multiplies the deviation."""
+    if len(losses) < min(policy.window, _FEWEST_LOSSES):
+        return math.inf
+    level = statistics.median(losses)
+    spread = _NORMAL * statistics.median([abs(loss - level) for loss in losses])
+    moves = sorted(abs(later - earlier) for earlier, later in itertools.pairwise(losses))
+    spread = max(spread, _SHARE_OF_A_MOVE * moves[len(moves) * 3 // 4])
+    deviation = max(spread, _LEAST_SHARE_OF_THE_LEVEL * abs(level), _LEAST_DEVIATION)
+    caution = max(1.0, min(policy.window, _ENOUGH_LOSSES) / len(losses))
+    return level + policy.threshold * deviation * caution * noise
+
+
+def after_loss(
+    watch: SpikeWatch, policy: OnSpike, step: int, loss: float | None, examples: int
+) -> tuple[SpikeWatch, Spike | None]:
+    """For a step that was applied. `loss` is None if it was not finite."""
+    losses = watch.losses[-policy.window :]
+    # An epoch's last batch may be short, and the mean of fewer examples varies more.
+    noise = math.sqrt(max(1.0, watch.examples / max(1, examples)))
+    watch = replace(
+        watch,
+        losses=losses if loss is None else [*losses, loss][-policy.window :],
+        examples=examples,
+        checksum=_checksum(watch, loss),
+    )
+    if step <= watch.since or (loss is not None and loss <= ceiling(losses, policy, noise)):
+        return watch, None
+    level = statistics.median(losses) if losses else None
+    cause = "divergence" if loss is None else "spike"
+    return watch, Spike(step, step, cause, loss, level, watch.checksum)
+
+
+def after_skipped(
+    watch: SpikeWatch, step: int, in_a_row: int, max_skipped: int | None
+) -> tuple[SpikeWatch, Spike | None]:
+    """A skipped step has changed no weight, so only too many in a row count.
+
+    float16 skips a step whenever its loss scale has grown too far.
+    """
+    watch = replace(watch, checksum=_checksum(watch, "skipped"))
+    if step <= watch.since or max_skipped is None or in_a_row < max_skipped:
+        return watch, None
+    first = max(step - in_a_row, watch.since) + 1
+    return watch, Spike(first, step, "divergence", None, None, watch.checksum)
+
+
+def reach(policy: OnSpike, max_skipped: int | None) -> list[int]:
+    """How many steps the run may have to go back: for one spike, and for all of them in a row.
+
+    There is one more than `limit`, which may be raised once it has ended the run.
+    """
+    return [policy.skip_before, (policy.limit + 1) * (policy.skip_before + (max_skipped or 0))]
+
+
+def _checksum(watch: SpikeWatch, result: object) -> int:
+    return zlib.crc32(repr(result).encode(), watch.checksum)

@@ -1,0 +1,105 @@
+"""What the start of an attempt has to do for the run's recoveries."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from jaxresume import hosts
+from jaxresume.checkpoint.facts import Conditions, RunFacts, SpikeWatch
+from jaxresume.data.cursor import Cursor
+from jaxresume.messages import log
+from jaxresume.run.directory import positions, recoveries
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.recoveries import LeftOut, Recoveries
+from jaxresume.run.options import Options
+from jaxresume.run.recovery import decisions, detector
+from jaxresume.run.recovery.recoverer import Recoverer
+from jaxresume.run.resume import drift
+
+_RECORDS_IN_THE_LOG = 32
+
+
+class GoingBack:
+    """All hosts make one together. `exists` is whether host 0 has found the run."""
+
+    def __init__(self, directory: RunDirectory, options: Options, exists: bool) -> None:
+        def read() -> dict[str, object]:
+            return (recoveries.read(directory) if exists else Recoveries()).to_json()
+
+        self._directory, self._options = directory, options
+        self.stored = Recoveries.from_json(hosts.on_first("read the recoveries", read))
+        self._gap: LeftOut | None = None
+
+    def order_of_restoring(self, steps: list[int]) -> list[int]:
+        return decisions.order_of_restoring(self.stored, steps)
+
+    def gap_after(self, restored: int) -> int:
+        """How many batches to pass over before the attempt's first step."""
+        return decisions.after_going_back(self.stored, restored).gaps.get(restored + 1, 0)
+
+    def note_gap(self, before: Cursor, batches: int, conditions: Conditions) -> None:
+        self._gap = LeftOut(before.to_state(), batches, conditions.stream, conditions.data)
+
+    def record(self, attempt: Attempt, check_lock: Callable[[], None]) -> None:
+        """On host 0, once a checkpoint is restored: only then may the later ones be deleted.
+
+        A kill before the last write leaves what is stored, so the next launch goes back too.
+        """
+        stored, known, step = self.stored, self._known(attempt.step), attempt.step
+        if stored.back_to is not None:
+            folder = self._directory.checkpoints
+            for later in [each for each in reversed(folder.steps()) if each > step]:
+                check_lock()
+                folder.delete(later)
+            if step > stored.back_to:
+                log.warning(
+                    f"No sound checkpoint is as old as step {stored.back_to}, so the recovery "
+                    f"goes back only to step {step}."
+                )
+        if stored != Recoveries() or known.policy:
+            check_lock()
+            recoveries.write(self._directory, attempt.number, known)
+        if step and stored.policy != known.policy:
+            _announce_policy(stored, known, step)
+        if self._gap:
+            _announce_gap(step, self._gap)
+
+    def recoverer(
+        self, attempt: Attempt, saved: RunFacts, check_lock: Callable[[], None]
+    ) -> Recoverer:
+        known, watch = self._known(attempt.step), self._watch(attempt, saved)
+        return Recoverer(self._directory, attempt, self._options, known, watch, check_lock)
+
+    def _known(self, restored: int) -> Recoveries:
+        known, policy = decisions.after_going_back(self.stored, restored), self._options.on_spike
+        if known.unchecked and policy is None:
+            known = decisions.with_latest(known, outcome="abandoned")
+        if self._gap and known.made:
+            latest = known.made[-1]
+            if latest.skip_steps and latest.skip_steps[0] == restored + 1:
+                known = decisions.with_latest(known, left_out=self._gap)
+        return replace(known, policy=asdict(policy) if policy else None)
+
+    def _watch(self, attempt: Attempt, saved: RunFacts) -> SpikeWatch | None:
+        """A consented change starts it anew, since the steps before could not be made again."""
+        if (policy := self._options.on_spike) is None:
+            return None
+        reach = detector.reach(policy, self._options.max_skipped_steps)
+        if saved.watch is None or len(attempt.changes) > len(saved.changes):
+            return SpikeWatch(since=max(1, attempt.step), reach=reach)
+        return replace(saved.watch, reach=reach)
+
+
+def _announce_policy(stored: Recoveries, known: Recoveries, step: int) -> None:
+    if stored.policy and known.policy:
+        how = f"has changed ({'; '.join(map(str, drift.changes(stored.policy, known.policy)))})"
+    else:
+        how = "is on" if known.policy else "is off"
+    log.info(f"on_spike {how} from step {step + 1}")
+
+
+def _announce_gap(step: int, gap: LeftOut) -> None:
+    what = f"left out {gap.batches} batches after step {step}"
+    if gap.stream:
+        log.info(f"{what}, with {positions.name(positions.records_in(gap), _RECORDS_IN_THE_LOG)}")
+    else:
+        log.info(f"{what}; a pipeline does not say which records those held")

@@ -1,0 +1,136 @@
+"""One attempt's part in recovering: watch the steps, and record and announce each decision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxresume import messages
+from jaxresume.checkpoint.facts import SpikeWatch, Totals
+from jaxresume.errors import Error
+from jaxresume.messages import log
+from jaxresume.run.directory import recoveries
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.recoveries import Recoveries, Spike
+from jaxresume.run.directory.rows import Row
+from jaxresume.run.options import Options
+from jaxresume.run.recovery import decisions, detector, evidence
+
+
+class NewAttemptNeeded(Error):
+    """The run goes on from a checkpoint, in this process. It never reaches the caller's code."""
+
+
+@dataclass
+class Recoverer:
+    """Every host knows which steps to save. Only host 0 looks at the losses, and decides.
+
+    It raises `NewAttemptNeeded`, which the other hosts hear of like any failure. When they hear of
+    it does not matter, since nothing is saved or evaluated until all steps have been looked at.
+    """
+
+    directory: RunDirectory
+    attempt: Attempt
+    options: Options
+    known: Recoveries
+    watch: SpikeWatch | None
+    check_lock: Callable[[], None]
+    _spike: Spike | None = None
+    _has_warned: bool = False
+
+    def __post_init__(self) -> None:
+        self.policy = self.options.on_spike
+        self._gaps_ahead = {step for step in self.known.gaps if step > self.attempt.step + 1}
+        self._steps_to_save = set()
+        if self.policy and self.watch:
+            self._steps_to_save.add(self.watch.since)
+            if unchecked := self.known.unchecked:
+                # If the spike comes again, the run then needs no third pass to reach the gap.
+                first, _ = decisions.steps_to_skip(unchecked.spike, self.policy, self.watch.since)
+                self._steps_to_save.add(first - 1)
+
+    @property
+    def may_need_new_attempt(self) -> bool:
+        return bool(self.policy or self._gaps_ahead)
+
+    def needs_checkpoint(self, step: int) -> bool:
+        return step in self._steps_to_save
+
+    def gap_follows(self, step: int) -> bool:
+        return step + 1 in self._gaps_ahead
+
+    def look_at(self, row: Row, totals: Totals, examples: int, has_loss: bool) -> None:
+        """Each row, in order, once it is in the history."""
+        assert self.policy
+        assert self.watch
+        if row.skipped:
+            self.watch, self._spike = detector.after_skipped(
+                self.watch, row.step, totals.skipped_in_a_row, self.options.max_skipped_steps
+            )
+        elif has_loss:
+            self.watch, self._spike = detector.after_loss(
+                self.watch, self.policy, row.step, row.loss, examples
+            )
+        elif not (self.watch.losses or self._has_warned):
+            self._has_warned = True
+            log.warning(
+                f"on_spike goes by the loss, and step {row.step} has logged none. Call "
+                "run.log(loss=...) in the loop's body."
+            )
+        if self._spike:
+            raise NewAttemptNeeded(decisions.describe(self._spike))
+        if (unchecked := self.known.unchecked) and row.step >= unchecked.spike.found_at:
+            self._close_the_check()
+
+    def _close_the_check(self) -> None:
+        """If steps were being made again, they have come out otherwise."""
+        if (unchecked := self.known.unchecked) is None:
+            return
+        self.check_lock()
+        is_fault = self._must_be_equal()
+        differs_at = evidence.first_difference(self.directory, unchecked, self.attempt)
+        outcome = "machine fault" if is_fault else "not repeated"
+        self._store(decisions.with_latest(self.known, outcome=outcome, first_difference=differs_at))
+        what = f"The steps up to {unchecked.spike.found_at} came out otherwise the second time"
+        what += f", from step {differs_at} on" if differs_at else ""
+        if is_fault:
+            log.warning(
+                f"MACHINE FAULT. {what}, though the devices and settings are the same. Check the "
+                "hardware, or else the step is not deterministic. The run goes on from the second "
+                "result, and leaves out no batch for it."
+            )
+        else:
+            log.warning(
+                f"{what}, and the spike did not come again. They need not be equal here, so this "
+                "proves no fault. The run goes on from the second result."
+            )
+
+    def decide(self) -> str:
+        """Record what the next attempt is to do. Returns why this one ends."""
+        if (spike := self._spike) is None:
+            return "a gap follows"
+        assert self.policy
+        assert self.watch
+        self.check_lock()
+        what, unchecked = decisions.describe(spike), self.known.unchecked
+        given = (spike, self.attempt.number, self.policy, self.watch.since)
+        if unchecked and decisions.confirms(spike, unchecked.spike, self._must_be_equal()):
+            self._store(decisions.skip(self.known, *given))
+            skipped = messages.steps(*decisions.steps_to_skip(spike, *given[2:]))
+            log.warning(f"Spike: {what} again. Going back to leave out the batches of {skipped}.")
+        else:
+            self._close_the_check()
+            self._store(decisions.start_checking(self.known, *given))
+            log.warning(
+                f"Spike: {what}. Going back to see whether it comes again (recovery "
+                f"{len(self.known.made)} of at most {self.policy.limit})."
+            )
+        return what
+
+    def _must_be_equal(self) -> bool:
+        assert self.known.unchecked
+        return evidence.must_be_equal(
+            self.directory, self.known.unchecked, self.attempt, self.options.settings
+        )
+
+    def _store(self, known: Recoveries) -> None:
+        recoveries.write(self.directory, self.attempt.number, known)
+        self.known = known
