@@ -8,7 +8,7 @@ from dataclasses import fields
 import jax
 from jax._src import cloud_tpu_init, distributed
 
-from jaxresume import background, noticeboard, peers
+from jaxresume import background, noticeboard, peers, supervised
 from jaxresume.errors import Error, Refused, whole_number
 from jaxresume.launchers import find_gpus, find_launcher, find_place
 from jaxresume.messages import log
@@ -147,6 +147,7 @@ def _wait_for_all(joining: Future[object], limit: int) -> None:
     waiting = noticeboard.Wait()
     while not wait([joining], _POLL_SECONDS).done:
         if waiting.seconds > limit:
+            supervised.tell(supervised.Event.JOIN_TIMED_OUT)
             peers.skip_goodbye(Error.exit_code)
             raise Error(
                 f"Waited {limit} seconds in vain for {_awaited()}. Start the same command on "

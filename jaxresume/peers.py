@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxresume import noticeboard
+from jaxresume import noticeboard, supervised
 from jaxresume.errors import LOST_PEER, EarlyExit, Error, Preempted, as_report, from_report
 from jaxresume.messages import log
 from jaxresume.noticeboard import Timeouts, Unreachable, Wait, name_hosts
@@ -217,6 +217,7 @@ def explain(error: BaseException | None) -> BaseException | None:
         _peers.lost = _peers.find_lost()
         if not _peers.lost:
             return error
+        supervised.tell(supervised.Event.LOST_PEER)
         first_line = str(error).partition("\n")[0][:300]
         log.error(f"No answer from {name_hosts(_peers.lost)}, after this error: {first_line}")
     return _peers.reported_failure() or Preempted(LOST_PEER)

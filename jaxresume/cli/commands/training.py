@@ -8,6 +8,7 @@ import typer
 
 from jaxresume import allocator, messages
 from jaxresume.cli.options import ConfigPath, Json, Overrides, show
+from jaxresume.restarts.supervisor import supervise
 from jaxresume.run.control import signals
 
 if TYPE_CHECKING:
@@ -27,6 +28,14 @@ def train(
     allow_change: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Consent to a changed setting.")
     ] = None,
+    restarts: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="After a crash, start again: at most N times in a row with no new checkpoint.",
+        ),
+    ] = 0,
     coordinator: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Process 0's address, on many hosts.")
     ] = None,
@@ -39,6 +48,8 @@ def train(
     """Start a run, or resume it."""
     signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
     allocator.keep_freed_memory()
+    if restarts:
+        supervise(config, overrides or [], restarts)  # Only its children get past this line.
 
     gc.disable()  # The imports make objects that last, and searching them costs a second.
     from jaxresume.cli.train import train

@@ -1,0 +1,1 @@
+"""`train --restarts`: the policy, and the small process that applies it. No JAX."""

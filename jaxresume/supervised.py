@@ -1,0 +1,35 @@
+"""What training and the supervisor of `train --restarts` tell each other.
+
+An exit code does not say all that the supervisor needs. Without a supervisor, nothing is told.
+"""
+
+import contextlib
+import enum
+import os
+import time
+
+
+class Event(enum.Enum):
+    LOST_PEER = b"L"
+    JOIN_TIMED_OUT = b"J"
+
+
+_pipe: int | None = None
+_first_start: float | None = None
+
+
+def attach(pipe: int, first_start: float) -> None:
+    """Called in the supervisor's new child. `first_start` is a `time.monotonic()`."""
+    global _pipe, _first_start
+    _pipe, _first_start = pipe, first_start
+
+
+def tell(event: Event) -> None:
+    if _pipe is not None:
+        with contextlib.suppress(BrokenPipeError):  # This process is about to be killed too.
+            os.write(_pipe, event.value)
+
+
+def start_time() -> float:
+    """When `train.max_time` begins to count: now, or under a supervisor at its first start."""
+    return time.monotonic() if _first_start is None else _first_start
