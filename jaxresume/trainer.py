@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from pydantic.main import IncEx
 
-from jaxresume import hosts, messages, profiling
+from jaxresume import hosts, messages, profiling, supervised
 from jaxresume.cluster import connect
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import run_keywords, settings
@@ -84,7 +84,7 @@ def train(
     Example:
         >>> result = jr.train("configs/demo.yaml", ["train.steps=100"])
     """
-    began = time.monotonic()
+    began = supervised.start_time()
     hardware.pin_cpu_threads(config, overrides)
     connect()
     messages.show_by_default(hosts.is_first())
