@@ -15,6 +15,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import make_single_device_sharding
 
 HUGE_PAGE_BYTES = 2 * 2**20
+# Below this much on a device, compiling `unwritten` takes longer than it saves.
+WORTHWHILE_BYTES = 64 * 2**20
+_ALIGNMENT = 64
 
 
 def suits(shape: tuple[int, ...], dtype: np.dtype, device: jax.Device) -> bool:
@@ -25,6 +28,23 @@ def suits(shape: tuple[int, ...], dtype: np.dtype, device: jax.Device) -> bool:
         and jax.dtypes.itemsize_bits(dtype) == 8 * dtype.itemsize
         and jax.dtypes.canonicalize_dtype(dtype) == dtype
     )
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but a CPU device can borrow it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def unwritten_like(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """With the same shapes, types and shardings. All must lie on the same devices."""
+    forms = [jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype) for x in arrays]
+    shards = [unwritten(forms, device) for device in arrays[0].sharding.addressable_devices]
+    return [
+        jax.make_array_from_single_device_arrays(array.shape, array.sharding, own)
+        for array, *own in zip(arrays, *shards, strict=True)
+    ]
 
 
 def unwritten(forms: Sequence[jax.ShapeDtypeStruct], device: jax.Device) -> list[jax.Array]:

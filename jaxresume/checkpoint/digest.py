@@ -72,6 +72,11 @@ def of_pieces(shape: tuple[int, ...], pieces: Iterable[Piece]) -> Sums:
     return _added([_of_piece(shape, corner, values).tolist() for corner, values in pieces])
 
 
+def of_whole(header: str, values: np.ndarray) -> Digest:
+    """Several times faster than `Running` for a large array, but it starts JAX's devices."""
+    return joined(header, [of_pieces(values.shape, [((0,) * values.ndim, values)])])
+
+
 def joined(header: str, parts: Sequence[Sums]) -> Digest:
     """The digest of an array, from the sums over pieces that hold each of its numbers once."""
     return _finish(header, [np.array(_added(parts))])

@@ -1,6 +1,6 @@
 """Open a draft as a restore would, before it is committed. Orbax's word is not enough.
 
-Nothing here uses a device or another host, so it can run on the saving thread.
+Nothing here needs an accelerator or another host, so it can run on the saving thread.
 """
 
 import itertools
@@ -89,12 +89,11 @@ def _chunk_keys(found: Contents, name: str) -> Iterator[str]:
 def _require_values(found: Contents, described: Manifest) -> None:
     reads = {name: found.stored[name].begin_read(()) for name in _sample(found, described)}
     for name, wait in reads.items():
-        running = digest.Running(str(described.leaves[name]))
         try:
-            running.add(wait())
+            values = wait()
         except Damaged as damage:
             raise Damaged(f"{name} {damage}") from damage
-        if running.text() != described.digests[name]:
+        if digest.of_whole(str(described.leaves[name]), values).text != described.digests[name]:
             raise Damaged(f"{name} does not match its digest")
     sizes = {name: found.layout.arrays[name].nbytes for name in found.stored}
     large = [name for name, size in sizes.items() if _SAMPLE_BYTES < size <= _LARGEST_LEAF_BYTES]

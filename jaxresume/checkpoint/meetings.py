@@ -8,11 +8,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jaxresume import hosts, noticeboard
-from jaxresume.errors import as_report, from_report
+from jaxresume.errors import SaveFailed
 
 T = TypeVar("T")
 
 _LONGEST_WAIT_SECONDS = 1200  # as in Orbax. A host that fails or is lost is noticed much sooner.
+
+
+class FailedElsewhere(SaveFailed):
+    """Another host could not do its part of a save, and has an error of its own to show for it."""
 
 
 class Meetings:
@@ -28,12 +32,12 @@ class Meetings:
         try:
             result = function()
         except Exception as error:
-            self._meet(topic, as_report(error))
+            self._meet(topic, str(error) or repr(error))
             raise
         self._meet(topic, None)
-        for host, report in sorted(noticeboard.read(f"save/{topic}").items()):
-            if report:
-                raise from_report(host, report)
+        for host, failure in sorted(noticeboard.read(f"save/{topic}").items()):
+            if failure:
+                raise FailedElsewhere(f"host {host}: {failure}")
         return result
 
     def collect(self, topic: str, value: T) -> list[T]:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxresume.checkpoint.leaves import Tree
+from jaxresume.checkpoint import cpu_memory
+from jaxresume.checkpoint.leaves import Tree, in_host_memory
 
 # The share of a device's memory that a snapshot leaves free, against fragmentation.
 _HEADROOM = 0.1
@@ -46,7 +47,8 @@ def copy(tree: Tree, spare: Tree = None) -> Tree:
             numbers.sort(key=lambda n: leaves[n].shape)  # Equal groups are compiled only once.
             for at in range(0, len(numbers), _ARRAYS_AT_ONCE):
                 group = numbers[at : at + _ARRAYS_AT_ONCE]
-                copies = _copy([leaves[n] for n in group], [room[n] for n in group if room])
+                arrays = [leaves[n] for n in group]
+                copies = _copy(arrays, [room[n] for n in group] if room else _first_room(arrays))
                 for number, leaf in zip(group, copies, strict=True):
                     leaves[number] = leaf
     return jax.tree.unflatten(structure, leaves)
@@ -94,6 +96,23 @@ def as_spare(snapshot: Tree) -> Tree:
         return None
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot) if isinstance(leaf, jax.Array))
     return snapshot if size > _WORTH_KEEPING_BYTES else None
+
+
+def _first_room(arrays: list[jax.Array]) -> list[jax.Array]:
+    """On a CPU, memory in huge pages for the large ones. Small pages take twice as long to fill."""
+    # `run.log` copies its scalars at every step, so the usual case must be quick.
+    if sum(array.size for array in arrays) * 16 < cpu_memory.WORTHWHILE_BYTES:
+        return []
+    if not (devices := arrays[0].sharding.addressable_devices):
+        return []
+    device, large, size = next(iter(devices)), [], 0
+    for array in arrays:
+        shape = array.sharding.shard_shape(array.shape)
+        if isinstance(array.dtype, np.dtype) and cpu_memory.suits(shape, array.dtype, device):
+            large.append(array)
+            size += math.prod(shape) * array.dtype.itemsize
+    is_worthwhile = size >= cpu_memory.WORTHWHILE_BYTES and not any(map(in_host_memory, large))
+    return cpu_memory.unwritten_like(large) if is_worthwhile else []
 
 
 def _has_accelerator() -> bool:

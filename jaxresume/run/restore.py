@@ -119,7 +119,7 @@ def _as_given(chosen: Selection, like: Tree) -> Tree:
 
 def _load(chosen: Selection, name: str, like: Any = None) -> Any:
     entry, sharding = chosen.layout.arrays[name], getattr(like, "sharding", None)
-    array = entries.joined(entry, chosen.pieces_of(name))
+    array = chosen.whole(name)
     if entry.scalar:
         return array.item()
     if entry.key_impl:

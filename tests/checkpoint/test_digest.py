@@ -72,3 +72,17 @@ def test_it_notices_values_that_are_not_finite_and_replicas_that_differ(size):
     copies = [jax.device_put(ones * (n == 3), device) for n, device in enumerate(jax.devices())]
     drifted = jax.make_array_from_single_device_arrays((size,), everywhere, copies)
     assert not digest.begin(drifted)().replicas_agree
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("small", [0, 2**18], ids=["by XLA", "by NumPy"])
+def test_pieces_on_several_hosts_add_up_to_the_same(dtype, small, monkeypatch):
+    array = random_bits(dtype, (4, 6, 10))
+    expected = digest.begin(array)()
+    monkeypatch.setattr(digest, "_SMALL", small)
+    monkeypatch.setattr(digest, "_CHUNK", 7)
+    parts = [
+        digest.of_pieces(array.shape, [((i, j, 0), array[i : i + 2, j : j + 3]) for j in (0, 3)])
+        for i in (0, 2)
+    ]
+    assert digest.joined(f"{array.dtype}[4, 6, 10]", parts) == expected

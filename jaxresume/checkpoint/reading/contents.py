@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import jax
 import numpy as np
 
-from jaxresume.checkpoint import digest, frozen, leaves, manifest, zarr_io
+from jaxresume.checkpoint import cpu_memory, digest, frozen, leaves, manifest, zarr_io
 from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Frozen, Manifest
 from jaxresume.checkpoint.reading import entries, items, locate, nodes
@@ -46,6 +46,23 @@ class Contents:
             raise self.damage([name], f"{name} {damage}") from damage
         if running and self.manifest and running.text() != self.manifest.digests[name]:
             raise self.damage([name], f"{name} does not match its digest")
+
+    def whole(self, name: str) -> Array:
+        """All of a leaf's values, checked. For a large leaf, this starts JAX's devices."""
+        entry = self.layout.arrays[name]
+        if name not in self.stored or entry.nbytes < cpu_memory.HUGE_PAGE_BYTES:
+            return entries.joined(entry, self.pieces(name))
+        self.require([name])
+        try:
+            target = cpu_memory.aligned(entry.shape, entry.dtype)
+            values = self.stored[name].begin_read_into((), target)()
+        except Damaged as damage:
+            raise self.damage([name], f"{name} {damage}") from damage
+        if self.manifest:
+            found = digest.of_whole(str(self.manifest.leaves[name]), values)
+            if found.text != self.manifest.digests[name]:
+                raise self.damage([name], f"{name} does not match its digest")
+        return values
 
     def check_values(self, names: Iterable[str]) -> None:
         for name in names:

@@ -14,9 +14,6 @@ from jaxresume.checkpoint.reading.entries import Entry
 from jaxresume.checkpoint.reading.shards import Region
 from jaxresume.checkpoint.zarr_io import Stored
 
-# Below this, compiling the program that sets memory aside takes longer than it saves.
-_WORTH_SETTING_ASIDE_BYTES = 64 * 2**20
-
 
 class ArrayLoader:
     """`arrays` has the stored form and the wanted sharding of each array that will be read."""
@@ -77,7 +74,10 @@ class ArrayLoader:
                     wanted[device][name, region] = jax.ShapeDtypeStruct(shape, entry.dtype)
         set_aside: dict[tuple[str, Region], jax.Array] = {}
         for device, forms in wanted.items():
-            if sum(x.size * x.dtype.itemsize for x in forms.values()) >= _WORTH_SETTING_ASIDE_BYTES:
+            if (
+                sum(x.size * x.dtype.itemsize for x in forms.values())
+                >= cpu_memory.WORTHWHILE_BYTES
+            ):
                 arrays = cpu_memory.unwritten(list(forms.values()), device)
                 set_aside.update(zip(forms, arrays, strict=True))
         return set_aside

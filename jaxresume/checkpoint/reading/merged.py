@@ -31,6 +31,11 @@ class _Merged(Selection):
         whole = np.asarray(lora.merged_weight(wide, a, b, self.scale))
         yield cast_to(source, whole, self.layout.arrays[name].dtype)
 
+    def whole(self, name: str) -> Array:
+        if self.sources[name] not in self.adapters:
+            return super().whole(name)
+        return entries.joined(self.layout.arrays[name], self.pieces_of(name))
+
 
 def scale_of(found: Contents) -> float | None:
     """alpha / rank, or None if the checkpoint does not record a `train.lora`."""

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.reading import schedule_free
 from jaxresume.checkpoint.reading.contents import Contents
-from jaxresume.checkpoint.reading.entries import Array, Keys, Layout, Pieces, name_of
+from jaxresume.checkpoint.reading.entries import Array, Keys, Layout, Pieces, joined, name_of
 from jaxresume.errors import Refused, suggest
 
 Only = str | Sequence[str] | None
@@ -33,6 +33,12 @@ class Selection:
         stored = blend.average(self.contents) if blend else self.contents.pieces(self.sources[name])
         for piece in stored:
             yield piece if piece.dtype == dtype else cast_to(self.sources[name], piece, dtype)
+
+    def whole(self, name: str) -> Array:
+        entry, source = self.layout.arrays[name], self.sources[name]
+        if source in self.averaged or entry.dtype != self.contents.layout.arrays[source].dtype:
+            return joined(entry, self.pieces_of(name))
+        return self.contents.whole(source)
 
     def pieces(self) -> Pieces:
         return ((name, piece) for name in self.layout.arrays for piece in self.pieces_of(name))

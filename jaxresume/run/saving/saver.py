@@ -8,6 +8,7 @@ from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Manifest
+from jaxresume.checkpoint.meetings import FailedElsewhere
 from jaxresume.checkpoint.write import Write
 from jaxresume.messages import log
 from jaxresume.run.saving.frozen import FrozenLeaves, FrozenPart
@@ -112,4 +113,6 @@ class Saver:
             try:
                 self._writer.discard_draft()
             finally:
-                self.failure = error
+                # The host that is at fault ends the run, once it has cleared up.
+                if not isinstance(error, FailedElsewhere):
+                    self.failure = error
