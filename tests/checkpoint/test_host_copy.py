@@ -32,6 +32,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(digest, "_cpu", lambda: None)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("has_room", [False, True])
 def test_the_state_may_be_destroyed_once_the_write_has_begun(tmp_path, monkeypatch, has_room):

@@ -1,5 +1,6 @@
 """On many hosts the loop goes on while a save is written, with or without room for a snapshot."""
 
+import re
 import signal
 import sys
 import threading
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxresume as jr
-from jaxresume.checkpoint import snapshot
+from jaxresume.checkpoint import orbax_io, snapshot
 from jaxresume.checkpoint.write import Write
 from jaxresume.run.writer import RunWriter
 from tests.support.hosts import start_script
@@ -33,20 +34,20 @@ def both(processes, loopback_only, tmp_path):
 
 
 def test_saves_are_exact_and_refusals_reach_all(both, tmp_path):
-    plays = ["room", "no_room_on_one", "own_orbax", "drift", "cannot_begin"]
+    plays = ["room", "no_room_on_one", "own_orbax", "drift", "cannot_begin", "cannot_copy"]
     for host in both(*plays).ends(0):
         said = dict(line.split(": ", 1) for line in host.out.splitlines() if ": " in line)
         assert (said["room"], said["no_room_on_one"]) == ("2 snapshots", "0 snapshots")
         assert "Refused" in said["drift"]
         assert "leaf everywhere is not sharded, yet differs" in said["drift"]
-        assert "SaveFailed" in said["cannot_begin"]
-        assert "No space left" in said["cannot_begin"]
+        for play in plays[-2:]:
+            assert re.match(r"SaveFailed\('(host .: )?Could not save step 2.*No space", said[play])
     for play in plays[:3]:
         for step in (2, 4):
             state = jr.restore(tmp_path / play, step)  # It checks each digest.
             for name in (*SPECS, "numpy"):
                 np.testing.assert_array_equal(state[name], START + step)
-    assert steps(tmp_path / "drift") == steps(tmp_path / "cannot_begin") == []
+    assert [steps(tmp_path / play) for play in plays[3:]] == [[], [], []]
 
 
 @pytest.mark.full
@@ -100,6 +101,8 @@ def play(name, folder, patch):
         patch.setattr(snapshot, "fits", lambda _: not second)
     if name == "cannot_begin":
         patch.setattr(RunWriter, "begin_save", full)
+    if name == "cannot_copy" and second:
+        patch.setattr(orbax_io, "to_host", full)
     options = {"steps": 4, "every_steps": 2, "every_epochs": None}
     with jr.Run(folder / name, make_state(), make_stream(40, batch_size=8), **options) as run:
         for _ in run:

@@ -109,10 +109,10 @@ class Saver:
         self._free_to_start.wait(_COURTESY_SECONDS)
         try:
             work()
+        except FailedElsewhere:
+            pass  # Nothing was written, and the host that is at fault ends the run with its error.
         except Exception as error:
             try:
                 self._writer.discard_draft()
             finally:
-                # The host that is at fault ends the run, once it has cleared up.
-                if not isinstance(error, FailedElsewhere):
-                    self.failure = error
+                self.failure = error
