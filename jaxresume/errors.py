@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 
 LOST_PEER = "another host was lost"
+NOTICE = "notice"  # the reason of a stop at a preemption notice: the machine is about to go
 
 
 class Error(Exception):

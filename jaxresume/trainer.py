@@ -76,7 +76,7 @@ def train(
         The `Result`. For a run that had finished already, it comes from the last checkpoint.
 
     Raises:
-        Preempted: A signal or `train.max_time` stopped the run. Call again to resume it.
+        Preempted: A signal, a notice or `train.max_time` stopped the run. Call again to resume.
         Refused: The config or the data cannot be used, or does not fit the saved run.
         SaveFailed: A checkpoint could not be written.
         ReadFailed: A file could not be read.
@@ -189,6 +189,7 @@ def _require_same_job(config: Config, task: Task) -> None:
     own: dict[str, IncEx | bool] = {
         "run_dir": True,
         "task": {"name"},
+        "train": {"notice", "notice_time"},
         "data": {"train", "eval", "prefetch", "readers", "reader_processes", "cache_limit"},
     }
     held_out = hosts.together(

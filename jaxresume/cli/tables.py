@@ -39,7 +39,11 @@ def status(run: Status) -> Iterator[str]:
     facts = [("run", run.run), ("state", _state(run)), ("progress", _progress(run))]
     if fork := run.forked_from:
         facts.insert(1, ("forked from", f"{fork.get('run')} at step {fork.get('step')}"))
-    facts += [("checkpoint", _checkpoint(run)), ("goodput", _goodput(run.goodput))]
+    facts.append(("checkpoint", _checkpoint(run)))
+    if every := run.interval:
+        chosen = " (auto)" if every.auto else ""
+        facts.append(("interval", f"{messages.duration(every.seconds)}{chosen}: {every.why}"))
+    facts.append(("goodput", _goodput(run.goodput)))
     yield from columns(facts)
     if run.attempts:
         yield ""

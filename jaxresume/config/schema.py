@@ -20,6 +20,7 @@ from pydantic import (
 
 from jaxresume.errors import Refused
 from jaxresume.run import durations
+from jaxresume.run.control.notices import names as notices
 from jaxresume.run.recovery.policy import OnSpike
 from jaxresume.storage import cache
 
@@ -58,6 +59,19 @@ def _seconds(value: durations.Duration) -> float:
         return durations.seconds(value, "it")
     except Refused:
         raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
+
+
+def _interval(value: durations.Duration | None) -> float | str | None:
+    try:
+        return None if value is None else durations.seconds_or_auto(value, "it")
+    except Refused:
+        raise ValueError("must be a duration such as 30s, 10m or 1h30m, or auto") from None
+
+
+def _notice(value: object) -> object:
+    if value is not None and not notices.is_notice(value):
+        raise ValueError(f"must be {notices.CHOICES}")
+    return value
 
 
 def _size(value: object) -> int | None:
@@ -278,6 +292,12 @@ class TrainConfig(Section):
     hang_timeout: Annotated[Seconds | None, FREE, ToRun()] = None
     """With no progress for this long, print every thread's stack and exit 1. Compiling and waiting
     for a save do not count."""
+    notice: Annotated[str | None, BeforeValidator(_notice), FREE, ToRun()] = None
+    """Save and exit 75 at a [preemption notice](preemption.md#notices): `gce`, `aws`, `azure`, or
+    `file:PATH`."""
+    notice_time: Annotated[Seconds | None, FREE, ToRun()] = None
+    """How long the machine has after a notice, or after SIGTERM. A save that [may not
+    fit](preemption.md#when-a-save-does-not-fit) gets a warning. By default the cloud's least."""
 
 
 class MeshConfig(Section):
@@ -326,8 +346,11 @@ class OptimizerConfig(Section):
 class CheckpointConfig(Section):
     every_steps: Annotated[Count | None, FREE, ToRun()] = None
     """Save at each multiple of this step."""
-    every: Annotated[Seconds | None, FREE, ToRun()] = None
-    """Save when this long has passed since the last save began."""
+    every: Annotated[float | Literal["auto"] | None, BeforeValidator(_interval), FREE, ToRun()] = (
+        None
+    )
+    """Save when this long has passed since the last save began. `auto` chooses [the interval that
+    loses least](preemption.md#the-interval)."""
     every_epochs: Annotated[Count | None, FREE, ToRun()] = 1
     """Save after so many epochs; `null` turns it off. The last step is always saved."""
     keep_last: Annotated[Count | None, FREE, ToRun()] = 2

@@ -4,6 +4,7 @@ import datetime
 import math
 import numbers
 import re
+from typing import Literal
 
 from jaxresume.errors import Refused
 
@@ -32,3 +33,14 @@ def seconds(value: Duration, name: str) -> float:
     if not 0 < total < math.inf:
         raise Refused(f"{name} must be a duration such as 30s, 10m or 1h30m, not {value!r}.")
     return total
+
+
+def seconds_or_auto(value: Duration, name: str) -> float | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return seconds(value, name)
+    except Refused:
+        raise Refused(
+            f"{name} must be a duration such as 30s, 10m or 1h30m, or auto, not {value!r}."
+        ) from None

@@ -22,6 +22,7 @@ from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
 from jaxresume.run.recovery.recoverer import NewAttemptNeeded
 from jaxresume.run.resume.opening import AttemptContext
+from jaxresume.run.saving.timer import SaveTimer
 from jaxresume.run.saving.triggers import Moment
 from jaxresume.run.scalars import scalars
 
@@ -44,7 +45,8 @@ class Loop:
     def __init__(self, options: Options, context: AttemptContext, signals: Signals) -> None:
         plan = context.plan
         self._context, self._triggers = context, options.triggers
-        self._voter = Voter(options, context, signals, self._wants_to_finish)
+        self._timer = SaveTimer(options, context)
+        self._voter = Voter(options, context, signals, self._timer, self._wants_to_finish)
         self._evaluator = Evaluator(
             options.evaluate,
             options.triggers,
@@ -249,6 +251,7 @@ class Loop:
         finally:
             self._phase = Phase.BETWEEN_STEPS
         self._watchdog.beat()
+        self._timer.leave_out_this_step()
         context.reporter.evaluation(step, result.metrics)
         stops = hosts.on_first(
             "early stopping", lambda: evaluator.stops_early(self.at, result.metrics)
@@ -316,6 +319,7 @@ class Loop:
             log.info(f"{reason}: stopping; run the same command again to go on with the recovery")
             raise self._early_exit(reason)
         self._watchdog.stop()
+        self._timer.close()
         hosts.together("end the attempt", lambda: self._ending.make_way(self.at.step, why))
 
     def log(self, values: Mapping[str, object], copy: bool = True) -> None:
@@ -336,6 +340,7 @@ class Loop:
 
     def close(self, _: object, error: BaseException | None, __: object) -> None:
         self._watchdog.stop()
+        self._timer.close()
         self._ending.close(
             error,
             self.at.step,

@@ -82,6 +82,8 @@ class Options:
     evaluate: Evaluate | None
     max_time: float | None
     hang_timeout: float | None
+    notice: str | None
+    notice_time: float | None
     max_skipped_steps: int | None
     on_spike: OnSpike | None
     init_from: PathLike | Callable[[Tree], Tree] | None

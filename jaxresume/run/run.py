@@ -13,11 +13,12 @@ from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
 from jaxresume.run.attempting import Attempts
+from jaxresume.run.control.notices import listener, names
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.datasets.choice import as_dataset
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.directory.attempts import RunDirectory
-from jaxresume.run.durations import Duration
+from jaxresume.run.durations import Duration, seconds_or_auto
 from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.loader import Batch
 from jaxresume.run.loop import Loop
@@ -52,7 +53,8 @@ class Run:
         dataset: Another name for `stream`.
         steps: The last step. The end of the data is the other limit.
         every_steps: Save at each multiple of this.
-        every: Save this long after the last save began, such as "5m".
+        every: Save this long after the last save began, such as "5m". "auto" chooses the interval
+            that loses least, from what a save costs and how often the run has lost work.
         every_epochs: Save after so many epochs. The last step is always saved. A pipeline has no
             epochs: with no other trigger, it is saved every ten minutes, unless this is None.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
@@ -68,6 +70,10 @@ class Run:
         eval_every_steps: When to evaluate; by default at each epoch's end. The last step always is.
         max_time: Save and raise `Preempted` this long after the `Run` is made.
         hang_timeout: With no progress for this long, print each thread's stack and exit with 1.
+        notice: Stop as at SIGTERM when the machine is about to be taken away: "gce", "aws" or
+            "azure" asks that cloud's metadata server, and "file:PATH" waits for that file.
+        notice_time: How long the machine has after a notice, or after SIGTERM. A save that may not
+            fit gets a warning. By default the cloud's least, and 30 seconds for a file.
         max_skipped_steps: So many skipped steps in a row end the run as diverged.
         on_spike: Recover from a loss spike or a divergence: a mapping with any of `threshold`,
             `window`, `skip_before`, `skip_after` and `limit`; `{}` takes the defaults. The loop
@@ -90,7 +96,7 @@ class Run:
             data-centre GPUs.
 
     Raises:
-        Preempted: After the save for a stop signal or `max_time`. It is a `SystemExit` with 75.
+        Preempted: After the save for a stop signal, a notice or `max_time`. A `SystemExit` with 75.
         Stopped: After the save for `jaxresume stop`. It is a `SystemExit` with 3.
         Refused: An argument is wrong, the run is in use, or something has changed without consent.
         SaveFailed: A checkpoint or the history could not be written.
@@ -126,6 +132,8 @@ class Run:
         eval_every_steps: int | None = None,
         max_time: Duration | None = None,
         hang_timeout: Duration | None = None,
+        notice: str | None = None,
+        notice_time: Duration | None = None,
         max_skipped_steps: int | None = 20,
         on_spike: Mapping[str, float] | None = None,
         init_from: PathLike | Callable[[Tree], Tree] | None = None,
@@ -153,7 +161,7 @@ class Run:
             steps=count("steps", steps),
             triggers=Triggers(
                 count("every_steps", every_steps),
-                duration("every", every),
+                None if every is None else seconds_or_auto(every, "every"),
                 count("every_epochs", every_epochs),
                 count("keep_every_steps", keep_every_steps),
                 count("eval_every_steps", eval_every_steps),
@@ -171,6 +179,8 @@ class Run:
             evaluate=evaluate,
             max_time=duration("max_time", max_time),
             hang_timeout=duration("hang_timeout", hang_timeout),
+            notice=names.checked(notice),
+            notice_time=duration("notice_time", notice_time) or names.usual_seconds(notice),
             max_skipped_steps=count("max_skipped_steps", max_skipped_steps),
             on_spike=as_policy(on_spike),
             init_from=init_from,
@@ -207,6 +217,9 @@ class Run:
         hosts.compile_alike()
         with contextlib.ExitStack() as cleanup:
             signals = cleanup.enter_context(Signals())
+            cleanup.enter_context(
+                listener.listening(self._options.notice, self._directory, signals.note_notice)
+            )
             self._attempts = Attempts(
                 self._directory, self._given, self._dataset, self._options, signals, cleanup
             )

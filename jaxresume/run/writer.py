@@ -17,6 +17,7 @@ from jaxresume.run.directory.history import History
 from jaxresume.run.directory.inbox import Inbox
 from jaxresume.run.directory.rows import Evaluation, Row
 from jaxresume.run.resume.replay import Replay
+from jaxresume.run.saving.costs import SaveTimes
 from jaxresume.run.saving.kept import KeptCheckpoints
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock
@@ -43,6 +44,7 @@ class RunWriter:
         self._answering: list[str] = []
         self._frozen_copies: set[str] = set()  # by digest
         self._recorded = self._ended = False
+        self.last_save: SaveTimes | None = None
 
     def begin(self, damaged: Mapping[int, str], step_bytes: int, frozen_bytes: int) -> None:
         """The attempt's first writes. `frozen_bytes` is the size of a copy that it has to write."""
@@ -108,6 +110,7 @@ class RunWriter:
         step, reasons = described.step, described.run.reasons
         seconds = time.monotonic() - begun_at
         times = {"pause": round(pause, 4), "seconds": round(seconds, 4), "time": time.time()}
+        self.last_save = SaveTimes(pause, seconds)
         self._kept.add(described)
         answers = {"requests": self._answering} if self._answering else {}
         self._saves.add({"step": step, "reasons": reasons, **times, **answers})
@@ -177,6 +180,8 @@ class RunWriter:
 
 class NullWriter:
     """The writer of every host but the first. It does nothing, and nobody asks it anything."""
+
+    last_save = None
 
     def _do_nothing(self, *_: object) -> None:
         pass

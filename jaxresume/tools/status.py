@@ -7,11 +7,12 @@ from typing import Literal
 
 from jaxresume.checkpoint import manifest
 from jaxresume.messages import log
-from jaxresume.run.directory import goodput
+from jaxresume.run.directory import goodput, lives
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.summaries import AttemptSummary, Summary, survey
+from jaxresume.run.saving.interval import Interval
 from jaxresume.storage import lock
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
@@ -34,6 +35,7 @@ class Status:
     loss: float | None
     checkpoint_step: int | None
     checkpoint_age: float | None
+    interval: Interval | None
     forked_from: Document | None
     goodput: Goodput
     attempts: list[Summary]
@@ -65,6 +67,7 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
         loss=row.loss if row else None,
         checkpoint_step=checkpoint,
         checkpoint_age=None if checkpoint is None else _age(directory, checkpoint),
+        interval=lives.interval_of(directory, latest.attempt) if latest else None,
         forked_from=directory.forked_from(),
         goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
         attempts=[one.summary for one in surveyed],

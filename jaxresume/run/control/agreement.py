@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxresume import hosts, peers
+from jaxresume.errors import NOTICE
 
 # A 64-bit digest travels as 16-bit pieces, so that their sums over hosts fit 32 bits.
 _SHIFTS = (0, 16, 32, 48)
@@ -34,11 +35,13 @@ class Flags(NamedTuple):
     failed: bool = False
     stop_request: bool = False
     finish: bool = False
+    notice: bool = False
 
     @property
     def stop(self) -> str | None:
         reasons = {
             "stop": self.stop_request,
+            NOTICE: self.notice,
             "SIGTERM": self.sigterm,
             "Ctrl-C": self.ctrl_c,
             "SIGHUP": self.sighup,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from jaxresume.errors import Preempted
+from jaxresume.errors import NOTICE, Preempted
 from jaxresume.messages import log
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
@@ -42,6 +42,13 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def note_notice(self) -> None:
+        """A preemption notice has come. Any thread may call this."""
+        self.stop = NOTICE
+        if self._impatient and self._previous:
+            # Only a real signal ends what the main thread is waiting for.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
     def read_stop(self) -> str | None:
         """The name of the stop signal that has come, if any."""
         if self.stop:
@@ -61,7 +68,8 @@ class Signals:
         if number == signal.SIGUSR1:
             self.save = True
             return
-        self.stop = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        if self.stop != NOTICE:  # It says more than the SIGTERM that follows it.
+            self.stop = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         discard_closed_output()
         if number == signal.SIGINT:
             # The next one ends the process, even in the middle of a call into XLA.

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import jax
 
 from jaxresume import hosts
-from jaxresume.errors import Error
+from jaxresume.errors import NOTICE, Error
 from jaxresume.run.control.agreement import Flags
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.options import Options
 from jaxresume.run.resume.opening import AttemptContext
+from jaxresume.run.saving.timer import SaveTimer
 
 _LOCK_CHECK_SECONDS = 1
 
@@ -22,11 +23,12 @@ class Voter:
         options: Options,
         context: AttemptContext,
         signals: Signals,
+        timer: SaveTimer,
         wants_to_finish: Callable[[], bool],
     ) -> None:
         self._options, self._context, self._signals = options, context, signals
         self._agreement, self._wants_to_finish = context.agreement, wants_to_finish
-        self._deadline = math.inf
+        self._timer, self._deadline = timer, math.inf
         self._lost_lock: Error | None = None
         self._lock_checked_at = time.monotonic()
 
@@ -34,6 +36,7 @@ class Voter:
         """Without waiting. Adds this host's `share` of the batch's digest, and returns the sum."""
         # Set only now, so that each attempt makes one step and a run always gets somewhere.
         self._deadline = self._options.began + (self._options.max_time or math.inf)
+        self._timer.after_step()
         return self.vote(share)
 
     def vote(self, share: int | jax.Array | None = None) -> int | jax.Array:
@@ -49,11 +52,12 @@ class Voter:
             sigxcpu=stop == "SIGXCPU",
             deadline=now >= self._deadline,
             request=self._signals.save or writer.is_asked_to_save(),
-            timer=self._options.triggers.timer_is_up(now - saver.begun_at),
+            timer=self._timer.is_up(now),
             saving=saver.busy,
             failed=self._failure() is not None,
             stop_request=writer.is_asked_to_stop(),
             finish=self._wants_to_finish(),
+            notice=stop == NOTICE,
         )
         return self._agreement.vote(flags, share)
 

@@ -137,6 +137,9 @@ class RunDirectory:
     def saves(self, number: int) -> Path:
         return self._folder(number) / "saves"
 
+    def interval(self, number: int) -> Path:
+        return self._folder(number) / "interval.json"
+
     def requests(self, number: int) -> Path:
         return self._folder(number) / "requests"
 

@@ -50,6 +50,7 @@ _SHARING_SECONDS = 10
 class AttemptContext:
     """An attempt that has passed its checks, with the parts that the loop drives."""
 
+    directory: RunDirectory
     plan: Plan
     facts: RunFacts  # what all its checkpoints say of the run
     state: StateGuard
@@ -141,6 +142,7 @@ class Opening:
         )
         recoverer = recovering.recoverer(attempt, start.facts, writer.check)
         return AttemptContext(
+            directory=self.directory,
             plan=plan,
             facts=self._facts(attempt, start, launch),
             state=StateGuard(start.state, resumed=start.step > 0),

@@ -1,6 +1,7 @@
 """When to save and when to evaluate. Pure functions of the step and the clock's reading."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 _UNPROTECTED_SECONDS = 600
 
@@ -22,7 +23,7 @@ class Moment:
 @dataclass(frozen=True)
 class Triggers:
     every_steps: int | None = None
-    every: float | None = None
+    every: float | Literal["auto"] | None = None
     every_epochs: int | None = 1
     milestone_steps: int | None = None
     eval_every_steps: int | None = None
@@ -39,7 +40,8 @@ class Triggers:
         return [reason for reason, holds in due.items() if holds and at.step > 0]
 
     def timer_is_up(self, unsaved_for: float) -> bool:
-        return self.every is not None and unsaved_for >= self.every
+        """For a fixed interval. `SaveTimer` chooses that of "auto"."""
+        return isinstance(self.every, int | float) and unsaved_for >= self.every
 
     def unprotected(self, unsaved_for: float) -> bool:
         no_trigger = not (self.every or self.every_steps or self.milestone_steps)

@@ -1,0 +1,89 @@
+"""Threads that watch for a notice, and pass it on as a stop."""
+
+import contextlib
+import importlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+
+from jaxresume import hosts
+from jaxresume.messages import log
+from jaxresume.run.control.notices import names
+from jaxresume.run.control.notices.file import NoticeFile
+from jaxresume.run.control.notices.source import NoAnswer, Source
+from jaxresume.run.directory import lives
+from jaxresume.run.directory.attempts import RunDirectory
+
+
+@contextlib.contextmanager
+def listening(
+    notice: str | None, directory: RunDirectory, on_notice: Callable[[], None]
+) -> Iterator[None]:
+    """Inside, `on_notice` is called at most once, from any thread. Leaving waits for no server."""
+    if notice is None:
+        yield
+        return
+    listener = _Listener(on_notice)
+    try:
+        listener.start(notice, directory)
+        yield
+    finally:
+        listener.close()
+
+
+class _Listener:
+    def __init__(self, on_notice: Callable[[], None]) -> None:
+        self._on_notice = on_notice
+        # The other hosts show only errors, and each has its own notices to tell of.
+        self._level = logging.WARNING if hosts.is_first() else logging.ERROR
+        self._lock = threading.Lock()
+        self._done = threading.Event()
+        self._has_warned = False
+
+    def start(self, notice: str, directory: RunDirectory) -> None:
+        if not notice.startswith(names.FILE):
+            # Imported only now, so that a run with no cloud notice loads no HTTP client.
+            for source in importlib.import_module(f"{__package__}.{notice}").sources():
+                self._watch_in_background(source)
+            return
+        file = NoticeFile(notice.removeprefix(names.FILE), lambda: lives.last_seen(directory))
+        if file.is_left_over:
+            log.log(
+                self._level,
+                f"The notice file {file.path} is left from an earlier time, so it is ignored "
+                "until it is written again.",
+            )
+        self._look(file)  # If it is there already, no step is begun.
+        self._watch_in_background(file)
+
+    def close(self) -> None:
+        with self._lock:
+            self._done.set()
+
+    def _watch_in_background(self, source: Source) -> None:
+        def watch() -> None:
+            while not self._done.is_set():
+                self._look(source)
+                self._done.wait(source.poll_seconds)
+
+        threading.Thread(target=watch, name="jaxresume-notice", daemon=True).start()
+
+    def _look(self, source: Source) -> None:
+        try:
+            what = source.look()
+        except NoAnswer as error:
+            with self._lock:
+                if not (self._has_warned or self._done.is_set()):
+                    self._has_warned = True
+                    log.log(
+                        self._level,
+                        f"A preemption notice may go unheard: {error}. Training goes on, and so "
+                        "do the tries. If this machine has no such notices, unset train.notice "
+                        "(notice=).",
+                    )
+            return
+        with self._lock:
+            if what and not self._done.is_set():
+                self._done.set()
+                log.log(self._level, f"Preemption notice: {what}.")
+                self._on_notice()
