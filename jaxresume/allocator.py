@@ -5,24 +5,75 @@ the end, so the kernel faults in and zeroes every page at every step. That is up
 language model's step. This changes the whole process, so only the `train` command does it.
 """
 
+import contextlib
 import ctypes
 import importlib.metadata
 import importlib.util
+import mmap
 import os
 import platform
+import threading
+from collections.abc import Iterator
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 
+_PIECE_BYTES = 2**24
+
+_keeps_freed_memory = False
+
 
 def keep_freed_memory() -> None:
     """Call it before any thread starts. It does nothing if an accelerator may be used."""
+    global _keeps_freed_memory
     if platform.libc_ver()[0] != "glibc" or _is_tuned_by_user() or _may_use_accelerator():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_ARENA_MAX, 1)  # Only the first arena can hold a block of more than 64 MiB.
     mallopt(_MMAP_MAX, 0)
     mallopt(_TRIM_THRESHOLD, -1)
+    _keeps_freed_memory = True
+
+
+@contextlib.contextmanager
+def touching_ahead(state_bytes: int) -> Iterator[None]:
+    """Inside, a thread faults in the pages that a state of this size and its step will get.
+
+    Otherwise the restore and the first step spend half of their time on that. It does nothing
+    unless freed memory is kept, and it stops where it is when the block ends.
+    """
+    # A run takes twice its state at every save. A step needs one block, which may be larger.
+    wanted, room = 2 * state_bytes, 3 * state_bytes
+    if not _keeps_freed_memory or wanted < _PIECE_BYTES or room > _memory_bytes() // 2:
+        yield
+        return
+    libc, done = ctypes.CDLL(None), threading.Event()
+    libc.malloc.restype = ctypes.c_void_p
+    start = libc.malloc(ctypes.c_size_t(room)) or 0
+
+    def touch() -> None:
+        page = start + -start % mmap.PAGESIZE
+        libc.madvise(
+            ctypes.c_void_p(page), ctypes.c_size_t(start + room - page), mmap.MADV_HUGEPAGE
+        )
+        for at in range(0, wanted, _PIECE_BYTES):
+            if not done.is_set():
+                ctypes.memset(start + at, 0, min(_PIECE_BYTES, wanted - at))
+
+    thread = threading.Thread(target=touch, name="jaxresume-touch")
+    if start:
+        thread.start()
+    try:
+        yield
+    finally:
+        if start:
+            done.set()
+            thread.join()
+            libc.free(ctypes.c_void_p(start))
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 def _is_tuned_by_user() -> bool:

@@ -9,11 +9,10 @@ from jaxresume.config.schema import Config
 from jaxresume.config.settings import optimizer_uses
 from jaxresume.errors import Refused
 from jaxresume.messages import log
-from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
 from jaxresume.tasks import init_from, own_code
-from jaxresume.tasks.defaults import with_defaults, with_earlier_values
+from jaxresume.tasks.defaults import look_up, with_defaults, with_earlier_values
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
@@ -31,12 +30,16 @@ class Job:
 
 
 def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> Job:
-    config = load(source, overrides)
+    return prepare_loaded(load(source, overrides))
+
+
+def prepare_loaded(config: Config) -> Job:
     family = find_family(config.task.name)
-    config = with_defaults(init_from.with_shape(config, family), family)
-    task = load_task(config, family, recorded=RunDirectory(config.run_dir).recorded_data())
+    recorded = look_up(config)
+    config = with_defaults(init_from.with_shape(config, family), family, recorded)
+    task = load_task(config, family, recorded=recorded.data)
     _check_fit(task, config)
-    config = with_earlier_values(config)
+    config = with_earlier_values(config, recorded)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
     defaults = arguments.defaults(family.make_task)
     return Job(config, task, defaults, tracker, init_from.for_run(config, family, task))

@@ -25,6 +25,7 @@ from jaxresume.run.loader import Batch
 from jaxresume.run.options import Progress
 from jaxresume.run.resume import compiled
 from jaxresume.run.resume.drift import Settings, flatten
+from jaxresume.run.resume.factory import KnownState
 from jaxresume.run.run import Run, log_as_they_are
 from jaxresume.run.tracking import tensorboard
 from jaxresume.storage import files
@@ -147,7 +148,7 @@ def set_up(
     load = job.init_from
     run = Run(
         config.run_dir,
-        program.initial_state,
+        KnownState(program.initial_state, program.abstract_state, program.compile_train_step),
         training_data(task, config),
         **run_keywords(config),
         settings=replace(compared, evaluation_source=task.eval),

@@ -39,3 +39,25 @@ def test_freed_memory_is_kept_only_on_a_cpu_and_if_the_user_has_not_chosen(varia
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=others | variables)
     # Even with huge pages, a new mapping takes 64 faults.
     assert (int(output) < 32) == is_kept
+
+
+# Prints the page faults of filling a block for the first time.
+TOUCHED = """
+import resource, sys, threading
+from jaxresume import allocator
+allocator.keep_freed_memory()
+
+with allocator.touching_ahead(int(sys.argv[1])):
+    for thread in threading.enumerate()[1:]:
+        thread.join()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+b"x" * (2**27 - 2**20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.parametrize(("state_bytes", "is_touched"), [(2**26, True), (0, False), (2**50, False)])
+def test_the_pages_for_a_state_that_fits_are_faulted_in_ahead(state_bytes, is_touched):
+    others = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_"))}
+    command = [sys.executable, "-c", TOUCHED, str(state_bytes)]
+    assert (int(subprocess.check_output(command, env=others)) < 32) == is_touched

@@ -1,27 +1,46 @@
 """The `train` command, and how its process leaves when it is one of several."""
 
+import contextlib
+import importlib
 import os
 import sys
 import traceback
 from typing import Any, NoReturn
 
-import jax
-
-from jaxresume import cluster, hosts, peers, trainer
+from jaxresume.cli import warm_up
 from jaxresume.cli.options import printable
 from jaxresume.cli.progress import show_progress
 from jaxresume.errors import LOST_PEER, EarlyExit, Error
 from jaxresume.messages import log
 from jaxresume.run.control import signals
-from jaxresume.training import hardware
 
 
 def train(
     config: str, overrides: list[str], allow_change: list[str], connection: dict[str, Any]
 ) -> None:
     """`connection` holds the arguments of `jr.connect`."""
-    hardware.pin_cpu_threads(config, overrides)
-    cluster.connect(**connection)
+    run = warm_up.find_run(config, overrides)
+    with contextlib.ExitStack() as stack:
+        # In this order, the compiled step is loaded while Flax, Grain and Orbax are imported.
+        with warm_up.importing(run):
+            from jaxresume import cluster
+            from jaxresume.run.resume import preloading
+            from jaxresume.training import compilation_cache, hardware
+
+            hardware.pin_cpu_threads(config, overrides)
+            cluster.connect(**connection)
+            stack.enter_context(compilation_cache.enabled())
+            if run:
+                stack.enter_context(preloading.for_run(run))
+            importlib.import_module("jaxresume.trainer")
+        _train(config, overrides, allow_change)
+
+
+def _train(config: str, overrides: list[str], allow_change: list[str]) -> None:
+    import jax
+
+    from jaxresume import hosts, trainer
+
     if hosts.count() > 1 and jax.default_backend() == "cpu":
         _silence_gloo()
     try:
@@ -48,6 +67,8 @@ def _silence_gloo() -> None:
 
 
 def _leave(error: BaseException) -> NoReturn:
+    from jaxresume import peers
+
     error = peers.explain(error) or error
     peers.report(error)
     try:

@@ -77,7 +77,7 @@ class Attempts:
 
     def _take_lock(self) -> Lock:
         if self._lock is None:
-            self._lock = Lock(self._path)
+            self._lock = Lock(self._path, RunDirectory(self._path).has_ended)
             self._of_the_block.callback(self._lock.release)
         return self._lock
 

@@ -106,6 +106,7 @@ class RunWriter:
         """`describe` checks the draft and makes its manifest."""
         described = describe()
         self.check()
+        self._lock.confirm()
         self._folder.commit(described)
         step, reasons = described.step, described.run.reasons
         seconds = time.monotonic() - begun_at
@@ -148,7 +149,9 @@ class RunWriter:
         if self._recorded:
             self.check()
             self._ended = True
-            self._directory.end(self._attempt.number, outcome, step, reason)
+            # A process that goes back keeps its lease, for its next attempt.
+            lease = None if outcome == "recovering" else self._lock.lease_token
+            self._directory.end(self._attempt.number, outcome, step, reason, lease=lease)
 
     def _prune_frozen_copies(self) -> None:
         """Only after their steps, so a reader that misses a copy finds its step pruned too."""

@@ -3,21 +3,22 @@
 Every write names the version that it replaces, so of two rivals only one succeeds. Each side
 measures only durations, on its own clock: a newcomer takes a lease that it has seen unchanged for
 a whole term, and the holder trusts its own for half a term from when it sent the last renewal.
+A holder that is known to be dead, or to have ended, is not waited for.
 """
 
 import contextlib
 import json
 import os
-import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxresume import messages
 from jaxresume.errors import Error, Refused, SaveFailed
 from jaxresume.messages import log
-from jaxresume.storage import documents, files, guards
+from jaxresume.storage import documents, files, guards, holders
 from jaxresume.storage.lease_places import OnDisk
 from jaxresume.storage.store import LeasePlace, Limits, Path, Version
 
@@ -25,6 +26,9 @@ TERM_SECONDS = 20.0
 _RENEWALS_IN_A_TERM = 5
 # A lease that the store itself finds this much older than its term is not waited for.
 _LONG_DEAD_SECONDS = 60.0
+
+# Given a lease's token, whether its holder has recorded that it will write nothing more.
+HasEnded = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -53,13 +57,12 @@ def in_use(directory: Path, holder: str) -> InUse:
 class Lease:
     """Taking it raises `InUse`, or an `OSError` if it cannot be written."""
 
-    def __init__(self, directory: Path, holder: str) -> None:
+    def __init__(self, directory: Path, holder: str, has_ended: HasEnded | None = None) -> None:
         self._place = files.store_for(directory).lease_place(directory)
-        self._token, self._term = uuid.uuid4().hex, TERM_SECONDS
+        self.token, self._term = uuid.uuid4().hex, TERM_SECONDS
         self._path, self._folder = self._place.path, f"{guards.full_name(directory)}/"
-        fields = {"holder": holder, "token": self._token, "seconds": self._term}
-        if isinstance(self._place, OnDisk):
-            fields |= {"machine": _machine(), "pid": os.getpid()}
+        fields = {"holder": holder, "token": self.token, "seconds": self._term}
+        fields |= holders.describe_self()
         self._fields, self._writes = {"format": documents.FORMAT, **fields}, 0
         # One connection that hangs must not use up the term.
         self._limits = Limits(timeout=max(2.0, self._term / 4), retry_timeout=self._term)
@@ -68,7 +71,7 @@ class Lease:
         self._renewing = threading.Lock()
         self._released = threading.Event()
         self._pid = os.getpid()
-        self._acquire()
+        self._acquire(has_ended)
         guards.active.append(self._guard)
         self._thread = threading.Thread(target=self._keep, name="jaxresume-lease", daemon=True)
         self._thread.start()
@@ -90,6 +93,13 @@ class Lease:
                 "It saves and deletes nothing more there."
             )
 
+    def confirm(self) -> None:
+        """Like `check`, but it asks the store, and so does not depend on any clock."""
+        self.check()
+        with self._renewing, files.writing(self._path):
+            self._note_a_loss(_look(self._place, self._limits))
+        self.check()
+
     def release(self) -> None:
         if self._released.is_set() or os.getpid() != self._pid:
             return
@@ -100,19 +110,19 @@ class Lease:
         limits = Limits(self._limits.timeout, retry_timeout=self._term / 4)
         try:
             seen = _look(self._place, limits)
-            if seen and seen.token == self._token:
+            if seen and seen.token == self.token:
                 self._place.delete(seen.stored, limits)
         except (OSError, Error) as error:
             log.warning(f"The next start will wait out the lease, which was not released: {error}")
 
-    def _acquire(self) -> None:
+    def _acquire(self, has_ended: HasEnded | None) -> None:
         seen = _look(self._place, self._limits)
         long_dead = seen and self._place.has_one_clock and seen.overdue(by=_LONG_DEAD_SECONDS)
-        if seen and not (seen.has_died or long_dead):
+        if seen and not (seen.has_died or long_dead or (has_ended and has_ended(seen.token))):
             seen = self._wait_out(seen)
         while not self._write_over(seen):
             before, seen = seen, _look(self._place, self._limits)
-            if seen and seen.token != self._token and not _same(seen, before):
+            if seen and seen.token != self.token and not _same(seen, before):
                 raise in_use(self._path.parent, seen.holder)
 
     def _wait_out(self, first: _Seen) -> _Seen | None:
@@ -124,8 +134,8 @@ class Lease:
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 1.0, first.term / 10))
             seen = _look(self._place, self._limits)
-            if seen is None:
-                return None
+            if seen is None or seen.has_died:  # A process that is killed takes a moment to end.
+                return seen
             if not _same(seen, first):
                 raise in_use(self._path.parent, seen.holder)
         log.info("the lease was not renewed; taking over")
@@ -153,12 +163,15 @@ class Lease:
         """The token says whose it is. A conflict does not: the reply to our own may be lost."""
         while True:
             seen = _look(self._place, self._limits)
-            if seen is None:
-                self._lost = "another writer has come and gone, or the run was deleted"
-            elif seen.token != self._token:
-                self._lost = f"{seen.holder}, has taken the run over"
+            self._note_a_loss(seen)
             if self._lost or self._write_over(seen):
                 return
+
+    def _note_a_loss(self, seen: _Seen | None) -> None:
+        if seen is None:
+            self._lost = "another writer has come and gone, or the run was deleted"
+        elif seen.token != self.token:
+            self._lost = f"{seen.holder}, has taken the run over"
 
     def _renew_or_doubt(self) -> None:
         try:
@@ -204,27 +217,7 @@ def _look(place: LeasePlace, limits: Limits) -> _Seen | None:
         return None
     try:
         fields = documents.parse(stored.content, place.path)
-        term, has_died = float(fields["seconds"]), _has_died(fields)
+        term, has_died = float(fields["seconds"]), holders.has_died(fields)
         return _Seen(stored, fields["holder"], fields["token"], term, has_died)
     except (documents.Malformed, KeyError, TypeError, ValueError):
         return _Seen(stored, "an unknown process", "", TERM_SECONDS)
-
-
-def _machine() -> str | None:
-    """Two processes with the same answer mean the same process by each process id."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return None
-
-
-def _has_died(fields: documents.Document) -> bool:
-    """Whether the holder was a process of this machine, and is gone."""
-    if not fields.get("machine") or fields["machine"] != _machine():
-        return False
-    try:
-        os.kill(fields["pid"], 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False

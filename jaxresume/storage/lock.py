@@ -18,7 +18,7 @@ from jaxresume.errors import Refused, SaveFailed
 from jaxresume.messages import log
 from jaxresume.storage import files, lease, lease_places
 from jaxresume.storage.files import Path, PathLike
-from jaxresume.storage.lease import InUse, Lease
+from jaxresume.storage.lease import HasEnded, InUse, Lease
 from jaxresume.storage.stores import bucket_for
 
 FILE = "lock"
@@ -34,22 +34,27 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 class Lock:
     """The right to write to a run. Refused while another process has it."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, has_ended: HasEnded | None = None) -> None:
         self._file = None if bucket_for(directory) else _FileLock(directory)
         self._lease: Lease | None = None
         try:
             with files.writing(directory):
-                self._acquire(directory)
+                self._acquire(directory, has_ended)
         except BaseException:
             self.release()
             raise
 
-    def _acquire(self, directory: Path) -> None:
+    def _acquire(self, directory: Path, has_ended: HasEnded | None) -> None:
         if self._file and self._file.acquire():
             if lease.is_on_disk(directory):  # Its holder may be on a machine that has no locks.
-                Lease(directory, describe_process()).release()
+                Lease(directory, describe_process(), has_ended).release()
         else:
-            self._lease = Lease(directory, describe_process())
+            self._lease = Lease(directory, describe_process(), has_ended)
+
+    @property
+    def lease_token(self) -> str | None:
+        """What a later `has_ended` is asked about. None for a file lock."""
+        return self._lease.token if self._lease else None
 
     def sign(self) -> None:
         """Say who holds the lock. This is apart from taking it, so a refusal leaves no trace."""
@@ -62,6 +67,12 @@ class Lock:
         """Fail unless this process still is the writer. Cheap enough for the training thread."""
         for held in self._parts():
             held.check()
+
+    def confirm(self) -> None:
+        """Like `check`, for a change that cannot be undone. With a lease, it asks the store."""
+        self.check()
+        if self._lease:
+            self._lease.confirm()
 
     def release(self) -> None:
         for held in self._parts():

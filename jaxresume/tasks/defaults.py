@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from jaxresume.checkpoint import manifest
 from jaxresume.config import arguments
@@ -10,16 +11,43 @@ from jaxresume.config.schema import Config
 from jaxresume.config.settings import BEFORE_THE_KEY
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.storage.documents import Document
 from jaxresume.tasks.family import Family
 
 
-def with_defaults(config: Config, family: Family) -> Config:
+@dataclass(frozen=True)
+class Recorded:
+    """What the run that a config names has recorded. A new run has recorded nothing."""
+
+    settings: Mapping[str, object] = field(default_factory=dict)
+    data: Document | None = None  # its fingerprint, if there is a checkpoint to go on from
+
+
+def look_up(config: Config) -> Recorded:
+    """From the latest attempt, which need not have saved; or else from a checkpoint."""
+    directory = RunDirectory(config.run_dir)
+    steps, latest = directory.checkpoints.steps(), directory.latest()
+    conditions = latest.conditions if latest else None
+    if conditions and not steps:
+        # Until a run has saved, its directory may be used again for another task.
+        is_same_task = conditions.settings.get("task.name") == os.path.basename(config.task.name)
+        return Recorded(conditions.settings if is_same_task else {})
+    if conditions and conditions.settings:
+        return Recorded(conditions.settings, conditions.data)
+    for step in reversed(steps):
+        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+            saved = manifest.read(directory.checkpoints.of(step)).run.conditions
+            return Recorded(saved.settings, (conditions or saved).data)
+    return Recorded(data=conditions.data if conditions else None)
+
+
+def with_defaults(config: Config, family: Family, recorded: Recorded) -> Config:
     """Spell out those of the family's `new_run_defaults` that the config omits."""
     given = config.task.model_dump()
     chosen = {key: x for key, x in family.new_run_defaults.items() if key not in given}
     if not chosen:
         return config
-    if settings := _recorded_settings(config):
+    if settings := recorded.settings:
         old = arguments.defaults(family.make_task)
         # A run that recorded no value began before the argument existed.
         kept = {
@@ -33,9 +61,9 @@ def with_defaults(config: Config, family: Family) -> Config:
     return config.model_copy(update={"task": config.task.model_validate(given | chosen)})
 
 
-def with_earlier_values(config: Config) -> Config:
+def with_earlier_values(config: Config, recorded: Recorded) -> Config:
     """For each key of `BEFORE_THE_KEY` that is not set, a run keeps the value it began with."""
-    settings = _recorded_settings(config)
+    settings = recorded.settings
     for key, earlier in BEFORE_THE_KEY.items():
         place, name = key.split(".")
         section = getattr(config, place)
@@ -43,20 +71,6 @@ def with_earlier_values(config: Config) -> Config:
         if settings and settings.get(key, earlier) == earlier and not is_given:
             config = config.model_copy(update={place: section.model_copy(update={name: earlier})})
     return config
-
-
-def _recorded_settings(config: Config) -> Mapping[str, object]:
-    """Those of the latest attempt, which need not have saved; or else those of a checkpoint."""
-    directory = RunDirectory(config.run_dir)
-    steps, latest = directory.checkpoints.steps(), directory.latest()
-    if latest and (settings := latest.conditions.settings):
-        # Until a run has saved, its directory may be used again for another task.
-        is_same_task = settings.get("task.name") == os.path.basename(config.task.name)
-        return settings if steps or is_same_task else {}
-    for step in reversed(steps):
-        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
-            return manifest.read(directory.checkpoints.of(step)).run.conditions.settings
-    return {}
 
 
 def _spelled(values: Mapping[str, object]) -> str:

@@ -9,14 +9,14 @@ import jax
 
 from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.run.resume.compiled import checked_cache
+from jaxresume.run.resume.compiled import checked_cache, is_checked
 from jaxresume.storage import files
 
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
     """A cache that the user has set up stays where it is."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None and not is_checked():
         _switch_on(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxresume" / "xla")
     with checked_cache():
         yield
@@ -31,5 +31,3 @@ def _switch_on(place: Path) -> None:
         log.warning(f"Compiled steps are not cached, since {str(place)!r} cannot be used: {error}")
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

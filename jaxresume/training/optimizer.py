@@ -78,7 +78,8 @@ def build(
         built = make(learning_rate=rate, **options)
         # Optax checks nothing until the first update, by when the run would have begun.
         if trial:
-            jax.eval_shape(lambda x: built.update(x, built.init(x), x), [jnp.ones((2, 2))])
+            matrix = jax.ShapeDtypeStruct((2, 2), jnp.float32)
+            jax.eval_shape(lambda x: built.update(x, built.init(x), x), [matrix])
     except (TypeError, ValueError) as error:
         given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
         raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error

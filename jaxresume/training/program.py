@@ -63,6 +63,10 @@ class Program:
             self._train_steps[last_step] = self._new_train_step(last_step)
         return self._train_steps[last_step]
 
+    def compile_train_step(self, state: State, batch: Batch, last_step: int | None) -> None:
+        """So that its first call does not wait. `state` needs only shapes and shardings."""
+        self.train_step(last_step or 1).trace(state, batch).lower().compile()
+
     def _new_train_step(self, last_step: int) -> jax.stages.Wrapped:
         config, own = self._config, self._task.optimizer
         rate = optimizer.schedule(config.optimizer, last_step)

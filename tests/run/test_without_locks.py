@@ -16,7 +16,7 @@ import pytest
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.run.directory import inbox
 from jaxresume.run.directory.attempts import RunDirectory
-from jaxresume.storage import files, lease, lock
+from jaxresume.storage import files, holders, lease, lock
 from jaxresume.storage.lock import Lock, holder
 from tests.support.bucket import until
 from tests.support.loops import loop
@@ -111,7 +111,7 @@ def test_the_lease_of_another_machine_is_waited_out(folder, caplog):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which machine this is")
 def test_the_lease_of_a_dead_process_of_this_machine_is_taken_at_once(folder):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        leave_lease(folder, 3600, machine=lease._machine(), pid=process.pid)
+        leave_lease(folder, 3600, machine=holders._machine(), pid=process.pid)
         assert holder(folder) == "process 7 on far"
     assert holder(folder) is None
     with held(folder) as taken:

@@ -81,7 +81,8 @@ if __name__ == "__main__":
 
     import jax
 
-    import jaxresume.cli.train  # noqa: F401
+    import jaxresume.cli.train
+    import jaxresume.trainer  # noqa: F401
 
     gc.freeze()
     sys.argv, env, cwd, outputs = _wait_for_a_request(socket.socket(fileno=int(sys.argv[1])))

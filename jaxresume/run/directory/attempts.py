@@ -163,10 +163,23 @@ class RunDirectory:
         documents.write(self._folder(attempt.number) / "attempt.json", dataclasses.asdict(attempt))
 
     def end(
-        self, number: int, outcome: Outcome, step: int, reason: str, at: float | None = None
+        self,
+        number: int,
+        outcome: Outcome,
+        step: int,
+        reason: str,
+        at: float | None = None,
+        lease: str | None = None,
     ) -> None:
         ending = {"outcome": outcome, "step": step, "reason": reason, "time": at or time.time()}
-        documents.write(self._folder(number) / "end.json", ending)
+        documents.write(
+            self._folder(number) / "end.json", ending | ({"lease": lease} if lease else {})
+        )
+
+    def has_ended(self, lease: str) -> bool:
+        """Whether the last attempt held the lease with this token, and has recorded its end."""
+        last = max(self.numbers(), default=0)
+        return (self.ending(last) or {}).get("lease") == lease
 
     def _about(self) -> Document | None:
         try:

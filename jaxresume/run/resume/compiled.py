@@ -5,8 +5,11 @@ crashes every relaunch, or computes other numbers.
 """
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import os
+import platform
 import struct
 import uuid
 from collections.abc import Iterator
@@ -14,54 +17,76 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache
+from jax._src.lib import xla_client
 
 from jaxresume import hosts
 from jaxresume.errors import Error
 from jaxresume.messages import log
-from jaxresume.run.resume import bucket_cache
-from jaxresume.storage import files
+from jaxresume.storage import files, program_cache
+from jaxresume.storage.program_cache import ProgramCache
 
 # The header of a frame that zstd skips. zlib ignores what follows its stream too, so programs
-# that share the cache and do not use jaxresume still read an entry that ends in a seal.
+# that share the cache and do not use jaxresume still read an entry that ends in such frames.
 _SEAL_HEADER = struct.pack("<II", 0x184D2A50, hashlib.sha256().digest_size)
 _SEAL_BYTES = len(_SEAL_HEADER) + hashlib.sha256().digest_size
 _XLA_CACHES = "jax_persistent_cache_enable_xla_caches"
 _XLA_CACHES_BY_DEFAULT = "xla_gpu_per_fusion_autotune_cache_dir"
+_FOLDER = "jax_compilation_cache_dir"
+_SHORTEST = "jax_persistent_cache_min_compile_time_secs"
+_SHORTEST_BY_DEFAULT = 1.0
+# The lines of /proc/cpuinfo that say which instructions a processor has, on x86 and on Arm.
+_ABOUT_THE_PROCESSOR = ("model name", "flags", "Features", "CPU implementer", "CPU part")
 
-_open_unchecked = compilation_cache.get_file_cache
+_open_unchecked, _get_unchecked = compilation_cache.get_file_cache, compilation_cache._get_cache
 
 
-class _CheckedCache:
+class CheckedCache:
     """Seals each entry with its digest, and gives back only entries whose seal holds."""
 
-    def __init__(self, cache: Any) -> None:
-        self._cache, self._path = cache, cache._path
+    def __init__(self, cache: Any, device_type: str) -> None:
+        self._cache, self._place = cache, _place()
+        # XLA runs code that was compiled for another processor, and only logs a warning.
+        self._made_for = _SEAL_HEADER + _processor() if device_type == "cpu" else b""
         self._met_unsealed = False
 
     def put(self, key: str, value: bytes) -> None:
+        value += self._made_for
         self._cache.put(key, value + _seal(key, value))
+
+    def replace(self, key: str, value: bytes) -> None:
+        self._make_way(key)
+        self.put(key, value)
 
     def get(self, key: str) -> bytes | None:
         stored: bytes | None = self._cache.get(key)
         if stored is None:
             return None
         value, seal = stored[:-_SEAL_BYTES], stored[-_SEAL_BYTES:]
-        if seal == _seal(key, value):
-            return value
+        if seal != _seal(key, value):
+            self._tell_of_a_bad_entry(key, seal)
+        elif value.endswith(self._made_for):
+            return value.removesuffix(self._made_for)
+        self._make_way(key)
+        return None
+
+    def _tell_of_a_bad_entry(self, key: str, seal: bytes) -> None:
         if seal.startswith(_SEAL_HEADER):
             log.info(
                 f"compiling {key.rpartition('-')[0]} again: its entry in the compilation cache "
-                f"{self._path} is damaged"
+                f"{self._place} is damaged"
             )
         elif not self._met_unsealed:
             self._met_unsealed = True
             log.info(
-                f"replacing entries without a checksum in the compilation cache {self._path}, as "
+                f"replacing entries without a checksum in the compilation cache {self._place}, as "
                 "earlier releases and other programs write them"
             )
-        # JAX never writes over an entry. If this fails, it warns, and compiles all the same.
-        (self._path / f"{key}-cache").unlink(missing_ok=True)
-        return None
+
+    def _make_way(self, key: str) -> None:
+        """JAX's own cache never writes over an entry."""
+        if not isinstance(self._cache, ProgramCache):
+            # If this fails, JAX warns, and compiles all the same.
+            (self._cache._path / f"{key}-cache").unlink(missing_ok=True)
 
 
 def _seal(key: str, value: bytes) -> bytes:
@@ -72,20 +97,63 @@ def _seal(key: str, value: bytes) -> bytes:
     return _SEAL_HEADER + digest.digest()
 
 
-def _open_checked(path: str) -> Any:
-    opened = bucket_cache.open_if_needed(path) or _open_unchecked(path)
-    return opened and (_CheckedCache(opened[0]), opened[1])
+def _processor() -> bytes:
+    """A digest of the processor's model and its instructions."""
+    about = [platform.machine()]
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        first_core = itertools.takewhile(str.strip, info)
+        about += [line for line in first_core if line.startswith(_ABOUT_THE_PROCESSOR)]
+    return hashlib.sha256("".join(about).encode()).digest()
+
+
+def _open(place: str) -> Any:
+    if not program_cache.is_for(os.fspath(place)):
+        return _open_unchecked(place)
+    limit = jax.config.values["jax_compilation_cache_max_size"]
+    return ProgramCache(os.fspath(place), None if limit == -1 else limit), place
+
+
+_checked = functools.lru_cache(maxsize=2)(CheckedCache)
+
+
+def entries_for(backend: xla_client.Client) -> CheckedCache | None:
+    """The cache that JAX has been given, or None if it is off."""
+    cache = _get_unchecked(backend)
+    return cache and _checked(cache, backend.platform)
+
+
+def is_checked() -> bool:
+    """Whether the caller is inside `checked_cache`."""
+    return compilation_cache._get_cache is entries_for
+
+
+def _place() -> str:
+    return os.fspath(jax.config.values[_FOLDER] or "")
 
 
 @contextlib.contextmanager
 def checked_cache() -> Iterator[None]:
     """Inside, no entry of the compilation cache is used unchecked, wherever that cache is."""
+    if is_checked():
+        opened = compilation_cache._cache
+        # A task's own code may have moved the cache. If not, a thread may be loading from it.
+        if opened is None or os.path.normpath(opened._path) != os.path.normpath(_place()):
+            compilation_cache.reset_cache()
+        yield
+        return
     with contextlib.ExitStack() as undo:
         undo.callback(compilation_cache.reset_cache)
-        undo.callback(
-            setattr, compilation_cache, "get_file_cache", compilation_cache.get_file_cache
-        )
-        compilation_cache.get_file_cache = _open_checked
+        if program_cache.is_nowhere(_place()):  # JAX would fail at every compilation.
+            log.warning(
+                f"Going on without the compilation cache {_place()}. Give it a local folder, or "
+                "a place in Cloud Storage or S3."
+            )
+            undo.callback(jax.config.update, _FOLDER, _place())
+            jax.config.update(_FOLDER, None)
+        for name, ours in (("get_file_cache", _open), ("_get_cache", entries_for)):
+            undo.callback(setattr, compilation_cache, name, getattr(compilation_cache, name))
+            setattr(compilation_cache, name, ours)
+        undo.callback(jax.config.update, _SHORTEST, jax.config.values[_SHORTEST])
         if jax.config.values[_XLA_CACHES] == _XLA_CACHES_BY_DEFAULT:
             # That one holds kernels that were chosen by timing them. JAX 0.10 looks them up in
             # deterministic mode too.
@@ -93,6 +161,16 @@ def checked_cache() -> Iterator[None]:
             jax.config.update(_XLA_CACHES, "none")
         compilation_cache.reset_cache()  # JAX opens its cache once, at its first compilation.
         yield
+
+
+def keep_small_programs() -> None:
+    """Until `checked_cache` ends, unless the user has said how quick a program may be.
+
+    A start needs dozens of them. On many hosts, call `use_one_cache_or_none` first.
+    """
+    is_chosen = _SHORTEST.upper() in os.environ
+    if not is_chosen and jax.config.values[_SHORTEST] == _SHORTEST_BY_DEFAULT:
+        jax.config.update(_SHORTEST, 0.0)
 
 
 def use_one_cache_or_none() -> None:
@@ -103,7 +181,7 @@ def use_one_cache_or_none() -> None:
     """
     if hosts.count() == 1:
         return
-    folder = jax.config.values["jax_compilation_cache_dir"]
+    folder = jax.config.values[_FOLDER]
     folder = folder if jax.config.values["jax_enable_compilation_cache"] else None
     folders = hosts.gather("the cache folder", folder and os.fspath(folder))
     # On a CPU each host has keys of its own, so only host 0 ever finds an entry. With JAX 0.12, a

@@ -1,6 +1,7 @@
 """A state that is given as a function: what a resume can learn of it without keeping a copy."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,12 +12,26 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.messages import log
+from jaxresume.run.placing import Batch
 
 Factory = Callable[[], Tree]
 
 _Jitted = type(jax.jit(lambda: None))
 # The last is for a Python int that does not fit 32 bits.
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, OverflowError)
+
+
+@dataclass(frozen=True)
+class KnownState:
+    """A state's function, from a caller that also knows its shapes, its shardings and its step."""
+
+    make: Factory
+    like: Tree
+    # Takes a state of shapes, the first batch, and the run's last step if that is known.
+    compile_step: Callable[[Tree, Batch, int | None], None]
+
+    def __call__(self) -> Tree:
+        return self.make()
 
 
 def is_factory(state: Any) -> bool:
@@ -73,6 +88,8 @@ def warn_of_hidden_memory(factory: Factory, state: Tree) -> None:
 
 def _trace(factory: Any) -> tuple[Tree, bool]:
     """The structure, and whether the leaves go where only building them can show."""
+    if isinstance(factory, KnownState):
+        return factory.like, False
     if isinstance(factory, _Jitted):
         traced = factory.trace()
         like = traced.out_info

@@ -25,7 +25,16 @@ from jaxresume.run.options import Options
 from jaxresume.run.recorder import StepRecorder
 from jaxresume.run.recovery.going_back import GoingBack
 from jaxresume.run.recovery.recoverer import Recoverer
-from jaxresume.run.resume import announcements, compiled, drift, environment, placement, restoring
+from jaxresume.run.resume import (
+    announcements,
+    compiled,
+    drift,
+    environment,
+    placement,
+    preloading,
+    restoring,
+)
+from jaxresume.run.resume.head_start import HeadStart
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
 from jaxresume.run.resume.replay import Replay
@@ -78,11 +87,16 @@ class Opening:
         self.cleanup.enter_context(compiled.checked_cache())
         self.cleanup.enter_context(library_logs.quiet_orbax())
         compiled.use_one_cache_or_none()
+        compiled.keep_small_programs()
+        self.cleanup.enter_context(preloading.for_run(self.directory.path))
         lock = hosts.together("lock the run", self._lock_if_it_exists)
         launch = hosts.together("look at the data", self._launch)
         recovering = GoingBack(self.directory, self.options, exists=lock is not None)
         launch = replace(launch, undone_through=recovering.stored.undone_through)
-        start = self._restore(state, launch, lock, recovering)
+        agreement = Agreement()
+        head_start = HeadStart(self.dataset, state, launch, agreement.share, self.watched)
+        self.cleanup.callback(head_start.close)
+        start = self._restore(state, launch, lock, recovering, head_start)
         frozen_names = frozen.select(start.state, self.options.frozen)
         history = History(self.directory, start.facts.attempt or None, start.step)
         saved = self._look_back(start, history)
@@ -90,11 +104,10 @@ class Opening:
 
         found = environment.describe(start.mesh, launch.settings, self.dataset.source)
         conditions = Conditions(launch.settings.values, launch.stream, launch.data, found)
-        agreement, changes = Agreement(), start.changes
+        changes = start.changes
         is_known = not start.step or saved.facts.next_batch is not None
         place = Place(start.step, start.cursor, start.position, is_known)
-        loader = self.dataset.for_training(start.batch_sharding, place, agreement.share)
-        self.cleanup.callback(loader.close)
+        loader = head_start.loader(start.batch_sharding, place)
         if not plan.moment.last:
             with self.watched():
                 digest = loader.first_digest()
@@ -215,7 +228,12 @@ class Opening:
         )
 
     def _restore(
-        self, state: Tree, launch: Launch, lock: Lock | None, recovering: GoingBack
+        self,
+        state: Tree,
+        launch: Launch,
+        lock: Lock | None,
+        recovering: GoingBack,
+        head_start: HeadStart,
     ) -> Start:
         run, options = self.directory, self.options
         steps = hosts.together("list the checkpoints", run.checkpoints.steps)
@@ -234,6 +252,7 @@ class Opening:
                 launch,
                 options.batch_sharding,
                 mender,
+                head_start.beside,
             )
         else:
             hosts.together(

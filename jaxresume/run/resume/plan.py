@@ -96,9 +96,7 @@ class Plan:
 def make_plan(saved: SavedRun, launch: Launch) -> Plan:
     step, facts, evaluation = saved.step, saved.facts, saved.evaluation
     ended_early = facts.finished or bool(evaluation and evaluation.finished)
-    limits = [launch.steps, None if saved.steps_left is None else step + saved.steps_left]
-    limit = min((max(step, limit) for limit in limits if limit is not None), default=None)
-    last_step = step if ended_early else limit
+    last_step = step if ended_early else last_step_by_limits(step, saved.steps_left, launch)
     # An evaluation that changed the state is owed again by a checkpoint from before it.
     done = facts.evaluated or bool(evaluation and not evaluation.changed_state)
     evaluated = done or not launch.evaluates
@@ -113,6 +111,12 @@ def make_plan(saved: SavedRun, launch: Launch) -> Plan:
         or facts.standing,
         only_restores=nothing_left and saved.last_attempt_finished,
     )
+
+
+def last_step_by_limits(step: int, steps_left: int | None, launch: Launch) -> int | None:
+    """Where a run ends that is at `step`, and whose data lasts for `steps_left` more."""
+    limits = [launch.steps, None if steps_left is None else step + steps_left]
+    return min((max(step, limit) for limit in limits if limit is not None), default=None)
 
 
 def require_same_run(

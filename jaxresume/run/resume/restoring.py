@@ -1,11 +1,15 @@
 """The state that an attempt starts with: a new one, or the newest sound checkpoint's."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
+import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxresume import hosts
+from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.facts import ConsentedChange, Outline, RunFacts
 from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.leaves import Tree
@@ -15,7 +19,7 @@ from jaxresume.data.cursor import Cursor
 from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Options
-from jaxresume.run.resume import factory, init_from, placement, plan
+from jaxresume.run.resume import factory, init_from, placement, plan, preloading
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch
 from jaxresume.storage.documents import Document
@@ -46,6 +50,7 @@ class Start:
         return placement.mesh_of(self.batch_sharding)
 
 
+@preloading.unlisted()
 def afresh(state: Tree, options: Options) -> Start:
     placed, sharding = placement.fresh(state, options.batch_sharding)
     outline = placement.outline(placed)
@@ -59,8 +64,12 @@ def from_checkpoint(
     launch: Launch,
     batch_sharding: Sharding | None,
     mender: Mender,
+    beside: Callable[[Start, Callable[[], Any]], Callable[[], Any]],
 ) -> Start:
-    """The newest sound checkpoint. Damaged ones are only noted here."""
+    """The newest sound checkpoint. Damaged ones are only noted here.
+
+    `beside` is `HeadStart.beside`.
+    """
     like = factory.abstract(state)
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
@@ -84,11 +93,14 @@ def from_checkpoint(
                 outline = placement.outline(like)
             sharding = placement.batch_sharding_for(like, batch_sharding, saved.run.mesh)
             shardings = placement.for_restoring(like, saved, placement.mesh_of(sharding))
-            restored = _restore(directory.checkpoints.of(step), saved, like, shardings, mender)
+            shapes = _placed(like, shardings)
+            start = Start(shapes, sharding, outline, saved, cursor, changes, damaged, position)
+            path = directory.checkpoints.of(step)
+            restored = _restore(path, saved, like, shardings, mender, partial(beside, start))
         except Damaged as damage:
             damaged[step] = str(damage)
             continue
-        return Start(restored, sharding, outline, saved, cursor, changes, damaged, position)
+        return replace(start, state=restored)
     found = "".join(f"\n  step {step}: {what}" for step, what in damaged.items())
     raise Refused(
         f"{directory.path} has had checkpoints, but no sound one is left in checkpoints/.{found}\n"
@@ -96,13 +108,28 @@ def from_checkpoint(
     )
 
 
+def _placed(like: Tree, shardings: read.Shardings) -> Tree:
+    """`like`, whose shapes have the shardings that they are restored into."""
+
+    def place(name: str, leaf: object) -> object:
+        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and leaves.layout_of(leaf) is None
+        return leaf.update(sharding=shardings[name]) if is_shape else leaf
+
+    return leaves.map_named(place, like)
+
+
 def _restore(
-    path: Path, saved: Manifest, like: Tree, shardings: read.Shardings, mender: Mender
+    path: Path,
+    saved: Manifest,
+    like: Tree,
+    shardings: read.Shardings,
+    mender: Mender,
+    begin: read.Begin,
 ) -> Tree:
     """Damage to the frozen copy is mended or refused. It is never held against the step."""
     while True:
         try:
-            return read.restore(path, saved, like, shardings)
+            return read.restore(path, saved, like, shardings, begin)
         except CopyDamaged as damage:
             what = str(damage)
         # Out here, the arrays that were loaded are freed before the initial state is made.
