@@ -13,25 +13,39 @@ import psutil
 OURS = [sys.executable, "-m", "jaxresume", "train"]
 STOCK = [sys.executable, str(Path(__file__).with_name("stock.py"))]
 
+Variables = dict[str, str]
 
-def start(command: list[str], config: dict[str, Any], **options: Any) -> subprocess.Popen[str]:
+
+def start(
+    command: list[str],
+    config: dict[str, Any],
+    *,
+    variables: Variables | None = None,
+    **options: Any,
+) -> subprocess.Popen[str]:
     folder = Path(config["run_dir"]).parent
     # Without bytecode files, the imports would take five times as long.
     env = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     env["XDG_CACHE_HOME"] = str(folder / "cache")
+    env |= variables or {}
     return subprocess.Popen([*command, gpts.write(folder, config)], env=env, text=True, **options)
 
 
-def until(command: list[str], config: dict[str, Any], step: int) -> None:
-    process = start(command, {**config, "train": {"steps": step}}, stderr=subprocess.PIPE)
+def until(
+    command: list[str], config: dict[str, Any], step: int, variables: Variables | None = None
+) -> None:
+    config = {**config, "train": {"steps": step}}
+    process = start(command, config, variables=variables, stderr=subprocess.PIPE)
     said = process.communicate()[1]
     assert process.returncode == 0, said
 
 
-def first_step(command: list[str], config: dict[str, Any]) -> tuple[float, float]:
+def first_step(
+    command: list[str], config: dict[str, Any], variables: Variables | None = None
+) -> tuple[float, float]:
     """Seconds until the first step is reported, and the megabytes in use by then."""
     began = time.perf_counter()
-    with start(command, config, stderr=subprocess.PIPE) as process:
+    with start(command, config, variables=variables, stderr=subprocess.PIPE) as process:
         said = []
         for line in process.stderr or ():
             if line.startswith("step "):

@@ -1,5 +1,10 @@
-"""From launch to the first step after 100,000 steps; and the same with ten times less of a past."""
+"""From launch to the first step: python relaunch.py [--large | --long]
 
+--large has a state of 500 MB, and each launch is on a new machine. --long has 100,000 steps behind
+it, and is also held against a run with a tenth of that past. By default both are measured.
+"""
+
+import argparse
 import itertools
 import tempfile
 from pathlib import Path
@@ -15,7 +20,28 @@ from jaxresume.run.directory.history import History
 STEPS, ROUNDS = 100_000, 9
 
 
-def main(folder: Path) -> None:
+def large_state(folder: Path) -> None:
+    """Each has an empty home, and a warm compilation cache in its run's directory."""
+    commands = {"jaxresume": launches.OURS, "stock Grain and Orbax": launches.STOCK}
+    runs = {name: folder / name.split()[0] for name in commands}
+
+    def config(name: str, every: int) -> dict[str, Any]:
+        return {**gpts.config(folder, "500MB", every_steps=every), "run_dir": str(runs[name])}
+
+    def new_machine(name: str) -> launches.Variables:
+        home, cache = tempfile.mkdtemp(dir=folder), str(runs[name] / "compilation-cache")
+        return {"HOME": home, "XDG_CACHE_HOME": home, "JAX_COMPILATION_CACHE_DIR": cache}
+
+    def relaunch(name: str) -> float:
+        return launches.first_step(commands[name], config(name, 1000), new_machine(name))[0]
+
+    for name, command in commands.items():
+        launches.until(command, config(name, 2), 2, new_machine(name))
+    results = measure.in_turns({name: lambda name=name: relaunch(name) for name in runs}, 7)
+    measure.report("Relaunch to the first step, a state of 500 MB", "s", results, "<= 0.8")
+
+
+def long_past(folder: Path) -> None:
     def config(name: str, rows: int = 10 * gpts.ROWS, every: int = 1000) -> dict[str, Any]:
         values = gpts.config(folder, "1ms", rows, every_steps=every, keep_last=None)
         return {**values, "run_dir": str(folder / name)}
@@ -50,5 +76,10 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parts = {"--large": large_state, "--long": long_past}
+    for flag, part in parts.items():
+        parser.add_argument(flag, dest="parts", action="append_const", const=part)
+    for part in parser.parse_args().parts or parts.values():
+        with tempfile.TemporaryDirectory() as scratch:
+            part(Path(scratch))

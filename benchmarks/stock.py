@@ -1,27 +1,61 @@
 """A training script from stock Grain, Orbax and Optax: python stock.py CONFIG.json
 
 It trains the same GPT, saves every `checkpoint.every_steps`, and resumes. Like jaxresume it does
-not compress, which is the faster choice.
+not compress, which is the faster choice. It imports nothing of jaxresume, which would slow its start.
 """
 
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import grain
 import jax
+import jax.numpy as jnp
 import managers
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from jaxresume.tasks.gpt import GPT, Shape
+INIT = nnx.initializers.normal(0.02)
 
 
-def main(config: dict[str, Any]) -> None:
+class Block(nnx.Module):
+    def __init__(self, heads: int, width: int, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.attention_norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, kernel_init=INIT, rngs=rngs)
+        self.attention_out = nnx.Linear(width, width, kernel_init=INIT, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.mlp_in = nnx.Linear(width, 4 * width, kernel_init=INIT, rngs=rngs)
+        self.mlp_out = nnx.Linear(4 * width, width, kernel_init=INIT, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+        x += self.attention_out(attended.reshape(x.shape))
+        return x + self.mlp_out(jax.nn.gelu(self.mlp_in(self.mlp_norm(x))))
+
+
+class GPT(nnx.Module):
+    def __init__(self, task: dict[str, Any], length: int) -> None:
+        rngs, width = nnx.Rngs(0), task["width"]
+        self.tokens = nnx.Embed(256, width, embedding_init=INIT, rngs=rngs)
+        self.positions = nnx.Embed(length, width, embedding_init=INIT, rngs=rngs)
+        self.blocks = nnx.List([Block(task["heads"], width, rngs) for _ in range(task["layers"])])
+        self.norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = self.tokens(tokens) + self.positions.embedding[...]
+        for block in self.blocks:
+            x = block(x)
+        return self.tokens.attend(self.norm(x))
+
+
+def main(config: dict[str, Any], after_step: Callable[..., None] = lambda *_: None) -> None:
     folder, task = Path(config["run_dir"]), config["task"]
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(folder.parent / "stock-cache"))
@@ -31,9 +65,9 @@ def main(config: dict[str, Any]) -> None:
     options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     batches = iter(dataset.batch(config["data"]["batch_size"]).to_iter_dataset(options))
 
-    shape = Shape(256, rows.shape[1] - 1, task["layers"], task["heads"], task["width"], 0.0)
+    length = rows.shape[1] - 1
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-    graph, params = nnx.split(nnx.eval_shape(lambda: GPT(shape, nnx.Rngs(0))))
+    graph, params = nnx.split(nnx.eval_shape(lambda: GPT(task, length)))
 
     @jax.jit(donate_argnums=0)
     def train_step(state: Any, tokens: jax.Array) -> Any:
@@ -63,10 +97,11 @@ def main(config: dict[str, Any]) -> None:
             )
             state = manager.restore(start, args=wanted).state
         else:
-            params = jax.jit(lambda: nnx.state(GPT(shape, nnx.Rngs(0))))()
+            params = jax.jit(lambda: nnx.state(GPT(task, length)))()
             state = {"params": params, "optimizer": jax.jit(optimizer.init)(params)}
         for step in range(start + 1, config["train"]["steps"] + 1):
             state, loss = train_step(state, next(batches))
+            after_step(step, loss, manager)
             if step == start + 1 or step % 100 == 0:
                 print(f"step {step} loss {float(loss):.4f}", file=sys.stderr, flush=True)
             if step % every == 0:
