@@ -33,6 +33,7 @@ from jaxresume.storage.files import PathLike
 from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
+from jaxresume.training.step_code import TrainerCode
 from jaxresume.training.task import Task
 
 
@@ -153,6 +154,7 @@ def set_up(
         **run_keywords(config),
         settings=replace(compared, evaluation_source=task.eval),
         allow_change=allow_change,
+        train_step=TrainerCode(program, task, config),
         batch_sharding=program.batch_sharding,
         evaluate=None if held_out is None else evaluate,
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),

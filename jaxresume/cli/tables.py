@@ -50,6 +50,9 @@ def status(run: Status) -> Iterator[str]:
         head = ("attempt", "launched", "ran for", "devices", "steps", "ending")
         yield from columns([head, *map(_attempt, run.attempts)])
     for attempt in run.attempts:
+        if attempt.code and attempt.code.verdict != "same":
+            resumed = f"attempt {attempt.number} resumed from step {attempt.from_step}"
+            yield printable(f"{resumed}; {attempt.code}")
         for check in attempt.replays:
             steps = messages.steps(check.first, check.last)
             yield printable(f"attempt {attempt.number} ran {steps} again: {check.verdict}")

@@ -274,6 +274,9 @@ class TrainConfig(Section):
     otherwise when each device has a single microbatch."""
     deterministic: Annotated[bool, FREE] = True
     """On a GPU, [false gives up bits for speed](gpu.md#deterministic-mode)."""
+    strict: Annotated[bool, FREE, ToRun()] = False
+    """Refuse a resume that is [found not to be exact](guarantees.md#strict-runs), such as one with
+    an edited model. By default that is a warning."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None
     """Keep [an average of the weights](tracking.md#an-average-of-the-weights), and evaluate
     that."""

@@ -18,6 +18,7 @@ from jaxresume.run.evaluation import EarlyStopping, Evaluate
 from jaxresume.run.recovery.policy import OnSpike
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Settings
+from jaxresume.run.resume.step_code import StepCode
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
@@ -96,6 +97,7 @@ class Options:
     tokens_per_example: int | None
     flops_per_example: Flops | None
     peak_flops: float | None
+    step_code: StepCode | None
     launched: float  # by the wall clock, for the record
     began: float  # by the monotonic clock, for max_time
 
@@ -143,8 +145,11 @@ def subtrees(name: str, value: str | Iterable[str] | None) -> list[str]:
     return sorted({each.strip("/") for each in names})
 
 
-def as_settings(given: Mapping[str, object] | Settings | None) -> Settings:
-    return given if isinstance(given, Settings) else Settings(drift.flatten(given or {}))
+def as_settings(given: Mapping[str, object] | Settings | None, strict: bool) -> Settings:
+    if not isinstance(strict, bool):
+        raise Refused(f"strict must be True or False, not {strict!r}.")
+    settings = given if isinstance(given, Settings) else Settings(drift.flatten(given or {}))
+    return replace(settings, strict=strict)
 
 
 def direction(metric: str, mode: str | None) -> Literal["min", "max"]:

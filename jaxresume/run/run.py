@@ -36,6 +36,7 @@ from jaxresume.run.options import (
 )
 from jaxresume.run.recovery.policy import as_policy
 from jaxresume.run.resume.drift import Settings
+from jaxresume.run.resume.step_code import StepCode, StepFunction, as_step_code
 from jaxresume.run.saving.triggers import Triggers
 from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
@@ -64,7 +65,11 @@ class Run:
         best_mode: "min" or "max". Needed for metrics other than "loss" and "accuracy".
         settings: Your hyperparameters. A resume refuses a change to one without consent.
         allow_change: The keys whose change you consent to: those of `settings`, or
-            "data.batch_size", "data.transform", or "data.train" for a mixture's weights.
+            "data.batch_size", "data.transform", "step.code", or "data.train" for a mixture's
+            weights.
+        train_step: Your step, as a function of the state and a batch. It is only traced, so that a
+            resume can tell whether its code has changed.
+        strict: Refuse a resume that is found not to be exact. By default that is a warning.
         batch_sharding: For the batches. By default, rows lie along the first axis of the mesh.
         evaluate: `(state) -> {name: number}`. Its results go into the history.
         eval_every_steps: When to evaluate; by default at each epoch's end. The last step always is.
@@ -127,6 +132,8 @@ class Run:
         best_mode: Literal["min", "max"] | None = None,
         settings: Mapping[str, object] | Settings | None = None,
         allow_change: Iterable[str] = (),
+        train_step: StepFunction | StepCode | None = None,
+        strict: bool = False,
         batch_sharding: jax.sharding.Sharding | None = None,
         evaluate: Evaluate | None = None,
         eval_every_steps: int | None = None,
@@ -154,7 +161,7 @@ class Run:
         if (keep_best or patience) and evaluate is None:
             what = "keep_best" if keep_best else "patience"
             raise Refused(f"{what} goes by an evaluation, and this run has none. Give it one.")
-        mode, settings = direction(best_metric, best_mode), as_settings(settings)
+        mode, settings = direction(best_metric, best_mode), as_settings(settings, strict)
         self._given = state
         self._directory = RunDirectory(directory)
         self._options = Options(
@@ -201,6 +208,7 @@ class Run:
             if callable(flops_per_example)
             else positive("flops_per_example", flops_per_example),
             peak_flops=positive("peak_flops", peak_flops),
+            step_code=as_step_code(train_step),
             launched=time.time(),
             began=time.monotonic(),
         )

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from jaxresume.run.directory import inbox, journal
-from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.directory.goodput import Interval, Times
 from jaxresume.run.directory.history import History, warn_of_missing
 from jaxresume.run.directory.journal import Line
 from jaxresume.run.directory.rows import Row, read_rows
+from jaxresume.run.directory.step_record import CodeCheck, StepRecord
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
@@ -38,6 +39,7 @@ class Summary:
     devices: str
     process: str
     replays: list[ReplayCheck]
+    code: CodeCheck | None  # None where there was nothing to compare
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,15 @@ def _survey_one(
         devices=f"{environment.get('devices')} x {environment.get('device')}{hosts}",
         process=attempt.process,
         replays=_replays(read_rows(history, first, furthest)) if furthest >= first else [],
+        code=_code_check(attempt),
     )
     return AttemptSummary(attempt, summary, times, [x["step"] for x in saves if x["step"] <= kept])
+
+
+def _code_check(attempt: Attempt) -> CodeCheck | None:
+    record = StepRecord.of(attempt.conditions.environment)
+    # An inferred attempt may have the conditions of another.
+    return record.check if record and not isinstance(attempt, InferredAttempt) else None
 
 
 def _time_from(history: Path, step: int) -> float | None:

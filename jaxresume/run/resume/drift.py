@@ -17,6 +17,7 @@ from jaxresume.storage.documents import Document
 BATCH_SIZE = "data.batch_size"
 TRANSFORM = "data.transform"
 OBJECTS = "data.objects"
+CODE = "step.code"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings:
     evaluation_data: str = ""  # a fingerprint, where it is known and matters
     evaluation_source: object = None  # opened, where it is known
     deterministic: bool | None = None  # of the step; None where it is the caller's own
+    strict: bool = False  # A resume that is found not to be exact is refused.
 
     def changes_since(self, before: Mapping[str, object]) -> list["Change"]:
         known = {key: value for key, value in self.defaults.items() if key in self.values}

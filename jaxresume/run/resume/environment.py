@@ -14,6 +14,8 @@ from jaxresume import hosts
 from jaxresume.data.images.classes import folders_in
 from jaxresume.data.images.decoding import pillow_version
 from jaxresume.messages import log
+from jaxresume.run.directory import step_record
+from jaxresume.run.directory.step_record import StepRecord
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.drift import Change, Settings
 from jaxresume.storage.documents import Document
@@ -104,7 +106,14 @@ def changes(before: Document, now: Document, settings: Settings) -> list[Change]
     """Those that may change the rounding."""
     harmless = ("devices", "hosts", "mesh") if settings.same_on_any_device_count else ()
     unknown = {key for key in _OPTIONAL if key not in before}
-    return [c for c in drift.changes(before, now) if c.key not in {*harmless, *unknown}]
+    left_out = {*harmless, *unknown, step_record.KEY}
+    return [change for change in drift.changes(before, now) if change.key not in left_out]
+
+
+def same_code(before: Document, now: Document) -> bool:
+    """Whether two attempts ran the same step, as far as they recorded it."""
+    old, new = StepRecord.of(before), StepRecord.of(now)
+    return not (old and new) or old.whole == new.whole or old.digests == new.digests
 
 
 def repeats(environment: Document) -> bool:

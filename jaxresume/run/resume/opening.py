@@ -33,7 +33,9 @@ from jaxresume.run.resume import (
     placement,
     preloading,
     restoring,
+    strictness,
 )
+from jaxresume.run.resume.code_check import FirstStep, check_code
 from jaxresume.run.resume.head_start import HeadStart
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, Plan, SavedRun, check_first_batch, make_plan
@@ -97,6 +99,7 @@ class Opening:
         head_start = HeadStart(self.dataset, state, launch, agreement.share, self.watched)
         self.cleanup.callback(head_start.close)
         start = self._restore(state, launch, lock, recovering, head_start)
+        strictness.require_resumable(self.dataset, launch)
         frozen_names = frozen.select(start.state, self.options.frozen)
         history = History(self.directory, start.facts.attempt or None, start.step)
         saved = self._look_back(start, history)
@@ -113,7 +116,7 @@ class Opening:
                 digest = loader.first_digest()
             changes, warning = check_first_batch(digest, saved, changes, conditions, launch)
             if warning:
-                log.warning(warning)
+                strictness.warn_of_another_batch(warning, launch)
             if not is_known and isinstance(loader, PipelineLoader):
                 check_what_is_left(digest, start.step, loader, history, launch)
             if batches := recovering.gap_after(start.step):
@@ -129,6 +132,9 @@ class Opening:
                     digest = loader.first_digest()
             if digest == NO_MORE_BATCHES:
                 plan = make_plan(replace(saved, steps_left=0), launch)
+            elif code := self.options.step_code:
+                first = FirstStep(code, start.state, loader.first_batch(), plan.last_step)
+                changes, conditions = check_code(first, saved, changes, conditions, launch)
 
         attempt, reporter = self._attempt(plan, start, conditions, changes), Reporter(self.options)
 
@@ -208,6 +214,7 @@ class Opening:
             *described.stream,
             drift.TRANSFORM,
             drift.OBJECTS,
+            drift.CODE,
             *settings.values,
             *drift.flatten(settings.config),
         ]
@@ -273,6 +280,8 @@ class Opening:
             "the limits": [options.steps, launch.epochs, options.max_skipped_steps],
             "when to save and evaluate": [asdict(options.triggers), options.evaluate is None],
             "allow_change": sorted(options.allow_change),
+            "strict": launch.settings.strict,
+            "whether train_step is given": options.step_code is not None,
             "whether to use init_from": options.init_from is None,
             "the frozen leaves": options.frozen,
             "on_spike": options.on_spike and asdict(options.on_spike),

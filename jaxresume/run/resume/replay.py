@@ -1,5 +1,6 @@
 """The self-check: steps that a crash lost are run again, and compared with what was written."""
 
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.directory.rows import Row, read_rows
-from jaxresume.run.resume import drift, environment
+from jaxresume.run.resume import drift, environment, strictness
+from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.plan import INEXACT_PIPELINE, Launch
 
 
@@ -77,22 +79,29 @@ class Replay:
                     f"or go on regardless with --allow-change {drift.TRANSFORM}."
                 )
             if is_pipeline and so_far != _OTHER_BATCHES:
-                log.warning(f"{where}, with another batch. {INEXACT_PIPELINE}")
+                self._report(f"{where}, with another batch. {INEXACT_PIPELINE}", drift.TRANSFORM)
             elif not is_pipeline and so_far != _OTHER_BYTES:
-                log.warning(f"{where}, and the same records now give other bytes.")
+                finding = f"{where}, and the same records now give other bytes."
+                self._report(finding, drift.TRANSFORM)
             return _OTHER_BATCHES if is_pipeline else _OTHER_BYTES
         if so_far in (_OTHER_BYTES, _OTHER_BATCHES, _OTHER_LOSS):
             return so_far
         if not witness.same_arithmetic:
             return _SAME_BATCHES
         if (row.loss, row.skipped) != (old.loss, old.skipped):
-            log.warning(
+            self._report(
                 f"THIS RESUME IS NOT EXACT. {where}, on the same batch, devices and settings, with "
                 f"the loss {old.loss}; now it is {row.loss}. The step depends on "
-                "something outside the state, or is not deterministic, or its code has changed."
+                "something outside the state, or is not deterministic, or its code has changed.",
+                drift.CODE,
             )
             return _OTHER_LOSS
         return so_far
+
+    def _report(self, finding: str, key: str) -> None:
+        """A refusal comes before the row is written, so the next launch meets the same old row."""
+        strictness.refuse_if_strict(finding, key, self._launch, on_all_hosts=False)
+        log.warning(finding)
 
 
 _SAME_BATCHES = "the same batches (losses not compared, as they may differ here)"
@@ -130,24 +139,19 @@ def _fits_float32(loss: float | None) -> bool:
 
 def _witnesses(directory: RunDirectory, attempt: Attempt, launch: Launch) -> Iterator[_Witness]:
     now, settings = attempt.conditions, launch.settings
-    # For each attempt that grew from this checkpoint: were batches, and losses, like ours so far?
+    base = _before_refusals(directory, attempt, settings)
+    # For each attempt that grew from that checkpoint: were batches, and losses, like ours so far?
     alike: dict[int | None, tuple[bool, bool]] = {}
-    for old in directory.attempts(since=attempt.origin or 0):
-        if old.number == attempt.origin or (old.origin, old.step) == (attempt.origin, attempt.step):
+    for old in directory.attempts(since=base.origin or 0):
+        if old.number == base.origin or (old.origin, old.step) == (base.origin, base.step):
             batches = losses = True
-        elif old.step > attempt.step and old.origin in alike:
+        elif old.step > base.step and old.origin in alike:
             batches, losses = alike[old.origin]
         else:
             continue
         known = not isinstance(old, InferredAttempt)
         batches = batches and known and _same_batches(old.conditions, now)
-        losses = (
-            losses
-            and environment.repeats(now.environment)
-            and not environment.changes(old.conditions.environment, now.environment, settings)
-            and not settings.changes_since(old.conditions.settings)
-            and _transform_changes(old) == _transform_changes(attempt)
-        )
+        losses = losses and _same_arithmetic(old, attempt, settings)
         alike[old.number] = (batches, losses)
         stands = old.number > launch.undone_through
         if batches and stands and _transform_changes(old) == _transform_changes(attempt):
@@ -156,6 +160,35 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, launch: Launch) -> Ite
             witness = _Witness(old.number, platform, losses, rows)
             if witness.row:
                 yield witness
+
+
+def _before_refusals(directory: RunDirectory, attempt: Attempt, settings: Settings) -> Attempt:
+    """The attempt whose witnesses this one takes over: usually itself.
+
+    An attempt may save a step that is equal, and be refused at a later one. The rows that it was
+    held against must then still count, or a rerun would not be refused.
+    """
+    base = attempt
+    for earlier in itertools.islice(directory.lineage(attempt), 1, None):
+        if not (
+            _same_batches(earlier.conditions, attempt.conditions)
+            and _same_arithmetic(earlier, attempt, settings)
+            and (directory.ending(earlier.number) or {}).get("outcome") == "refused"
+        ):
+            break
+        base = earlier
+    return base
+
+
+def _same_arithmetic(old: Attempt, new: Attempt, settings: Settings) -> bool:
+    before, now = old.conditions.environment, new.conditions.environment
+    return (
+        environment.repeats(now)
+        and not environment.changes(before, now, settings)
+        and environment.same_code(before, now)
+        and not settings.changes_since(old.conditions.settings)
+        and _transform_changes(old) == _transform_changes(new)
+    )
 
 
 def _same_batches(before: Conditions, now: Conditions) -> bool:

@@ -8,6 +8,7 @@ from jaxresume import messages
 from jaxresume.run.directory import goodput
 from jaxresume.run.directory.goodput import PARTS, Goodput
 from jaxresume.run.directory.rows import Speed
+from jaxresume.run.directory.step_record import CodeCheck
 from jaxresume.run.directory.summaries import AttemptSummary, Summary
 from jaxresume.tools.report import charts
 from jaxresume.tools.report.curve import Curve
@@ -33,6 +34,7 @@ def page(
         _figures(status, curve.usual_speed()),
         _loss(status, surveyed, curve, kept),
         _time(status.goodput, own(surveyed)),
+        _recoveries(status),
         _attempts(status.attempts),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
@@ -58,6 +60,9 @@ def _figures(status: Status, speed: Speed | None) -> Markup:
         "Goodput": "none yet" if fraction is None else f"{fraction:.1%}",
         "Replayed steps identical": f"{same:,} of {replayed:,}" if checks else "none replayed",
     }
+    if edits := [x for x in status.attempts if x.code and x.code.is_change]:
+        steps = sorted({attempt.from_step for attempt in edits})
+        figures["Code changed"] = "after step " + ", ".join(f"{step:,}" for step in steps)
     if speed:
         figures["Speed (median)"] = messages.speed(*speed)
     return tag("dl", *(tag("div", tag("dt", key), tag("dd", x)) for key, x in figures.items()))
@@ -103,8 +108,14 @@ def _time(spent: Goodput, surveyed: Sequence[AttemptSummary]) -> Markup | None:
     )
 
 
+def _recoveries(status: Status) -> Markup | None:
+    if not status.recoveries:
+        return None
+    return _section("Recoveries", tag("ol", *(tag("li", x.text) for x in status.recoveries)))
+
+
 def _attempts(attempts: Sequence[Summary]) -> Markup:
-    names = ("#", "Launched (UTC)", "Ran for", "Devices", "Steps", "Ending", "Replay check")
+    names = ("#", "Launched (UTC)", "Ran for", "Devices", "Steps", "Ending", "Checks")
     head = tag("tr", *(tag("th", name) for name in names))
     return _section("Attempts", tag("table", head, *map(_attempt, attempts)))
 
@@ -129,8 +140,14 @@ def _attempt(attempt: Summary) -> Markup:
         tag("td", attempt.devices),
         tag("td", steps, tag("small", lost)),
         tag("td", _badge(attempt.outcome), tag("small", attempt.reason), class_="prose"),
-        tag("td", *checks, class_="prose"),
+        tag("td", _code_check(attempt.code), *checks, class_="prose"),
     )
+
+
+def _code_check(check: CodeCheck | None) -> Markup | None:
+    if check is None:
+        return None
+    return tag("div", str(check), class_="same" if check.verdict == "same" else "other")
 
 
 def _section(title: str, *content: Markup) -> Markup:

@@ -1,0 +1,110 @@
+"""Hold the step's code against the code that made the checkpoint, before any step is run.
+
+A usual resume costs one walk over the step that has to be traced anyway. Only if that step is
+another, as it is on another mesh, are its parts traced by themselves and compared.
+"""
+
+from dataclasses import dataclass, replace
+
+import jax
+
+from jaxresume import hosts
+from jaxresume.checkpoint.facts import Conditions, ConsentedChange
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.data import pytrees
+from jaxresume.messages import log
+from jaxresume.run.directory import step_record
+from jaxresume.run.directory.step_record import StepRecord
+from jaxresume.run.placing import Batch
+from jaxresume.run.resume import code_changes, jaxpr_digest
+from jaxresume.run.resume.plan import Launch, SavedRun
+from jaxresume.run.resume.step_code import StepCode
+
+
+@dataclass(frozen=True)
+class FirstStep:
+    """The step that an attempt is about to make, with its arguments."""
+
+    code: StepCode
+    state: Tree
+    batch: Batch
+    last_step: int | None
+
+
+def check_code(
+    step: FirstStep,
+    saved: SavedRun,
+    changes: list[ConsentedChange],
+    now: Conditions,
+    launch: Launch,
+) -> tuple[list[ConsentedChange], Conditions]:
+    """All hosts call this together, and reach the same verdict.
+
+    Returns the consented changes, with one of the code added, and `now` with the step's record.
+    """
+    conditions = saved.facts.conditions
+    before = StepRecord.of(conditions.environment)
+    settings = [x.key for x in launch.changes_since(conditions) if step.code.depends_on(x.key)]
+    environments = conditions.environment, now.environment
+    may_reuse = not (settings or code_changes.other_libraries(*environments))
+    own = hosts.together("trace the step", lambda: _record(step, before, may_reuse))
+    everyone = hosts.gather("the step's code", {step_record.KEY: own.to_json()})
+    records = [record for record in map(StepRecord.of, everyone) if record]
+    code_changes.require_same_on_all_hosts(records, now.environment)
+    record = records[0]
+    if before:
+        check = code_changes.compare(before, record, *environments, settings)
+        check, changes = code_changes.decide(check, record, saved, changes, launch)
+        record = replace(record, check=check)
+        if check.verdict in ("changed with consent", "not compared"):
+            log.info(str(check))
+    return changes, replace(now, environment={**now.environment, step_record.KEY: record.to_json()})
+
+
+def _record(step: FirstStep, before: StepRecord | None, may_reuse: bool) -> StepRecord:
+    whole = jaxpr_digest.digest(step.code.whole(step.state, step.batch, step.last_step))
+    traced_with = {
+        "jaxresume's way to compare": str(jaxpr_digest.VERSION),
+        "the batch's structure": jaxpr_digest.of_value(_structure(step.batch)),
+        **step.code.traced_with(step.state),
+    }
+    if before and may_reuse and (before.whole, before.traced_with) == (whole, traced_with):
+        return replace(before, check=None)
+    choices = [step.code.one_pass(step.batch)]
+    # Batches may have several shapes, and only traces for the same shapes can be compared.
+    if before and before.parts and _shapes(choices[0]) != before.batch:
+        choices = [*_with_shapes(choices[0], before.batch), *choices]
+    for rows in choices:
+        try:
+            parts = step.code.parts(step.state, rows)
+        except Exception as error:  # The step itself has been traced, so the run can go on.
+            failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        else:
+            summaries = {name: jaxpr_digest.summarise(part) for name, part in parts.items()}
+            return StepRecord(whole, summaries, _shapes(rows), traced_with)
+    log.warning(
+        "The step's code cannot be traced apart from its mesh, so a resume can say only whether "
+        f"the whole step is the same. {failure}"
+    )
+    return StepRecord(whole, {}, [], traced_with)
+
+
+def _structure(batch: Batch) -> list[object]:
+    """The names of the leaves, and the static fields of the containers."""
+    nodes = [jax.tree.structure(batch)]
+    for node in nodes:
+        nodes += node.children()
+    static = [data[1] for node in nodes if (data := node.node_data())]
+    return [[name for name, _ in pytrees.named(batch)], static]
+
+
+def _shapes(batch: Batch) -> list[tuple[list[int], str]]:
+    return [(list(leaf.shape), leaf.dtype.name) for leaf in jax.tree.leaves(batch)]
+
+
+def _with_shapes(batch: Batch, shapes: list[tuple[list[int], str]]) -> list[Batch]:
+    """The batch with these shapes; or nothing, if it has another number of leaves."""
+    structure = jax.tree.structure(batch)
+    if structure.num_leaves != len(shapes):
+        return []
+    return [structure.unflatten(jax.ShapeDtypeStruct(tuple(shape), x) for shape, x in shapes)]

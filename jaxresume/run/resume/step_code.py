@@ -1,0 +1,113 @@
+"""The step's code as something to trace: the trainer's, or a function of the caller's own."""
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jaxresume.checkpoint import leaves
+from jaxresume.checkpoint.leaves import Tree
+from jaxresume.errors import Refused
+from jaxresume.run.placing import Batch
+from jaxresume.run.resume import drift, jaxpr_digest
+
+StepFunction = Callable[[Tree, Batch], object]
+
+
+@runtime_checkable
+class StepCode(Protocol):
+    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> ClosedJaxpr:
+        """The step as it is about to be run. It changes whenever one of the `parts` does."""
+
+    def one_pass(self, batch: Batch) -> Batch:
+        """The shapes of the rows that the user's code is given at once."""
+
+    def parts(self, state: Tree, rows: Batch) -> dict[str, ClosedJaxpr]:
+        """The user's code, traced for no particular mesh, under names that messages can use."""
+
+    def traced_with(self, state: Tree) -> dict[str, str]:
+        """Digests of what else decides the `parts`, under such names too."""
+
+    def depends_on(self, setting: str) -> bool:
+        """Whether a change to this setting may change the `parts`."""
+
+
+def as_step_code(given: StepFunction | StepCode | None) -> StepCode | None:
+    if given is None or isinstance(given, StepCode):
+        return given
+    if not callable(given):
+        raise Refused(
+            f"train_step must be a function of the state and a batch, not a {type(given).__name__}."
+        )
+    return OwnStep(given)
+
+
+def shapes_of(tree: Tree) -> Tree:
+    """Without devices and weak types, which a resume may change."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+class OwnStep:
+    """If the function is jitted, JAX keeps its trace, and the loop's first step uses that."""
+
+    def __init__(self, function: StepFunction) -> None:
+        self._function = function
+        self._numbers_are_static = False
+
+    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> ClosedJaxpr:
+        try:
+            try:
+                return self._trace(state, batch)
+            except jax.errors.JAXTypeError:
+                # As in Equinox, where a module's numbers are leaves that no step traces.
+                self._numbers_are_static = True
+                return self._trace(state, batch)
+        except Exception as error:
+            error.add_note(
+                "Run traces train_step(state, batch) as jax.jit would, to see whether its code has "
+                "changed. If your step takes other arguments, pass a lambda that calls it."
+            )
+            raise
+
+    def one_pass(self, batch: Batch) -> Batch:
+        return batch
+
+    def parts(self, state: Tree, rows: Batch) -> dict[str, ClosedJaxpr]:
+        return {"train_step": self._trace(state, rows)}
+
+    def traced_with(self, state: Tree) -> dict[str, str]:
+        described = [
+            jax.typeof(leaf).dtype.name if self._is_traced(leaf) else leaf
+            for leaf in leaves.named(state).values()
+        ]
+        return {"a type or a number in the state": jaxpr_digest.of_value(described)}
+
+    def depends_on(self, setting: str) -> bool:
+        return setting == drift.BATCH_SIZE or not drift.may_change(setting)
+
+    def _is_traced(self, leaf: object) -> bool:
+        is_static = self._numbers_are_static and isinstance(leaf, int | float | complex)
+        return leaves.is_data(leaf) and not is_static
+
+    def _trace(self, state: Tree, batch: Batch) -> ClosedJaxpr:
+        given, structure = jax.tree.flatten((state, batch))
+        traced = {
+            at: leaf if isinstance(leaf, jax.ShapeDtypeStruct) else _abstract(leaf)
+            for at, leaf in enumerate(given)
+            if isinstance(leaf, jax.ShapeDtypeStruct) or self._is_traced(leaf)
+        }
+
+        def step(tracers: dict[int, jax.Array]) -> list[jax.Array]:
+            state, batch = structure.unflatten(tracers.get(at, x) for at, x in enumerate(given))
+            # An NNX step returns no state: it changes the one that it is given.
+            results = jax.tree.leaves((self._function(state, batch), state))
+            return [result for result in results if isinstance(result, jax.Array)]
+
+        return jax.jit(step).trace(traced).jaxpr
+
+
+def _abstract(leaf: object) -> jax.ShapeDtypeStruct:
+    """With a strong type, since a weak one may turn strong in the first step."""
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=getattr(leaf, "sharding", None))
