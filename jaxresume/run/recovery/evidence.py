@@ -19,6 +19,7 @@ def must_be_equal(
     others = [*_first_pass(directory, recovery), *directory.attempts(since=recovery.attempt + 1)]
     return all(
         not environment.changes(other.conditions.environment, here, settings)
+        and environment.same_code(other.conditions.environment, here)
         and len(other.changes) == len(now.changes)
         for other in others
     )
