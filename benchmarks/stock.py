@@ -1,7 +1,7 @@
 """A training script from stock Grain, Orbax and Optax: python stock.py CONFIG.json
 
 It trains the same GPT, saves every `checkpoint.every_steps`, and resumes. Like jaxresume it does
-not compress, which is the faster choice. It imports nothing of jaxresume, which would slow its start.
+not compress, which is the faster choice. It imports nothing of jaxresume, to start fast.
 """
 
 import json
