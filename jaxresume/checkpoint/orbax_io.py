@@ -72,7 +72,7 @@ _file_bytes: dict[str, int] = {}  # the size of data files, for each draft that 
 _turns: list[threading.Event] = []
 
 
-class HostArray(jax.Array):  # type: ignore[misc]
+class HostArray(jax.Array):
     """This host's share of an array's values, in its own memory. Orbax takes it for the array."""
 
     shape = dtype = sharding = size = nbytes = device = is_fully_addressable = None  # type: ignore[assignment]
@@ -108,7 +108,7 @@ def to_host(state: Tree) -> Tree:
             arrays, [0] * len(arrays), shared, enable_pinned_host_transfer=pinned
         )
     for number, array, slices in zip(numbers, arrays, copies, strict=True):
-        found[number] = HostArray(array, slices)  # type: ignore[abstract]
+        found[number] = HostArray(array, slices)
     return jax.tree.unflatten(structure, found)
 
 

@@ -33,21 +33,34 @@ def both(processes, loopback_only, tmp_path):
     return lambda *plays: start_script(processes, loopback_only, 2, module, tmp_path, *plays)
 
 
-def test_saves_are_exact_and_refusals_reach_all(both, tmp_path):
-    plays = ["room", "no_room_on_one", "own_orbax", "drift", "cannot_begin", "cannot_copy"]
-    for host in both(*plays).ends(0):
-        said = dict(line.split(": ", 1) for line in host.out.splitlines() if ": " in line)
+def outcomes(hosts):
+    lines = (host.out.splitlines() for host in hosts.ends(0))
+    return [dict(line.split(": ", 1) for line in own if ": " in line) for own in lines]
+
+
+def assert_exact(run):
+    for step in (2, 4):
+        state = jr.restore(run, step)  # It checks each digest.
+        for name in (*SPECS, "numpy"):
+            np.testing.assert_array_equal(state[name], START + step)
+
+
+def test_hosts_agree_on_a_snapshot_and_refuse_replicas_that_differ(both, tmp_path):
+    for said in outcomes(both("room", "no_room_on_one", "drift")):
         assert (said["room"], said["no_room_on_one"]) == ("2 snapshots", "0 snapshots")
-        assert "Refused" in said["drift"]
-        assert "leaf everywhere is not sharded, yet differs" in said["drift"]
-        for play in plays[-2:]:
+        assert re.match(r"Refused.*leaf everywhere is not sharded, yet differs", said["drift"])
+    assert_exact(tmp_path / "room")
+    assert_exact(tmp_path / "no_room_on_one")
+    assert steps(tmp_path / "drift") == []
+
+
+@pytest.mark.full
+def test_one_hosts_failure_reaches_all_and_the_programs_own_orbax_still_works(both, tmp_path):
+    for said in outcomes(both("cannot_begin", "cannot_copy", "own_orbax")):
+        for play in ("cannot_begin", "cannot_copy"):
             assert re.match(r"SaveFailed\('(host .: )?Could not save step 2.*No space", said[play])
-    for play in plays[:3]:
-        for step in (2, 4):
-            state = jr.restore(tmp_path / play, step)  # It checks each digest.
-            for name in (*SPECS, "numpy"):
-                np.testing.assert_array_equal(state[name], START + step)
-    assert [steps(tmp_path / play) for play in plays[3:]] == [[], [], []]
+            assert steps(tmp_path / play) == []
+    assert_exact(tmp_path / "own_orbax")
 
 
 @pytest.mark.full
