@@ -61,6 +61,13 @@ def test_the_threshold_counts_deviations_at_any_scale(seed, scale, level, count)
     )
 
 
+@given(st.lists(st.floats(-9, 9) | st.sampled_from([0.0, 1.0]), min_size=8, max_size=20))
+def test_a_spike_is_exactly_what_passes_the_ceiling(losses):
+    watch, ceiling = SpikeWatch(1, [], losses, 64), detector.ceiling(losses, DEFAULTS)
+    assert detector.after_loss(watch, DEFAULTS, 50, ceiling, 64)[1] is None
+    assert detector.after_loss(watch, DEFAULTS, 50, float(np.nextafter(ceiling, np.inf)), 64)[1]
+
+
 def test_only_the_window_counts_and_a_fall_is_no_spike():
     calm = (1 + 0.01 * noise(0, 40)).tolist()
     assert first_spike([*range(200, 100, -1), *calm, 2.0], OnSpike(window=40)) == 141

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
+from jaxresume.run.directory import recoveries
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.tools.fork import fork
+from jaxresume.tools.recoveries import reports
 from jaxresume.tools.status import status
+from jaxresume.tools.verify import verify
 from tests.support import hosts, spikes
 from tests.support.configs import write_config
 from tests.support.runs import ROOT, assert_same_run, bits, history
@@ -40,6 +44,20 @@ def test_it_is_the_run_that_a_fork_gives(recovered, tmp_path):
     fork(tmp_path / "plain", tmp_path / "fork", 13, ["14:19"])
     jr.train(task_config(tmp_path / "fork"), plain)
     assert_same_run(tmp_path / "fork", recovered)
+
+
+@full
+def test_frozen_weights_are_stored_once_through_a_recovery(run_dir, caplog):
+    jr.train(task_config(run_dir), ["train.freeze=[bias]"])
+    assert outcomes(run_dir) == SKIPPED
+    assert caplog.text.count("saved the frozen leaves") == 1
+    assert verify(run_dir).ok
+
+
+def test_a_stored_recovery_is_still_read():
+    directory = RunDirectory(ROOT / "tests/fixtures/recoveries-1")
+    assert recoveries.read(directory).gaps == {14: 6}
+    assert [x.records for x in reports(directory)] == [list(range(104, 152))]
 
 
 @full

@@ -49,7 +49,11 @@ def after_loss(
         examples=examples,
         checksum=_checksum(watch, loss),
     )
-    if step <= watch.since or (loss is not None and loss <= ceiling(losses, policy, noise)):
+    if step <= watch.since:
+        return watch, None
+    if loss is not None and (
+        loss <= _below_the_ceiling(losses, policy) or loss <= ceiling(losses, policy, noise)
+    ):
         return watch, None
     level = statistics.median(losses) if losses else None
     cause = "divergence" if loss is None else "spike"
@@ -76,6 +80,17 @@ def reach(policy: OnSpike, max_skipped: int | None) -> list[int]:
     There is one more than `limit`, which may be raised once it has ended the run.
     """
     return [policy.skip_before, (policy.limit + 1) * (policy.skip_before + (max_skipped or 0))]
+
+
+def _below_the_ceiling(losses: Sequence[float], policy: OnSpike) -> float:
+    """A cheap bound, which settles nearly every step."""
+    if not losses:
+        return math.inf
+    ordered, quarter = sorted(losses), len(losses) // 4
+    level = statistics.median(ordered)
+    # More than half of the losses lie at least this far from the median.
+    distance = min(level - ordered[quarter], ordered[-1 - quarter] - level)
+    return level + policy.threshold * distance
 
 
 def _checksum(watch: SpikeWatch, result: object) -> int:
