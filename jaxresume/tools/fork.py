@@ -22,7 +22,7 @@ from jaxresume.run.directory.journal import Line
 from jaxresume.run.directory.recoveries import Recoveries, Recovery
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.recovery import decisions
-from jaxresume.storage import files, lock, paths, transfer
+from jaxresume.storage import files, lock, paths, program_cache, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.verify import verify
 
@@ -156,7 +156,7 @@ def _empty_run(
             and not (target.checkpoints.steps() or files.names(target.damaged))
             and max(target.numbers(), default=0) <= saved.run.attempt
         )
-        inside = set(files.names(target.path)) - {*lock.NAMES, "lost+found"}
+        inside = set(files.names(target.path)) - {*lock.NAMES, program_cache.FOLDER, "lost+found"}
         if os.path.isfile(target.path) or (inside and not cut_short):
             raise Refused(f"{target.path} is already there. Choose a new place for the fork.")
 

@@ -115,6 +115,21 @@ def test_a_fault_of_the_machine_is_undone(run_dir, caplog):
 
 
 @full
+def test_a_batch_that_was_misread_once_is_a_fault_too(run_dir):
+    misread = {76}
+
+    def transform(record, _):
+        is_misread = int(record["id"]) in misread
+        misread.discard(int(record["id"]))
+        return {**record, "harm": np.float32(50 * is_misread)}
+
+    policy = POLICY | {"skip_before": 0}
+    run = loop(run_dir, stream(transform=transform), on_spike=policy, every_steps=19, strict=True)
+    assert bits(run.state) == without(())
+    assert outcomes(run_dir) == [(20, "machine fault", None)]
+
+
+@full
 def test_a_fault_is_found_through_a_stop_and_beside_bad_data(recovered, run_dir):
     loop(run_dir, stream([20]), faults=[18], events={23: "SIGTERM"})
     assert outcomes(run_dir) == [(18, "checking", None)]

@@ -14,6 +14,7 @@ from jaxresume.run.options import Options
 from jaxresume.run.recovery import decisions, detector
 from jaxresume.run.recovery.recoverer import Recoverer
 from jaxresume.run.resume import drift
+from jaxresume.run.resume.plan import SavedRun
 
 _RECORDS_IN_THE_LOG = 32
 
@@ -31,6 +32,13 @@ class GoingBack:
 
     def order_of_restoring(self, steps: list[int]) -> list[int]:
         return decisions.order_of_restoring(self.stored, steps)
+
+    def without_doubtful_batch(self, saved: SavedRun) -> SavedRun:
+        """A checkpoint notes the batch to come. If that made a spike, it may have been misread."""
+        doubted = [x.spike.step for x in self.stored.made if x.outcome != "skipped"]
+        if saved.step + 1 in doubted and saved.facts.attempt <= self.stored.undone_through:
+            return replace(saved, facts=replace(saved.facts, next_batch=None))
+        return saved
 
     def gap_after(self, restored: int) -> int:
         """How many batches to pass over before the attempt's first step."""

@@ -112,6 +112,7 @@ class Opening:
         place = Place(start.step, start.cursor, start.position, is_known)
         loader = head_start.loader(start.batch_sharding, place)
         if not plan.moment.last:
+            saved = recovering.without_doubtful_batch(saved)
             with self.watched():
                 digest = loader.first_digest()
             changes, warning = check_first_batch(digest, saved, changes, conditions, launch)
