@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import signal
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +14,7 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log, show_by_default
 
 if TYPE_CHECKING:
+    from jaxresume.tools.audit.audit import Audit
     from jaxresume.tools.compare import Comparison
     from jaxresume.tools.drill.drill import Check, Verdict
     from jaxresume.tools.fork import Fork
@@ -19,7 +22,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_MOST_LEAVES = 20
+
 StepNumber = Annotated[int, typer.Option(metavar="N", help="Which step.")]
+Scratch = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Where to work; by default in TMPDIR.")
+]
 
 
 @app.command()
@@ -30,9 +38,7 @@ def drill(
         str, typer.Option(metavar="1,4,2", help="Also move between simulated CPU device counts.")
     ] = "",
     seed: Annotated[int, typer.Option(metavar="N", help="Decides where the stops fall.")] = 0,
-    scratch: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where to work; by default in TMPDIR.")
-    ] = None,
+    scratch: Scratch = None,
     as_json: Json = False,
 ) -> None:
     """Kill a short copy of a run in several ways, and check each resume."""
@@ -69,6 +75,51 @@ def _verdict(verdict: "Verdict") -> Iterator[str]:
     else:
         yield f"FAILED at step {verdict.step}. The cause is the {verdict.cause}."
         yield printable(verdict.detail)
+
+
+@app.command()
+def audit(
+    run: RunPath,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="What has moved, such as data.train=PATH."),
+    ] = None,
+    from_step: Annotated[
+        str | None,
+        typer.Option("--from", metavar="A", help="A kept step, or 0; by default the one before B."),
+    ] = None,
+    to_step: Annotated[
+        str, typer.Option("--to", metavar="B", help="A kept step, latest or best.")
+    ] = "latest",
+    scratch: Scratch = None,
+    as_json: Json = False,
+) -> None:
+    """Prove that one checkpoint leads to another. This runs the task's code."""
+    from jaxresume.tools.audit.audit import audit
+
+    show_by_default(first_host=True)
+    # As an exception, it ends the training and removes the scratch folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    verdict = audit(run, from_step, to_step, overrides or [], scratch=scratch)
+    show(verdict, as_json, _audit)
+    raise typer.Exit(not verdict.passed)
+
+
+def _audit(verdict: "Audit") -> Iterator[str]:
+    start, end = verdict.from_step, verdict.to_step
+    if verdict.passed:
+        first = f"checkpoint {start}" if start else "the run's beginning"
+        yield f"PASSED: {first} leads to checkpoint {end}, bit for bit."
+        yield f"Steps compared: {end - start}. Evaluations compared: {verdict.evaluations}."
+    else:
+        where = "" if verdict.step is None else f" at step {verdict.step}"
+        yield f"FAILED{where}, in the {verdict.what}."
+        yield printable(verdict.detail)
+    if verdict.leaves:
+        yield f"Leaves of checkpoint {end} that differ: {len(verdict.leaves)}"
+        yield from (printable(f"  {name}") for name in verdict.leaves[:_MOST_LEAVES])
+        yield from ["  (--json lists all)"] * (len(verdict.leaves) > _MOST_LEAVES)
+    yield from map(printable, verdict.notes)
 
 
 @app.command()

@@ -1,12 +1,9 @@
 """The drill's launches, one after another, and its verdict."""
 
-import contextlib
 import json
-import os
 import random
 import shutil
 import signal
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +25,7 @@ from jaxresume.tools.drill.trace import (
     first_fault_in_reading,
     first_fault_up_to_rounding,
 )
+from jaxresume.tools.scratch import scratch_folder
 
 _STEPS = 16
 _FEWEST_STEPS = 9  # of a pipeline that ends sooner: enough for a kill in its third save
@@ -80,7 +78,7 @@ def drill(
         raise Refused(f"A drill has {_STEPS} steps, so give at most {_STEPS} counts of devices.")
     _warn_of_replaced(overrides)
     checks: list[Check] = []
-    with _scratch_folder(scratch) as folder:
+    with scratch_folder("drill", scratch) as folder:
         launcher = _Launcher(config, overrides, Path(folder))
         for name, fault in _checks(launcher, counts, random.Random(seed)):
             checks.append(Check(name, fault is None))
@@ -99,20 +97,6 @@ def _warn_of_replaced(overrides: Sequence[str]) -> None:
                 f"{override} has no effect: a drill sets that for its own run of {_STEPS} "
                 f"steps.{hint}"
             )
-
-
-def _scratch_folder(parent: PathLike | None) -> contextlib.AbstractContextManager[str]:
-    """A temporary folder in `parent`, which is made if it is not there."""
-    name = tempfile.gettempdir() if parent is None else os.fspath(parent)
-    if not name or "://" in name:
-        raise Refused(f"Cannot work in {name!r}. Give --scratch a local folder.")
-    place = files.resolve(name)
-    try:
-        os.makedirs(place, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix="jaxresume-drill-", dir=os.fspath(place))
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise Refused(f"Cannot work in {name}: {cause}. Give --scratch another folder.") from None
 
 
 def _checks(

@@ -1,0 +1,237 @@
+"""Choose the checkpoints, have the steps between them made again, and give the verdict."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Damaged
+from jaxresume.checkpoint.reading import locate
+from jaxresume.config.schema import Config
+from jaxresume.errors import Error, Refused
+from jaxresume.run.checkpoints import Pruned, StepChoice, choose, despite_pruning
+from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
+from jaxresume.run.resume import drift
+from jaxresume.storage import files
+from jaxresume.storage.documents import Document
+from jaxresume.storage.files import PathLike
+from jaxresume.tools import recorded_config
+from jaxresume.tools.audit import route, surroundings
+from jaxresume.tools.audit.differences import Difference, Findings
+from jaxresume.tools.audit.leg import Leg, Order
+from jaxresume.tools.audit.route import Scratch, Stretch
+from jaxresume.tools.audit.verdict import Audit, judged
+from jaxresume.tools.scratch import scratch_folder
+from jaxresume.tools.verify import verify
+
+_READING = ("format", "prefetch", "readers", "reader_processes", "cache_limit")
+_MAY_BE_GIVEN = (
+    *("task", "init_from", "mesh", "data.train", "data.eval"),
+    *(f"data.{key}" for key in _READING),
+)
+
+
+def audit(
+    run: PathLike,
+    from_step: StepChoice | None = None,
+    to_step: StepChoice = "latest",
+    overrides: Sequence[str] = (),
+    *,
+    scratch: PathLike | None = None,
+) -> Audit:
+    """Train from one kept checkpoint to another, and compare each step and the final state.
+
+    This runs the task's code, as the run has recorded it. The run is only read.
+
+    Args:
+        run: A run of the trainer.
+        from_step: A kept step, or 0 for the run's beginning. By default the kept step before
+            `to_step`, or 0 if there is none.
+        to_step: A kept step: a number, "latest" or "best".
+        overrides: Where things are now, such as `"data.train=/new/path"`.
+        scratch: The folder to work in; by default the temporary folder.
+
+    Returns:
+        The `Audit`. It has passed only if every bit was the same.
+
+    Raises:
+        Refused: An argument is wrong, or these steps cannot be audited here. That says nothing
+            about the run.
+
+    Example:
+        >>> audit("runs/a", 1000, 2000).passed
+        True
+    """
+    _require_allowed(overrides)
+
+    def attempt() -> Audit:
+        directory = RunDirectory.existing(run)
+        with scratch_folder("audit", scratch, outside=directory.path) as folder:
+            steps = _choose(directory, from_step, to_step)
+            return _audit(directory, *steps, overrides, Scratch(folder))
+
+    try:
+        return despite_pruning(attempt)
+    except Refused:
+        raise
+    except Error as error:  # Its exit code would be that of a run that has failed its audit.
+        raise Refused(f"The audit could not be made. {error.full_text()}") from error
+
+
+def _require_allowed(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if not drift.covers(_MAY_BE_GIVEN, key) or re.fullmatch(r"data\.train\..+\.weight", key):
+            raise Refused(
+                f"Cannot use {override!r}: an audit trains with the run's own settings. It takes "
+                f"key=value only for these keys, and those under them: {', '.join(_MAY_BE_GIVEN)}."
+            )
+
+
+def _choose(directory: RunDirectory, first: StepChoice | None, last: StepChoice) -> tuple[int, int]:
+    end = int(choose(directory.path, last).name)
+    if first is None:
+        start = max((step for step in directory.checkpoints.steps() if step < end), default=0)
+    else:
+        start = 0 if str(first) == "0" else int(choose(directory.path, first).name)
+    if start >= end:
+        raise Refused(f"There are no steps from {start} to {end}. --from must lie before --to.")
+    return start, end
+
+
+def _audit(
+    directory: RunDirectory, start: int, end: int, overrides: Sequence[str], scratch: Scratch
+) -> Audit:
+    found = _copy_checkpoints(directory, start, end, scratch)
+    if found.difference:
+        return judged(Audit(False, start, end, []), found)
+    stretches = route.stretches(directory, start, manifest.read(scratch.goal))
+    verdict = Audit(False, start, end, [stretch.attempt.number for stretch in stretches])
+    found.difference = route.copy_history(directory, stretches, start, end, scratch)
+    if found.difference:
+        return judged(verdict, found)
+    _require_trainer(directory, stretches, start, end)
+    configs = _configs(directory, stretches, overrides)
+    if start == 0:
+        configs[0], found.doubt_of_weights = _with_first_weights(configs[0], stretches[0].attempt)
+    evaluates = not any(re.fullmatch(r"\s*data\.eval\s*=(null)?", one) for one in overrides)
+
+    for recorded, hosts, orders in _legs(directory, stretches, configs):
+        leg = Leg(str(directory.path), str(scratch.path), orders, hosts, end, evaluates, found)
+        found = leg.make(recorded)
+        files.remove(scratch.checkpoint(orders[0].first - 1))
+        if found.is_over:
+            break
+    return judged(verdict, found)
+
+
+def _legs(
+    directory: RunDirectory, stretches: list[Stretch], configs: list[Config]
+) -> list[tuple[Document, int, list[Order]]]:
+    """Attempts in a row that had the same environment, with it and their number of hosts."""
+    legs: list[tuple[Document, int, list[Order]]] = []
+    for stretch, config in zip(stretches, configs, strict=True):
+        recorded = stretch.attempt.conditions.environment
+        hosts = surroundings.count_hosts(stretch.attempt, config)
+        if not (legs and legs[-1][1] == hosts and route.are_alike(legs[-1][0], recorded)):
+            legs.append((recorded, hosts, []))
+        legs[-1][2].append(_order(directory, stretch, config))
+    return legs
+
+
+def _copy_checkpoints(directory: RunDirectory, start: int, end: int, scratch: Scratch) -> Findings:
+    """The first is copied and the last is verified, before a live run prunes them."""
+    step = start
+    try:
+        if start:
+            route.copy_start(directory.checkpoints.of(start), scratch)
+        step, path = end, directory.checkpoints.of(end)
+        try:
+            verified = verify(path)
+        except Refused as error:
+            raise (Pruned(str(error)) if locate.is_gone(path) else error) from None
+        problems = [x for one in (*verified.frozen, *verified.checkpoints) for x in one.problems]
+        if problems:
+            how = f"Checkpoint {end} is damaged: {problems[0].what}."
+            leaves = [problem.leaf for problem in problems if problem.leaf]
+            return Findings(Difference(end, "checkpoint", how), leaves=leaves)
+        route.copy_goal(path, scratch)
+    except Damaged as damage:
+        return Findings(Difference(step, "checkpoint", f"Checkpoint {step} is damaged: {damage}."))
+    return Findings()
+
+
+def _require_trainer(
+    directory: RunDirectory, stretches: list[Stretch], start: int, end: int
+) -> None:
+    known = (one.attempt for one in stretches if not isinstance(one.attempt, InferredAttempt))
+    if all(map(recorded_config.is_of_the_trainer, known)):
+        return
+    run = shlex.quote(str(directory.path))
+    copy = f"make a copy with `jaxresume fork {run} COPY --step {start}`, and " * (start > 0)
+    raise Refused(
+        f"{directory.path} was made by a loop of your own, so its steps "
+        f"cannot be made again here. Checkpoint {end} is sound, and no row of the history is "
+        f"missing. To audit it by hand, {copy}let your script train in the folder COPY until it "
+        f"has saved step {end}. Then run `jaxresume compare {run} COPY` and `jaxresume diff {run} "
+        f"COPY --step {end}`."
+    )
+
+
+def _configs(
+    directory: RunDirectory, stretches: list[Stretch], overrides: Sequence[str]
+) -> list[Config]:
+    """An override for a source of a mixture holds from the attempt on that added the source."""
+    attempts = [stretch.attempt for stretch in stretches]
+
+    def lacks_source(attempt: Attempt, override: str) -> bool:
+        source = re.match(r"\s*data\.train\.([^.=]+)\.", override)
+        return bool(source and source[1] not in attempt.conditions.data.get("sources", ()))
+
+    for override in overrides:
+        if all(lacks_source(attempt, override) for attempt in attempts):
+            raise Refused(f"Cannot use {override!r}: these steps read no source of that name.")
+    configs = []
+    for attempt in attempts:
+        own = [override for override in overrides if not lacks_source(attempt, override)]
+        config = recorded_config.config_of(directory, attempt, own)
+        if own and _weights(config) != _weights(recorded_config.config_of(directory, attempt)):
+            raise Refused(
+                "An audit keeps the sources and the weights of a mixture. Say where each source is "
+                "now with data.train.NAME.path=PATH."
+            )
+        configs.append(config)
+    return configs
+
+
+def _weights(config: Config) -> dict[str, float]:
+    return {name: member.weight for name, member in config.data.mixture.items()}
+
+
+def _with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
+    """`init_from` may name a run, which stood for its newest step at the time.
+
+    Also returns a doubt, if that run has moved on since.
+    """
+    try:
+        steps = locate.steps(config.init_from) if config.init_from else {}
+        times = {path: manifest.read(path).run.time for path in steps.values()}
+    except (Refused, Damaged):
+        return config, ""  # It is no run of ours. Whoever loads it says if that is a fault.
+    earlier = [path for path, time in times.items() if time <= attempt.started]
+    if len(earlier) == len(times):
+        return config, ""
+    doubt = (
+        f"{config.init_from} has saved since this run took its weights from there. Name the "
+        "checkpoint that it took with init_from=PATH, or audit from a kept step."
+    )
+    pinned = {"init_from": str(earlier[-1])} if earlier else {}
+    return config.model_copy(update=pinned), doubt
+
+
+def _order(directory: RunDirectory, stretch: Stretch, config: Config) -> Order:
+    attempt = stretch.attempt
+    folder = recorded_config.working_directory(directory, attempt)
+    # With the rest left out, attempts that differ only in these share one compiled step.
+    values = config.model_dump(mode="json", exclude_unset=True, exclude={"log", "checkpoint"})
+    return Order(attempt.number, stretch.first, stretch.last, values, folder)

@@ -1,0 +1,98 @@
+"""A leg is the part of an audit that one set of processes makes: their orders, and their answer."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+
+from jaxresume.errors import Refused
+from jaxresume.storage import files
+from jaxresume.storage.documents import Document
+from jaxresume.tools.audit import surroundings
+from jaxresume.tools.audit.differences import Findings
+from jaxresume.tools.audit.route import Scratch
+
+_POLL_SECONDS = 0.05
+_STANDARD_ERROR = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    """For the steps of one attempt."""
+
+    attempt: int
+    first: int
+    last: int
+    config: Document
+    working_directory: str
+
+
+@dataclass(frozen=True)
+class Leg:
+    run: str
+    scratch: str
+    orders: list[Order]
+    hosts: int
+    end: int  # the last step of the whole audit
+    evaluates: bool
+    findings: Findings
+
+    @classmethod
+    def from_json(cls, stored: Document) -> "Leg":
+        orders = [Order(**order) for order in stored["orders"]]
+        return cls(
+            **stored | {"orders": orders, "findings": Findings.from_json(stored["findings"])}
+        )
+
+    def make(self, recorded: Document) -> Findings:
+        """In new processes that are set up as `recorded` says. JAX cannot change its devices."""
+        scratch = Scratch(self.scratch)
+        path = scratch.path / "leg.json"
+        files.write(path, json.dumps(asdict(self)).encode())
+        command = [sys.executable, "-m", "jaxresume.tools.audit.retrain", str(path)]
+        command.append(_free_address() if self.hosts > 1 else "")
+        variables = {**os.environ, **surroundings.variables(recorded, self.hosts)}
+        code = _run_together(
+            [[*command, str(host)] for host in range(self.hosts)],
+            {name: value for name, value in variables.items() if value is not None},
+        )
+        outcomes = []
+        for host in range(self.hosts):
+            outcomes.append(json.loads(files.read(scratch.outcome(host)) or b"{}"))
+            files.remove(scratch.outcome(host))
+        for outcome in outcomes:
+            if "refusal" in outcome:
+                raise Refused(outcome["refusal"])
+        if code or not outcomes[0]:
+            raise Refused(
+                f"The audit's own training ended with code {code}, so it says nothing about the "
+                "run. If the task's code has failed, its traceback is above."
+            )
+        return Findings.from_json(outcomes[0])
+
+
+def _free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return "{}:{}".format(*probe.getsockname())
+
+
+def _run_together(commands: list[list[str]], variables: dict[str, str]) -> int:
+    """The first exit code that is not 0, if any. The other processes are then ended."""
+    with contextlib.ExitStack() as cleanup:
+        running = []
+        for command in commands:
+            # What a task prints must not mix with the verdict.
+            process = subprocess.Popen(
+                command, env=variables, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR
+            )
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)
+            running.append(process)
+        while None in (codes := [process.poll() for process in running]) and not any(codes):
+            time.sleep(_POLL_SECONDS)
+        return next(filter(None, codes), 0)

@@ -1,0 +1,272 @@
+"""One host of a leg, as a process of its own: make each step again, and compare it."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from dataclasses import asdict, replace
+
+from jaxresume import hosts, library_logs, messages
+from jaxresume.checkpoint import digest, leaves, manifest
+from jaxresume.checkpoint.facts import PIPELINE, RunFacts
+from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.reading import read
+from jaxresume.cluster import connect
+from jaxresume.data import fingerprint
+from jaxresume.data.cursor import Cursor
+from jaxresume.errors import Error, Refused
+from jaxresume.messages import log
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.rows import read_rows
+from jaxresume.run.resume import drift, placement, plan
+from jaxresume.storage import files
+from jaxresume.tools.audit import differences, route, surroundings
+from jaxresume.tools.audit.differences import Difference
+from jaxresume.tools.audit.leg import Leg, Order
+from jaxresume.tools.audit.training import Point, Training, save
+
+_PROGRESS_SECONDS = 10
+# A checkpoint's totals are sums over the history's rows.
+_TOTALS = ("epoch", "epoch_loss", "epoch_weight", "skipped", "skipped_in_a_row")
+
+
+class _Over(Exception):
+    """There is nothing more to find out."""
+
+
+class _Auditor:
+    """It goes on after a difference, to find out in which leaves the last checkpoint differs."""
+
+    _training: Training
+    _point: Point
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg, self._found = leg, leg.findings
+        self._directory, self._scratch = RunDirectory(leg.run), route.Scratch(leg.scratch)
+        self._doubt_of_batches = ""
+        self._said_at = time.monotonic()
+
+    def attempt(self, order: Order) -> Attempt:
+        attempt = self._directory.attempt(order.attempt)
+        assert attempt
+        return attempt
+
+    def audit(self) -> None:
+        before: Order | None = None
+        try:
+            for order in self._leg.orders:
+                self._begin(order, before)
+                self._make_steps(order)
+                before = order
+            if self._point.step == self._leg.end:
+                self._compare_checkpoint(self._leg.orders[-1])
+            else:
+                self._hand_over()
+        except _Over:
+            self._found.is_over = True
+
+    def _note(self, difference: Difference, *, ends: bool = False) -> None:
+        found = self._found
+        found.difference = found.difference or difference
+        if ends or found.difference.doubt:
+            raise _Over
+
+    def _begin(self, order: Order, before: Order | None) -> None:
+        """Set up as the attempt did. If nothing had changed, the data is read on with no break."""
+        attempt = self.attempt(order)
+        log.info(f"{messages.steps(order.first, order.last)}, which attempt {order.attempt} made")
+        if before is None:
+            self._set_up(order, attempt)
+            self._point = self._first_point(order.first - 1)
+        cursor = self._cursor_for(order, attempt)
+        if before:
+            earlier = self.attempt(before)
+            is_alike = (before.config, earlier.last_step) == (order.config, attempt.last_step)
+            if is_alike and earlier.changes == attempt.changes and cursor == self._point.cursor:
+                return
+            self._training.stop_reading(self._point)
+            self._set_up(order, attempt)
+            self._training.take_over(self._point)
+        self._point.cursor = self._training.dataset.adopt(cursor)
+        self._training.read_from(self._point)
+
+    def _set_up(self, order: Order, attempt: Attempt) -> None:
+        self._training = training = Training(order, attempt)
+        found, recorded, now = self._found, attempt.conditions, training.described
+        mesh = placement.mesh_of(training.program.batch_sharding)
+        doubt, of_batches = surroundings.doubt(
+            attempt, training.config, mesh, training.dataset.source
+        )
+        found.doubt = found.doubt or doubt
+        self._doubt_of_batches = of_batches if now.computes_records else ""
+        if changes := training.changed_defaults(attempt):
+            found.changed_defaults = differences.listed(map(str, changes))
+        if recorded.is_pipeline != (PIPELINE in now.data):
+            kind = "a pipeline" if recorded.is_pipeline else "a source of records"
+            how = f"The run read {kind}, and the task now gives another kind of data."
+            self._note(Difference(order.first, "data", how), ends=True)
+        if not recorded.is_pipeline and (why := fingerprint.difference(recorded.data, now.data)):
+            found.changed_data = f"The training data is not what the run read: {why}."
+            if recorded.data["records"] != now.data["records"]:
+                self._note(Difference(order.first, "data", ""), ends=True)
+
+    def _first_point(self, step: int) -> Point:
+        if not step:
+            return self._training.initial_point()
+        path = self._scratch.checkpoint(step)
+        saved = manifest.read(path)
+        outline = placement.outline(self._training.program.abstract_state)
+        if problems := plan.differences(saved.run.outline, outline):
+            how = (
+                f"The task's state does not fit checkpoint {step}: {differences.listed(problems)}."
+            )
+            self._note(Difference(step + 1, "task", how), ends=True)
+        try:
+            return self._training.restore(path, saved)
+        except Damaged as damage:
+            how = f"Checkpoint {step} is damaged: {damage}."
+            self._note(Difference(step, "checkpoint", how))
+            raise _Over from damage
+
+    def _cursor_for(self, order: Order, attempt: Attempt) -> Cursor:
+        """An attempt's own cursor has the records that a fork or a recovery passes over."""
+        reached = self._point.cursor
+        if attempt.step != self._point.step or not attempt.cursor:
+            return reached
+        begun = Cursor.from_state(attempt.cursor)
+        may_skip = route.may_skip_at(self._directory, attempt.step)
+        if how := differences.of_places(reached, begun, may_skip):
+            where = f"Attempt {attempt.number} did not begin where step {attempt.step} had ended."
+            self._note(Difference(order.first, "records", f"{where} {how}"))
+        return begun
+
+    def _make_steps(self, order: Order) -> None:
+        training, point, found = self._training, self._point, self._found
+        for recorded in read_rows(self._scratch.history, order.first, order.last):
+            if (made := training.step(point)) is None:
+                how = "The pipeline ends where the run had a batch."
+                self._note(Difference(recorded.step, "batch", how))
+                raise _Over
+            if not found.difference and (difference := differences.of_rows(recorded, made)):
+                self._note(replace(difference, doubt=self._doubt_of(difference)))
+            is_equal_so_far = not (found.difference or found.evaluation)
+            if recorded.evaluation and self._leg.evaluates and is_equal_so_far:
+                pair = recorded.evaluation.metrics, training.evaluate(point)
+                found.evaluation = differences.of_evaluations(point.step, *pair)
+                found.evaluations += found.evaluation is None
+            if time.monotonic() - self._said_at >= _PROGRESS_SECONDS:
+                self._said_at = time.monotonic()
+                verdict = "it differs" if found.difference else "the same so far"
+                log.info(f"step {point.step} of {self._leg.end}: {verdict}")
+
+    def _doubt_of(self, difference: Difference) -> str:
+        if difference.what == "records":
+            return ""  # Their order is the same on every machine.
+        if difference.what != "batch":
+            return self._found.doubt or self._found.doubt_of_weights * (difference.step == 1)
+        latest = self._directory.latest()
+        assert latest
+        # A pipeline that did not resume exactly cannot be told what to give instead.
+        since = self._point.step - latest.conditions.is_pipeline
+        for change in latest.changes:
+            if change["key"] in (drift.TRANSFORM, drift.OBJECTS) and change["step"] >= since:
+                return (
+                    f"After step {change['step']} the run had consent to change {change['key']}, "
+                    "so the batches from before may be gone. Audit from a later checkpoint, or put "
+                    "the earlier code and data back."
+                )
+        return self._doubt_of_batches
+
+    def _hand_over(self) -> None:
+        point = self._point
+        self._training.stop_reading(point)
+        facts = RunFacts(outline=placement.outline(point.state), totals=point.totals)
+        save(point, self._scratch.checkpoint(point.step), facts)
+
+    def _compare_checkpoint(self, order: Order) -> None:
+        """Its bytes have been checked against its digests, so those stand for it."""
+        point, found, saved = self._point, self._found, manifest.read(self._scratch.goal)
+        begun = {name: digest.begin(leaf) for name, leaf in leaves.named(point.state).items()}
+        made = {name: finish().text for name, finish in begun.items()}
+        own = [
+            name for name in {**saved.digests, **made} if saved.digests.get(name) != made.get(name)
+        ]
+        everyone = hosts.gather("the leaves that differ", own)
+        found.leaves = list(dict.fromkeys(name for names in everyone for name in names))
+        if found.difference:
+            return
+        if how := self._other_facts(order, saved):
+            self._note(Difference(point.step, "checkpoint", how))
+        elif found.leaves:
+            how = f"Checkpoint {point.step} is not the state that these steps lead to."
+            self._note(Difference(point.step, "checkpoint", how, found.doubt))
+
+    def _other_facts(self, order: Order, saved: Manifest) -> str:
+        """What a resume would take from the checkpoint beside the state."""
+        point, attempt, name = self._point, self.attempt(order), f"Checkpoint {saved.step}"
+        sides = (saved.run.conditions, attempt.conditions)
+        if changes := drift.changes(*({**x.settings, **x.stream, **x.data} for x in sides)):
+            keys = differences.listed(change.key for change in changes)
+            return f"{name} was made with other settings or data than this run: {keys}."
+        position = read.iterator_state(self._scratch.goal)
+        stored, may_skip = (
+            Cursor.from_state(position),
+            route.may_skip_at(self._directory, saved.step),
+        )
+        if how := differences.of_places(point.cursor, stored, may_skip):
+            return f"{name} is at another place in the data. {how}"
+        totals = (
+            {key: getattr(x, key) for key in _TOTALS} for x in (saved.run.totals, point.totals)
+        )
+        if how := differences.of_values(*totals):
+            return f"{name} has other running totals. {how}"
+        if attempt.conditions.is_pipeline and not self._goes_on_alike(order, position):
+            return f"{name} holds a state of the pipeline that leads to another batch."
+        return ""
+
+    def _goes_on_alike(self, order: Order, stored: dict[str, object]) -> bool:
+        """A pipeline may describe one position in several ways. Then its next batch decides."""
+        point, coming = self._point, self._training.next_digest()
+        self._training.stop_reading(point)
+        if point.position[PIPELINE] == stored.get(PIPELINE):
+            return True
+        self._training = Training(order, self.attempt(order))
+        self._training.read_from(replace(point, position=stored))
+        return self._training.next_digest() == coming
+
+    def close(self) -> None:
+        if hasattr(self, "_training"):
+            self._training.close()
+
+
+def main(path: str, coordinator: str, host: int) -> None:
+    with open(path) as file:
+        leg = Leg.from_json(json.load(file))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The command itself answers Ctrl-C.
+    outcome = route.Scratch(leg.scratch).outcome(host)
+    messages.show_with(logging.StreamHandler())
+    messages.show_by_default(first_host=host == 0)
+    library_logs.show_warnings()
+    try:
+        auditor = _Auditor(leg)
+        first = leg.orders[0]
+        surroundings.imitate(auditor.attempt(first).conditions.environment, first.config)
+        connect(coordinator or None, leg.hosts, host)
+        hosts.compile_alike()
+        with library_logs.quiet_orbax():
+            auditor.audit()
+        auditor.close()
+        files.write(outcome, json.dumps(asdict(leg.findings)).encode())
+        return
+    except Error as error:
+        files.write(outcome, json.dumps({"refusal": error.full_text()}).encode())
+    except Exception:
+        traceback.print_exc()
+    os._exit(Refused.exit_code)  # An orderly exit would wait for the other hosts.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
