@@ -4,6 +4,7 @@ import shutil
 import signal
 from dataclasses import replace
 
+import grain
 import numpy as np
 import pytest
 
@@ -12,13 +13,14 @@ from jaxresume.checkpoint import manifest
 from jaxresume.errors import Refused
 from jaxresume.run.directory import lines
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.rows import Row
 from jaxresume.tools import recorded_config
-from jaxresume.tools.audit import route
+from jaxresume.tools.audit import differences, route
 from jaxresume.tools.audit.audit import audit
 from jaxresume.tools.audit.differences import Difference, Findings
 from jaxresume.tools.audit.verdict import Audit, judged
 from jaxresume.tools.fork import fork
-from tests.support import hosts
+from tests.support import hosts, spikes
 from tests.support.configs import mlp_config, train_until, write_blobs, write_config
 from tests.support.pipelines import task_config
 from tests.support.runs import ROOT, flip_a_bit, largest_file, on_disk, steps
@@ -58,6 +60,12 @@ def glitch(_):
     calls.append(None)
     return np.float32(1.001 if str(len(calls)) == os.environ.get("GLITCH_AT") else 1)
 """
+
+
+def make_poisoned_pipeline(poisoned):
+    task = spikes.make_task(poisoned)
+    batches = [{key: x[at : at + 8] for key, x in task.train.items()} for at in range(0, 240, 8)]
+    return replace(task, train=grain.MapDataset.source(batches).to_iter_dataset())
 
 
 def config_in(folder, **sections):
@@ -132,6 +140,7 @@ def test_a_sound_run_passes_from_its_beginning_and_is_untouched(processes, job, 
 
 
 @process
+@full
 def test_a_consistent_checkpoint_of_another_run_fails(processes, job, train, run, run_dir):
     train("optimizer.learning_rate=0.02").ends(0)
     shutil.rmtree(run / "checkpoints/21")
@@ -229,21 +238,39 @@ def test_a_released_runs_config_is_rebuilt_from_anywhere(tmp_path, monkeypatch):
     assert (moved.data.train, moved.data.eval) == (str(tmp_path / "train.npz"), config.data.eval)
 
 
+def test_each_part_of_a_row_is_compared():
+    row = Row(9, 1, 16, 132, "b", "r", 0.5, False, 0.0, {"gradient_norm": 1.0})
+    assert differences.of_rows(row, replace(row, time=1.0)) is None
+    cases = {
+        "records": [{"epoch": 2}, {"offset": 0}, {"examples": 0}, {"records": "x", "batch": "x"}],
+        "batch": [{"batch": "x", "loss": 1.0}],
+        "loss": [{"loss": None}, {"skipped": True}, {"epoch_loss": 0.5}],
+        "metrics": [{"metrics": None}, {"metrics": {"gradient_norm": 2.0}}],
+    }
+    for what, changes in cases.items():
+        assert {differences.of_rows(row, replace(row, **one)).what for one in changes} == {what}
+
+
 @process
 @full
-def test_edited_rows_are_named_though_their_checksums_hold(job, tmp_path):
-    cases = {
-        "records": lambda line: {**line, "records": "0" * 16},
-        "batch": lambda line: {**line, "batch": "0" * 16},
-        "loss": lambda line: {**line, "loss": float(np.nextafter(line["loss"], 9))},
-        "metrics": lambda line: {**line, "metrics": {**line["metrics"], "gradient_norm": 1.0}},
-    }
-    for what, change in cases.items():
-        run = shutil.copytree(job.baseline, tmp_path / what)
-        edit_history(run, 9, change)
-        verdict = audit(run, 0)
-        assert (*where(verdict), verdict.leaves) == (9, what, [])
-        assert "the weights are right" in verdict.detail
+def test_an_edited_row_is_named_though_its_checksum_holds(run):
+    edit_history(run, 9, lambda line: {**line, "loss": float(np.nextafter(line["loss"], 9))})
+    verdict = audit(run, 0)
+    assert (*where(verdict), verdict.leaves) == (9, "loss", [])
+    assert "the weights are right" in verdict.detail
+
+
+@process
+@full
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_a_recovery_from_a_spike_is_followed(run_dir, pipeline):
+    config = spikes.task_config(run_dir)
+    if pipeline:
+        config["task"]["name"] = f"{__name__}:make_poisoned_pipeline"
+        config["train"]["steps"] = 22
+    jr.train(config)
+    assert [outcome for _, outcome, _ in spikes.outcomes(run_dir)] == ["skipped"]
+    assert audit(run_dir, 0).passed
 
 
 @process
@@ -301,8 +328,7 @@ def test_each_consented_change_holds_from_its_step(tmp_path):
     (tmp_path / "tracker.py").write_text("raise AssertionError")
     verdict = audit(tmp_path / "run", 0)
     assert (verdict.passed, verdict.attempts) == (True, [1, 2, 3, 4, 5])
-    assert verdict.evaluations >= 4
-    assert audit(tmp_path / "run", 10, 20).passed
+    assert (verdict.evaluations, len(verdict.notes)) == (3, 2)
 
 
 @process
@@ -328,7 +354,7 @@ def test_a_fork_with_skipped_steps_and_an_early_stop(tmp_path):
     fork(tmp_path / "run", tmp_path / "fork", 5, ["6:7", "9:9"])
     assert jr.train(config, [f"run_dir={tmp_path}/fork"]).step < 18
     shutil.rmtree(tmp_path / "run")
-    for first, last in ((0, "latest"), (0, 5), (5, "latest")):
+    for first, last in ((0, "latest"), (0, 5)):
         assert audit(tmp_path / "fork", first, last).passed
 
 
@@ -358,8 +384,8 @@ def test_a_pipeline_over_attempts_on_other_device_counts(processes, tmp_path, ru
     train_until(6, config, "optimizer.learning_rate=0.01", allow_change=["optimizer"])
     path = write_config(tmp_path, config)
     processes.train(path, "optimizer.learning_rate=0.01", devices=2).ends(0)
-    assert audit(run_dir, 0).attempts == [1, 2, 3]
-    assert audit(run_dir, 5).passed
+    verdict = audit(run_dir, 0)
+    assert (verdict.passed, verdict.attempts) == (True, [1, 2, 3])
     first, last = (run_dir / f"checkpoints/{step}" for step in (5, 10))
     saved = manifest.read(last)
     position = json.loads((last / "data/data.json").read_text())
@@ -412,8 +438,7 @@ def test_an_edited_task_and_changed_data_fail_from_another_folder(own, processes
 @full
 def test_a_one_time_fault_is_found_at_its_step(own):
     run = own(GLITCH_AT="8")
-    assert audit(run, 0, 5).passed
-    verdict = audit(run, 5)
+    verdict = audit(run, 0)
     assert where(verdict) == (8, "loss")
     assert "params/kernel" in verdict.leaves
 

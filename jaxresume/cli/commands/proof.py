@@ -179,6 +179,8 @@ def _records(found: "Records") -> Iterator[str]:
         yield printable("  ".join([f"{row['record']:10}", *more]))
         for text in row.get("counted_text", ()):
             yield printable(f"{'':12}in the loss: {json.dumps(text, ensure_ascii=False)}")
+    if count := len(found.left_out):
+        yield f"a recovery left out {count} records before this step; --json lists them"
 
 
 @app.command()

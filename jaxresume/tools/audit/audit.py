@@ -10,6 +10,7 @@ from jaxresume.checkpoint.reading import locate
 from jaxresume.config.schema import Config
 from jaxresume.errors import Error, Refused
 from jaxresume.run.checkpoints import Pruned, StepChoice, choose, despite_pruning
+from jaxresume.run.directory import recoveries
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.resume import drift
 from jaxresume.storage import files
@@ -107,7 +108,7 @@ def _audit(
         return judged(Audit(False, start, end, []), found)
     stretches = route.stretches(directory, start, manifest.read(scratch.goal))
     verdict = Audit(False, start, end, [stretch.attempt.number for stretch in stretches])
-    found.difference = route.copy_history(directory, stretches, start, end, scratch)
+    found.difference = route.copy_history(directory, stretches, start, end, scratch, found.notes)
     if found.difference:
         return judged(verdict, found)
     _require_trainer(directory, stretches, start, end)
@@ -130,12 +131,13 @@ def _legs(
 ) -> list[tuple[Document, int, list[Order]]]:
     """Attempts in a row that had the same environment, with it and their number of hosts."""
     legs: list[tuple[Document, int, list[Order]]] = []
+    gaps = recoveries.read(directory).gaps
     for stretch, config in zip(stretches, configs, strict=True):
         recorded = stretch.attempt.conditions.environment
         hosts = surroundings.count_hosts(stretch.attempt, config)
         if not (legs and legs[-1][1] == hosts and route.are_alike(legs[-1][0], recorded)):
             legs.append((recorded, hosts, []))
-        legs[-1][2].append(_order(directory, stretch, config))
+        legs[-1][2].append(_order(directory, stretch, config, gaps.get(stretch.first, 0)))
     return legs
 
 
@@ -229,9 +231,9 @@ def _with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
     return config.model_copy(update=pinned), doubt
 
 
-def _order(directory: RunDirectory, stretch: Stretch, config: Config) -> Order:
+def _order(directory: RunDirectory, stretch: Stretch, config: Config, left_out: int) -> Order:
     attempt = stretch.attempt
     folder = recorded_config.working_directory(directory, attempt)
     # With the rest left out, attempts that differ only in these share one compiled step.
     values = config.model_dump(mode="json", exclude_unset=True, exclude={"log", "checkpoint"})
-    return Order(attempt.number, stretch.first, stretch.last, values, folder)
+    return Order(attempt.number, stretch.first, stretch.last, values, folder, left_out)

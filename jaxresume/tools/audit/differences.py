@@ -36,6 +36,7 @@ class Findings:
     doubt_of_weights: str = ""  # of those that step 1 begins with
     leaves: list[str] = field(default_factory=list)  # those that differ in the last checkpoint
     evaluations: int = 0  # how many were equal
+    notes: list[str] = field(default_factory=list)
     is_over: bool = False
 
     @classmethod

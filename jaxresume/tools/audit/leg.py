@@ -29,6 +29,7 @@ class Order:
     last: int
     config: Document
     working_directory: str
+    left_out: int  # batches that a recovery passed over before the first step
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class _Auditor:
         try:
             for order in self._leg.orders:
                 self._begin(order, before)
+                self._training.pass_over(order.left_out)
                 self._make_steps(order)
                 before = order
             if self._point.step == self._leg.end:
@@ -137,7 +138,7 @@ class _Auditor:
         if attempt.step != self._point.step or not attempt.cursor:
             return reached
         begun = Cursor.from_state(attempt.cursor)
-        may_skip = route.may_skip_at(self._directory, attempt.step)
+        may_skip = order.left_out > 0 or route.may_be_forked_at(self._directory, attempt.step)
         if how := differences.of_places(reached, begun, may_skip):
             where = f"Attempt {attempt.number} did not begin where step {attempt.step} had ended."
             self._note(Difference(order.first, "records", f"{where} {how}"))
@@ -214,7 +215,7 @@ class _Auditor:
         position = read.iterator_state(self._scratch.goal)
         stored, may_skip = (
             Cursor.from_state(position),
-            route.may_skip_at(self._directory, saved.step),
+            route.may_be_forked_at(self._directory, saved.step),
         )
         if how := differences.of_places(point.cursor, stored, may_skip):
             return f"{name} is at another place in the data. {how}"

@@ -62,8 +62,8 @@ def stretches(directory: RunDirectory, start: int, goal: Manifest) -> list[Stret
     return found[::-1]
 
 
-def may_skip_at(directory: RunDirectory, step: int) -> bool:
-    """Whether the run may pass over records right after `step`."""
+def may_be_forked_at(directory: RunDirectory, step: int) -> bool:
+    """A fork may pass over records right after its first step."""
     # A fork of a fork does not know where the first one began.
     return bool(step <= (directory.forked_from() or {}).get("step", -1))
 
@@ -102,7 +102,12 @@ def _unless_pruned(step: Path) -> Iterator[None]:
 
 
 def copy_history(
-    directory: RunDirectory, route: list[Stretch], start: int, end: int, scratch: Scratch
+    directory: RunDirectory,
+    route: list[Stretch],
+    start: int,
+    end: int,
+    scratch: Scratch,
+    notes: list[str],
 ) -> Difference | None:
     """Copy the rows after `start` up to `end`. Returns the first gap in them, if there is one."""
     if not route:
@@ -114,7 +119,12 @@ def copy_history(
             for row in history.rows(stretch.first, stretch.last):
                 if row.step != expected:
                     return _gap(expected, row.step - 1)
-                if row.step == stretch.last and not _could_evaluate(directory, stretch, attempts):
+                is_in_doubt = row.evaluation and row.step == stretch.last
+                if is_in_doubt and not _could_evaluate(directory, stretch, attempts):
+                    notes.append(
+                        f"The evaluation of step {row.step} is not compared: it was left to a "
+                        "later attempt, which had other settings."
+                    )
                     row = replace(row, evaluation=None)
                 writer.add(row.to_line())
                 expected += 1

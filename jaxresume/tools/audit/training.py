@@ -20,6 +20,7 @@ from jaxresume.data.cursor import Cursor
 from jaxresume.data.digest import as_text
 from jaxresume.errors import Refused
 from jaxresume.run.datasets.choice import as_dataset
+from jaxresume.run.datasets.pipeline import PipelineLoader
 from jaxresume.run.datasets.protocol import Loader, Place
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.directory.rows import Metrics, Row
@@ -105,6 +106,11 @@ class Training:
     def read_from(self, point: Point) -> None:
         place = Place(point.step, point.cursor, point.position)
         self._loader = self.dataset.for_training(self.program.batch_sharding, place, int)
+
+    def pass_over(self, batches: int) -> None:
+        """For a pipeline. A stream's cursor is past such batches already."""
+        if isinstance(self._loader, PipelineLoader):
+            self._loader.pass_over(batches, contextlib.nullcontext)
 
     def next_digest(self) -> str:
         assert self._loader

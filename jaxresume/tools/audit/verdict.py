@@ -41,7 +41,9 @@ class Audit:
 
 def judged(verdict: Audit, found: Findings) -> Audit:
     """Raises `Refused` for a difference that may be due to this machine."""
-    verdict = replace(verdict, evaluations=found.evaluations, leaves=found.leaves)
+    verdict = replace(
+        verdict, evaluations=found.evaluations, leaves=found.leaves, notes=found.notes
+    )
     difference = found.difference
     if found.changed_data:
         how = f"{found.changed_data} {difference.detail if difference else _UNSEEN}".strip()
@@ -58,7 +60,7 @@ def judged(verdict: Audit, found: Findings) -> Audit:
             f"The evaluations from step {found.evaluation.step} on are not proven. "
             f"{found.evaluation.detail} {found.doubt}"
         )
-        return replace(verdict, passed=True, notes=[note])
+        return replace(verdict, passed=True, notes=[*found.notes, note])
     if (difference := difference or found.evaluation) is None:
         return replace(verdict, passed=True)
     detail = f"{difference.detail} {_cause(difference, found)}".strip()
