@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache
-from jax._src.lib import xla_client
+from jaxlib import xla_client
 
 from jaxresume import hosts
 from jaxresume.errors import Error
@@ -119,7 +119,7 @@ _checked = functools.lru_cache(maxsize=2)(CheckedCache)
 def entries_for(backend: xla_client.Client) -> CheckedCache | None:
     """The cache that JAX has been given, or None if it is off."""
     cache = _get_unchecked(backend)
-    return cache and _checked(cache, backend.platform)
+    return None if cache is None else _checked(cache, backend.platform)
 
 
 def is_checked() -> bool:

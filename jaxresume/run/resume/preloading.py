@@ -8,6 +8,7 @@ options and devices.
 
 import base64
 import contextlib
+import contextvars
 import hashlib
 import json
 import os
@@ -17,10 +18,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
 from jax._src import compilation_cache
-from jax._src.lib import xla_client
 from jax.extend.backend import get_backend
+from jaxlib import xla_client
+from jaxlib.version import __version__ as jaxlib_version
 
 from jaxresume import background, hosts
 from jaxresume.messages import log
@@ -35,7 +36,7 @@ _MOST_PROGRAMS = 4
 _Loaded = tuple[xla_client.LoadedExecutable | None, int | None]
 
 _load, _store = compilation_cache.get_executable_and_time, compilation_cache.put_executable_and_time
-_unlisted = threading.local()  # `depth` counts the `unlisted` blocks that this thread is in
+_is_listed = contextvars.ContextVar("is_listed", default=True)
 
 
 class _Request(NamedTuple):
@@ -55,8 +56,8 @@ def for_run(directory: Path) -> Iterator[None]:
         yield
         return
     preloader = _Preloader(cache, _name_of_list(directory))
-    compilation_cache.get_executable_and_time = preloader.load
-    compilation_cache.put_executable_and_time = preloader.store
+    compilation_cache.get_executable_and_time = preloader.load  # type: ignore[assignment]
+    compilation_cache.put_executable_and_time = preloader.store  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -68,11 +69,11 @@ def for_run(directory: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def unlisted() -> Iterator[None]:
     """The programs that are compiled inside are of no use to a resume."""
-    _unlisted.depth = getattr(_unlisted, "depth", 0) + 1
+    before = _is_listed.set(False)
     try:
         yield
     finally:
-        _unlisted.depth -= 1
+        _is_listed.reset(before)
 
 
 class _Preloader:
@@ -92,7 +93,7 @@ class _Preloader:
         self, key: str, options: Any, backend: xla_client.Client, devices: Any, *callbacks: Any
     ) -> _Loaded:
         """In the place of JAX's `get_executable_and_time`."""
-        if backend is not self._backend or any(callbacks) or getattr(_unlisted, "depth", 0):
+        if backend is not self._backend or any(callbacks) or not _is_listed.get():
             return _load(key, options, backend, devices, *callbacks)
         text = base64.b64encode(options.SerializeAsString()).decode()
         request = _Request(key, text, [device.id for device in devices])
@@ -160,7 +161,7 @@ def _name_of_list(directory: Path) -> str:
     """It differs with the compiler and the devices, so that no code for others is ever loaded."""
     setting = (
         os.fspath(directory),
-        jaxlib.__version__,
+        jaxlib_version,
         get_backend().platform_version,
         [device.device_kind for device in jax.devices()],
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],

@@ -112,8 +112,9 @@ def _placed(like: Tree, shardings: read.Shardings) -> Tree:
     """`like`, whose shapes have the shardings that they are restored into."""
 
     def place(name: str, leaf: object) -> object:
-        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and leaves.layout_of(leaf) is None
-        return leaf.update(sharding=shardings[name]) if is_shape else leaf
+        if isinstance(leaf, jax.ShapeDtypeStruct) and leaves.layout_of(leaf) is None:
+            return leaf.update(sharding=shardings[name])
+        return leaf
 
     return leaves.map_named(place, like)
 
