@@ -115,7 +115,9 @@ def check_files(path: Path, manifest: Manifest, *, hashes: bool = True) -> None:
             raise Damaged(f"{name} is missing")
         if found[name] != written["size"]:
             raise Damaged(f"{name} has {found[name]} bytes instead of {written['size']}")
-        if hashes and "sha256" in written and _hash_of(path / name) != written["sha256"]:
+    hashed = [name for name, written in manifest.files.items() if hashes and "sha256" in written]
+    for name, content in zip(hashed, files.read_each([path / x for x in hashed]), strict=True):
+        if hashlib.sha256(content or b"").hexdigest() != manifest.files[name]["sha256"]:
             raise Damaged(f"{name} does not match its digest")
 
 

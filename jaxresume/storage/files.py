@@ -5,13 +5,16 @@ something is below it.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from jaxresume.errors import ReadFailed, SaveFailed
+from jaxresume.storage.bucket import AT_ONCE
 from jaxresume.storage.paths import resolve as resolve
 from jaxresume.storage.store import File
 from jaxresume.storage.store import Path as Path
 from jaxresume.storage.store import PathLike as PathLike
+from jaxresume.storage.stores import bucket_for
 from jaxresume.storage.stores import store_for as store_for
 
 
@@ -69,6 +72,14 @@ def read(path: Path) -> bytes | None:
     """The file's content, or None if there is no such file."""
     with reading(path):
         return store_for(path).read(path)
+
+
+def read_each(paths: Sequence[Path]) -> list[bytes | None]:
+    """Like `read`, for small files of one store. A bucket is asked for several at once."""
+    if len(paths) < 2 or not bucket_for(paths[0]):
+        return [read(path) for path in paths]
+    with ThreadPoolExecutor(AT_ONCE, "jaxresume-bucket") as pool:
+        return list(pool.map(read, paths))
 
 
 def head(path: PathLike, count: int) -> bytes | None:

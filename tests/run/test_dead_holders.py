@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from jaxresume.errors import Refused, SaveFailed
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.storage import files, holders, lease
 from jaxresume.storage.lock import Lock, holder
 from tests.run.test_without_locks import held, leave_lease, take_locks_away
+from tests.support import spikes
 from tests.support.loops import loop
 from tests.support.runs import ending, steps
 
@@ -106,3 +108,13 @@ def test_a_holder_that_has_recorded_its_end_is_not_waited_for(folder, caplog):
     leave_lease(run, 0.05, token="of a launch that has recorded no attempt yet")
     loop(run, stop_at=6)
     assert WAITING in caplog.text
+
+
+@pytest.mark.full
+def test_an_attempt_that_goes_back_has_not_given_up_its_lease(folder):
+    spikes.loop(folder / "run", spikes.stream([20]))
+    endings = [ending(folder / "run", number) for number in RunDirectory(folder / "run").numbers()]
+    assert {(x["outcome"], "lease" in x) for x in endings} == {
+        ("recovering", False),
+        ("finished", True),
+    }
