@@ -13,12 +13,14 @@ from pydantic.main import IncEx
 
 from jaxresume import hosts, messages, profiling, supervised
 from jaxresume.cluster import connect
+from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import run_keywords, settings
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Stream
 from jaxresume.errors import Error, Refused, suggest
-from jaxresume.job import Job, prepare
+from jaxresume.job import Job, prepare_loaded
+from jaxresume.run.control.notices import listener
 from jaxresume.run.datasets.choice import as_dataset
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.loader import Batch
@@ -90,8 +92,15 @@ def train(
     hardware.pin_cpu_threads(config, overrides)
     connect()
     messages.show_by_default(hosts.is_first())
-    job = hosts.together("prepare the job", lambda: prepare(config, overrides))
-    training = set_up(job, began, allow_change, on_step)
+    with contextlib.ExitStack() as starting:
+
+        def prepare() -> Job:
+            loaded = load(config, overrides)
+            starting.enter_context(listener.before_the_run(loaded.train.notice))
+            return prepare_loaded(loaded)
+
+        job = hosts.together("prepare the job", prepare)
+        training = set_up(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
     with _memory_explained(job), training.run as run:
         for _ in training.steps():
@@ -146,7 +155,7 @@ def set_up(
     compared = settings(config, defaults, deterministic, scored_on, task.optimizer)
     if isinstance(task.train, PipelineDataset):
         compared = _with_seed(compared, config.seed)
-    load = job.init_from
+    initial = job.init_from
     run = Run(
         config.run_dir,
         KnownState(program.initial_state, program.abstract_state, program.compile_train_step),
@@ -159,7 +168,7 @@ def set_up(
         evaluate=None if held_out is None else evaluate,
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
         frozen=program.frozen,
-        init_from=load and (lambda state: program.with_new_optimizer(load(state))),
+        init_from=initial and (lambda state: program.with_new_optimizer(initial(state))),
         on_step=on_step,
         tracker=job.tracker,
         tokens_per_example=task.tokens_per_example,

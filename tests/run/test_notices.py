@@ -136,3 +136,20 @@ def test_a_save_that_does_not_fit_is_warned_of_once_and_at_the_next_start(run_di
     assert warnings() == 1
     loop(run_dir, crash_at=8, notice_time="1s")  # It saves nothing itself.
     assert warnings() == 2
+
+
+def test_a_notice_ends_the_preparation_of_the_task_but_only_once(tmp_path, file):
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def make(**_):\n"
+        f"    if pathlib.Path({str(file)!r}).exists():\n"
+        "        raise LookupError('it was prepared')\n"
+        f"    pathlib.Path({str(file)!r}).touch()\n"
+        "    time.sleep(60)\n"
+    )
+    config = {**mlp_config(tmp_path), "task": {"name": f"{tmp_path}/slow.py:make"}}
+    with pytest.raises(jr.Preempted) as stop:
+        jr.train(config, [f"train.notice=file:{file}"])
+    assert stop.value.reason == "notice"
+    with pytest.raises(LookupError):
+        jr.train(config, [f"train.notice=file:{file}"])

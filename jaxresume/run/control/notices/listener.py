@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 
@@ -11,6 +12,7 @@ from jaxresume.messages import log
 from jaxresume.run.control.notices import names
 from jaxresume.run.control.notices.file import NoticeFile
 from jaxresume.run.control.notices.source import NoAnswer, Source
+from jaxresume.run.control.signals import Signals
 from jaxresume.run.directory import lives
 from jaxresume.run.directory.attempts import RunDirectory
 
@@ -23,31 +25,46 @@ def listening(
     if notice is None:
         yield
         return
-    listener = _Listener(on_notice)
-    try:
-        listener.start(notice, directory)
+    with contextlib.closing(_Listener(on_notice, warns=True)) as listener:
+        listener.start(notice, lambda: lives.last_seen(directory))
         yield
-    finally:
-        listener.close()
+
+
+@contextlib.contextmanager
+def before_the_run(notice: str | None) -> Iterator[None]:
+    """Inside, a notice raises `Preempted` at once. There is nothing to save yet.
+
+    The run's own listener gives the warnings, and judges a notice file that is there already. It
+    also does all the work on many hosts, of which none may leave alone.
+    """
+    if notice is None or hosts.count() > 1 or threading.current_thread() != threading.main_thread():
+        yield
+        return
+    with (
+        Signals() as signals,
+        signals.nothing_to_save(),
+        contextlib.closing(_Listener(signals.note_notice, warns=False)) as listener,
+    ):
+        listener.start(notice, lambda: math.inf)
+        yield
 
 
 class _Listener:
-    def __init__(self, on_notice: Callable[[], None]) -> None:
-        self._on_notice = on_notice
+    def __init__(self, on_notice: Callable[[], None], warns: bool) -> None:
+        self._on_notice, self._warns = on_notice, warns
         # The other hosts show only errors, and each has its own notices to tell of.
         self._level = logging.WARNING if hosts.is_first() else logging.ERROR
         self._lock = threading.Lock()
         self._done = threading.Event()
-        self._has_warned = False
 
-    def start(self, notice: str, directory: RunDirectory) -> None:
+    def start(self, notice: str, run_last_seen: Callable[[], float]) -> None:
         if not notice.startswith(names.FILE):
             # Imported only now, so that a run with no cloud notice loads no HTTP client.
             for source in importlib.import_module(f"{__package__}.{notice}").sources():
                 self._watch_in_background(source)
             return
-        file = NoticeFile(notice.removeprefix(names.FILE), lambda: lives.last_seen(directory))
-        if file.is_left_over:
+        file = NoticeFile(notice.removeprefix(names.FILE), run_last_seen)
+        if file.is_left_over and self._warns:
             log.log(
                 self._level,
                 f"The notice file {file.path} is left from an earlier time, so it is ignored "
@@ -73,8 +90,8 @@ class _Listener:
             what = source.look()
         except NoAnswer as error:
             with self._lock:
-                if not (self._has_warned or self._done.is_set()):
-                    self._has_warned = True
+                if self._warns and not self._done.is_set():
+                    self._warns = False
                     log.log(
                         self._level,
                         f"A preemption notice may go unheard: {error}. Training goes on, and so "
