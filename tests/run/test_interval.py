@@ -80,6 +80,12 @@ def test_a_save_costs_its_pause_and_what_the_steps_beside_it_lose():
     assert dataclasses.astuple(cost) == pytest.approx((1.7, 3.2))
 
 
+def test_a_save_before_the_pace_is_known_is_measured_once_it_is():
+    early = [*ALONE[:2], *slow_save(), *ALONE[:2]]
+    assert measure(CostMeter(), early).lost == pytest.approx(3.2)
+    assert measure(CostMeter(), [*early, *ALONE]).lost == pytest.approx(1.7)
+
+
 def test_waiting_for_the_steps_in_flight_costs_nothing():
     save = [(3.1, True, SaveTimes(2.1, 0.5)), (0, False, None), (0, False, None)]
     assert measure(CostMeter(), [*ALONE, *save, *ALONE]).lost == pytest.approx(0.1)

@@ -8,7 +8,7 @@ from jaxresume.run.saving.interval import SaveCost
 
 # The loop runs ahead of the devices, so a delay shows in its pace for so many steps more.
 STEPS_IN_FLIGHT = 3
-_RECENT_STEPS = 200
+_STEPS_FOR_A_PACE, _RECENT_STEPS = 3, 200
 _RECENT_SAVES = 5
 # Saves that follow one another too closely to be told apart are measured together.
 _SAVES_IN_A_STRETCH = 3
@@ -46,6 +46,8 @@ class CostMeter:
         self._unsettled = STEPS_IN_FLIGHT  # steps until the pace is the usual one again
         self._latest: SaveTimes | None = None
         self._stretch: _Stretch | None = None
+        self._early: _Stretch | None = None  # one that ended before the usual pace was known
+        self._guess: SaveCost | None = None
 
     @property
     def step_seconds(self) -> float | None:
@@ -56,16 +58,22 @@ class CostMeter:
     def cost(self) -> SaveCost | None:
         """The mean of the latest saves."""
         if not self._costs:
-            return None
+            return self._guess
         return SaveCost(
             statistics.fmean(cost.lost for cost in self._costs),
             statistics.fmean(cost.duration for cost in self._costs),
         )
 
-    def start_from(self, guess: SaveCost) -> None:
-        """If no save has been measured, count this as one."""
-        if not self._costs:
-            self._costs.append(guess)
+    def start_from(self, cost: SaveCost) -> None:
+        """If no save has been measured, count this as one.
+
+        A cost of the save's whole duration is only the most that it can be. That holds until a save
+        is measured, and is then forgotten.
+        """
+        if cost.lost >= cost.duration:
+            self._guess = cost
+        elif not self._costs:
+            self._costs.append(cost)
 
     def leave_out_this_step(self) -> None:
         """The time until the next step ends is not only that step's, as after an evaluation."""
@@ -80,23 +88,32 @@ class CostMeter:
         elif seconds is not None and not self._unsettled:
             self._alone.append(seconds)
         self._unsettled = STEPS_IN_FLIGHT if saving else max(0, self._unsettled - 1)
+        is_measured = False
+        if self._early and len(self._alone) >= _STEPS_FOR_A_PACE:
+            is_measured, self._early = self._measure(self._early), None
         if (stretch := self._stretch) is None:
-            return False
+            return is_measured
         stretch.steps.append(seconds)
         if latest and latest is not self._latest:
             self._latest = latest
             stretch.saves.append(latest)
         if self._unsettled and len(stretch.saves) < _SAVES_IN_A_STRETCH:
-            return False
+            return is_measured
         self._stretch = None
-        return bool(stretch.saves) and self._measure(stretch)
+        return self._measure(stretch) or is_measured
 
     def _measure(self, stretch: _Stretch) -> bool:
+        if not stretch.saves:  # It wrote the frozen leaves.
+            return False
         duration = statistics.fmean(save.duration for save in stretch.saves)
-        steps, pace = [each for each in stretch.steps if each is not None], self.step_seconds
-        if pace is None or len(steps) < len(stretch.steps):
-            self.start_from(SaveCost(duration, duration))  # the most that it can be
+        self.start_from(SaveCost(duration, duration))
+        steps = [each for each in stretch.steps if each is not None]
+        if len(steps) < len(stretch.steps):
             return True
+        if len(self._alone) < _STEPS_FOR_A_PACE:
+            self._early = stretch
+            return True
+        pace = statistics.fmean(self._alone)
         lost = (sum(steps) - pace * len(steps)) / len(stretch.saves)
         # The pause includes a wait for the steps in flight, in which the devices still work.
         pause = statistics.fmean(save.pause for save in stretch.saves) - STEPS_IN_FLIGHT * pace
