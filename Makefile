@@ -43,7 +43,13 @@ $(VENV)/.full: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[full]'
 	@touch $@
 
-test-full: $(VENV)/.full seaweedfs
+# The parsers of the schedulers' recipes. SkyPilot's requirements conflict with constraints.txt.
+$(VENV)/schedulers/.installed: tests/schedulers/requirements.txt | $(VENV)/.installed
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+test-full: $(VENV)/.full $(VENV)/schedulers/.installed seaweedfs
 	$(PYTEST)
 
 soak: setup

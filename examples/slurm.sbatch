@@ -18,10 +18,10 @@ set -u
 
 config=${1:?Give a config, and then any overrides.}
 shift
-most_restarts=50
+most_requeues=50
 
 # A node can fail, and Slurm can preempt a job, with no time to save. An override of yours wins.
-grep -Eqs '^[^#]*\bevery"? *:' "$config" || set -- checkpoint.every=10m "$@"
+grep -Eqs '^[^#]*\bevery"? *:' "$config" || set -- checkpoint.every=auto "$@"
 
 # At a preemption or a scancel, Slurm signals this shell as well as the tasks. If the shell died,
 # the job would end in the middle of the save.
@@ -29,13 +29,13 @@ signalled=false
 trap 'signalled=true' TERM HUP USR2
 trap : USR1
 
-# Without the flag, some clusters kill the tasks that are still saving when the first has exited.
-srun --kill-on-bad-exit=0 jaxresume train "$config" "$@"
+# Without srun's flag, some clusters kill the tasks that are still saving when the first has exited.
+# After a crash or a hang, training starts again by itself on these nodes. Your own --restarts wins.
+srun --kill-on-bad-exit=0 jaxresume train "$config" --restarts=3 "$@"
 code=$?
 
-# srun returns the highest code of its tasks. Besides 75, a rerun can mend a death by SIGKILL (137)
-# or SIGTERM (143), and JAX's abort when host 0 is lost (134). It cannot mend a crash, or a lack of
-# memory (253).
+# What is left is whether to ask for nodes again. srun returns the highest code of its tasks, so a
+# task that was killed (137, 143) or lost host 0 (134) hides the 75 of the others.
 case $code in
 75 | 134 | 137 | 143) ;;
 *) exit "$code" ;;
@@ -43,9 +43,9 @@ esac
 
 if $signalled && squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T | grep -Eq 'CANCEL|COMPLETING'; then
     echo "Slurm is ending the job, so this script does not requeue it." >&2
-elif ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
+elif ((${SLURM_RESTART_COUNT:-0} < most_requeues)); then
     scontrol requeue "$SLURM_JOB_ID" || echo "The job was not requeued. Submit it again." >&2
 else
-    echo "Not requeued after $most_restarts restarts. Submit it again if all is well." >&2
+    echo "Not requeued after $most_requeues requeues. Submit it again if all is well." >&2
 fi
 exit "$code"

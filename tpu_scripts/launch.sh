@@ -8,7 +8,7 @@
 #   --project PROJECT    by default, gcloud's own
 #   --spot, --on-demand  spot is the default
 #   --wait DURATION      in one queue, before the next is tried: 15m, or 6h if there is only one
-#   --retries N          how often to retry when an attempt fails before it saves: 2
+#   --retries N          restarts in a row with no new checkpoint, as in `train --restarts`: 2
 #   --idle DURATION      until a TPU with no training and no launcher deletes itself: 30m, or never
 #   --include PATH       send this too, although git ignores it
 #   --requirements FILE  further packages for the workers
@@ -55,6 +55,8 @@ main() {
             stopped) finish 3 "The run was stopped. The same command would resume it." ;;
             refused) finish 2 "A rerun cannot help. The reason is in the log above." ;;
             preempted) say "$name was preempted" && release ;;
+            noticed) say "the cloud is about to take $name away" && sleep "$poll" ;;
+            gave-up) finish 1 "Training has used up its restarts. See the log above." ;;
             unreachable) say "the workers cannot be reached" && count_failure && release ;;
             failed) count_failure ;;
         esac
@@ -144,9 +146,11 @@ follow() {
     done
 }
 
-# One line for each worker: its last attempt, and "running", "none" or an exit code. A login script
-# may print lines of its own.
-statuses() { ask_workers status 'echo 0 none' | grep -E '^[0-9]+ (running|none|[0-9]+)$'; }
+# One line for each worker: its last attempt, and "running", "none", or an exit code that may have a
+# reason after it. A login script may print lines of its own.
+statuses() {
+    ask_workers status 'echo 0 none' | grep -E '^[0-9]+ (running|none|[0-9]+( noticed| gave-up)?)$'
+}
 
 show_news() { ask_workers news true; }
 
@@ -171,8 +175,11 @@ join_or_start() {
 start() {
     upload "$folder/jaxresume-job.tar.gz" || return
     training=yes
+    # By the first two, training knows a lease whose holder is gone, and does not wait it out.
+    local variables=("JAXRESUME_MACHINE=$machine" "JAXRESUME_DELETED_MACHINES=$deleted")
+    [[ -z $cache ]] || variables+=("JAX_COMPILATION_CACHE_DIR=$cache")
     on_workers "tar -xzf jaxresume-job.tar.gz && $(
-        quote bash "$WORKER" start "$1" "$idle" "$(delete_command)" \
+        quote env "${variables[@]}" bash "$WORKER" start "$1" "$idle" "$(delete_command)" \
             "$project" "locations/$zone/queuedResources/$name" "${train[@]}"
     )"
 }
@@ -182,10 +189,13 @@ start() {
 judge() {
     awk -v attempt="$1" '
         { count[$1 == attempt ? $2 : "none"]++ }
+        $1 == attempt && $3 { count[$3]++ }
         END {
             if (count["running"]) print (count["running"] == NR ? "running" : "split")
             else if (count[2]) print "refused"
             else if (count[3]) print "stopped"
+            else if (count["noticed"]) print "noticed"
+            else if (count["gave-up"]) print "gave-up"
             else print (count[0] == NR ? "finished" : "failed")
         }'
 }
@@ -196,6 +206,8 @@ advanced() {
     step=$(newest_checkpoint) && ((step > saved)) && saved=$step failures=0
 }
 
+# For what `train --restarts` cannot see or mend: an installation that fails, a worker that is killed
+# whole or cannot be reached, and a stop that leaves the TPU in place.
 count_failure() {
     advanced || failures=$((failures + 1))
     ((failures <= retries)) ||

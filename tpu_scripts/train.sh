@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # On a TPU VM: install Python and this checkout, then start the run or resume it.
 #
-#   tpu_scripts/train.sh CONFIG RUN_DIR [key=value ...] [--allow-change KEY]...
+#   tpu_scripts/train.sh CONFIG RUN_DIR [key=value ...] [--allow-change KEY]... [--restarts N]
 #
 # Run it on every worker of the slice. It becomes `jaxresume train`, with that command's signals
 # and exit codes. JAXRESUME_REQUIREMENTS may name a file of further packages to install.
@@ -9,7 +9,7 @@ set -euo pipefail
 scripts=$(cd "$(dirname "$0")" && pwd)
 source "$scripts/lib/common.sh"
 
-readonly UV_VERSION=0.13.15 PYTHON_VERSION=3.12 TIMED_SAVE=5m
+readonly UV_VERSION=0.13.15 PYTHON_VERSION=3.12
 # Every extra that a run can need. A config does not show them all: its data or its own task may.
 readonly EXTRAS=tpu,text,datasets,images
 readonly tools=$HOME/.jaxresume/tools venv=$HOME/.jaxresume/venv
@@ -28,15 +28,18 @@ install() {
 
 case ${1-} in -h | --help) usage && exit ;; esac
 (($# >= 2)) || die 2 "Give a config and a run directory. See --help."
-set -- "$1" "run_dir=$2" "${@:3}"
+run_dir=$2
+set -- "$1" "run_dir=$run_dir" "${@:3}"
 
 say "installing into $venv"
 # uv fails with code 2, which would say that a retry cannot help.
 install || die 1 "The installation failed, for the reason above."
 
-timed=$("$venv/bin/python" "$scripts/lib/has_timed_save.py" "$@")
-if [[ $timed == no ]]; then
-    say "adding checkpoint.every=$TIMED_SAVE, since a preemption may come with no signal"
-    set -- "$@" "checkpoint.every=$TIMED_SAVE"
-fi
+missing=$("$venv/bin/python" "$scripts/lib/missing_settings.py" "$@")
+for setting in $missing; do
+    say "adding $setting"
+    set -- "$@" "$setting"
+done
+# With the run, so that the TPU that follows this one need not compile again.
+export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR-${run_dir%/}/compilation-cache}
 PYTHONUNBUFFERED=1 exec "$venv/bin/jaxresume" train "$@"

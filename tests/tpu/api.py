@@ -26,7 +26,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         failed = {"state": "FAILED", "failedData": {"error": {"message": "No capacity"}}}
         suspended = {"state": "SUSPENDED", "stateInitiator": "USER"}
         states = [failed] if "us-west4-a" in name else [{"state": "ACCEPTED"}, suspended]
-        resources[name] = ({**asked, "name": name}, states)
+        resources[name] = ({**asked, "name": name, "createTime": "2030-01-01T00:00:00Z"}, states)
         self.reply(self.operation())
 
     def do_DELETE(self):

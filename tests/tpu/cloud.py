@@ -100,7 +100,9 @@ class Cloud:
 
     def run(self, script, *arguments, prefix=(), env=None):
         own = {"CLOUD": str(self.root), "PATH": f"{self.root}/bin:{os.environ['PATH']}"}
-        unset = dict.fromkeys(["PYTHONDONTWRITEBYTECODE", "STORAGE_EMULATOR_HOST"])
+        unset = dict.fromkeys(
+            ["PYTHONDONTWRITEBYTECODE", "STORAGE_EMULATOR_HOST", "JAX_COMPILATION_CACHE_DIR"]
+        )
         folders = {"TMPDIR": str(self.root), "GIT_CEILING_DIRECTORIES": str(self.root.parent)}
         merged = {**os.environ, **unset, **own, **folders, "USER": "Ada.L", **(env or {})}
         merged = {name: value for name, value in merged.items() if value is not None}

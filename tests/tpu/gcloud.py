@@ -90,6 +90,7 @@ def create(cloud, words, flags):
         "machine": f"{os.environ['CLOUD']}/tpus/{cloud['made']}",
         "workers": max(1, int(flags["accelerator-type"].split("-")[1]) // 8),
     }
+    cloud["tpus"][key]["resource"]["createTime"] = f"2030-01-01T00:00:00.{cloud['made']:06}Z"
     if fate == "answer lost":
         sys.exit("ERROR: the connection was reset")
 
@@ -135,6 +136,7 @@ def on_workers(cloud, name, flags, command):
         own = {"HOME": home, "CLOUD_MACHINE": home, "HOSTNAME": f"t1v-n-0-w-{number}"}
         path = f"{os.environ['CLOUD']}/worker-bin:{os.environ['PATH']}"
         env = {**os.environ, **own, "WORKER_NUMBER": str(number), "PATH": path}
+        env.pop("JAX_COMPILATION_CACHE_DIR", None)  # SSH passes no variables on.
         print(f"SSH: Attempting to connect to worker {number}...", file=sys.stderr)
         return subprocess.Popen(command, cwd=home, env=env, start_new_session=True)
 

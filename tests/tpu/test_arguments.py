@@ -1,6 +1,7 @@
 """What reaches the workers from the command line and the working directory, and what is refused."""
 
 import itertools
+import re
 import shlex
 import subprocess
 import tomllib
@@ -12,6 +13,7 @@ from tests.tpu.cloud import CONFIG, RUN, ZONE, words_in
 
 pytestmark = pytest.mark.process
 
+AUTO, NOTICE = "checkpoint.every=auto", "train.notice=gce"
 AWKWARD = """it's  "$HOME" `id` $(id) \\n * & ; é\n"""
 
 
@@ -24,7 +26,7 @@ def test_values_survive_every_shell(cloud):
     assert arguments == [
         f"run_dir={run}",
         *overrides,
-        *("--allow-change", "task.hidden", "checkpoint.every=5m"),
+        *("--allow-change", "task.hidden", "--restarts=2", AUTO, NOTICE),
     ]
 
 
@@ -65,16 +67,30 @@ def on_a_vm(cloud, *arguments):
 @pytest.mark.parametrize(
     ("in_the_file", "overrides", "added"),
     [
-        ("checkpoint: {every: 1h}", [], []),
-        ("", ["checkpoint.every=1h", "--allow-change=seed"], []),
-        ("checkpoint: {every_steps: 5} # every: 1h", [], ["checkpoint.every=5m"]),
+        ("checkpoint: {every: 1h}", [], [NOTICE]),
+        ("", ["checkpoint.every=1h", "train.notice=null", "--allow-change=seed"], []),
+        ("checkpoint: {every_steps: 5} # every: 1h", ["train.notice=file:a"], [AUTO]),
     ],
 )
-def test_a_timed_save_is_added_only_if_there_is_none(cloud, in_the_file, overrides, added):
+def test_a_setting_is_added_only_if_there_is_none(cloud, in_the_file, overrides, added):
     (cloud.work / "config.yaml").write_text(CONFIG + in_the_file)
     cloud.attempts_do("exit 75")
     on_a_vm(cloud, *overrides).ends(75)
     assert words_in(cloud.root / "started/1-0")[3:] == overrides + added
+
+
+@pytest.mark.parametrize(
+    ("own", "used"),
+    [
+        ("gs://mine/cache", "gs://mine/cache"),
+        pytest.param("/on/the/laptop", f"{RUN}/compilation-cache", marks=pytest.mark.full),
+    ],
+)
+def test_a_cache_of_the_users_own_is_used_if_workers_can_reach_it(cloud, own, used):
+    cloud.attempts_do('echo "$JAX_COMPILATION_CACHE_DIR"')
+    launcher = cloud.launch(env={"JAX_COMPILATION_CACHE_DIR": own}).ends(0)
+    assert f"[w0] {used}\n" in launcher.out
+    assert ("is not in gs://" in launcher.err) == (own != used)
 
 
 def test_a_bad_config_is_refused_in_the_words_of_jaxresume(cloud):
@@ -89,7 +105,9 @@ def test_a_dry_run_calls_nothing_and_prints_what_a_real_one_calls(cloud):
     cloud.launch(*arguments).ends(0)
 
     def kinds(calls):
-        return {tuple(word for word in call if not word.startswith("/")) for call in calls}
+        # Only a TPU that exists has a machine's name.
+        unnamed = ([re.sub(r"(_MACHINE=)\S*", r"\1", word) for word in call] for call in calls)
+        return {tuple(word for word in call if not word.startswith("/")) for call in unnamed}
 
     commands = [shlex.split(line)[1:] for line in printed if not line.startswith("#")]
     assert kinds(commands) == kinds(cloud.get("calls"))

@@ -44,7 +44,8 @@ def test_a_run_that_is_preempted_twice_ends_on_the_same_bits(cloud, bucket, proc
     cloud.set(fates=["granted", "no capacity"])
     cloud.attempts_do(train(21001, freeze_at=4), train(21002, freeze_at=19), train(21003))
     place = {"hosts": 2, "poll": 1, "run": f"{bucket.url}/run"}
-    launcher = cloud.launch("--zone=us-east5-b", "--retries=0", **place, **bucket.options)
+    assert bucket.options["env"]["GCE_METADATA_HOST"].startswith("127.0.0.1:")  # for the notice
+    launcher = cloud.launch("--zone=us-east5-b", "--retries=1", **place, **bucket.options)
 
     launcher.until(lambda: is_frozen(cloud.root / "tpus"))
     cloud.preempt(notice=True)
@@ -53,13 +54,13 @@ def test_a_run_that_is_preempted_twice_ends_on_the_same_bits(cloud, bucket, proc
 
     launcher.until(lambda: is_frozen(cloud.root / "tpus"))
     cloud.preempt(notice=False)
-    bucket.age("run/lease.json")
 
     launcher.ends(0)
     assert cloud.is_empty()
     zones = [flags["zone"] for flags in cloud.calls("create")]
     assert zones == ["us-west4-a", "us-west4-a", "us-east5-b", "us-west4-a"]
     assert "[w0] finished at step 21" in launcher.out
+    assert "waiting up to" not in launcher.out  # for the lease of the TPU that got no signal
     run = bucket.download("run", tmp_path / "finished")
     assert "SIGTERM" in str(ending(run, 1))
     assert not (run / "attempts/2/end.json").exists()

@@ -1,12 +1,16 @@
 """What launch.sh decides. The scripts are all real; the cloud and the training are stand-ins."""
 
 import os
+import re
+import shlex
 import shutil
 import signal
+import sys
 
 import pytest
 
 from tests.support.bucket import until
+from tests.support.runs import ROOT
 from tests.tpu import api, gcloud
 from tests.tpu.cloud import RUN, ZONE, write_program
 
@@ -65,13 +69,43 @@ def test_a_failed_installation_is_retried_and_an_old_checkpoint_is_no_progress(c
 
 
 def test_a_preemption_is_no_failure_and_its_signal_reaches_training(cloud):
-    cloud.attempts_do("trap 'save 4; exit 75' TERM; echo training; hold", "exit 0")
+    show = 'echo "is $JAXRESUME_MACHINE after [$JAXRESUME_DELETED_MACHINES]"'
+    cloud.attempts_do(
+        f"trap 'save 4; exit 75' TERM; {show}; echo training; hold",
+        f'{show}; echo "$JAX_COMPILATION_CACHE_DIR"',
+    )
     launcher = training(cloud, "--retries=0", poll=0.2)
     cloud.preempt(notice=True)
     assert "checkpoints/4/" in (cloud.root / "objects").read_text()
     (cloud.root / "objects").write_text("")
     launcher.ends(0)
     assert len(cloud.calls("create")) == 2
+    assert cloud.is_empty()
+    (first, none), (second, deleted) = re.findall(r"is (\S+) after \[(.*)\]", launcher.out)
+    assert (none, deleted) == ("", first)
+    assert second != first
+    assert f"[w0] {RUN}/compilation-cache\n" in launcher.out
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("preempted", "TRUE"),
+        pytest.param("maintenance-event", "TERMINATE_ON_HOST_MAINTENANCE", marks=pytest.mark.full),
+    ],
+)
+def test_an_exit_at_the_clouds_notice_is_no_failure(cloud, key, value):
+    write_program(cloud.root / "worker-bin/curl", f"[[ ${{!#}} == */{key} ]] && echo {value}")
+    cloud.attempts_do("exit 75", "exit 0")
+    assert "about to take" in cloud.launch("--retries=0").ends(0).err
+
+
+def test_it_does_not_retry_what_training_has_given_up_on(cloud):
+    real = f"PYTHONPATH={shlex.quote(str(ROOT))} exec {shlex.quote(sys.executable)}"
+    cloud.attempts_do(f'{real} -m tests.restarts.scripted none.yaml 1 "1/0" "1/0"')
+    launcher = cloud.launch("--retries=1").ends(1)
+    assert "used up its restarts" in launcher.err
+    assert cloud.started() == ["1-0"]
     assert cloud.is_empty()
 
 

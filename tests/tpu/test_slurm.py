@@ -44,14 +44,15 @@ def test_it_requeues_only_when_a_rerun_is_called_for(tmp_path, code, restarts, r
     count = {"SLURM_RESTART_COUNT": str(restarts)} if restarts else {}
     job = submit(tmp_path, f'printf "%s\\n" "$@"; exit {code}', *arguments, **count)
     assert job.returncode == code
+    arguments.insert(1, "--restarts=3")
     assert job.stdout.splitlines() == ["train", *arguments, *["scontrol requeue 7"] * requeued]
 
 
 def test_a_config_with_no_timed_save_gets_one_that_an_override_replaces(tmp_path):
     config = write_config(tmp_path, {**mlp_config(tmp_path), "checkpoint": {"every_steps": 5}})
-    for overrides, seconds in (([], 600), (["checkpoint.every=1m"], 60)):
+    for overrides, every in (([], "auto"), (["checkpoint.every=1m"], 60)):
         _, *arguments = submit(tmp_path, 'printf "%s\\n" "$@"', config, *overrides).stdout.split()
-        assert load(arguments[0], arguments[1:]).checkpoint.every == seconds
+        assert load(arguments[0], arguments[2:]).checkpoint.every == every
 
 
 @pytest.mark.parametrize(("state", "requeued"), [("RUNNING", True), ("COMPLETING", False)])

@@ -7,6 +7,8 @@ readonly DELETE_TRIES=40
 # A connection to a TPU that has been preempted would hang.
 readonly TIMEOUTS=(-oConnectTimeout=10 -oServerAliveInterval=15)
 
+deleted='' # the machines that are known to be gone, with commas between them
+
 exec 3>&1 # Where --dry-run prints, even from a command whose output is being read.
 
 cloud() {
@@ -32,14 +34,16 @@ slug() {
     printf %s "$1" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -c a-z0-9 - | cut -c-24
 }
 
-# Sets state (empty if `zone` has no such resource), initiator, maker and failure. It lists instead
-# of describing, so that "there is none" is an answer and never has to be told from an error.
+# Sets state (empty if `zone` has no such resource), initiator, maker, failure, and machine: a name
+# that no other TPU of this run has had. It lists instead of describing, so that "there is none" is
+# an answer and never has to be told from an error.
 look() {
-    local rows fields='name.basename(),state.state,state.stateInitiator'
+    local rows created fields='name.basename(),createTime,state.state,state.stateInitiator'
     fields+=',tpu.nodeSpec[0].node.labels.jaxresume_owner,state.failedData.error.message'
     rows=$(cloud compute tpus queued-resources list --zone="$zone" \
         --format="value[separator='|']($fields)" --verbosity=error) || return
-    IFS='|' read -r _ state initiator maker failure <<<"$(sed -n "/^$name|/p" <<<"$rows")"
+    IFS='|' read -r _ created state initiator maker failure <<<"$(sed -n "/^$name|/p" <<<"$rows")"
+    machine=${created:+$zone/$name/$created}
     [[ -z $state || $maker == "$owner" ]] ||
         abandon 2 "$name in $zone was not made by launch.sh for $owner, so it is left alone: its" \
             "label jaxresume_owner is '$maker'. Ask its owner, or choose another run directory."
@@ -80,10 +84,14 @@ deleted_by_user() { [[ -z $state || $state == DELETING || $state-$initiator == S
 
 # Deletes until a listing shows it gone: a resource that is between two states refuses at first.
 release() {
-    local try
+    local try deleting=''
     for ((try = 0; try < DELETE_TRIES; try++)); do
         if look; then
-            [[ $state ]] || { zone='' && return; }
+            if [[ -z $state ]]; then
+                [[ -z $deleting ]] || deleted+=${deleted:+,}$deleting
+                zone='' && return
+            fi
+            [[ $state == FAILED ]] || deleting=$machine # A request that failed had no machine.
             say "deleting $name in $zone"
             delete >&2 && continue
         fi

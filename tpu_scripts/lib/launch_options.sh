@@ -3,7 +3,7 @@
 
 switches='--spot --on-demand'
 config='' train=() types=() includes=() create_flags=()
-spot=yes wait='' retries=2 idle=30m requirements='' runtime=''
+spot=yes wait='' retries=2 idle=30m requirements='' runtime='' cache=''
 
 read_options() {
     parse "$@"
@@ -19,7 +19,11 @@ read_options() {
         require_file "The config" "$config"
         sent_config=config.yaml
     fi
-    train=("$sent_config" "$run_dir" ${train[@]+"${train[@]}"})
+    train=("$sent_config" "$run_dir" ${train[@]+"${train[@]}"} "--restarts=$retries")
+    case ${JAX_COMPILATION_CACHE_DIR-} in
+        gs://*) cache=$JAX_COMPILATION_CACHE_DIR ;;
+        ?*) say "JAX_COMPILATION_CACHE_DIR is not in gs://, so the workers keep theirs with the run" ;;
+    esac
     if ((${#types[@]} * ${#zones[@]} > 1)); then wait=${wait:-15m}; else wait=${wait:-6h}; fi
     create_flags+=("--valid-until-duration=$wait" ${spot:+--spot})
 }

@@ -4,8 +4,8 @@ set -euo pipefail
 cd "$(dirname "$0")"
 job=$PWD
 
-# Prints the number of the last attempt, and "running" or its exit code. An attempt that has left
-# no code and no longer holds the lock was killed.
+# Prints the number of the last attempt, and "running" or its exit code and reason. An attempt that
+# has left no code and no longer holds the lock was killed.
 status() {
     local result=running
     [[ -s attempt ]] || { echo "0 none" && return; }
@@ -46,7 +46,7 @@ supervise() {
     trap : TERM # A shutdown signals training too, and this shell has to outlast its save.
     (cd work && exec bash "$job/checkout/tpu_scripts/train.sh" "$config" "$@") || code=$?
     trap - TERM
-    echo "$code" >exit-code
+    echo "$code$(reason_for "$code")" >exit-code
     exec 9>&-
 
     [[ $idle != never ]] || return 0
@@ -58,6 +58,20 @@ supervise() {
         fi
         echo "It was not deleted, and STILL COSTS MONEY. The next try is in $idle."
     done
+}
+
+# What the launcher needs to know beside an exit code, if anything.
+reason_for() {
+    if (($1 == 75)) && has_notice 2>/dev/null; then
+        echo " noticed"
+    elif [[ $(tail -n 1 log) == "error: Giving up"* ]]; then
+        echo " gave-up"
+    fi
+}
+
+has_notice() {
+    [[ $(metadata instance/preempted) == TRUE ]] ||
+        [[ $(metadata instance/maintenance-event) == TERMINATE* ]]
 }
 
 # delete_by_api PROJECT RESOURCE, as the VM's service account. No PROJECT means the VM's own.

@@ -1,0 +1,85 @@
+# Trains on Kubernetes until the run has finished. It needs JobSet 0.10 or newer.
+# Set the image, CONFIG, RUN and the number of replicas, and then:
+#
+#   kubectl apply -f examples/jobset.yaml
+#
+# docs/schedulers.md has the rest.
+apiVersion: jobset.x-k8s.io/v1alpha2
+kind: JobSet
+metadata:
+  name: jaxresume
+spec:
+  network:
+    enableDNSHostnames: true
+    publishNotReadyAddresses: true
+  coordinator:
+    replicatedJob: hosts
+    jobIndex: 0
+    podIndex: 0
+  failurePolicy:
+    # For failures that outlast `--restarts`. Another node may mend those.
+    maxRestarts: 2
+    # A new pod would find the run in use by an old one that is still saving, and exit 2.
+    restartStrategy: BlockingRecreate
+    rules:
+      - name: refusedOrStopped
+        action: FailJobSet
+        onJobFailureReasons: [PodFailurePolicy]
+        onJobFailureMessagePatterns: ["exit code [23] "]
+      - name: preempted
+        action: RestartJobSetAndIgnoreMaxRestarts
+        onJobFailureReasons: [PodFailurePolicy]
+  replicatedJobs:
+    - name: hosts
+      replicas: 1 # The number of nodes. Each has one pod, which uses all of its GPUs.
+      template:
+        spec:
+          completionMode: Indexed
+          completions: 1
+          parallelism: 1
+          backoffLimit: 0
+          # Each of these fails the Job with the reason PodFailurePolicy, for the rules above.
+          podFailurePolicy:
+            rules:
+              - action: FailJob
+                onExitCodes: {containerName: train, operator: In, values: [2, 3, 75]}
+              - action: FailJob
+                onPodConditions: [{type: DisruptionTarget, status: "True"}]
+          template:
+            spec:
+              restartPolicy: Never
+              # From SIGTERM to SIGKILL. It must cover three steps and a save.
+              terminationGracePeriodSeconds: 120
+              containers:
+                - name: train
+                  image: my-registry/my-image # with jaxresume, bash and the config
+                  resources:
+                    limits: {nvidia.com/gpu: "1"}
+                  env:
+                    - {name: CONFIG, value: config.yaml}
+                    # In a bucket, or on a volume that all pods mount.
+                    - {name: RUN, value: "gs://my-bucket/runs/a"}
+                    # key=value words and flags, such as train.notice=gce. They replace those below.
+                    - {name: OVERRIDES, value: ""}
+                    - name: COORDINATOR
+                      valueFrom:
+                        fieldRef:
+                          fieldPath: metadata.annotations['jobset.sigs.k8s.io/coordinator']
+                    - name: HOSTS
+                      valueFrom:
+                        fieldRef:
+                          fieldPath: metadata.annotations['jobset.sigs.k8s.io/replicatedjob-replicas']
+                    - name: HOST_INDEX
+                      valueFrom:
+                        fieldRef:
+                          fieldPath: metadata.annotations['jobset.sigs.k8s.io/job-index']
+                  command:
+                    - bash
+                    - -c
+                    # With exec, SIGTERM reaches jaxresume. With -f, so does a glob in an override.
+                    - |
+                      set -f
+                      export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR-${RUN%/}/compilation-cache}
+                      exec jaxresume train "$CONFIG" "run_dir=$RUN" --restarts 3 checkpoint.every=auto \
+                        --coordinator "$COORDINATOR:8476" \
+                        --num-processes "$HOSTS" --process-id "$HOST_INDEX" $OVERRIDES
