@@ -9,6 +9,7 @@ from types import TracebackType
 from jaxresume import hosts, peers
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.errors import Error
+from jaxresume.run.context import Opening
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.datasets.protocol import Dataset
@@ -18,7 +19,7 @@ from jaxresume.run.loop import Loop
 from jaxresume.run.options import Options
 from jaxresume.run.recovery.recoverer import NewAttemptNeeded
 from jaxresume.run.resume import factory
-from jaxresume.run.resume.opening import Opening
+from jaxresume.run.resume.opening import open_attempt
 from jaxresume.storage.lock import Lock
 
 
@@ -71,7 +72,7 @@ class Attempts:
         opening = Opening(
             directory, self._dataset, options, cleanup, self._watched, self._take_lock
         )
-        context = opening.open(state)
+        context = open_attempt(opening, state)
         self.loop, self.state = Loop(options, context, self._signals), context.state
         self._may_go_back = context.recoverer.may_need_new_attempt
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from jaxresume import hosts, messages, peers
 from jaxresume.errors import EarlyExit, Error, Preempted, SaveFailed
 from jaxresume.messages import log
+from jaxresume.run.context import AttemptContext
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.voter import Voter
 from jaxresume.run.directory.attempts import outcome_of
-from jaxresume.run.resume.opening import AttemptContext
 
 # How long a save in flight may still take once another host has ended.
 _LAST_SAVE_SECONDS = 10

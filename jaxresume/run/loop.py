@@ -11,6 +11,7 @@ from jaxresume.checkpoint import snapshot
 from jaxresume.checkpoint.retention import ON_SPIKE
 from jaxresume.errors import EarlyExit, Error, Preempted, Stopped
 from jaxresume.messages import log
+from jaxresume.run.context import AttemptContext
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.voter import Voter
 from jaxresume.run.control.watchdog import Watchdog
@@ -21,7 +22,6 @@ from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
 from jaxresume.run.recovery.recoverer import NewAttemptNeeded
-from jaxresume.run.resume.opening import AttemptContext
 from jaxresume.run.saving.timer import SaveTimer
 from jaxresume.run.saving.triggers import Moment
 from jaxresume.run.scalars import scalars

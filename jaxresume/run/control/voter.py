@@ -8,10 +8,10 @@ import jax
 
 from jaxresume import hosts
 from jaxresume.errors import NOTICE, Error
+from jaxresume.run.context import AttemptContext
 from jaxresume.run.control.agreement import Flags
 from jaxresume.run.control.signals import Signals
 from jaxresume.run.options import Options
-from jaxresume.run.resume.opening import AttemptContext
 from jaxresume.run.saving.timer import SaveTimer
 
 _LOCK_CHECK_SECONDS = 1

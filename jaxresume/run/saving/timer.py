@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from jaxresume import background, hosts, messages
 from jaxresume.errors import Error
 from jaxresume.messages import log
+from jaxresume.run.context import AttemptContext
 from jaxresume.run.directory import lives
 from jaxresume.run.options import Options
-from jaxresume.run.resume.opening import AttemptContext
 from jaxresume.run.saving.costs import STEPS_IN_FLIGHT, CostMeter
 from jaxresume.run.saving.interval import Interval, Life, SaveCost, best_interval
 
