@@ -1,4 +1,7 @@
-"""Steps a second under the trainer, beside the same jitted step with less around it."""
+"""Steps a second under the trainer, beside the same jitted step with less around it.
+
+Everything is on: digests, the history, TensorBoard, a notice, `on_spike` and `strict`.
+"""
 
 import contextlib
 import itertools
@@ -33,6 +36,7 @@ def stock_grain(path: str, size: int, sharding: Any) -> Iterator[Any]:
 def compare(size: str, window: float, rounds: int, fed: bool, **checkpoint: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         config = gpts.config(Path(folder), size, **checkpoint)
+        config["train"] |= {"notice": f"file:{folder}/notice", "on_spike": {}, "strict": True}
         training = trainer.set_up(prepare(config, ()), 0, on_step=lambda _: None)
         run, ours = cleanup.enter_context(training.run), training.steps()
         data, program = config["data"], training.program
@@ -65,8 +69,8 @@ def compare(size: str, window: float, rounds: int, fed: bool, **checkpoint: Any)
 def main(rows: list[str]) -> None:
     logging.getLogger("jaxresume").setLevel(logging.ERROR)
     if "50ms" in rows:
-        results, _ = compare("50ms", 1, 41, fed=False)
-        measure.report("Throughput, steps of about 50 ms", "steps/s", results, ">= 0.97")
+        results, _ = compare("50ms", 1, 101, fed=False)
+        measure.report("Throughput, steps of about 50 ms", "steps/s", results, ">= 0.98")
     if "1ms" in rows:
         results, _ = compare("1ms", 0.5, 41, fed=True)
         measure.report("Throughput, steps of about 1 ms", "steps/s", results, ">= 1.0")

@@ -24,8 +24,8 @@ from jaxresume.run.resume.restoring import Start
 T = TypeVar("T")
 
 # The reading thread needs the interpreter for a moment, several times for each leaf. By default it
-# would wait 5 ms each time for a thread that is tracing.
-_SWITCH_SECONDS = 2e-4
+# would wait 5 ms each time for a thread that is tracing. Much shorter turns slow the tracing down.
+_SWITCH_SECONDS = 2e-3
 
 
 class HeadStart:
