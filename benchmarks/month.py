@@ -67,10 +67,10 @@ class Spent:
 
 
 def live(case: Case, seconds: float, has_notice: bool, lives: list[Life], spent: Spent) -> None:
-    """Add one life to `spent` and to `lives`. Its phases are not overlapped."""
+    """Add one life to `spent` and to `lives`."""
     costs, has_saved = case.costs, spent.useful > 0
     compiling = costs.warm_compile if case.warm_cache and lives else costs.cold_compile
-    start = costs.boot + costs.launch + costs.restore * has_saved + compiling
+    start = costs.boot + costs.launch + max(costs.restore * has_saved, compiling)
     stop = seconds
     if has_notice:  # It is heard within a second, and the steps in flight end.
         stop = min(seconds, seconds - case.notice_seconds + 1 + STEPS_IN_FLIGHT * costs.step)
@@ -134,6 +134,8 @@ def main() -> None:
     for share in (0, 0.5, 1):
         show(f"{share:.0%} get a notice of 120 s", Case(costs, share, notice_seconds=120))
     print("As the first line, but:")
+    show("a save costs only its pause", Case(replace(costs, save_cost=costs.save_cost - 1)))
+    show("saves at 1 GB/s, which fit the notice", Case(replace(costs, save=STATE_MB / 1000)))
     show("cold cache", replace(usual, warm_cache=False))
     show("every: 10m", replace(usual, every=600))
     show("2 minutes to install on each machine", Case(replace(costs, boot=costs.boot + 120)))
