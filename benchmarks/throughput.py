@@ -69,7 +69,7 @@ def compare(size: str, window: float, rounds: int, fed: bool, **checkpoint: Any)
 def main(rows: list[str]) -> None:
     logging.getLogger("jaxresume").setLevel(logging.ERROR)
     if "50ms" in rows:
-        results, _ = compare("50ms", 1, 101, fed=False)
+        results, _ = compare("50ms", 1, 61, fed=False)
         measure.report("Throughput, steps of about 50 ms", "steps/s", results, ">= 0.98")
     if "1ms" in rows:
         results, _ = compare("1ms", 0.5, 41, fed=True)

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,8 +14,10 @@ from jaxresume.cli import tables
 from jaxresume.config.load import load
 from jaxresume.run.directory import lives
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.saving import timer
 from jaxresume.run.saving.costs import CostMeter, SaveTimes
 from jaxresume.run.saving.interval import RECENT_LIVES, Interval, Life, SaveCost, best_interval
+from jaxresume.run.saving.triggers import Triggers
 from jaxresume.tools.status import status
 from tests.support.configs import mlp_config
 from tests.support.loops import loop, make_stream
@@ -100,6 +103,32 @@ def test_saves_with_no_step_between_them_are_measured_too():
     saves = [(1.5, True, SaveTimes(0.1, 1.0)) for _ in range(6)]
     assert measure(CostMeter(), [*ALONE, *saves]).lost == pytest.approx(0.5)
     assert measure(CostMeter(), saves).lost == pytest.approx(1.1)
+
+
+def test_a_cost_that_was_measured_too_low_does_not_keep_the_run_saving_all_the_time(monkeypatch):
+    """The first steps are slow, so the first save seems free. In truth it costs 1.5 s."""
+    clock, writer = [0.0], SimpleNamespace(last_save=None)
+    saver = SimpleNamespace(begun_at=0.0, busy=False)
+    context = SimpleNamespace(
+        directory=None, facts=SimpleNamespace(attempt=1), saver=saver, writer=writer
+    )
+    options = SimpleNamespace(triggers=Triggers(every="auto"), notice_time=None)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(lives, "earlier_lives", lambda *_: [])
+    monkeypatch.setattr(lives, "earlier_cost", lambda *_: None)
+    chosen = []
+    monkeypatch.setattr(lives, "write_interval", lambda *each: chosen.append(each[-1]))
+    saves, clockwork = 0, timer.SaveTimer(options, context)
+    for step in range(250):
+        clock[0] += 0.65 if saver.busy or step < 8 else 0.4
+        if saver.busy and clock[0] - saver.begun_at >= 3.8:
+            saver.busy, writer.last_save = False, SaveTimes(0.03, 3.8)
+        clockwork.after_step()
+        clockwork._wait_for_chore()
+        if not saver.busy and clockwork.is_up(clock[0]):
+            saver.busy, saver.begun_at, saves = True, clock[0], saves + 1
+    assert chosen[-1].save_cost == pytest.approx(1.5, rel=0.2)
+    assert saves < 10
 
 
 def test_only_endings_with_unsaved_steps_count_as_losses(run_dir):

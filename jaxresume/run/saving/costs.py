@@ -9,6 +9,7 @@ from jaxresume.run.saving.interval import SaveCost
 # The loop runs ahead of the devices, so a delay shows in its pace for so many steps more.
 STEPS_IN_FLIGHT = 3
 _STEPS_FOR_A_PACE, _RECENT_STEPS = 3, 200
+_STEPS_FOR_A_FRESH_PACE = 5
 _RECENT_SAVES = 5
 # Saves that follow one another too closely to be told apart are measured together.
 _SAVES_IN_A_STRETCH = 3
@@ -44,6 +45,7 @@ class CostMeter:
         self._costs: collections.deque[SaveCost] = collections.deque(maxlen=_RECENT_SAVES)
         self._step_ended_at: float | None = None
         self._unsettled = STEPS_IN_FLIGHT  # steps until the pace is the usual one again
+        self._alone_since_a_save = 0
         self._latest: SaveTimes | None = None
         self._stretch: _Stretch | None = None
         self._early: _Stretch | None = None  # one that ended before the usual pace was known
@@ -53,6 +55,11 @@ class CostMeter:
     def step_seconds(self) -> float | None:
         """The recent pace of steps that nothing has disturbed."""
         return statistics.fmean(self._alone) if self._alone else None
+
+    @property
+    def pace_is_fresh(self) -> bool:
+        """Whether enough steps have run alone since the last save to measure the next one."""
+        return self._alone_since_a_save >= _STEPS_FOR_A_FRESH_PACE
 
     @property
     def cost(self) -> SaveCost | None:
@@ -85,8 +92,10 @@ class CostMeter:
         self._step_ended_at = now
         if saving:
             self._stretch = self._stretch or _Stretch()
+            self._alone_since_a_save = 0
         elif seconds is not None and not self._unsettled:
             self._alone.append(seconds)
+            self._alone_since_a_save += 1
         self._unsettled = STEPS_IN_FLIGHT if saving else max(0, self._unsettled - 1)
         is_measured = False
         if self._early and len(self._alone) >= _STEPS_FOR_A_PACE:

@@ -50,6 +50,10 @@ class SaveTimer:
         if not self._chooses or self._first_step_at is None:
             return self._triggers.timer_is_up(now - begun_at)
         seconds = self._interval.seconds if self._interval else _MEANWHILE_SECONDS
+        # If saves followed one another with no step alone between them, a cost that was measured
+        # too low would never be corrected.
+        if not self._meter.pace_is_fresh:
+            seconds *= 2
         return now - max(begun_at, self._first_step_at) >= seconds
 
     def after_step(self) -> None:
