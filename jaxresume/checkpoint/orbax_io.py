@@ -1,33 +1,27 @@
-"""Every call into Orbax. It writes one folder; what is believed is decided elsewhere."""
+"""Have Orbax write one folder; what is believed is decided elsewhere."""
 
 import contextvars
-import dataclasses
 import os
 import posixpath
 import re
 import threading
 import time
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
-from orbax.checkpoint._src.serialization import (
-    jax_array_handlers,
-    replica_slices,
-    tensorstore_utils,
-)
-from orbax.checkpoint._src.serialization.replica_slices import ReplicaSlice, ReplicaSlices
+from orbax.checkpoint._src.serialization import tensorstore_utils
 from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.saving import execution
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume import background
-from jaxresume.checkpoint import leaves, timeouts
-from jaxresume.checkpoint.leaves import Piece, Tree
+from jaxresume.checkpoint import timeouts
+from jaxresume.checkpoint.host_copy import HostArray
+from jaxresume.checkpoint.leaves import Tree
 from jaxresume.storage import files, lock, paths
 from jaxresume.storage.files import Path
 
@@ -63,77 +57,12 @@ pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monot
 
 _ANY_FOLDER = "/checkpoint"  # It stands in specs only, and is never opened.
 _stock_kvstore_spec = tensorstore_utils.build_kvstore_tspec
-_stock_transfer = replica_slices.transfer_arrays_to_host
 _stock_directory_check = execution._check_directory_consistency
 _stock_next_operation = OperationIdGenerator.next_operation_id
 
 _in_our_save = contextvars.ContextVar("in_our_save", default=False)
 _file_bytes: dict[str, int] = {}  # the size of data files, for each draft that is being written
 _turns: list[threading.Event] = []
-
-
-class HostArray(jax.Array):
-    """This host's share of an array's values, in its own memory. Orbax takes it for the array."""
-
-    shape = dtype = sharding = size = nbytes = device = is_fully_addressable = None  # type: ignore[assignment]
-
-    def __init__(self, array: jax.Array, slices: ReplicaSlices) -> None:
-        for name in ("shape", "dtype", "sharding", "size", "nbytes", "is_fully_addressable"):
-            setattr(self, name, getattr(array, name))
-        self.slices = slices
-
-    def pieces(self) -> list[Piece]:
-        return [
-            (tuple(cut.start or 0 for cut in each.index), each.data())
-            for each in self.slices.replica_slices
-        ]
-
-
-def to_host(state: Tree) -> Tree:
-    """`state` with a `HostArray` for each JAX array but typed keys. It waits for the copies.
-
-    Of values that several devices hold, each copies a share. No other host is involved.
-    """
-    found, structure = jax.tree.flatten(state)
-    numbers = [n for n, x in enumerate(found) if isinstance(x, jax.Array) and not leaves.is_key(x)]
-    arrays, shared = (
-        [found[n] for n in numbers],
-        jax_array_handlers._get_default_use_replica_parallel(),
-    )
-    if jax.default_backend() == "cpu":
-        copies = [_viewed(replica_slices.get_replica_slices(x, 0, shared)) for x in arrays]
-    else:
-        pinned = jax.default_backend() == "gpu"
-        copies = _stock_transfer(
-            arrays, [0] * len(arrays), shared, enable_pinned_host_transfer=pinned
-        )
-    for number, array, slices in zip(numbers, arrays, copies, strict=True):
-        found[number] = HostArray(array, slices)
-    return jax.tree.unflatten(structure, found)
-
-
-def _viewed(slices: ReplicaSlices) -> ReplicaSlices:
-    """A CPU's memory needs no copy. XLA does not reuse a donated array while it has a view."""
-
-    def view(each: ReplicaSlice) -> ReplicaSlice:
-        values = np.asarray(each.unsliced_data)
-        if cut := each.slice_args:
-            values = values[(*[slice(None)] * cut.axis, slice(cut.start_index, cut.limit_index))]
-        return ReplicaSlice(each.index, values, None)
-
-    views = [view(each) for each in slices.replica_slices]
-    return dataclasses.replace(slices, is_on_host=True, replica_slices=views)
-
-
-def _transfer(
-    arrays: Sequence[jax.Array], replicas: Sequence[int | None], *more: object, **options: object
-) -> list[ReplicaSlices]:
-    """Orbax's copy to the host, for the arrays that are not there yet."""
-    rest = [n for n, array in enumerate(arrays) if not isinstance(array, HostArray)]
-    copies = iter(
-        _stock_transfer([arrays[n] for n in rest], [replicas[n] for n in rest], *more, **options)
-    )
-    return [x.slices if isinstance(x, HostArray) else next(copies) for x in arrays]
 
 
 def _check_directory(path: Path) -> None:
@@ -186,7 +115,6 @@ def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> di
 
 
 tensorstore_utils.build_kvstore_tspec = _kvstore_spec
-replica_slices.transfer_arrays_to_host = _transfer
 execution._check_directory_consistency = _check_directory
 OperationIdGenerator.next_operation_id = staticmethod(_next_operation)
 

@@ -9,7 +9,15 @@ import jax
 import numpy as np
 
 from jaxresume import hosts
-from jaxresume.checkpoint import digest, draft_check, leaves, manifest, orbax_io, snapshot
+from jaxresume.checkpoint import (
+    digest,
+    draft_check,
+    host_copy,
+    leaves,
+    manifest,
+    orbax_io,
+    snapshot,
+)
 from jaxresume.checkpoint.digest import Digest, Sums
 from jaxresume.checkpoint.draft_check import ReadBack
 from jaxresume.checkpoint.facts import RunFacts
@@ -113,7 +121,7 @@ class Write:
         values = self._named(self._state)
         for name in values.keys() - self._in_pieces - self._digests.keys():
             self._digests[name] = digest.begin(values[name])
-        self._state = orbax_io.to_host(jax.tree.map(leaves.for_saving, self._state))
+        self._state = host_copy.to_host(jax.tree.map(leaves.for_saving, self._state))
         if not self._has_snapshot:  # The devices have done these during the copy.
             self._finish_digests([name for name, x in values.items() if isinstance(x, jax.Array)])
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxresume as jr
-from jaxresume.checkpoint import digest, orbax_io, snapshot
+from jaxresume.checkpoint import digest, host_copy, orbax_io, snapshot
 from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.write import Write
 from jaxresume.storage import files
@@ -38,8 +38,8 @@ def backend(request, monkeypatch):
 def test_the_state_may_be_destroyed_once_the_write_has_begun(tmp_path, monkeypatch, has_room):
     state, path, copied = make_state(), files.resolve(tmp_path / "1"), []
     expected = {name: digest.begin(leaf)().text for name, leaf in state.items()}
-    to_host = orbax_io.to_host
-    monkeypatch.setattr(orbax_io, "to_host", lambda tree: copied.append(1) or to_host(tree))
+    to_host = host_copy.to_host
+    monkeypatch.setattr(host_copy, "to_host", lambda tree: copied.append(1) or to_host(tree))
     monkeypatch.setattr(snapshot, "fits", lambda _: has_room)
     write = Write(path, 1, {"a": 1}, lambda: None)
     write.begin(state)
@@ -68,7 +68,7 @@ def test_without_room_replicas_that_differ_are_refused(tmp_path, monkeypatch):
 
 def test_a_disk_gets_several_data_files_with_whole_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_io, "_SMALLEST_FILE_BYTES", 1500)
-    state = orbax_io.to_host([jnp.asarray(VALUES + n) for n in range(5)])
+    state = host_copy.to_host([jnp.asarray(VALUES + n) for n in range(5)])
     orbax_io.begin_save(path := files.resolve(tmp_path / "1"), state, {"a": 1})()
     sizes = files.sizes(path / "state/ocdbt.process_0/d").values()
     assert sum(VALUES.nbytes < size < 2 * VALUES.nbytes for size in sizes) == 5

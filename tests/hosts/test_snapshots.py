@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxresume as jr
-from jaxresume.checkpoint import orbax_io, snapshot
+from jaxresume.checkpoint import digest, host_copy, snapshot
 from jaxresume.checkpoint.write import Write
 from jaxresume.run.writer import RunWriter
 from tests.support.hosts import start_script
@@ -61,6 +61,15 @@ def test_one_hosts_failure_reaches_all_and_the_programs_own_orbax_still_works(bo
             assert re.match(r"SaveFailed\('(host .: )?Could not save step 2.*No space", said[play])
             assert steps(tmp_path / play) == []
     assert_exact(tmp_path / "own_orbax")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("play", ["cannot_hash", "cannot_copy_in_the_loop"])
+def test_a_host_that_fails_between_the_meetings_leaves_no_other_waiting(play, both, tmp_path):
+    for host in both(play):
+        host.ends(1)
+        assert "No space left" in host.out + host.err
+    assert steps(tmp_path / play) == []
 
 
 @pytest.mark.full
@@ -110,12 +119,14 @@ def play(name, folder, patch):
 
     patch.setattr(Write, "wait", held)
     patch.setattr(snapshot, "copy", counted)
-    if name == "no_room_on_one":
+    if name in ("no_room_on_one", "cannot_copy_in_the_loop"):
         patch.setattr(snapshot, "fits", lambda _: not second)
     if name == "cannot_begin":
         patch.setattr(RunWriter, "begin_save", full)
-    if name == "cannot_copy" and second:
-        patch.setattr(orbax_io, "to_host", full)
+    if name.startswith("cannot_copy") and second:
+        patch.setattr(host_copy, "to_host", full)
+    if name == "cannot_hash" and second:
+        patch.setattr(digest, "of_pieces", full)
     options = {"steps": 4, "every_steps": 2, "every_epochs": None}
     with jr.Run(folder / name, make_state(), make_stream(40, batch_size=8), **options) as run:
         for _ in run:

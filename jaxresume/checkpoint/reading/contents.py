@@ -108,7 +108,7 @@ def of_copy(path: Path, digest: str) -> Contents:
 
 
 def read(path: Path, saved: Manifest | None = None) -> Contents:
-    """`saved` is the manifest of a draft, which has no file for it yet."""
+    """`saved` is the manifest, if the caller has it. A draft has no file for it yet."""
     own = without_frozen_values(path, saved)
     if own.manifest and own.manifest.frozen and own.frozen_leaves:
         return _with_frozen_values(own, own.manifest.frozen)
