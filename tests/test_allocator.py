@@ -1,9 +1,14 @@
 import os
 import platform
+import shutil
 import subprocess
 import sys
 
 import pytest
+
+from jaxresume.cli import warm_up
+from jaxresume.storage import files
+from tests.support.loops import loop
 
 pytestmark = [
     pytest.mark.process,
@@ -61,3 +66,11 @@ def test_the_pages_for_a_state_that_fits_are_faulted_in_ahead(state_bytes, is_to
     others = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_"))}
     command = [sys.executable, "-c", TOUCHED, str(state_bytes)]
     assert (int(subprocess.check_output(command, env=others)) < 32) == is_touched
+
+
+def test_a_host_of_many_touches_only_its_share(run_dir):
+    loop(run_dir, stop_at=1)
+    state = run_dir / "checkpoints/1/state"
+    own = warm_up._checkpoint_bytes(files.resolve(run_dir))
+    shutil.copytree(state / "ocdbt.process_0", state / "ocdbt.process_1")
+    assert warm_up._checkpoint_bytes(files.resolve(run_dir)) == own > 0

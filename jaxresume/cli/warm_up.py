@@ -15,6 +15,9 @@ from jaxresume.errors import Error
 from jaxresume.storage import files, inputs
 from jaxresume.storage.files import Path
 
+# A host of many may have room for its share of the state, and not for the whole.
+_FIRST_HOSTS_ARRAYS = "state/ocdbt.process_0"
+
 
 def find_run(config: str, overrides: list[str]) -> Path | None:
     """The run's directory, if the config can be read now and again later."""
@@ -37,10 +40,10 @@ def importing(run: Path | None) -> Iterator[None]:
 
 
 def _checkpoint_bytes(run: Path | None) -> int:
-    """Those of the newest checkpoint on a disk. To ask a bucket would cost more than it gains."""
+    """One host's share of the newest checkpoint. To ask a bucket would cost more than it gains."""
     with contextlib.suppress(Error):
         if run and os.path.isdir(run):
             folder = Folder(run / "checkpoints")
             if steps := folder.steps():
-                return sum(files.sizes(folder.of(steps[-1])).values())
+                return sum(files.sizes(folder.of(steps[-1]) / _FIRST_HOSTS_ARRAYS).values())
     return 0

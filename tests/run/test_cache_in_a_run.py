@@ -93,6 +93,17 @@ def test_a_resume_loads_the_step_ahead_and_uses_it_only_if_unchanged(tmp_path, l
         assert (resume(4, factor=5), loads) == (100, ahead)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_list_that_cannot_be_read_or_written_costs_only_the_loading_ahead(tmp_path, loads):
+    with cache_at(tmp_path / "cache"):
+        launch(tmp_path / "run", 1)
+        (listed,) = tmp_path.glob("cache/jaxresume_programs-*")
+        listed.unlink()
+        listed.mkdir()
+        assert launch(tmp_path / "run", 2) == 4
+    assert loads == [("jit_scale", False)]
+
+
 def test_a_cache_that_comes_first_is_no_part_of_the_run(tmp_path, caplog):
     run_dir, forked = tmp_path / "run", tmp_path / "fork"
     with cache_at(run_dir / "compilation-cache"):
@@ -119,7 +130,9 @@ def test_code_for_another_processor_is_not_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("place", ["{}/file/compilation-cache", "{}/no://scheme/compilation-cache"])
+@pytest.mark.parametrize(
+    "place", ["{}/file/compilation-cache", "{}/file/xla", "{}/no://scheme/compilation-cache"]
+)
 def test_a_cache_that_cannot_be_used_costs_one_warning(tmp_path, caplog, place):
     (tmp_path / "file").touch()
     with cache_at(place.format(tmp_path)):

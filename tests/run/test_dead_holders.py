@@ -37,6 +37,13 @@ def test_a_live_process_is_not_dead_but_an_earlier_one_with_its_id_is():
     assert not holders.has_died({"machine": own["machine"], "pid": own["pid"]})  # as released
 
 
+def test_a_machine_with_the_same_host_name_is_another_machine():
+    own = {**holders.describe_self(), "pid": 2**22 + 1}  # No process has this id.
+    name, boot, namespace = own["machine"].split()
+    assert holders.has_died(own)
+    assert not holders.has_died({**own, "machine": f"{name} {boot[::-1]} {namespace}"})
+
+
 def test_a_zombie_is_dead():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         fields = {"machine": holders.describe_self()["machine"], "pid": process.pid}

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache
+from jax.extend.backend import get_backend
 from jaxlib import xla_client
 
 from jaxresume import hosts
@@ -120,6 +121,16 @@ def entries_for(backend: xla_client.Client) -> CheckedCache | None:
     """The cache that JAX has been given, or None if it is off."""
     cache = _get_unchecked(backend)
     return None if cache is None else _checked(cache, backend.platform)
+
+
+def open_or_warn() -> CheckedCache | None:
+    """Open the cache before JAX does. It is tried only once, so after a failure it is off."""
+    backend = get_backend()
+    try:
+        return entries_for(backend)
+    except (OSError, RuntimeError) as error:
+        log.warning(f"Going on without the compilation cache {_place()}: {error}")
+        return None
 
 
 def is_checked() -> bool:

@@ -51,7 +51,7 @@ class _Request(NamedTuple):
 def for_run(directory: Path) -> Iterator[None]:
     """Inside `compiled.checked_cache`. It does nothing with no cache, or on many hosts."""
     is_active = compilation_cache.get_executable_and_time is not _load
-    cache = None if is_active or hosts.count() > 1 else compiled.entries_for(get_backend())
+    cache = None if is_active or hosts.count() > 1 else compiled.open_or_warn()
     if cache is None:
         yield
         return
@@ -79,7 +79,7 @@ def unlisted() -> Iterator[None]:
 class _Preloader:
     def __init__(self, cache: compiled.CheckedCache, name: str) -> None:
         self._cache, self._name, self._backend = cache, name, get_backend()
-        self._listed = [_Request(*fields) for fields in json.loads(cache.get(name) or "[]")]
+        self._listed = self._read_list()
         self._used: list[_Request] = []
         self._missed: dict[str, _Request] = {}
         self._coming: dict[str, tuple[_Request, Future[_Loaded]]] = {
@@ -145,11 +145,24 @@ class _Preloader:
                 self._drop_the_rest()  # They belong to other code, and take the device's memory.
             if not _begins_with(self._listed, self._used):
                 self._listed = list(self._used)
-                self._cache.replace(self._name, json.dumps(self._listed).encode())
+                self._write_list()
+
+    def _read_list(self) -> list[_Request]:
+        try:
+            return [_Request(*fields) for fields in json.loads(self._cache.get(self._name) or "[]")]
+        except OSError as error:
+            log.debug(f"No program is loaded ahead, since their list cannot be read: {error}")
+            return []
+
+    def _write_list(self) -> None:
+        try:
+            self._cache.replace(self._name, json.dumps(self._listed).encode())
+        except OSError as error:  # A cache may be read-only. JAX would drop what it has loaded.
+            log.debug(f"The list of programs to load ahead cannot be written: {error}")
 
     def _drop_the_rest(self) -> None:
         coming, self._coming = self._coming, {}
-        for _, future in coming.values():
+        for _, future in list(coming.values()):  # Another thread may still take one out.
             future.cancel()
 
 
