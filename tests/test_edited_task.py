@@ -133,16 +133,27 @@ def test_a_built_in_model_with_lora_is_the_same_on_another_mesh(task, run_dir, t
 
 
 @full
-def test_a_loss_that_needs_its_mesh_still_trains(tmp_path, caplog, monkeypatch):
+def test_a_loss_that_needs_its_mesh_is_compared_on_that_mesh(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     config = config_for(tmp_path)
-    write_task(tmp_path / "code", ("* 0.75", "* 0.75 + 0 * jax.lax.axis_index('data')"))
-    overrides = ["train.fixed_reduction=true", "train.microbatch_size=4"]
-    train_until(1, config, *overrides)
-    jr.train(config, overrides)
-    forget_the_layers()
+    needs_its_mesh = ("* 0.75", "* 0.75 + 0 * jax.lax.axis_index('data')")
+
+    def launch(step, *overrides, edits=()):
+        write_task(tmp_path / "code", needs_its_mesh, *edits)
+        fixed = ("train.fixed_reduction=true", "train.microbatch_size=4")
+        try:
+            train_until(step, config, *fixed, *overrides)
+        finally:
+            forget_the_layers()
+
+    launch(1)
+    launch(6)
     assert caplog.text.count("cannot be traced apart from its mesh") == 1
-    assert verdicts(tmp_path / "run") == [None, "same"]
+    with pytest.raises(jr.Refused, match=r"the step computes something else.*tanh"):
+        launch(12, edits=[RELU_TO_TANH])
+    launch(12, "mesh.fsdp=2")
+    assert verdicts(tmp_path / "run") == [None, "same", "not compared"]
 
 
 @full

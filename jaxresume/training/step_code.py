@@ -6,7 +6,7 @@ import importlib.resources
 from dataclasses import dataclass
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.stages import Traced
 
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.config.schema import Config, MeshConfig
@@ -27,9 +27,9 @@ class TrainerCode:
     task: Task
     config: Config
 
-    def whole(self, state: State, batch: Batch, last_step: int | None) -> ClosedJaxpr:
+    def whole(self, state: State, batch: Batch, last_step: int | None) -> Traced:
         # JAX keeps this trace, so the first step does not make it again.
-        return self.program.train_step(last_step or 1).trace(state, batch).jaxpr
+        return self.program.train_step(last_step or 1).trace(state, batch)
 
     def one_pass(self, batch: Batch) -> Batch:
         size = self.config.train.microbatch_size
@@ -39,19 +39,17 @@ class TrainerCode:
             lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]) if x.ndim else (), x.dtype), batch
         )
 
-    def parts(self, state: State, rows: Batch) -> dict[str, ClosedJaxpr]:
+    def parts(self, state: State, rows: Batch) -> dict[str, Traced]:
         state = shapes_of(state)
         trained = self.program.forward.model_def.tuning.trained(state["params"])
         key = jax.eval_shape(lambda: randomness.for_init(0))
         # On one device, the layers take none of their paths for a divided array.
         with axes.on(mesh.build(MeshConfig(), jax.local_devices()[:1])):
             gradients = jax.jit(jax.grad(self._loss, has_aux=True))
-            parts = {"the model or the loss": gradients.trace(trained, state, rows, key).jaxpr}
+            parts = {"the model or the loss": gradients.trace(trained, state, rows, key)}
             if self.task.optimizer is not None:
                 update = jax.jit(self.program.optimizer_for(_any_rate, trial=False).update)
-                parts["the task's optimizer"] = update.trace(
-                    trained, state["optimizer"], trained
-                ).jaxpr
+                parts["the task's optimizer"] = update.trace(trained, state["optimizer"], trained)
         return parts
 
     def traced_with(self, state: State) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What changes the digest of a traced function, and what does not."""
 
 import jax
+import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ def traced(source, file="one.py"):
     """The last function that `source` defines, or the value of its `f`."""
     names = {"jax": jax, "jnp": jnp, "np": np, "pl": pl, "everywhere": everywhere}
     exec(compile(source, file, "exec"), names)
-    return jax.jit(names.get("f") or [*names.values()][-1]).trace(X).jaxpr
+    return jax.jit(names.get("f") or [*names.values()][-1]).trace(X)
 
 
 def everywhere(*spec):
@@ -59,8 +60,11 @@ EDITS = {
     "scan": ("f = lambda x: jax.lax.scan(lambda c, r: (c + EDIT * r, r), x[0], x)", "2", "3"),
     "branch": ("f = lambda x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.EDIT, x)", "cos", "exp"),
     "remat": ("f = jax.grad(jax.checkpoint(lambda x: jnp.EDIT(x).sum()))", "cos", "exp"),
+    "side of a search": ("f = lambda x: jnp.searchsorted(x[0], x, side='EDIT')", "left", "right"),
+    "slice of a reference": ("f = lambda x: jax.new_ref(x)[EDIT]", ":4", "4:"),
     "backward rule": (BACKWARD, "2", "3"),
     "kernel": (KERNEL, "0", "1"),
+    "kernel's slice": (KERNEL.replace("[0]", "[:2]"), ":2", "2:"),
     "kernel's blocks": (KERNEL.replace("EDIT", "0").replace("(i, 0)", "(EDIT, 0)"), "i", "1 - i"),
 }
 
@@ -82,12 +86,34 @@ def test_an_edit_changes_the_digest_and_a_move_does_not(edit):
         "def f(x):\n unused = x * 3\n return jnp.sin(x) - jnp.cos(x)",
         "def f(x):\n jax.debug.print('{}', x)\n return jnp.sin(x) - jnp.cos(x)",
         "f = lambda x: jax.jit(lambda y: jnp.sin(y))(x) - jax.named_call(jnp.cos, name='c')(x)",
+        "f = lambda x: jax.ad_checkpoint.checkpoint_name(jnp.sin(x), 'a') - jnp.cos(x)",
         "f = lambda x: jax.lax.with_sharding_constraint(jnp.sin(x), everywhere()) - jnp.cos(x)",
     ],
 )
 def test_the_same_arithmetic_has_the_same_digest(source):
     plain = traced("f = lambda x: jnp.sin(x) - jnp.cos(x)")
     assert jaxpr_digest.digest(traced(source)) == jaxpr_digest.digest(plain)
+
+
+def test_the_body_counts_with_jaxs_next_remat_too():
+    source = "f = jax.grad(jax.checkpoint(lambda x: jnp.{}(x).sum()))"
+    with jax._src.config.remat3(True):
+        one, other = (jaxpr_digest.digest(traced(source.format(x))) for x in ("cos", "exp"))
+    assert one != other
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        "jax.lax.scan(lambda c, r: (body(c + r), r), x[0], x)[0]",
+        "jax.lax.cond(x[0, 0] > 0, body, jnp.cos, x)",
+        "jax.checkpoint(body)(x)",
+    ],
+)
+def test_a_print_inside_a_loop_or_a_branch_does_not_count(around):
+    source = f"def body(y):\n LINE\n return jnp.sin(y)\nf = jax.grad(lambda x: {around}.sum())"
+    quiet, loud = (traced(source.replace("LINE", x)) for x in ("pass", "jax.debug.print('{}', y)"))
+    assert jaxpr_digest.digest(quiet) == jaxpr_digest.digest(loud)
 
 
 def test_a_host_callback_counts_by_its_arguments_and_not_by_its_address():

@@ -105,7 +105,7 @@ def test_consent_is_recorded_and_holds_for_that_edit_alone(run_dir, caplog):
     assert "no setting" not in caplog.text
 
 
-def test_after_a_known_change_the_replay_blames_nothing_else(run_dir, caplog):
+def test_after_a_known_change_the_replay_blames_nothing_else(run_dir, tmp_path, caplog):
     train(run_dir, SIN, crash_at=6)
     train(run_dir, TANH, crash_at=6)
     assert caplog.text.count("NOT EXACT") == 1
@@ -113,6 +113,8 @@ def test_after_a_known_change_the_replay_blames_nothing_else(run_dir, caplog):
     caplog.clear()
     train(run_dir, SIN, strict=True)
     assert "NOT EXACT" not in caplog.text
+    report(run_dir, tmp_path / "page.html")  # No step of the other code is left in the run.
+    assert "Code changed" not in (tmp_path / "page.html").read_text()
 
 
 def test_until_the_first_checkpoint_the_code_may_change(run_dir, caplog):
@@ -129,10 +131,11 @@ def test_a_run_that_recorded_no_code_begins_to(run_dir, caplog):
         train(run_dir, TANH, strict=True)
 
 
-def test_a_consented_setting_explains_another_step(run_dir, caplog):
-    train(run_dir, SIN, stop_at=2, settings={"activation": "sin"})
-    train(run_dir, TANH, settings={"activation": "tanh"}, allow_change="activation", strict=True)
-    assert "not compared: its trace depends on activation" in caplog.text
+@pytest.mark.parametrize("key", ["activation", "loss.weight"])
+def test_a_consented_setting_explains_another_step(key, run_dir, caplog):
+    train(run_dir, SIN, stop_at=2, settings={key: 1})
+    train(run_dir, TANH, settings={key: 2}, allow_change=key, strict=True)
+    assert f"not compared: its trace depends on {key}" in caplog.text
     assert verdicts(run_dir) == [None, "not compared"]
 
 

@@ -48,7 +48,7 @@ class StepRecord:
 
     Attributes:
         whole: The digest of the step as this attempt ran it, on its mesh and its first batch.
-        parts: The user's code, traced for no particular mesh. Empty if that failed.
+        parts: The user's code, traced for no particular mesh. If that failed, the whole step.
         batch: The shape and type of each leaf of the batch that `parts` were traced with.
         traced_with: What else decides those traces, beside the environment and the settings.
         check: None where there was nothing to compare with.

@@ -52,10 +52,8 @@ def compare(
 
     A difference counts as a change of the code only if nothing else can have caused it.
     """
-    if before.whole == now.whole or (now.parts and before.digests == now.digests):
+    if before.whole == now.whole or before.digests == now.digests:
         return CodeCheck("same")
-    if not (before.parts and now.parts):
-        return CodeCheck("not compared", "it cannot be traced apart from its mesh")
     environments = environment_before, environment_now
     causes = [*settings, *other_libraries(*environments)]
     causes += _other(now.traced_with, before.traced_with, now.traced_with)
@@ -77,17 +75,19 @@ def compare(
     return CodeCheck("changed", "; ".join(found) + doubt)
 
 
+def as_change(before: StepRecord, now: StepRecord) -> Change:
+    """As consent to it is recorded."""
+    return Change(drift.CODE, *(jaxpr_digest.of_value(x.digests) for x in (before, now)))
+
+
 def decide(
     check: CodeCheck,
-    now: StepRecord,
+    change: Change,
     saved: SavedRun,
     changes: list[ConsentedChange],
     launch: Launch,
 ) -> tuple[CodeCheck, list[ConsentedChange]]:
     """The verdict and the consented changes, once consent is counted. Warns, or refuses."""
-    before = StepRecord.of(saved.facts.conditions.environment)
-    assert before
-    change = Change(drift.CODE, _short(before), _short(now))
     # Consent that the checkpoint already knows of was for an earlier change.
     since = [x for x in changes[len(saved.facts.changes) :] if x["key"] == drift.CODE]
     if check.verdict != "changed":
@@ -159,7 +159,3 @@ def _how(before: Computation | None, now: Computation | None) -> str:
         if names
     ]
     return "computes something else" + (f" ({'; '.join(notes)})" if notes else "")
-
-
-def _short(record: StepRecord) -> str:
-    return jaxpr_digest.of_value(record.digests)

@@ -47,32 +47,38 @@ def check_code(
     settings = [x.key for x in launch.changes_since(conditions) if step.code.depends_on(x.key)]
     environments = conditions.environment, now.environment
     may_reuse = not (settings or code_changes.other_libraries(*environments))
-    own = hosts.together("trace the step", lambda: _record(step, before, may_reuse))
+    own = hosts.together("trace the step", lambda: _record(step, now, before, may_reuse))
     everyone = hosts.gather("the step's code", {step_record.KEY: own.to_json()})
     records = [record for record in map(StepRecord.of, everyone) if record]
     code_changes.require_same_on_all_hosts(records, now.environment)
     record = records[0]
     if before:
         check = code_changes.compare(before, record, *environments, settings)
-        check, changes = code_changes.decide(check, record, saved, changes, launch)
+        change = code_changes.as_change(before, record)
+        check, changes = code_changes.decide(check, change, saved, changes, launch)
         record = replace(record, check=check)
         if check.verdict in ("changed with consent", "not compared"):
             log.info(str(check))
     return changes, replace(now, environment={**now.environment, step_record.KEY: record.to_json()})
 
 
-def _record(step: FirstStep, before: StepRecord | None, may_reuse: bool) -> StepRecord:
-    whole = jaxpr_digest.digest(step.code.whole(step.state, step.batch, step.last_step))
+def _record(
+    step: FirstStep, now: Conditions, before: StepRecord | None, may_reuse: bool
+) -> StepRecord:
+    traced = step.code.whole(step.state, step.batch, step.last_step)
+    whole = jaxpr_digest.digest(traced)
+    structure = [name for name, _ in pytrees.named(step.batch)], jax.tree.structure(step.batch)
     traced_with = {
         "jaxresume's way to compare": str(jaxpr_digest.VERSION),
-        "the batch's structure": jaxpr_digest.of_value(_structure(step.batch)),
+        "the batch's structure": jaxpr_digest.of_value(structure),
         **step.code.traced_with(step.state),
     }
-    if before and may_reuse and (before.whole, before.traced_with) == (whole, traced_with):
+    is_as_before = before and traced_with.items() <= before.traced_with.items()
+    if before and may_reuse and is_as_before and before.whole == whole:
         return replace(before, check=None)
     choices = [step.code.one_pass(step.batch)]
     # Batches may have several shapes, and only traces for the same shapes can be compared.
-    if before and before.parts and _shapes(choices[0]) != before.batch:
+    if before and _shapes(choices[0]) != before.batch:
         choices = [*_with_shapes(choices[0], before.batch), *choices]
     for rows in choices:
         try:
@@ -83,19 +89,15 @@ def _record(step: FirstStep, before: StepRecord | None, may_reuse: bool) -> Step
             summaries = {name: jaxpr_digest.summarise(part) for name, part in parts.items()}
             return StepRecord(whole, summaries, _shapes(rows), traced_with)
     log.warning(
-        "The step's code cannot be traced apart from its mesh, so a resume can say only whether "
-        f"the whole step is the same. {failure}"
+        "The step's code cannot be traced apart from its mesh, so an edit shows only at a resume "
+        f"with the same mesh and settings. {failure}"
     )
-    return StepRecord(whole, {}, [], traced_with)
-
-
-def _structure(batch: Batch) -> list[object]:
-    """The names of the leaves, and the static fields of the containers."""
-    nodes = [jax.tree.structure(batch)]
-    for node in nodes:
-        nodes += node.children()
-    static = [data[1] for node in nodes if (data := node.node_data())]
-    return [[name for name, _ in pytrees.named(batch)], static]
+    traced_with |= {
+        "the mesh": jaxpr_digest.of_value(now.environment["mesh"]),
+        "the settings": jaxpr_digest.of_value([now.settings, now.stream, step.last_step]),
+    }
+    summaries = {"the step": jaxpr_digest.summarise(traced)}
+    return StepRecord(whole, summaries, _shapes(step.batch), traced_with)
 
 
 def _shapes(batch: Batch) -> list[tuple[list[int], str]]:

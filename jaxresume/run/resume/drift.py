@@ -65,9 +65,13 @@ def weight_key(source: str) -> str:
     return f"data.train.{source}.weight"
 
 
+def is_weight_key(key: str) -> bool:
+    return key.startswith("data.train.") and key.endswith(".weight")
+
+
 def may_change(stream_key: str) -> bool:
     """With consent. The other settings of a stream decide its order for good."""
-    return stream_key == BATCH_SIZE or stream_key.endswith(".weight")
+    return stream_key == BATCH_SIZE or is_weight_key(stream_key)
 
 
 def covers(allowed: Iterable[str], key: str) -> bool:

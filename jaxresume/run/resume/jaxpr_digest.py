@@ -13,8 +13,11 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.debugging import DebugEffect, OrderedDebugEffect
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
+from jax.stages import Traced
+from jax.tree_util import PyTreeDef
 
 from jaxresume.checkpoint import leaves
 from jaxresume.run.directory.step_record import Computation
@@ -22,19 +25,20 @@ from jaxresume.run.directory.step_record import Computation
 # Raise this with any change that gives a jaxpr another digest. Older digests are then not compared.
 VERSION = 1
 
-_ONLY_PLACE = {"sharding_constraint", "reshard", "device_put"}
+_IDENTITIES = {"sharding_constraint", "layout_constraint", "reshard", "device_put", "name"}
 _ONLY_PRINT = {"debug_callback", "debug_print"}
+_PRINTS = (DebugEffect, OrderedDebugEffect)  # A loop or a branch has the effects of its body.
 # Parameters and fields that hold names or places in the source, as those of Pallas kernels do.
 _LABELS = {"name", "debug_info", "name_and_src_info", "origin", "metadata", "debug"}
 _PLACEMENTS = (Sharding, Mesh, AbstractMesh, PartitionSpec)
 
 
-def digest(jaxpr: ClosedJaxpr) -> str:
-    return _Walk(with_arrays=True).describe(jaxpr)
+def digest(traced: Traced) -> str:
+    return _Walk(with_arrays=True).describe(_expanded(traced))
 
 
-def summarise(jaxpr: ClosedJaxpr) -> Computation:
-    walk = _Walk(with_arrays=True)
+def summarise(traced: Traced) -> Computation:
+    jaxpr, walk = _expanded(traced), _Walk(with_arrays=True)
     full = walk.describe(jaxpr)
     bare = _Walk(with_arrays=False).describe(jaxpr) if walk.arrays else full
     return Computation(full, bare, " ".join(sorted(walk.operations)))
@@ -43,6 +47,12 @@ def summarise(jaxpr: ClosedJaxpr) -> Computation:
 def of_value(value: object) -> str:
     """The digest of plain data. An object that is not plain data counts by its presence alone."""
     return _hash(_Walk(with_arrays=True).describe(value))
+
+
+def _expanded(traced: Traced) -> ClosedJaxpr:
+    """Until this step of lowering, some operations hide what they compute in a Python object."""
+    jaxpr: ClosedJaxpr = traced.lojax.jaxpr
+    return jaxpr
 
 
 def _hash(text: str) -> str:
@@ -80,6 +90,9 @@ class _Walk:
             return self._array(value)
         if isinstance(value, jax.core.AbstractValue):
             return f"{getattr(value, 'dtype', '')}{getattr(value, 'shape', '')}"
+        if isinstance(value, PyTreeDef):  # The bounds of a slice of a reference are among its data.
+            _, static = value.node_data() or (None, "leaf")
+            return self.describe([static, value.children()])
         if isinstance(value, type):
             return value.__name__
         # A function here is a host callback, or a rule that tracing has applied already.
@@ -120,13 +133,14 @@ class _Walk:
         name, count = equation.primitive.name, len(equation.outvars)
         if name == "jit":
             return self._follow(equation.params["jaxpr"], inputs, effects)
-        if name in _ONLY_PLACE or name in _ONLY_PRINT:
+        if name in _IDENTITIES or name in _ONLY_PRINT:
             return inputs[:count], effects
         self.operations.add(name)
         parameters = [(key, self.describe(x)) for key, x in _unlabelled(equation.params)]
-        earlier = effects if equation.effects else ""
+        has_effects = any(not isinstance(effect, _PRINTS) for effect in equation.effects)
+        earlier = effects if has_effects else ""
         made = _hash(f"{name}{sorted(parameters)}{inputs}{earlier}")
-        return [f"{made}.{at}" for at in range(count)], made if equation.effects else effects
+        return [f"{made}.{at}" for at in range(count)], made if has_effects else effects
 
     def _literal(self, literal: Literal) -> str:
         value, dtype = literal.val, getattr(literal.aval, "dtype", None)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.stages import Traced
 
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
@@ -17,13 +17,13 @@ StepFunction = Callable[[Tree, Batch], object]
 
 @runtime_checkable
 class StepCode(Protocol):
-    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> ClosedJaxpr:
+    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> Traced:
         """The step as it is about to be run. It changes whenever one of the `parts` does."""
 
     def one_pass(self, batch: Batch) -> Batch:
         """The shapes of the rows that the user's code is given at once."""
 
-    def parts(self, state: Tree, rows: Batch) -> dict[str, ClosedJaxpr]:
+    def parts(self, state: Tree, rows: Batch) -> dict[str, Traced]:
         """The user's code, traced for no particular mesh, under names that messages can use."""
 
     def traced_with(self, state: Tree) -> dict[str, str]:
@@ -55,7 +55,7 @@ class OwnStep:
         self._function = function
         self._numbers_are_static = False
 
-    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> ClosedJaxpr:
+    def whole(self, state: Tree, batch: Batch, last_step: int | None) -> Traced:
         try:
             try:
                 return self._trace(state, batch)
@@ -73,7 +73,7 @@ class OwnStep:
     def one_pass(self, batch: Batch) -> Batch:
         return batch
 
-    def parts(self, state: Tree, rows: Batch) -> dict[str, ClosedJaxpr]:
+    def parts(self, state: Tree, rows: Batch) -> dict[str, Traced]:
         return {"train_step": self._trace(state, rows)}
 
     def traced_with(self, state: Tree) -> dict[str, str]:
@@ -84,13 +84,13 @@ class OwnStep:
         return {"a type or a number in the state": jaxpr_digest.of_value(described)}
 
     def depends_on(self, setting: str) -> bool:
-        return setting == drift.BATCH_SIZE or not drift.may_change(setting)
+        return not drift.is_weight_key(setting)
 
     def _is_traced(self, leaf: object) -> bool:
         is_static = self._numbers_are_static and isinstance(leaf, int | float | complex)
         return leaves.is_data(leaf) and not is_static
 
-    def _trace(self, state: Tree, batch: Batch) -> ClosedJaxpr:
+    def _trace(self, state: Tree, batch: Batch) -> Traced:
         given, structure = jax.tree.flatten((state, batch))
         traced = {
             at: leaf if isinstance(leaf, jax.ShapeDtypeStruct) else _abstract(leaf)
@@ -104,7 +104,7 @@ class OwnStep:
             results = jax.tree.leaves((self._function(state, batch), state))
             return [result for result in results if isinstance(result, jax.Array)]
 
-        return jax.jit(step).trace(traced).jaxpr
+        return jax.jit(step).trace(traced)
 
 
 def _abstract(leaf: object) -> jax.ShapeDtypeStruct:

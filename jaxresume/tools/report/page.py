@@ -60,7 +60,8 @@ def _figures(status: Status, speed: Speed | None) -> Markup:
         "Goodput": "none yet" if fraction is None else f"{fraction:.1%}",
         "Replayed steps identical": f"{same:,} of {replayed:,}" if checks else "none replayed",
     }
-    if edits := [x for x in status.attempts if x.code and x.code.is_change]:
+    edits = [x for x in status.attempts if x.code and x.code.is_change and not _is_undone(x)]
+    if edits:
         steps = sorted({attempt.from_step for attempt in edits})
         figures["Code changed"] = "after step " + ", ".join(f"{step:,}" for step in steps)
     if speed:
@@ -106,6 +107,11 @@ def _time(spent: Goodput, surveyed: Sequence[AttemptSummary]) -> Markup | None:
         tag("div", *bar, class_="bar"),
         _legend(keys),
     )
+
+
+def _is_undone(attempt: Summary) -> bool:
+    """Whether later attempts have made all of its steps again."""
+    return 0 < attempt.superseded_steps == attempt.to_step - attempt.from_step
 
 
 def _recoveries(status: Status) -> Markup | None:
