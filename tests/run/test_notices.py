@@ -9,6 +9,8 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.config.load import load
+from jaxresume.run.control.notices.file import NoticeFile
+from jaxresume.run.control.notices.source import NoAnswer
 from jaxresume.run.saving.timer import short_notice
 from tests.support.configs import mlp_config
 from tests.support.loops import loop, make_stream
@@ -124,6 +126,13 @@ def test_a_stop_needs_time_for_the_steps_in_flight_and_for_a_running_save():
     assert "needs up to 31s" in short_notice(30, save=15, step=1)
     assert "needs up to 33s" in short_notice(30, save=2, step=10)
     assert short_notice(120, save=15, step=10) is None
+    assert "1s to hear it, then 3 steps of 10s, then 2s" in short_notice(30, save=2, step=10)
+    assert "steps of" not in short_notice(30, save=15, step=0)
+
+
+def test_a_folder_is_no_notice(tmp_path):
+    with pytest.raises(NoAnswer, match="is a folder"):
+        NoticeFile(str(tmp_path), lambda: 0.0).look()
 
 
 def test_a_save_that_does_not_fit_is_warned_of_once_and_at_the_next_start(run_dir, file, caplog):

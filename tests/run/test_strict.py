@@ -250,6 +250,25 @@ def test_a_damaged_record_costs_only_its_verdict(run_dir):
     assert verdicts(run_dir) == [None, "changed"]
 
 
+def test_a_launch_without_the_step_says_that_the_check_ends(run_dir, caplog):
+    train(run_dir, SIN, stop_at=2)
+    train(run_dir, TANH, stop_at=4, train_step=None, strict=True)
+    train(run_dir, TANH, stop_at=6, train_step=None)
+    assert caplog.text.count("this launch has no train_step") == 1
+    assert "checked up to step 2" in caplog.text
+
+
+@pytest.mark.parametrize("returns_the_old_state", [False, True])
+def test_a_step_that_drops_its_results_is_refused(returns_the_old_state, run_dir):
+    def wrapper(state, batch):
+        SIN(state, batch)
+        return state if returns_the_old_state else None
+
+    with pytest.raises(jr.Refused, match="no edit of it could be seen"):
+        train(run_dir, SIN, train_step=wrapper)
+    assert not run_dir.exists()
+
+
 def test_wrong_arguments_are_named(run_dir):
     with pytest.raises(jr.Refused, match="strict must be True or False"):
         train(run_dir, SIN, strict="no")

@@ -62,6 +62,16 @@ def check_code(
     return changes, replace(now, environment={**now.environment, step_record.KEY: record.to_json()})
 
 
+def warn_if_no_longer_checked(saved: SavedRun) -> None:
+    """For a launch that was given no step to trace."""
+    if StepRecord.of(saved.facts.conditions.environment):
+        log.warning(
+            f"The step's code was checked up to step {saved.step}, but this launch has no "
+            "train_step. An edit now goes unseen, also in a strict run and at later resumes. "
+            "Pass train_step to Run again."
+        )
+
+
 def _record(
     step: FirstStep, now: Conditions, before: StepRecord | None, may_reuse: bool
 ) -> StepRecord:

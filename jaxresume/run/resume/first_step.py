@@ -8,7 +8,7 @@ from jaxresume.run.context import Opening
 from jaxresume.run.datasets.pipeline import PipelineLoader
 from jaxresume.run.datasets.protocol import Loader, PassedOver, Place
 from jaxresume.run.resume import environment, strictness
-from jaxresume.run.resume.code_check import FirstStep, check_code
+from jaxresume.run.resume.code_check import FirstStep, check_code, warn_if_no_longer_checked
 from jaxresume.run.resume.looking import Found
 from jaxresume.run.resume.plan import Plan, check_first_batch, make_plan
 from jaxresume.run.resume.unchecked import check_what_is_left
@@ -56,6 +56,8 @@ def check(opening: Opening, found: Found) -> Checked:
     elif code := opening.options.step_code:
         first = FirstStep(code, start.state, loader.first_batch(), plan.last_step)
         changes, conditions = check_code(first, saved, changes, conditions, launch)
+    else:
+        warn_if_no_longer_checked(saved)
     return Checked(plan, loader, cursor, conditions, changes)
 
 

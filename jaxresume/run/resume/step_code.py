@@ -37,9 +37,8 @@ def as_step_code(given: StepFunction | StepCode | None) -> StepCode | None:
     if given is None or isinstance(given, StepCode):
         return given
     if not callable(given):
-        raise Refused(
-            f"train_step must be a function of the state and a batch, not a {type(given).__name__}."
-        )
+        kind = type(given).__name__
+        raise Refused(f"train_step must be a function of the state and a batch, not {kind}.")
     return OwnStep(given)
 
 
@@ -63,6 +62,8 @@ class OwnStep:
                 # As in Equinox, where a module's numbers are leaves that no step traces.
                 self._numbers_are_static = True
                 return self._trace(state, batch)
+        except Refused:
+            raise
         except Exception as error:
             error.add_note(
                 "Run traces train_step(state, batch) as jax.jit would, to see whether its code has "
@@ -97,14 +98,24 @@ class OwnStep:
             for at, leaf in enumerate(given)
             if isinstance(leaf, jax.ShapeDtypeStruct) or self._is_traced(leaf)
         }
+        computes = False
 
         def step(tracers: dict[int, jax.Array]) -> list[jax.Array]:
+            nonlocal computes
             state, batch = structure.unflatten(tracers.get(at, x) for at, x in enumerate(given))
             # An NNX step returns no state: it changes the one that it is given.
             results = jax.tree.leaves((self._function(state, batch), state))
-            return [result for result in results if isinstance(result, jax.Array)]
+            arrays = [result for result in results if isinstance(result, jax.Array)]
+            computes = not set(map(id, arrays)) <= set(map(id, tracers.values()))
+            return arrays
 
-        return jax.jit(step).trace(traced)
+        trace = jax.jit(step).trace(traced)
+        if not computes:
+            raise Refused(
+                "train_step returns no new array and changes none in the state, so no edit of it "
+                "could be seen. Have it return the new state and the loss."
+            )
+        return trace
 
 
 def _abstract(leaf: object) -> jax.ShapeDtypeStruct:

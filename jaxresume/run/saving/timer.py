@@ -151,11 +151,13 @@ def short_notice(notice: float, save: float, step: float) -> str | None:
     if needed <= notice:
         return None
     shown = messages.duration
+    wait = "a save that may already be running"
+    if STEPS_IN_FLIGHT * step > save:
+        wait = f"{STEPS_IN_FLIGHT} steps of {shown(step)}"
     return (
         f"A save may take longer than the notice allows. The notice leaves {shown(notice)}, and a "
-        f"stop needs up to {shown(needed)}: {shown(save)} for its save, after {STEPS_IN_FLIGHT} "
-        f"steps of {shown(step)} or a save that is already running. The steps since the last "
-        "checkpoint would then be lost. Keep that loss small with checkpoint.every: auto "
-        "(every=), or use faster storage. If the machine has longer, set train.notice_time "
-        "(notice_time=)."
+        f"stop needs up to {shown(needed)}: {shown(_HEARING_SECONDS)} to hear it, then {wait}, "
+        f"then {shown(save)} for its own save. The steps since the last checkpoint would then be "
+        "lost; checkpoint.every: auto (every=) keeps them few. Use faster storage, or, if the "
+        "machine has longer, set train.notice_time (notice_time=)."
     )

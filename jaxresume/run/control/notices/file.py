@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import time
 from collections.abc import Callable
 
@@ -42,4 +43,6 @@ class NoticeFile:
             return None
         except OSError as error:
             raise NoAnswer(f"{self.path} cannot be looked at ({error.strerror})") from error
+        if stat.S_ISDIR(found.st_mode):  # Its time changes with every file that is made in it.
+            raise NoAnswer(f"{self.path} is a folder, not a file")
         return found.st_ino, found.st_mtime_ns
