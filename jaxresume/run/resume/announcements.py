@@ -9,13 +9,13 @@ from jaxresume.run.resume.restoring import Start
 
 
 def announce(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> None:
-    _say_where(start, attempt, launch)
+    _say_where(start, plan, attempt, launch)
     if plan.ended_early:
         log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
     environment.warn_of_a_gpu_step(start.mesh, launch.settings)
 
 
-def _say_where(start: Start, attempt: Attempt, launch: Launch) -> None:
+def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> None:
     saved, cursor = start.checkpoint, start.cursor
     devices = "{devices} x {device}".format(**attempt.conditions.environment)
     devices += f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
@@ -27,7 +27,10 @@ def _say_where(start: Start, attempt: Attempt, launch: Launch) -> None:
         log.info(f"starting a new run: {data}, {steps}, on {devices}")
         return
     if attempt.last_step == saved.step:
-        log.info(f"this run has already finished, at step {saved.step}")
+        if plan.only_restores:
+            log.info(f"this run has already finished, at step {saved.step}")
+        else:
+            log.info(f"no step is left to make: the run ends at step {saved.step}")
         return
     if cursor.blend or launch.is_pipeline:
         place = f"example {cursor.offset} of the {'mixture' if cursor.blend else 'pipeline'}"
@@ -43,6 +46,5 @@ def _say_where(start: Start, attempt: Attempt, launch: Launch) -> None:
         listed = "; ".join(map(str, moved))
         log.warning(f"Rounding may differ from here on, though the order will not: {listed}")
     if saved.not_finite:
-        log.warning(
-            f"Checkpoint {saved.step} holds values that are not finite: {saved.not_finite[0]}"
-        )
+        name = saved.not_finite[0] or "the state"  # A state that is one array has no name.
+        log.warning(f"Checkpoint {saved.step} holds values that are not finite: {name}")
