@@ -34,8 +34,9 @@ trap : USR1
 srun --kill-on-bad-exit=0 jaxresume train "$config" --restarts=3 "$@"
 code=$?
 
-# What is left is whether to ask for nodes again. srun returns the highest code of its tasks, so a
-# task that was killed (137, 143) or lost host 0 (134) hides the 75 of the others.
+# Whether to ask for nodes again. Not after 1: training has used up its restarts. srun returns the
+# highest code of its tasks, so one that was killed (137, 143), or lost host 0 during a stop (134),
+# hides the 75 of the others.
 case $code in
 75 | 134 | 137 | 143) ;;
 *) exit "$code" ;;

@@ -12,10 +12,13 @@ import time
 class Event(enum.Enum):
     LOST_PEER = b"L"
     JOIN_TIMED_OUT = b"J"
+    STOP_REQUEST = b"R"  # The hosts have begun to obey `jaxresume stop`.
+    STOP_SIGNAL = b"S"  # They have begun to stop for a signal or a notice, on any of them.
 
 
 _pipe: int | None = None
 _first_start: float | None = None
+_told: set[Event] = set()
 
 
 def attach(pipe: int, first_start: float) -> None:
@@ -25,7 +28,9 @@ def attach(pipe: int, first_start: float) -> None:
 
 
 def tell(event: Event) -> None:
-    if _pipe is not None:
+    # Each only once: the pipe is not read until this process has ended, so it must not fill.
+    if _pipe is not None and event not in _told:
+        _told.add(event)
         with contextlib.suppress(BrokenPipeError):  # This process is about to be killed too.
             os.write(_pipe, event.value)
 

@@ -27,6 +27,7 @@ class Children:
     def __init__(self) -> None:
         self.told_to_stop = False
         self._child: int | None = None
+        self._last_child: int | None = None
         # What is ignored stays so, as SIGHUP is under nohup. SIGUSR1 is ignored only until a run
         # is there to be saved.
         heard = [n for n in (*_STOPS, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN]
@@ -60,10 +61,13 @@ class Children:
         # The first process of a container inherits all orphans, and has to collect them too.
         while (ended := os.wait())[0] != self._child:
             pass
-        code, self._child = os.waitstatus_to_exitcode(ended[1]), None
-        if code < 0:
-            _signal_group(ended[0], signal.SIGKILL)  # Its workers may hold memory or a device.
-        return code
+        self._last_child, self._child = self._child, None
+        return os.waitstatus_to_exitcode(ended[1])
+
+    def kill_leftovers(self) -> None:
+        """A child that crashed has not ended its workers, which may hold memory or a device."""
+        if self._last_child:
+            _signal_group(self._last_child, signal.SIGKILL)
 
     def sleep_until(self, deadline: float) -> None:
         """`deadline` is a `time.monotonic()`. A stop signal ends the sleep."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxresume import messages
-from jaxresume.errors import LOST_PEER, Preempted, Refused, Stopped
+from jaxresume.errors import LOST_PEER, Error, Preempted, Refused, Stopped
 from jaxresume.supervised import Event
 
-RUN_AGAIN = Preempted().exit_code
-_FINAL_CODES = (0, Refused.exit_code, Stopped().exit_code, -signal.SIGINT)
+RUN_AGAIN, _STOPPED = Preempted().exit_code, Stopped().exit_code
+_FINAL_CODES = (0, Refused.exit_code, _STOPPED, -signal.SIGINT)
 _LONGEST_PAUSE_SECONDS = 30
 
 
@@ -33,7 +33,7 @@ class Exit:
         return LOST_PEER if self.code == RUN_AGAIN else f"training exited with code {self.code}"
 
     @property
-    def can_be_mended(self) -> bool:
+    def is_crash(self) -> bool:
         """Whether a rerun on this same machine may help.
 
         Code 1 counts. A bug cannot be told from a passing fault in the user's own code, and of
@@ -43,6 +43,10 @@ class Exit:
             # A signal, a notice and `max_time` all mean that the machine is to be given back.
             return Event.LOST_PEER in self.events
         return self.code not in _FINAL_CODES and Event.JOIN_TIMED_OUT not in self.events
+
+    @property
+    def was_stopping(self) -> bool:
+        return bool(self.events & {Event.STOP_REQUEST, Event.STOP_SIGNAL})
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,20 @@ def decide(exits: Sequence[Exit], limit: int) -> Restart | End:
     last = exits[-1]
     if Event.JOIN_TIMED_OUT in last.events and len(exits) > 1:
         return End(RUN_AGAIN, "The other hosts did not come back. Start all hosts again.")
-    if not last.can_be_mended:
+    if not last.is_crash:
         return End(last.shell_code)
+    if last.was_stopping:
+        return End(
+            _STOPPED if Event.STOP_REQUEST in last.events else RUN_AGAIN,
+            f"Not starting again: {last.cause} while the run was stopping. The same command "
+            "resumes it from its newest checkpoint.",
+        )
     used = _restarts_since_a_new_checkpoint(exits)
     if used >= limit:
+        # Not the last code: after 75 or a kill, a scheduler would start it again without end.
         # tpu_scripts/lib/worker.sh looks for the first two words.
         return End(
-            last.shell_code,
+            Error.exit_code,
             f"Giving up: {last.cause}, after {used} restart{'s' * (used != 1)} in a row with no "
             "new checkpoint. Mend the cause, or raise --restarts.",
         )

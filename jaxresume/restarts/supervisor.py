@@ -44,10 +44,13 @@ def supervise(config: str, overrides: Sequence[str], limit: int) -> None:
         os.close(writer)
         ended = policy.Exit(children.wait(), _read_events(reader))
         ended_at = time.monotonic()
+        if ended.is_crash or ended.code < 0:
+            children.kill_leftovers()
         signals.discard_closed_output()
-        if children.told_to_stop:
+        # A request outranks a signal: it means that no scheduler should start the run again.
+        if children.told_to_stop and Event.STOP_REQUEST not in ended.events:
             sys.exit(ended.shell_code)
-        if ended.can_be_mended:
+        if ended.is_crash and not ended.was_stopping:
             ended = replace(ended, checkpoints=_find_checkpoints(children, config, overrides))
             _exit_if_told(children)
         exits.append(ended)

@@ -45,6 +45,26 @@ def test_hosts_that_do_not_come_back_are_left_to_the_scheduler():
     assert decide([LOST_PEER, NOT_JOINED], 3).code == 75
 
 
+@pytest.mark.parametrize("crash", [killed(), Exit(-signal.SIGABRT), Exit(1), LOST_PEER])
+def test_giving_up_does_not_ask_a_scheduler_to_go_on(crash):
+    assert decide([crash, crash], 1).code == 1
+
+
+@pytest.mark.parametrize("crash", [killed(), Exit(1), LOST_PEER])
+@pytest.mark.parametrize(
+    ("events", "code"),
+    [
+        ({Event.STOP_REQUEST}, 3),
+        ({Event.STOP_SIGNAL}, 75),
+        ({Event.STOP_SIGNAL, Event.STOP_REQUEST}, 3),
+    ],
+)
+def test_a_crash_does_not_undo_a_stop(crash, events, code):
+    decision = decide([Exit(crash.code, crash.events | events)], 3)
+    assert decision.code == code
+    assert crash.cause in decision.message
+
+
 def pauses(exits, limit):
     decisions = (decide(exits[: n + 1], limit) for n in range(len(exits)))
     return [getattr(decision, "pause", None) for decision in decisions]
@@ -53,7 +73,6 @@ def pauses(exits, limit):
 def test_a_new_checkpoint_resets_the_count_and_the_pause():
     exits = [killed(5), killed(5), killed(5, 10), killed(5, 10), killed(10)]
     assert pauses(exits, 2) == [1, 2, 1, 2, None]
-    assert decide(exits, 2).code == 137
     assert "after 2 restarts in a row" in decide(exits, 2).message
 
 

@@ -48,7 +48,7 @@ def starts(folder):
 
 
 def test_it_goes_on_while_there_are_new_checkpoints(supervisor, tmp_path):
-    job = supervisor(1, f"save(5); {KILL}", "save(9); sys.exit(1)", KILL).ends(137)
+    job = supervisor(1, f"save(5); {KILL}", "save(9); sys.exit(1)", KILL).ends(1)
     assert job.err.splitlines() == [
         "warning: training was killed by SIGKILL; restart 1 in 1s (1 of at most 1 with no new "
         "checkpoint)",
@@ -81,6 +81,13 @@ def test_a_stop_signal_arrives_once_and_no_restart_follows(supervisor, tmp_path,
     (tmp_path / "go").touch()
     assert job.ends(1).out.count(f"got {number:d}\n") == 1
     assert (job.err, starts(tmp_path)) == ("", 1)
+
+
+def test_a_stop_request_outranks_a_signal_that_cuts_its_save_short(supervisor):
+    asked = "supervised.tell(supervised.Event.STOP_REQUEST)"
+    job = supervisor(3, f"{asked}; signal.signal(signal.SIGTERM, signal.SIG_DFL); hold()")
+    holding(job)
+    assert "while the run was stopping" in job.send(signal.SIGTERM).ends(3).err
 
 
 def test_a_request_to_save_and_an_ignored_signal_are_no_stop(supervisor, tmp_path):
@@ -119,10 +126,12 @@ def test_a_killed_supervisor_leaves_no_orphan(supervisor, platform):
     until(lambda: is_gone(child))
 
 
-def test_the_workers_of_a_killed_child_are_killed(supervisor):
-    job = supervisor(1, "os.wait() if os.fork() else hold()", "")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR2])
+def test_the_workers_of_a_crashed_child_are_killed(supervisor, number):
+    as_after_a_hang = "signal.signal(signal.SIGUSR2, lambda *_: os._exit(1))"
+    job = supervisor(1, f"{as_after_a_hang}; time.sleep(600) if os.fork() else hold()", "")
     worker = holding(job)
-    worker.parent().kill()
+    worker.parent().send_signal(number)
     job.ends(0)
     until(lambda: is_gone(worker))
 

@@ -7,6 +7,7 @@ import tempfile
 import psutil
 import pytest
 
+from jaxresume.tools import requests
 from tests.support import hosts
 from tests.support.bucket import bucket, emulator  # noqa: F401
 from tests.support.runs import assert_same_run, ending, history, steps
@@ -14,6 +15,8 @@ from tests.support.runs import assert_same_run, ending, history, steps
 pytestmark = pytest.mark.process
 
 ENDLESS = "train.epochs=1000000"
+NO_SAVES = (ENDLESS, "checkpoint={every_steps: null, every_epochs: null}", "data.eval=null")
+KILLED_IN_A_SAVE = ["open", r"\.saving.*/_CHECKPOINT_METADATA$", "SIGKILL"]
 
 
 @pytest.fixture
@@ -77,6 +80,23 @@ def test_a_stop_signal_is_saved(supervised, run_dir, number):
     assert "restart" not in job.err.replace(str(run_dir), "")
 
 
+def test_a_kill_in_the_save_does_not_undo_a_stop_request(supervised, run_dir):
+    job = supervised(*NO_SAVES, faults=[KILLED_IN_A_SAVE])
+    job.until((run_dir / "attempts/1/history").exists)
+    requests.stop(run_dir, wait=False)
+    assert "killed by SIGKILL while the run was stopping" in job.ends(3).err
+    assert not (run_dir / "attempts/2").exists()
+
+
+@pytest.mark.full
+def test_nor_a_notice(supervised, run_dir, tmp_path):
+    job = supervised(*NO_SAVES, f"train.notice=file:{tmp_path}/notice", faults=[KILLED_IN_A_SAVE])
+    job.until((run_dir / "attempts/1/history").exists)
+    (tmp_path / "notice").touch()
+    assert "killed by SIGKILL while the run was stopping" in job.ends(75).err
+    assert not (run_dir / "attempts/2").exists()
+
+
 @pytest.mark.full
 def test_the_supervisor_holds_no_jax_and_obeys_a_stop_request(train, processes, run_dir):
     job = train(ENDLESS, "--restarts=3", fresh=True).until(lambda: steps(run_dir))
@@ -132,8 +152,24 @@ def test_two_hosts_meet_again_whichever_is_killed(
 @pytest.mark.parametrize("victim", [0, 1])
 def test_two_hosts_give_up_together(two_hosts, victim):
     faults = {victim: [["step", 2, "SIGKILL"], ["step", 3, "SIGKILL"]]}
-    for host in two_hosts(faults=faults).ends(75, 134, 137):
+    for host in two_hosts(faults=faults).ends(1):
         assert host.err.count("with no new checkpoint)") == host.err.count("Giving up") == 1
+
+
+@pytest.mark.full
+def test_a_host_may_come_back_before_the_other_has_missed_it(two_hosts):
+    # On accelerators, the survivor hangs in a collective and its coordinator still answers.
+    faults = {0: [["step", 9, 600]], 1: [["step", 9, "SIGKILL"]]}
+    for host in two_hosts("--heartbeat-timeout=600", faults=faults).ends(0):
+        assert host.err.count("with no new checkpoint)") == 1
+
+
+@pytest.mark.full
+def test_two_hosts_stay_stopped_if_one_is_killed_in_the_save(two_hosts, run_dir):
+    both = two_hosts(*NO_SAVES, faults={0: [KILLED_IN_A_SAVE]})
+    both[0].until((run_dir / "attempts/1/history").exists)
+    requests.stop(run_dir, wait=False)
+    assert all("while the run was stopping" in host.err for host in both.ends(3))
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxresume import hosts
+from jaxresume import hosts, supervised
 from jaxresume.errors import NOTICE, Error
 from jaxresume.run.context import AttemptContext
 from jaxresume.run.control.agreement import Flags
@@ -59,12 +59,15 @@ class Voter:
             finish=self._wants_to_finish(),
             notice=stop == NOTICE,
         )
-        return self._agreement.vote(flags, share)
+        total = self._agreement.vote(flags, share)
+        self._tell_supervisor()
+        return total
 
     def ask(self) -> Flags:
         """Vote, and wait for the result."""
         self.vote()
         self._agreement.hear()
+        self._tell_supervisor()
         self.fail_if_told()
         return self._agreement.known
 
@@ -80,6 +83,14 @@ class Voter:
     def raise_own_failure(self) -> None:
         if failure := self._failure():
             raise failure
+
+    def _tell_supervisor(self) -> None:
+        """So that `train --restarts` does not undo a stop whose save fails."""
+        known = self._agreement.known
+        if known.stop_request:
+            supervised.tell(supervised.Event.STOP_REQUEST)
+        elif known.stop not in (None, "max_time"):  # After max_time, a restart stops by itself.
+            supervised.tell(supervised.Event.STOP_SIGNAL)
 
     def _failure(self) -> Exception | None:
         if time.monotonic() - self._lock_checked_at > _LOCK_CHECK_SECONDS:
