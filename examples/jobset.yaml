@@ -1,5 +1,5 @@
 # Trains on Kubernetes until the run has finished. It needs JobSet 0.10 or newer.
-# Set the image, CONFIG, RUN and the number of replicas, and then:
+# Set the image, CONFIG, RUN, NOTICE and the number of replicas, and then:
 #
 #   kubectl apply -f examples/jobset.yaml
 #
@@ -59,7 +59,9 @@ spec:
                     - {name: CONFIG, value: config.yaml}
                     # In a bucket, or on a volume that all pods mount.
                     - {name: RUN, value: "gs://my-bucket/runs/a"}
-                    # key=value words and flags, such as train.notice=gce. They replace those below.
+                    # The cloud whose preemption notice to hear: gce, aws, azure, or "" for none.
+                    - {name: NOTICE, value: gce}
+                    # key=value words and flags for `jaxresume train`. They replace those below.
                     - {name: OVERRIDES, value: ""}
                     - name: COORDINATOR
                       valueFrom:
@@ -80,6 +82,7 @@ spec:
                     - |
                       set -f
                       export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR-${RUN%/}/compilation-cache}
-                      exec jaxresume train "$CONFIG" "run_dir=$RUN" --restarts 3 checkpoint.every=auto \
+                      exec jaxresume train "$CONFIG" "run_dir=$RUN" --restarts 3 \
+                        checkpoint.every=auto ${NOTICE:+"train.notice=$NOTICE"} \
                         --coordinator "$COORDINATOR:8476" \
                         --num-processes "$HOSTS" --process-id "$HOST_INDEX" $OVERRIDES

@@ -26,7 +26,8 @@ setup: |
   set -e
   pip install uv
   uv venv --clear --python 3.12 ~/jaxresume-venv
-  uv pip install --python ~/jaxresume-venv --constraint constraints.txt '.[cuda12,text]'
+  uv pip install --python ~/jaxresume-venv --constraint constraints.txt \
+    '.[cuda12,text,datasets,images]'
 
 run: |
   set -f # An override may hold a glob that is meant for jaxresume.

@@ -201,6 +201,11 @@ def test_a_fixed_interval_stores_nothing(run_dir):
     assert not (run_dir / "attempts/1/interval.json").exists()
 
 
+def test_status_shows_the_fixed_interval_of_a_config(tmp_path, run_dir):
+    jr.train(mlp_config(tmp_path), [f"run_dir={run_dir}", "train.steps=1", "checkpoint.every=5m"])
+    assert status(run_dir).interval == Interval(300, "checkpoint.every says so", auto=False)
+
+
 def test_the_config_takes_auto_and_names_it_among_the_choices(tmp_path):
     config = mlp_config(tmp_path)
     assert load(config, ["checkpoint.every=auto"]).checkpoint.every == "auto"

@@ -32,14 +32,16 @@ def skypilot(count, number, cloud="Kubernetes"):
     }
 
 
-def jobset(count, number):
+def jobset(count, number, notice=""):
+    """With `notice=None` it keeps the notice of the recipe, which real training must not get."""
     (container,) = JOB["template"]["spec"]["containers"]
     given = {"coordinator": "localhost", "replicatedjob-replicas": count, "job-index": number}
     fields = {f"metadata.annotations['jobset.sigs.k8s.io/{k}']": str(v) for k, v in given.items()}
-    return container["command"], {
+    variables = {
         x["name"]: x["value"] if "value" in x else fields[x["valueFrom"]["fieldRef"]["fieldPath"]]
         for x in container["env"]
     }
+    return container["command"], variables if notice is None else {**variables, "NOTICE": notice}
 
 
 @pytest.fixture
@@ -88,6 +90,16 @@ def test_two_nodes_find_each_other_and_both_save_at_a_signal_to_one(start, recip
     )
 
 
+@pytest.mark.full
+def test_a_pod_saves_at_its_notice(start, job, run_dir, tmp_path):
+    node = jobset(1, 0, notice=f"file:{tmp_path}/going")
+    pod = start(node, CONFIG=job.config, OVERRIDES="train.epochs=1000000")
+    pod.until(lambda: steps(run_dir))
+    (tmp_path / "going").touch()
+    pod.ends(75)
+    assert ending(run_dir, 1)["reason"] == "notice"
+
+
 @pytest.mark.parametrize(
     ("node", "notices"),
     [
@@ -95,6 +107,7 @@ def test_two_nodes_find_each_other_and_both_save_at_a_signal_to_one(start, recip
         (skypilot(1, 0, "AWS"), ["aws"]),
         (skypilot(1, 0, "Azure"), ["azure"]),
         (skypilot(1, 0), []),
+        (jobset(1, 0, notice=None), ["gce"]),
         (jobset(1, 0), []),
     ],
 )

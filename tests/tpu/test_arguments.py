@@ -68,6 +68,7 @@ def on_a_vm(cloud, *arguments):
     ("in_the_file", "overrides", "added"),
     [
         ("checkpoint: {every: 1h}", [], [NOTICE]),
+        ("checkpoint: {every: null}", ["train.notice=null"], [AUTO]),
         ("", ["checkpoint.every=1h", "train.notice=null", "--allow-change=seed"], []),
         ("checkpoint: {every_steps: 5} # every: 1h", ["train.notice=file:a"], [AUTO]),
     ],

@@ -13,8 +13,7 @@ except Error as error:
     print(f"error: {error.full_text()}", file=sys.stderr)
     sys.exit(error.exit_code)
 
-# A key that the user has set, even to null, is left alone.
-if "every" not in config.checkpoint.model_fields_set:
+if config.checkpoint.every is None:  # A preemption may come with no notice.
     print("checkpoint.every=auto")
-if "notice" not in config.train.model_fields_set:
+if "notice" not in config.train.model_fields_set:  # train.notice=null turns it off.
     print("train.notice=gce")
