@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,11 @@ class Shape:
     loss: LossKind = "whole"
 
 
+@functools.cache  # Blocks are equal as pytrees only if their initialisers are the same objects.
+def _initializer(deviation: float, *names: str) -> nnx.Initializer:
+    return with_axes(nnx.initializers.normal(deviation), *names)
+
+
 def _linear(
     shape: Shape,
     inputs: int,
@@ -50,7 +55,7 @@ def _linear(
     rngs: nnx.Rngs,
     deviation: float = 0.02,
 ) -> nnx.Linear:
-    init = with_axes(nnx.initializers.normal(deviation), *names)
+    init = _initializer(deviation, *names)
     product = jax.lax.dot_general if shape.loss == "whole" else linear.dot_general
     return nnx.Linear(inputs, outputs, kernel_init=init, dot_general=product, rngs=rngs)
 
@@ -126,9 +131,16 @@ class GPT(nnx.Module):
         positions: jax.Array | None = None,
     ) -> jax.Array:
         x = self.dropout(self._embed(tokens, positions), rngs=rngs)
+
+        def call(block: Block, x: jax.Array, **others: Any) -> jax.Array:
+            return block(x, **others)
+
+        # With `jit`, one trace serves all blocks. Outside a trace it would compile at each call.
+        traces_once = self.loss != "whole" and isinstance(x, jax.core.Tracer)
+        call_block = jax.jit(call) if traces_once else call
         for block in self.blocks:
             keys = [rngs.dropout() if rngs else None for _ in range(2)]
-            apply = functools.partial(block, segments=segments, keys=keys)
+            apply = functools.partial(call_block, block, segments=segments, keys=keys)
             x = (jax.checkpoint(apply) if self.remat else apply)(x)
         features: jax.Array = self.norm(x)
         return features

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxresume.tasks.gpt import GPT, Shape, _loss
+from jaxresume.tasks.gpt import GPT, Block, Shape, _loss
 
 
 def test_gpt2_small_has_its_published_parameter_count():
@@ -27,6 +27,16 @@ def test_packed_documents_give_the_logits_that_each_gives_alone():
     batch = {"tokens": tokens, "segments": segments, "positions": positions}
     weights = nnx.jit(lambda model: _loss(model, batch, None).weights)(model)
     assert weights.astype(int).tolist() == [[1, 1, 0, 1, 1, 1, 0]]
+
+
+def test_one_trace_serves_all_blocks_and_gives_what_they_give_one_by_one(monkeypatch):
+    calls, call = [], Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
+    model = GPT(Shape(16, 8, 3, 2, 16, 0.0, loss="pieces"), nnx.Rngs(0))
+    traced = nnx.jit(GPT.__call__)(model, jnp.arange(8)[None])
+    assert len(calls) == 1
+    assert np.allclose(traced, model(jnp.arange(8)[None]), atol=1e-6)
+    assert len(calls) == 1 + 3
 
 
 def test_remat_changes_no_gradient():
