@@ -103,7 +103,8 @@ Format = Literal["auto", "bytes", "uint16", "uint32", "images"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    # Pydantic could read the keys' docstrings too, but it would parse this file at every launch.
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class TaskConfig(Section):

@@ -75,12 +75,12 @@ class StepRecorder:
             if pending is None:
                 return
             arrays = pending.arrays()
-            unready = [x for x in arrays if not x.is_ready()]  # type: ignore[attr-defined]
-            if unready and pending.step > through:
+            if pending.step > through and not all(map(_is_ready, arrays)):
                 return
             # Each wait lets go of the interpreter. One is needed anyway, to raise a step's error.
-            for array in unready or arrays[:1]:
-                array.block_until_ready()
+            for number, array in enumerate(arrays):
+                if number == 0 or not _is_ready(array):
+                    array.block_until_ready()
             with self._lock:
                 if self.failure is None and self._open and self._open[0] is pending:
                     try:
@@ -160,6 +160,10 @@ class StepRecorder:
             )
         if row.epoch_loss is not None:
             log.info(f"epoch {row.epoch} done at step {pending.step}: loss {row.epoch_loss:.4f}")
+
+
+def _is_ready(array: jax.Array) -> bool:
+    return bool(array.is_ready())  # type: ignore[attr-defined]
 
 
 def marker_for(values: Mapping[str, object], state: leaves.Tree) -> jax.Array | None:

@@ -1,8 +1,12 @@
 """The tables of the docs that come from the schema. Run this module to write them again."""
 
+import ast
+import inspect
+import itertools
 import json
 import re
 
+from jaxresume.config import schema
 from jaxresume.config.schema import KEYS, SECTIONS, AtResume, LoraConfig, Member, OnSpikeConfig
 from tests.support.runs import ROOT
 
@@ -15,6 +19,14 @@ for _key, _field in KEYS.items():
         FIELDS |= {f"train.lora.{key}": field for key, field in LoraConfig.model_fields.items()}
     if _key == "train.on_spike":
         FIELDS |= {f"{_key}.{key}": field for key, field in OnSpikeConfig.model_fields.items()}
+
+_DOCSTRINGS = {
+    id(getattr(schema, section.name).model_fields[key.target.id]): text.value.value
+    for section in ast.parse(inspect.getsource(schema)).body
+    if isinstance(section, ast.ClassDef) and hasattr(getattr(schema, section.name), "model_fields")
+    for key, text in itertools.pairwise(section.body)
+    if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+}
 
 _RULES = {
     "free": (
@@ -40,6 +52,10 @@ def rules_of(field):
     return [mark for mark in field.metadata if isinstance(mark, AtResume)]
 
 
+def description_of(field):
+    return " ".join(_DOCSTRINGS[id(field)].split()).removesuffix(".")
+
+
 def _default(field):
     if field.is_required() or field.default is None:
         return ""
@@ -50,7 +66,7 @@ def _default(field):
 def _keys():
     yield "Key", "Default", "Meaning"
     for key, field in FIELDS.items():
-        yield f"`{key}`", _default(field), " ".join(field.description.split()).removesuffix(".")
+        yield f"`{key}`", _default(field), description_of(field)
 
 
 def _with_rule(rule):

@@ -17,7 +17,7 @@ LEAST = {"run_dir": "r", "task": {"name": "mlp"}, "data": {"batch_size": 2}, "tr
 
 @pytest.mark.parametrize("key", tables.FIELDS)
 def test_a_key_has_a_description_and_one_rule_at_a_resume(key):
-    assert tables.FIELDS[key].description
+    assert tables.description_of(tables.FIELDS[key])
     assert len(tables.rules_of(tables.FIELDS[key])) == 1
 
 
