@@ -313,6 +313,7 @@ class Loop:
         """After `NewAttemptNeeded`: record the decision, and end this attempt."""
         context = self._context
         context.recorder.drop_steps_past_a_spike()
+        self.at = replace(self.at, step=context.recoverer.last_in_history(self.at.step))
         why = hosts.on_first("decide on a spike", context.recoverer.decide)
         self._wait_for_save()
         if reason := context.agreement.known.stop:

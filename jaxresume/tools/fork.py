@@ -191,7 +191,7 @@ def _copy_recoveries(
     old: RunDirectory, new: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
 ) -> None:
     """The fork leaves out what the old run's recoveries have left out, later batches too."""
-    known = recoveries.read(old)
+    known = decisions.after_going_back(recoveries.read(old), saved.step)
     if known == Recoveries():
         return
     gaps = known.gaps
@@ -199,7 +199,8 @@ def _copy_recoveries(
     for first, last in reversed(_merged(ranges)):
         gaps = decisions.without_steps(gaps, first, last)
     made = [one for one in known.made if one.skip_steps or _is_behind(one, saved.step)]
-    recoveries.write(new, saved.run.attempt, Recoveries(made, gaps, policy=known.policy))
+    own = Recoveries(made, gaps, policy=known.policy, rule=known.rule)
+    recoveries.write(new, saved.run.attempt, own)
 
 
 def _is_behind(recovery: Recovery, step: int) -> bool:

@@ -14,7 +14,7 @@ _SECOND_TIME = {
     "checking": "those steps are being made again",
     "machine fault": "MACHINE FAULT: the steps came out otherwise the second time",
     "not repeated": "it did not come again, where rounding may differ",
-    "abandoned": "on_spike was turned off before it was checked",
+    "abandoned": "on_spike was turned off or changed before it was checked",
 }
 
 

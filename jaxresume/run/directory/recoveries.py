@@ -5,11 +5,12 @@ Each attempt writes all of it to a file of its own, so a damaged file has an old
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from jaxresume.errors import Refused
 from jaxresume.messages import log
+from jaxresume.run.directory import journal
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
@@ -58,6 +59,14 @@ class Recoveries:
     back_to: int | None = None  # set until an attempt has gone back to this step, or further
     undone_through: int = 0  # Attempts up to this one may have rows that must not come again.
     policy: Document | None = None  # `on_spike`, in the attempt that wrote this
+    # What makes a step a spike: the threshold, the window and the most skipped steps in a row.
+    rule: list[float | None] | None = None
+    rule_since: int = 0  # the step after which it last changed
+
+    @property
+    def count(self) -> int:
+        """How many count toward the limit."""
+        return sum(recovery.outcome != "abandoned" for recovery in self.made)
 
     @property
     def unchecked(self) -> Recovery | None:
@@ -88,10 +97,11 @@ def read(directory: RunDirectory) -> Recoveries:
         except documents.Malformed:
             stored = {}
         if stored.pop("crc", None) == _checksum(stored):
-            return Recoveries.from_json(stored)
+            return _up_to_date(directory, Recoveries.from_json(stored))
         log.warning(f"{path} is damaged. Going on without it.")
-    # A second file is written before any batch is left out, so a single one is no loss.
-    if len(numbers) > 1:
+    # A single file is no loss, since a second is written before any batch is left out. But the
+    # first file of a fork has the gaps of the old run.
+    if len(numbers) > 1 or (numbers and directory.forked_from()):
         raise Refused(
             f"Every file in {folder} is damaged, so it is not known which batches this run leaves "
             "out. Put one back from a copy, or delete that folder to go on without them."
@@ -103,6 +113,18 @@ def write(directory: RunDirectory, attempt: int, recoveries: Recoveries) -> None
     stored, folder = recoveries.to_json(), _folder(directory)
     files.make_folder(folder)
     documents.write(folder / f"{attempt}{_SUFFIX}", {**stored, "crc": _checksum(stored)})
+
+
+def _up_to_date(directory: RunDirectory, known: Recoveries) -> Recoveries:
+    """If the newest file is lost, the one before may ask for a going back that is long done.
+
+    To do it again would delete every checkpoint since.
+    """
+    if known.back_to is None:
+        return known
+    later = (number for number in directory.numbers() if number > known.undone_through)
+    journals = (of(number) for number in later for of in (directory.history, directory.saves))
+    return replace(known, back_to=None) if any(map(journal.read_last, journals)) else known
 
 
 def _folder(directory: RunDirectory) -> Path:

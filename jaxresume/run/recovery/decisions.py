@@ -5,10 +5,10 @@ goes back to the step before the gap, and passes over the gap's batches as its n
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from jaxresume.errors import Diverged
-from jaxresume.run.directory.recoveries import Recoveries, Recovery, Spike
+from jaxresume.run.directory.recoveries import LeftOut, Recoveries, Recovery, Spike
 from jaxresume.run.recovery.policy import OnSpike
 
 
@@ -18,24 +18,28 @@ def steps_to_skip(spike: Spike, policy: OnSpike, earliest: int) -> tuple[int, in
     return first, max(spike.step + policy.skip_after, spike.found_at, first)
 
 
-def confirms(spike: Spike, before: Spike, must_be_equal: bool) -> bool:
-    """Whether `spike`, met while the steps up to `before` are made again, is the same one."""
-    return spike == before or not must_be_equal
+def has_come_before(known: Recoveries, spike: Spike) -> bool:
+    """Whether an earlier pass led to this spike by the very same losses.
+
+    That may be the pass before the last, if the machine erred in the last.
+    """
+    return any(spike == recovery.spike for recovery in known.made[-2:])
 
 
 def start_checking(
-    known: Recoveries, spike: Spike, attempt: int, policy: OnSpike, earliest: int
+    known: Recoveries, spike: Spike, attempt: int, policy: OnSpike, earliest: int, at_latest: int
 ) -> Recoveries:
-    if len(known.made) >= policy.limit:
+    """The steps are made again from before those that may be skipped, and from `at_latest`."""
+    if known.count >= policy.limit:
         raise Diverged(
             f"The run has diverged: {describe(spike)}, and it has already made "
-            f"{len(known.made)} of the {policy.limit} recoveries that on_spike allows. `jaxresume "
+            f"{known.count} of the {policy.limit} recoveries that on_spike allows. `jaxresume "
             "status` lists them. Raise train.on_spike.limit (in Python: on_spike={'limit': ...}), "
             "or lower the learning rate, or look at the data; then run again."
         )
     first, _ = steps_to_skip(spike, policy, earliest)
-    made = [*known.made, Recovery(spike, attempt)]
-    return replace(known, made=made, back_to=first - 1, undone_through=attempt)
+    made, back_to = [*known.made, Recovery(spike, attempt)], min(first - 1, at_latest)
+    return replace(known, made=made, back_to=back_to, undone_through=attempt)
 
 
 def skip(
@@ -85,6 +89,34 @@ def after_going_back(known: Recoveries, step: int) -> Recoveries:
     gaps = {at: count for at, count in known.gaps.items() if at != first}
     gaps[step + 1] = gaps.get(step + 1, 0) + max(1, known.gaps[first] - (step - back_to))
     return with_latest(replace(known, gaps=gaps), skip_steps=[step + 1, max(last, step + 1)])
+
+
+def with_policy(
+    known: Recoveries, policy: OnSpike | None, max_skipped: int | None, step: int
+) -> Recoveries:
+    """For an attempt that begins after `step`.
+
+    A new rule holds from there on. It could take earlier steps for spikes, or no longer find the
+    spike that is being checked, and either would look like a fault of the machine.
+    """
+    rule = [policy.threshold, policy.window, max_skipped] if policy else None
+    if known.rule not in (None, rule):
+        known = replace(known, rule_since=step)
+        if known.unchecked:
+            known = with_latest(known, outcome="abandoned")
+    return replace(known, policy=asdict(policy) if policy else None, rule=rule)
+
+
+def with_left_out(known: Recoveries, first: int, left_out: LeftOut) -> Recoveries:
+    """Note where in the data the gap before step `first` lies."""
+    made = list(known.made)
+    # A fault on the way to the gap may have added a later recovery.
+    for index, recovery in reversed(list(enumerate(made))):
+        if recovery.skip_steps:
+            if recovery.skip_steps[0] == first:
+                made[index] = replace(recovery, left_out=left_out)
+            break
+    return replace(known, made=made)
 
 
 def with_latest(known: Recoveries, **changes: object) -> Recoveries:

@@ -1,7 +1,6 @@
 """What the start of an attempt has to do for the run's recoveries."""
 
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from jaxresume import hosts
 from jaxresume.checkpoint.facts import Conditions, RunFacts, SpikeWatch
@@ -10,11 +9,13 @@ from jaxresume.messages import log
 from jaxresume.run.directory import positions, recoveries
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.recoveries import LeftOut, Recoveries
+from jaxresume.run.directory.step_record import StepRecord
 from jaxresume.run.options import Options
 from jaxresume.run.recovery import decisions, detector
 from jaxresume.run.recovery.recoverer import Recoverer
 from jaxresume.run.resume import drift
 from jaxresume.run.resume.plan import SavedRun
+from jaxresume.run.writer import NullWriter, RunWriter
 
 _RECORDS_IN_THE_LOG = 32
 
@@ -47,7 +48,7 @@ class GoingBack:
     def note_gap(self, before: Cursor, batches: int, conditions: Conditions) -> None:
         self._gap = LeftOut(before.to_state(), batches, conditions.stream, conditions.data)
 
-    def record(self, attempt: Attempt, check_lock: Callable[[], None]) -> None:
+    def record(self, attempt: Attempt, writer: RunWriter) -> None:
         """On host 0, once a checkpoint is restored: only then may the later ones be deleted.
 
         A kill before the last write leaves what is stored, so the next launch goes back too.
@@ -56,7 +57,7 @@ class GoingBack:
         if stored.back_to is not None:
             folder = self._directory.checkpoints
             for later in [each for each in reversed(folder.steps()) if each > step]:
-                check_lock()
+                writer.check()
                 folder.delete(later)
             if step > stored.back_to:
                 log.warning(
@@ -64,7 +65,7 @@ class GoingBack:
                     f"goes back only to step {step}."
                 )
         if stored != Recoveries() or known.policy:
-            check_lock()
+            writer.check()
             recoveries.write(self._directory, attempt.number, known)
         if step and stored.policy != known.policy:
             _announce_policy(stored, known, step)
@@ -72,29 +73,33 @@ class GoingBack:
             _announce_gap(step, self._gap)
 
     def recoverer(
-        self, attempt: Attempt, saved: RunFacts, check_lock: Callable[[], None]
+        self, attempt: Attempt, saved: RunFacts, writer: RunWriter | NullWriter
     ) -> Recoverer:
-        known, watch = self._known(attempt.step), self._watch(attempt, saved)
-        return Recoverer(self._directory, attempt, self._options, known, watch, check_lock)
+        known = self._known(attempt.step)
+        watch = self._watch(attempt, saved, known.rule_since)
+        return Recoverer(self._directory, attempt, self._options, known, watch, writer)
 
     def _known(self, restored: int) -> Recoveries:
-        known, policy = decisions.after_going_back(self.stored, restored), self._options.on_spike
-        if known.unchecked and policy is None:
-            known = decisions.with_latest(known, outcome="abandoned")
-        if self._gap and known.made:
-            latest = known.made[-1]
-            if latest.skip_steps and latest.skip_steps[0] == restored + 1:
-                known = decisions.with_latest(known, left_out=self._gap)
-        return replace(known, policy=asdict(policy) if policy else None)
+        options, known = self._options, decisions.after_going_back(self.stored, restored)
+        if self._gap:
+            known = decisions.with_left_out(known, restored + 1, self._gap)
+        return decisions.with_policy(known, options.on_spike, options.max_skipped_steps, restored)
 
-    def _watch(self, attempt: Attempt, saved: RunFacts) -> SpikeWatch | None:
-        """A consented change starts it anew, since the steps before could not be made again."""
+    def _watch(self, attempt: Attempt, saved: RunFacts, rule_since: int) -> SpikeWatch | None:
         if (policy := self._options.on_spike) is None:
             return None
         reach = detector.reach(policy, self._options.max_skipped_steps)
-        if saved.watch is None or len(attempt.changes) > len(saved.changes):
+        # After a change, the steps before it could not be made again.
+        if saved.watch is None or _has_changed(attempt, saved):
             return SpikeWatch(since=max(1, attempt.step), reach=reach)
-        return replace(saved.watch, reach=reach)
+        return replace(saved.watch, since=max(saved.watch.since, rule_since), reach=reach)
+
+
+def _has_changed(attempt: Attempt, saved: RunFacts) -> bool:
+    """Since the checkpoint: a setting with consent, or the step's code with or without it."""
+    record = StepRecord.of(attempt.conditions.environment)
+    is_edited = bool(record and record.check and record.check.is_change)
+    return is_edited or len(attempt.changes) > len(saved.changes)
 
 
 def _announce_policy(stored: Recoveries, known: Recoveries, step: int) -> None:

@@ -1,6 +1,5 @@
 """One attempt's part in recovering: watch the steps, and record and announce each decision."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxresume import messages
@@ -9,10 +8,11 @@ from jaxresume.errors import Error
 from jaxresume.messages import log
 from jaxresume.run.directory import recoveries
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
-from jaxresume.run.directory.recoveries import Recoveries, Spike
+from jaxresume.run.directory.recoveries import Recoveries, Recovery, Spike
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.options import Options
 from jaxresume.run.recovery import decisions, detector, evidence
+from jaxresume.run.writer import NullWriter, RunWriter
 
 
 class NewAttemptNeeded(Error):
@@ -32,7 +32,7 @@ class Recoverer:
     options: Options
     known: Recoveries
     watch: SpikeWatch | None
-    check_lock: Callable[[], None]
+    writer: RunWriter | NullWriter
     _spike: Spike | None = None
     _has_warned: bool = False
 
@@ -78,30 +78,11 @@ class Recoverer:
         if self._spike:
             raise NewAttemptNeeded(decisions.describe(self._spike))
         if (unchecked := self.known.unchecked) and row.step >= unchecked.spike.found_at:
-            self._close_the_check()
+            self._close_the_check(unchecked)
 
-    def _close_the_check(self) -> None:
-        """If steps were being made again, they have come out otherwise."""
-        if (unchecked := self.known.unchecked) is None:
-            return
-        self.check_lock()
-        is_fault = self._must_be_equal()
-        differs_at = evidence.first_difference(self.directory, unchecked, self.attempt)
-        outcome = "machine fault" if is_fault else "not repeated"
-        self._store(decisions.with_latest(self.known, outcome=outcome, first_difference=differs_at))
-        what = f"The steps up to {unchecked.spike.found_at} came out otherwise the second time"
-        what += f", from step {differs_at} on" if differs_at else ""
-        if is_fault:
-            log.warning(
-                f"MACHINE FAULT. {what}, though the devices and settings are the same. Check the "
-                "hardware, or else the step is not deterministic. The run goes on from the second "
-                "result, and leaves out no batch for it."
-            )
-        else:
-            log.warning(
-                f"{what}, and the spike did not come again. They need not be equal here, so this "
-                "proves no fault. The run goes on from the second result."
-            )
+    def last_in_history(self, dispatched: int) -> int:
+        """The steps that were dispatched after a spike get no row."""
+        return self._spike.found_at if self._spike else dispatched
 
     def decide(self) -> str:
         """Record what the next attempt is to do. Returns why this one ends."""
@@ -109,28 +90,53 @@ class Recoverer:
             return "a gap follows"
         assert self.policy
         assert self.watch
-        self.check_lock()
         what, unchecked = decisions.describe(spike), self.known.unchecked
-        given = (spike, self.attempt.number, self.policy, self.watch.since)
-        if unchecked and decisions.confirms(spike, unchecked.spike, self._must_be_equal()):
-            self._store(decisions.skip(self.known, *given))
-            skipped = messages.steps(*decisions.steps_to_skip(spike, *given[2:]))
+        number, policy, earliest = self.attempt.number, self.policy, self.watch.since
+        if unchecked and (
+            decisions.has_come_before(self.known, spike) or not self._must_be_equal(unchecked)
+        ):
+            self._store(decisions.skip(self.known, spike, number, policy, earliest))
+            skipped = messages.steps(*decisions.steps_to_skip(spike, policy, earliest))
             log.warning(f"Spike: {what} again. Going back to leave out the batches of {skipped}.")
-        else:
-            self._close_the_check()
-            self._store(decisions.start_checking(self.known, *given))
-            log.warning(
-                f"Spike: {what}. Going back to see whether it comes again (recovery "
-                f"{len(self.known.made)} of at most {self.policy.limit})."
-            )
+            return what
+        at_latest = spike.step
+        if unchecked:
+            self._close_the_check(unchecked)
+            # Either pass may be the wrong one, so nothing that this one has saved can be trusted.
+            at_latest = unchecked.checked_from or at_latest
+        self._store(
+            decisions.start_checking(self.known, spike, number, policy, earliest, at_latest)
+        )
+        log.warning(
+            f"Spike: {what}. Going back to see whether it comes again (recovery "
+            f"{self.known.count} of at most {policy.limit})."
+        )
         return what
 
-    def _must_be_equal(self) -> bool:
-        assert self.known.unchecked
-        return evidence.must_be_equal(
-            self.directory, self.known.unchecked, self.attempt, self.options.settings
-        )
+    def _close_the_check(self, recovery: Recovery) -> None:
+        """The steps that were made again have come out otherwise."""
+        self.writer.sync_history()  # In a bucket, its last rows could not be read yet.
+        is_fault = self._must_be_equal(recovery)
+        differs_at = evidence.first_difference(self.directory, recovery, self.attempt)
+        outcome = "machine fault" if is_fault else "not repeated"
+        self._store(decisions.with_latest(self.known, outcome=outcome, first_difference=differs_at))
+        what = f"The steps up to {recovery.spike.found_at} came out otherwise the second time"
+        what += f", from step {differs_at} on" if differs_at else ""
+        if is_fault:
+            log.warning(
+                f"MACHINE FAULT. {what}, though the devices and settings are the same. Check the "
+                "hardware, or else the step is not deterministic. No batch is left out for it."
+            )
+        else:
+            log.warning(
+                f"{what}, and the spike did not come again. They need not be equal here, so this "
+                "proves no fault. The run goes on from the second result."
+            )
+
+    def _must_be_equal(self, recovery: Recovery) -> bool:
+        return evidence.must_be_equal(self.directory, recovery, self.attempt, self.options.settings)
 
     def _store(self, known: Recoveries) -> None:
+        self.writer.check()
         recoveries.write(self.directory, self.attempt.number, known)
         self.known = known

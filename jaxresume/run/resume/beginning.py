@@ -41,7 +41,7 @@ def begin(opening: Opening, found: Found, checked: Checked) -> AttemptContext:
         _require_shared(opening, attempt)
     announcements.announce(replace(start, cursor=checked.cursor), plan, attempt, found.launch)
     stored_once = FrozenLeaves(run.frozen, found.frozen_names, start.checkpoint, writer.check)
-    recoverer = found.recovering.recoverer(attempt, start.facts, writer.check)
+    recoverer = found.recovering.recoverer(attempt, start.facts, writer)
     return AttemptContext(
         directory=run,
         plan=plan,
@@ -72,7 +72,7 @@ def _writer(
     opening.cleanup.callback(writer.inbox.close)
     if not plan.only_restores:
         writer.begin(start.damaged, *_bytes_to_write(start, found.frozen_names))
-        found.recovering.record(attempt, writer.check)
+        found.recovering.record(attempt, writer)
         reporter.open(run, attempt, found.history, plan.evaluated, opening.cleanup)
     writer.take_stock(found.history)
     return writer
