@@ -1,5 +1,6 @@
 """Where a run is in its data, and how one batch moves it on. Pure arithmetic."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
@@ -113,6 +114,11 @@ class Batching:
         while span := self.span(cursor):
             yield span
             cursor = span.end
+
+    def passing_over(self, cursor: Cursor, batches: int) -> Cursor:
+        """So many batches on, past the last epoch too. Their examples are not counted."""
+        *_, last = itertools.islice(replace(self, epochs=None).spans(cursor), batches)
+        return replace(last.end, examples=cursor.examples)
 
     def after_batch(self, start: Cursor) -> Cursor:
         taken = self.batch_size

@@ -11,7 +11,7 @@ import pytest
 import jaxresume as jr
 from jaxresume.checkpoint import manifest
 from jaxresume.errors import Refused
-from jaxresume.run.directory import lines
+from jaxresume.run.directory import lines, recoveries
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.rows import Row
 from jaxresume.tools import recorded_config
@@ -28,6 +28,7 @@ from tests.support.runs import ROOT, flip_a_bit, largest_file, on_disk, steps
 process, full = pytest.mark.process, pytest.mark.full
 
 KEEP_ALL = {"every_steps": 5, "keep_last": None}
+UNDOING = {"back_to": 13, "undone_through": 9}
 OWN_TASK = """
 import os
 
@@ -271,6 +272,13 @@ def test_a_recovery_from_a_spike_is_followed(run_dir, pipeline):
     jr.train(config)
     assert [outcome for _, outcome, _ in spikes.outcomes(run_dir)] == ["skipped"]
     assert audit(run_dir, 0).passed
+    if not pipeline:
+        directory = RunDirectory(run_dir)
+        recoveries.write(directory, 9, replace(recoveries.read(directory), gaps={14: 5}))
+        assert where(audit(run_dir, 0)) == (14, "records")
+        recoveries.write(directory, 9, replace(recoveries.read(directory), **UNDOING))
+        with pytest.raises(Refused, match="about to undo the steps after 13"):
+            audit(run_dir, 0)
 
 
 @process
@@ -441,6 +449,17 @@ def test_a_one_time_fault_is_found_at_its_step(own):
     verdict = audit(run, 0)
     assert where(verdict) == (8, "loss")
     assert "params/kernel" in verdict.leaves
+
+
+@process
+@full
+def test_code_that_was_changed_with_consent_is_not_held_against_the_run(own, tmp_path):
+    run = own()
+    edit(tmp_path / "home/task.py", "nnx.relu", "nnx.tanh")
+    own("train.steps=15", "--allow-change=step.code")
+    assert audit(run, 10).passed
+    with pytest.raises(Refused, match=r"After step 10 the run had consent to change step\.code"):
+        audit(run, 5)
 
 
 @process

@@ -1,6 +1,5 @@
 """A `Stream` as a run's data. Its position is one cursor, and its length is known."""
 
-import itertools
 from concurrent import futures
 from dataclasses import replace
 
@@ -117,9 +116,7 @@ class StreamDataset:
     ) -> PassedOver:
         loader.close()
         # Past the last epoch too, so that a run that is extended later has the whole gap.
-        ahead = self.parts.without_end().batching.spans(place.cursor)
-        *_, last = itertools.islice(ahead, batches)
-        cursor = replace(last.end, examples=place.cursor.examples)
+        cursor = self.parts.batching.passing_over(place.cursor, batches)
         left = self.steps_left(place.cursor)
         return PassedOver(
             self.for_training(loader.sharding, replace(place, cursor=cursor), share),

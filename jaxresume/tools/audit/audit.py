@@ -1,6 +1,5 @@
 """Choose the checkpoints, have the steps between them made again, and give the verdict."""
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -11,25 +10,18 @@ from jaxresume.config.schema import Config
 from jaxresume.errors import Error, Refused
 from jaxresume.run.checkpoints import Pruned, StepChoice, choose, despite_pruning
 from jaxresume.run.directory import recoveries
-from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
-from jaxresume.run.resume import drift
+from jaxresume.run.directory.attempts import InferredAttempt, RunDirectory
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import PathLike
 from jaxresume.tools import recorded_config
-from jaxresume.tools.audit import route, surroundings
+from jaxresume.tools.audit import configs, route, surroundings
 from jaxresume.tools.audit.differences import Difference, Findings
 from jaxresume.tools.audit.leg import Leg, Order
 from jaxresume.tools.audit.route import Scratch, Stretch
 from jaxresume.tools.audit.verdict import Audit, judged
 from jaxresume.tools.scratch import scratch_folder
 from jaxresume.tools.verify import verify
-
-_READING = ("format", "prefetch", "readers", "reader_processes", "cache_limit")
-_MAY_BE_GIVEN = (
-    *("task", "init_from", "mesh", "data.train", "data.eval"),
-    *(f"data.{key}" for key in _READING),
-)
 
 
 def audit(
@@ -53,7 +45,7 @@ def audit(
         scratch: The folder to work in; by default the temporary folder.
 
     Returns:
-        The `Audit`. It has passed only if every bit was the same.
+        The `Audit`. It has passed only if every bit of the steps and the state was the same.
 
     Raises:
         Refused: An argument is wrong, or these steps cannot be audited here. That says nothing
@@ -63,7 +55,7 @@ def audit(
         >>> audit("runs/a", 1000, 2000).passed
         True
     """
-    _require_allowed(overrides)
+    configs.require_allowed(overrides)
 
     def attempt() -> Audit:
         directory = RunDirectory.existing(run)
@@ -77,16 +69,6 @@ def audit(
         raise
     except Error as error:  # Its exit code would be that of a run that has failed its audit.
         raise Refused(f"The audit could not be made. {error.full_text()}") from error
-
-
-def _require_allowed(overrides: Sequence[str]) -> None:
-    for override in overrides:
-        key = override.partition("=")[0].strip()
-        if not drift.covers(_MAY_BE_GIVEN, key) or re.fullmatch(r"data\.train\..+\.weight", key):
-            raise Refused(
-                f"Cannot use {override!r}: an audit trains with the run's own settings. It takes "
-                f"key=value only for these keys, and those under them: {', '.join(_MAY_BE_GIVEN)}."
-            )
 
 
 def _choose(directory: RunDirectory, first: StepChoice | None, last: StepChoice) -> tuple[int, int]:
@@ -103,6 +85,7 @@ def _choose(directory: RunDirectory, first: StepChoice | None, last: StepChoice)
 def _audit(
     directory: RunDirectory, start: int, end: int, overrides: Sequence[str], scratch: Scratch
 ) -> Audit:
+    gaps = _gaps(directory, end)
     found = _copy_checkpoints(directory, start, end, scratch)
     if found.difference:
         return judged(Audit(False, start, end, []), found)
@@ -112,12 +95,13 @@ def _audit(
     if found.difference:
         return judged(verdict, found)
     _require_trainer(directory, stretches, start, end)
-    configs = _configs(directory, stretches, overrides)
+    attempts = [stretch.attempt for stretch in stretches]
+    used = configs.of_attempts(directory, attempts, overrides)
     if start == 0:
-        configs[0], found.doubt_of_weights = _with_first_weights(configs[0], stretches[0].attempt)
-    evaluates = not any(re.fullmatch(r"\s*data\.eval\s*=(null)?", one) for one in overrides)
+        used[0], found.doubt_of_weights = configs.with_first_weights(used[0], attempts[0])
+    evaluates = not configs.leave_out_evaluations(used[0], overrides)
 
-    for recorded, hosts, orders in _legs(directory, stretches, configs):
+    for recorded, hosts, orders in _legs(directory, stretches, used, gaps):
         leg = Leg(str(directory.path), str(scratch.path), orders, hosts, end, evaluates, found)
         found = leg.make(recorded)
         files.remove(scratch.checkpoint(orders[0].first - 1))
@@ -126,13 +110,23 @@ def _audit(
     return judged(verdict, found)
 
 
+def _gaps(directory: RunDirectory, end: int) -> dict[int, int]:
+    """The batches that recoveries have left out on the way to step `end`."""
+    known = recoveries.read(directory)
+    if known.back_to is not None and end > known.back_to and not known.unchecked:
+        raise Refused(
+            f"A recovery is about to undo the steps after {known.back_to}, and to leave out their "
+            "batches. Audit up to an earlier checkpoint, or let the run go on first."
+        )
+    return known.gaps
+
+
 def _legs(
-    directory: RunDirectory, stretches: list[Stretch], configs: list[Config]
+    directory: RunDirectory, stretches: list[Stretch], used: list[Config], gaps: dict[int, int]
 ) -> list[tuple[Document, int, list[Order]]]:
     """Attempts in a row that had the same environment, with it and their number of hosts."""
     legs: list[tuple[Document, int, list[Order]]] = []
-    gaps = recoveries.read(directory).gaps
-    for stretch, config in zip(stretches, configs, strict=True):
+    for stretch, config in zip(stretches, used, strict=True):
         recorded = stretch.attempt.conditions.environment
         hosts = surroundings.count_hosts(stretch.attempt, config)
         if not (legs and legs[-1][1] == hosts and route.are_alike(legs[-1][0], recorded)):
@@ -178,57 +172,6 @@ def _require_trainer(
         f"has saved step {end}. Then run `jaxresume compare {run} COPY` and `jaxresume diff {run} "
         f"COPY --step {end}`."
     )
-
-
-def _configs(
-    directory: RunDirectory, stretches: list[Stretch], overrides: Sequence[str]
-) -> list[Config]:
-    """An override for a source of a mixture holds from the attempt on that added the source."""
-    attempts = [stretch.attempt for stretch in stretches]
-
-    def lacks_source(attempt: Attempt, override: str) -> bool:
-        source = re.match(r"\s*data\.train\.([^.=]+)\.", override)
-        return bool(source and source[1] not in attempt.conditions.data.get("sources", ()))
-
-    for override in overrides:
-        if all(lacks_source(attempt, override) for attempt in attempts):
-            raise Refused(f"Cannot use {override!r}: these steps read no source of that name.")
-    configs = []
-    for attempt in attempts:
-        own = [override for override in overrides if not lacks_source(attempt, override)]
-        config = recorded_config.config_of(directory, attempt, own)
-        if own and _weights(config) != _weights(recorded_config.config_of(directory, attempt)):
-            raise Refused(
-                "An audit keeps the sources and the weights of a mixture. Say where each source is "
-                "now with data.train.NAME.path=PATH."
-            )
-        configs.append(config)
-    return configs
-
-
-def _weights(config: Config) -> dict[str, float]:
-    return {name: member.weight for name, member in config.data.mixture.items()}
-
-
-def _with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
-    """`init_from` may name a run, which stood for its newest step at the time.
-
-    Also returns a doubt, if that run has moved on since.
-    """
-    try:
-        steps = locate.steps(config.init_from) if config.init_from else {}
-        times = {path: manifest.read(path).run.time for path in steps.values()}
-    except (Refused, Damaged):
-        return config, ""  # It is no run of ours. Whoever loads it says if that is a fault.
-    earlier = [path for path, time in times.items() if time <= attempt.started]
-    if len(earlier) == len(times):
-        return config, ""
-    doubt = (
-        f"{config.init_from} has saved since this run took its weights from there. Name the "
-        "checkpoint that it took with init_from=PATH, or audit from a kept step."
-    )
-    pinned = {"init_from": str(earlier[-1])} if earlier else {}
-    return config.model_copy(update=pinned), doubt
 
 
 def _order(directory: RunDirectory, stretch: Stretch, config: Config, left_out: int) -> Order:

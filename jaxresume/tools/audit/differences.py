@@ -79,7 +79,7 @@ def of_values(recorded: Mapping[str, object], made: Mapping[str, object]) -> str
 
 
 def of_places(reached: Cursor, stored: Cursor, may_skip: bool) -> str:
-    """Empty if `stored` goes on from `reached`. A fork or a recovery `may_skip` records."""
+    """Empty if `stored` goes on from `reached`. A fork `may_skip` records."""
     is_ahead = may_skip and stored.position > reached.position
     if stored.examples == reached.examples and (is_ahead or stored.position == reached.position):
         return ""

@@ -10,9 +10,9 @@ import traceback
 from dataclasses import asdict, replace
 
 from jaxresume import hosts, library_logs, messages
-from jaxresume.checkpoint import digest, leaves, manifest
+from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.facts import PIPELINE, RunFacts
-from jaxresume.checkpoint.manifest import Damaged, Manifest
+from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import read
 from jaxresume.cluster import connect
 from jaxresume.data import fingerprint
@@ -20,17 +20,16 @@ from jaxresume.data.cursor import Cursor
 from jaxresume.errors import Error, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.directory.positions import Arrangement
 from jaxresume.run.directory.rows import read_rows
 from jaxresume.run.resume import drift, placement, plan
 from jaxresume.storage import files
-from jaxresume.tools.audit import differences, route, surroundings
+from jaxresume.tools.audit import differences, last_checkpoint, route, surroundings
 from jaxresume.tools.audit.differences import Difference
 from jaxresume.tools.audit.leg import Leg, Order
 from jaxresume.tools.audit.training import Point, Training, save
 
 _PROGRESS_SECONDS = 10
-# A checkpoint's totals are sums over the history's rows.
-_TOTALS = ("epoch", "epoch_loss", "epoch_weight", "skipped", "skipped_in_a_row")
 
 
 class _Over(Exception):
@@ -46,6 +45,7 @@ class _Auditor:
     def __init__(self, leg: Leg) -> None:
         self._leg, self._found = leg, leg.findings
         self._directory, self._scratch = RunDirectory(leg.run), route.Scratch(leg.scratch)
+        self._latest = self._directory.latest() or self.attempt(leg.orders[-1])
         self._doubt_of_batches = ""
         self._said_at = time.monotonic()
 
@@ -62,7 +62,7 @@ class _Auditor:
                 self._training.pass_over(order.left_out)
                 self._make_steps(order)
                 before = order
-            if self._point.step == self._leg.end:
+            if self._leg.orders[-1].last == self._leg.end:
                 self._compare_checkpoint(self._leg.orders[-1])
             else:
                 self._hand_over()
@@ -101,7 +101,8 @@ class _Auditor:
         doubt, of_batches = surroundings.doubt(
             attempt, training.config, mesh, training.dataset.source
         )
-        found.doubt = found.doubt or doubt
+        edited = surroundings.later_consent(self._latest, [drift.CODE], order.last)
+        found.doubt = found.doubt or doubt or edited
         self._doubt_of_batches = of_batches if now.computes_records else ""
         if changes := training.changed_defaults(attempt):
             found.changed_defaults = differences.listed(map(str, changes))
@@ -138,7 +139,10 @@ class _Auditor:
         if attempt.step != self._point.step or not attempt.cursor:
             return reached
         begun = Cursor.from_state(attempt.cursor)
-        may_skip = order.left_out > 0 or route.may_be_forked_at(self._directory, attempt.step)
+        if order.left_out and not attempt.conditions.is_pipeline:
+            batching = Arrangement(attempt.conditions.stream, attempt.conditions.data).batching
+            reached = batching.passing_over(reached, order.left_out)
+        may_skip = route.may_be_forked_at(self._directory, attempt.step)
         if how := differences.of_places(reached, begun, may_skip):
             where = f"Attempt {attempt.number} did not begin where step {attempt.step} had ended."
             self._note(Difference(order.first, "records", f"{where} {how}"))
@@ -168,18 +172,10 @@ class _Auditor:
             return ""  # Their order is the same on every machine.
         if difference.what != "batch":
             return self._found.doubt or self._found.doubt_of_weights * (difference.step == 1)
-        latest = self._directory.latest()
-        assert latest
         # A pipeline that did not resume exactly cannot be told what to give instead.
-        since = self._point.step - latest.conditions.is_pipeline
-        for change in latest.changes:
-            if change["key"] in (drift.TRANSFORM, drift.OBJECTS) and change["step"] >= since:
-                return (
-                    f"After step {change['step']} the run had consent to change {change['key']}, "
-                    "so the batches from before may be gone. Audit from a later checkpoint, or put "
-                    "the earlier code and data back."
-                )
-        return self._doubt_of_batches
+        since = self._point.step - self._latest.conditions.is_pipeline
+        keys = (drift.TRANSFORM, drift.OBJECTS)
+        return surroundings.later_consent(self._latest, keys, since) or self._doubt_of_batches
 
     def _hand_over(self) -> None:
         point = self._point
@@ -188,45 +184,21 @@ class _Auditor:
         save(point, self._scratch.checkpoint(point.step), facts)
 
     def _compare_checkpoint(self, order: Order) -> None:
-        """Its bytes have been checked against its digests, so those stand for it."""
         point, found, saved = self._point, self._found, manifest.read(self._scratch.goal)
-        begun = {name: digest.begin(leaf) for name, leaf in leaves.named(point.state).items()}
-        made = {name: finish().text for name, finish in begun.items()}
-        own = [
-            name for name in {**saved.digests, **made} if saved.digests.get(name) != made.get(name)
-        ]
-        everyone = hosts.gather("the leaves that differ", own)
-        found.leaves = list(dict.fromkeys(name for names in everyone for name in names))
+        found.leaves = last_checkpoint.other_leaves(point, saved)
         if found.difference:
             return
-        if how := self._other_facts(order, saved):
-            self._note(Difference(point.step, "checkpoint", how))
+        attempt, position = self.attempt(order), read.iterator_state(self._scratch.goal)
+        stored, name = Cursor.from_state(position), f"Checkpoint {saved.step}"
+        may_skip = route.may_be_forked_at(self._directory, saved.step)
+        if how := last_checkpoint.other_facts(point, attempt, saved, stored, may_skip):
+            self._note(Difference(saved.step, "checkpoint", how))
+        elif attempt.conditions.is_pipeline and not self._goes_on_alike(order, position):
+            how = f"{name} holds a state of the pipeline that leads to another batch."
+            self._note(Difference(saved.step, "checkpoint", how))
         elif found.leaves:
-            how = f"Checkpoint {point.step} is not the state that these steps lead to."
-            self._note(Difference(point.step, "checkpoint", how, found.doubt))
-
-    def _other_facts(self, order: Order, saved: Manifest) -> str:
-        """What a resume would take from the checkpoint beside the state."""
-        point, attempt, name = self._point, self.attempt(order), f"Checkpoint {saved.step}"
-        sides = (saved.run.conditions, attempt.conditions)
-        if changes := drift.changes(*({**x.settings, **x.stream, **x.data} for x in sides)):
-            keys = differences.listed(change.key for change in changes)
-            return f"{name} was made with other settings or data than this run: {keys}."
-        position = read.iterator_state(self._scratch.goal)
-        stored, may_skip = (
-            Cursor.from_state(position),
-            route.may_be_forked_at(self._directory, saved.step),
-        )
-        if how := differences.of_places(point.cursor, stored, may_skip):
-            return f"{name} is at another place in the data. {how}"
-        totals = (
-            {key: getattr(x, key) for key in _TOTALS} for x in (saved.run.totals, point.totals)
-        )
-        if how := differences.of_values(*totals):
-            return f"{name} has other running totals. {how}"
-        if attempt.conditions.is_pipeline and not self._goes_on_alike(order, position):
-            return f"{name} holds a state of the pipeline that leads to another batch."
-        return ""
+            how = f"{name} is not the state that these steps lead to."
+            self._note(Difference(saved.step, "checkpoint", how, found.doubt))
 
     def _goes_on_alike(self, order: Order, stored: dict[str, object]) -> bool:
         """A pipeline may describe one position in several ways. Then its next batch decides."""

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import Mesh
@@ -102,6 +103,18 @@ def doubt(attempt: Attempt, config: Config, mesh: Mesh, source: object) -> tuple
         why = f"Attempt {attempt.number} ran with train.deterministic off, so it does not repeat."
         return why, text * of_batches
     return text * any(x.key != "grain" for x in changes), text * of_batches
+
+
+def later_consent(latest: Attempt, keys: Sequence[str], since: int) -> str:
+    """A doubt, if the run had consent to change one of `keys` after step `since` or a later one."""
+    for change in latest.changes:
+        if change["key"] in keys and change["step"] >= since:
+            return (
+                f"After step {change['step']} the run had consent to change {change['key']}, so "
+                "what made the earlier steps may be gone. Audit from a later checkpoint, or put "
+                "the earlier code and data back."
+            )
+    return ""
 
 
 def _on_cpu(recorded: Document) -> bool:

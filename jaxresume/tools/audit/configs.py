@@ -1,0 +1,88 @@
+"""The configs that an audit trains with: the attempts' own, with what the user says has moved."""
+
+import re
+from collections.abc import Sequence
+
+from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.manifest import Damaged
+from jaxresume.checkpoint.reading import locate
+from jaxresume.config.schema import Config
+from jaxresume.errors import Refused
+from jaxresume.run.directory.attempts import Attempt, RunDirectory
+from jaxresume.run.resume import drift
+from jaxresume.tools import recorded_config
+
+_READING = ("format", "prefetch", "readers", "reader_processes", "cache_limit")
+_MAY_BE_GIVEN = (
+    *("task", "init_from", "mesh", "data.train", "data.eval"),
+    *(f"data.{key}" for key in _READING),
+)
+
+
+def require_allowed(overrides: Sequence[str]) -> None:
+    for override in overrides:
+        key = _key_of(override)
+        if not drift.covers(_MAY_BE_GIVEN, key) or re.fullmatch(r"data\.train\..+\.weight", key):
+            raise Refused(
+                f"Cannot use {override!r}: an audit trains with the run's own settings. It takes "
+                f"key=value only for these keys, and those under them: {', '.join(_MAY_BE_GIVEN)}."
+            )
+
+
+def of_attempts(
+    directory: RunDirectory, attempts: list[Attempt], overrides: Sequence[str]
+) -> list[Config]:
+    """An override for a source of a mixture holds from the attempt on that added the source."""
+
+    def lacks_source(attempt: Attempt, override: str) -> bool:
+        source = re.match(r"\s*data\.train\.([^.=]+)\.", override)
+        return bool(source and source[1] not in attempt.conditions.data.get("sources", ()))
+
+    for override in overrides:
+        if all(lacks_source(attempt, override) for attempt in attempts):
+            raise Refused(f"Cannot use {override!r}: these steps read no source of that name.")
+    configs = []
+    for attempt in attempts:
+        own = [override for override in overrides if not lacks_source(attempt, override)]
+        config = recorded_config.config_of(directory, attempt, own)
+        if own and _weights(config) != _weights(recorded_config.config_of(directory, attempt)):
+            raise Refused(
+                "An audit keeps the sources and the weights of a mixture. Say where each source is "
+                "now with data.train.NAME.path=PATH."
+            )
+        configs.append(config)
+    return configs
+
+
+def leave_out_evaluations(config: Config, overrides: Sequence[str]) -> bool:
+    """With no such override, a config without `data.eval` may have a task that brings its own."""
+    return config.data.eval is None and "data.eval" in map(_key_of, overrides)
+
+
+def with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
+    """`init_from` may name a run, which stood for its newest step at the time.
+
+    Also returns a doubt, if that run has moved on since.
+    """
+    try:
+        steps = locate.steps(config.init_from) if config.init_from else {}
+        times = {path: manifest.read(path).run.time for path in steps.values()}
+    except (Refused, Damaged):
+        return config, ""  # It is no run of ours. Whoever loads it says if that is a fault.
+    earlier = [path for path, time in times.items() if time <= attempt.started]
+    if len(earlier) == len(times):
+        return config, ""
+    doubt = (
+        f"{config.init_from} has saved since this run took its weights from there. Name the "
+        "checkpoint that it took with init_from=PATH, or audit from a kept step."
+    )
+    pinned = {"init_from": str(earlier[-1])} if earlier else {}
+    return config.model_copy(update=pinned), doubt
+
+
+def _weights(config: Config) -> dict[str, float]:
+    return {name: member.weight for name, member in config.data.mixture.items()}
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
