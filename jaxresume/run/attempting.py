@@ -14,12 +14,14 @@ from jaxresume.run.control.signals import Signals
 from jaxresume.run.control.watchdog import Watchdog
 from jaxresume.run.datasets.protocol import Dataset
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.inbox import Inbox
 from jaxresume.run.loader import Batch
 from jaxresume.run.loop import Loop
 from jaxresume.run.options import Options
 from jaxresume.run.recovery.recoverer import NewAttemptNeeded
 from jaxresume.run.resume import factory
 from jaxresume.run.resume.opening import open_attempt
+from jaxresume.run.writer import RunWriter
 from jaxresume.storage.lock import Lock
 
 
@@ -41,6 +43,7 @@ class Attempts:
         self._path, self._dataset = directory.path, dataset
         self._options, self._signals = options, signals
         self._lock: Lock | None = None
+        self._inbox: Inbox | None = None  # on host 0
         self._between_attempts = False
         self._of_the_block = cleanup.enter_context(contextlib.ExitStack())
         self._of_the_attempt = cleanup.enter_context(contextlib.ExitStack())
@@ -75,6 +78,10 @@ class Attempts:
         context = open_attempt(opening, state)
         self.loop, self.state = Loop(options, context, self._signals), context.state
         self._may_go_back = context.recoverer.may_need_new_attempt
+        if isinstance(context.writer, RunWriter):
+            if self._inbox:
+                context.writer.inbox.take_over(self._inbox)
+            self._inbox = context.writer.inbox
 
     def _take_lock(self) -> Lock:
         if self._lock is None:

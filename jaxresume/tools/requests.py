@@ -41,8 +41,8 @@ def save(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
         for line in journal.read(directory.saves(attempt), since):
             if name in line.get("requests", ()):
                 return Answer(attempt, line["step"])
-        if not alive and _has_gone_back(directory, attempt):
-            return save(run, timeout=patience.left)
+        if not alive and inbox.has_gone_back(directory, attempt):
+            return _ask_again(save, directory, patience, "preempted")
         return None if alive else _last_word(directory, attempt, ("preempted",))
 
     return patience.until(answer, _unanswered(attempt))
@@ -61,12 +61,16 @@ def stop(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
     def answer() -> Answer | None:
         if inbox.is_open(directory, attempt):
             return None
-        if _has_gone_back(directory, attempt):
-            return stop(run, timeout=patience.left)
+        if inbox.has_gone_back(directory, attempt):
+            return _ask_again(stop, directory, patience)
         ended = _last_word(directory, attempt)
         return None if holder and lock.holder(directory.path) == holder else ended
 
     return patience.until(answer, _unanswered(attempt))
+
+
+class _NotAlive(Refused):
+    pass
 
 
 class _Patience:
@@ -94,7 +98,7 @@ def _live_attempt(directory: RunDirectory, patience: _Patience) -> int:
 
     def look() -> int | None:
         if lock.holder(directory.path) is None:
-            raise Refused(
+            raise _NotAlive(
                 f"The run {directory.path} is not alive, so there is nothing to ask. "
                 "`jaxresume status` says how it ended."
             )
@@ -104,9 +108,14 @@ def _live_attempt(directory: RunDirectory, patience: _Patience) -> int:
     return patience.until(look, "The run is still starting, and was not asked. Try again later.")
 
 
-def _has_gone_back(directory: RunDirectory, attempt: int) -> bool:
-    """Then the same process goes on in a new attempt, which has to be asked again."""
-    return (directory.ending(attempt) or {}).get("outcome") == "recovering"
+def _ask_again(
+    ask: Callable[..., Answer], directory: RunDirectory, patience: _Patience, *also_fine: str
+) -> Answer:
+    """After a going back. The new attempt has taken the request over, and may have ended since."""
+    try:
+        return ask(directory.path, timeout=patience.left)
+    except _NotAlive:
+        return _last_word(directory, max(directory.numbers()), also_fine)
 
 
 def _last_word(directory: RunDirectory, attempt: int, also_fine: tuple[str, ...] = ()) -> Answer:

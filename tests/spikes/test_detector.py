@@ -103,7 +103,7 @@ def test_gaps_are_the_same_as_deleting_from_a_list(spikes, before, after):
     batches, known = list(range(400)), Recoveries()
     for step in spikes:
         spike = Spike(step, step, "spike", 9.0, 1.0, 0)
-        known = decisions.start_checking(known, spike, 1, policy, 1)
+        known = decisions.start_checking(known, spike, 1, policy, 1, step)
         known = decisions.skip(known, spike, 1, policy, 1)
         del batches[max(2, step - before) - 1 : step + after]
     taken = itertools.accumulate(1 + known.gaps.get(step, 0) for step in range(1, 101))

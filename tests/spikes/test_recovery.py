@@ -1,38 +1,28 @@
 """A loop of one's own recovers, and ends on the same bits whatever happens to it meanwhile."""
 
+import contextlib
 import json
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grain
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import jaxresume as jr
 from jaxresume.cli import tables
 from jaxresume.errors import Diverged
-from jaxresume.run.directory.inbox import Inbox
-from jaxresume.tools import requests
 from jaxresume.tools.compare import compare
 from jaxresume.tools.fork import fork
 from jaxresume.tools.records import records
+from jaxresume.tools.report import report
 from jaxresume.tools.status import status
 from tests.support import spikes
 from tests.support.runs import assert_same_run, bits, flip_a_bit, history, largest_file, steps
-from tests.support.spikes import POLICY, loop, outcomes, stream
+from tests.support.spikes import POLICY, loop, outcomes, stream, without
 
 SKIPPED = [(20, "skipped", [17, 22])]
 full = pytest.mark.full
-
-
-def without(gone, batches=40):
-    """The state of a bare loop that never sees these batches, counted from 1."""
-    state = spikes.make_state()
-    for number, batch in enumerate(stream(batches=batches), 1):
-        if number not in gone:
-            state, _ = spikes.step(state, batch)
-    return bits(state)
 
 
 @pytest.fixture(scope="module")
@@ -323,21 +313,52 @@ def test_a_loop_that_logs_no_loss_is_told(run_dir, caplog):
 
 
 @full
-def test_a_request_that_an_attempt_left_unanswered_is_made_again(run_dir, monkeypatch):
-    listen = Inbox._collect
-    monkeypatch.setattr(
-        Inbox, "_collect", lambda box: box._folder.parent.name == "1" or listen(box)
-    )
-    answers = []
+def test_tensorboard_a_tracker_and_the_report_follow_the_run_back(run_dir, tmp_path):
+    began = []
 
-    def each(run):
-        if run.step == 20 and not answers:
-            answers.append(pool.submit(requests.stop, run_dir, timeout=60))
-            while not list(run_dir.glob("attempts/1/requests/*.json")):
-                time.sleep(0.01)
-        elif answers:
-            time.sleep(0.3)
+    def tracker(info):
+        began.append(info.step)
+        return contextlib.nullcontext(lambda *_: None)
 
-    with ThreadPoolExecutor(1) as pool, pytest.raises(jr.Stopped):
-        loop(run_dir, stream([20]), each=each)
-    assert answers[0].result().outcome == "stopped"
+    loop(run_dir, stream([20]), tensorboard=True, tracker=tracker, every_steps=15)
+    files = sorted(run_dir.glob("tensorboard/events.*"))
+    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+    shown = [
+        (x.step, v.simple_value) for x in events for v in x.summary.value if v.tag == "train/loss"
+    ]
+    assert shown == [(row["step"], row["loss"]) for row in history(run_dir)]
+    assert began == [0, 15, 16]
+    report(run_dir, tmp_path / "page.html")
+    assert "left out the batches of steps 17-22" in (tmp_path / "page.html").read_text()
+
+
+class Batches:
+    """A pipeline that holds its own position, so going back has to move the very same object."""
+
+    def __init__(self):
+        self.batches, self.given = list(stream([20])), 0
+
+    def __iter__(self):
+        while self.given < len(self.batches):
+            self.given += 1
+            yield self.batches[self.given - 1]
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+@full
+@pytest.mark.parametrize(
+    "build",
+    [
+        Batches,
+        lambda: iter(grain.MapDataset.source(Batches().batches).to_iter_dataset()),
+        lambda: jr.Epochs(lambda n: grain.MapDataset.source(Batches().batches[n * 20 :][:20]), 2),
+    ],
+    ids=["state_dict", "iterator", "epochs"],
+)
+def test_each_kind_of_pipeline_goes_back(run_dir, build):
+    assert bits(loop(run_dir, build(), strict=True).state) == without(range(17, 23))

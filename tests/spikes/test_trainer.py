@@ -1,4 +1,4 @@
-"""`train.on_spike`: under the trainer, through real kills, on two hosts and in a bucket."""
+"""`train.on_spike`: under the trainer, through real kills, and on two hosts."""
 
 import json
 import signal
@@ -25,7 +25,7 @@ full, process = pytest.mark.full, pytest.mark.process
 @pytest.fixture(scope="module")
 def recovered(tmp_path_factory):
     run = tmp_path_factory.mktemp("spike") / "run"
-    jr.train(task_config(run))
+    jr.train(task_config(run), ["train.strict=true"])
     return run
 
 
@@ -115,3 +115,19 @@ def test_two_hosts_go_back_together(processes, loopback_only, tmp_path, pipeline
 def test_a_healthy_run_of_the_demo_has_no_spike(run_dir):
     result = jr.train(ROOT / "configs/demo.yaml", [f"run_dir={run_dir}", "train.on_spike={}"])
     assert (result.step, outcomes(run_dir)) == (1600, [])
+
+
+@full
+@process
+def test_other_device_counts_during_a_recovery_change_nothing(processes, tmp_path):
+    fixed = ["train.fixed_reduction=true", "train.microbatch_size=2"]
+    config = write_config(tmp_path, task_config(tmp_path / "run"))
+    processes.train(config, *fixed, f"run_dir={tmp_path}/whole", devices=1).ends(0)
+    for devices, kill in ((2, r"attempts/1/.*end"), (1, r"attempts/2/.*end")):
+        killed = processes.train(
+            config, *fixed, faults=[["os.rename", kill, "SIGKILL"]], devices=devices
+        )
+        killed.ends(-signal.SIGKILL)
+    processes.train(config, *fixed, devices=2).ends(0)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert outcomes(tmp_path / "run") == SKIPPED

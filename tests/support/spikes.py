@@ -17,6 +17,7 @@ from flax import nnx
 import jaxresume as jr
 from jaxresume.tools.status import status
 from tests.support.loops import Crash
+from tests.support.runs import bits
 
 BATCH = 4
 POLICY = {"window": 12, "skip_before": 3, "skip_after": 2}
@@ -69,6 +70,15 @@ def loop(directory, data, *, state=make_state, faults=(), events=(), each=None, 
             if event:
                 signal.raise_signal(signal.Signals[event])
     return run
+
+
+def without(gone, batches=40):
+    """The state of a bare loop that never sees these batches, counted from 1."""
+    state = make_state()
+    for number, batch in enumerate(stream(batches=batches), 1):
+        if number not in gone:
+            state, _ = step(state, batch)
+    return bits(state)
 
 
 def outcomes(directory):

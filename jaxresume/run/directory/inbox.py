@@ -1,6 +1,7 @@
 """Requests to save or to stop, as files in the folder of the attempt that they are meant for.
 
-No other attempt looks there, so a request that comes too late never reaches a later launch.
+Only an attempt of the same process takes them over, so a request that comes too late never reaches
+a later launch.
 """
 
 import collections
@@ -44,7 +45,13 @@ def is_open(directory: RunDirectory, attempt: int) -> bool:
     if not lock.is_lease(directory.path):
         return lock.holder(folder) is not None
     listener, holder = documents.read(folder / _LISTENER), lock.holder(directory.path)
-    return holder is not None and listener == {"holder": holder}
+    is_held = holder is not None and listener == {"holder": holder}
+    return is_held and not has_gone_back(directory, attempt)
+
+
+def has_gone_back(directory: RunDirectory, attempt: int) -> bool:
+    """Then the same process goes on in a new attempt, under the same lock."""
+    return (directory.ending(attempt) or {}).get("outcome") == "recovering"
 
 
 class Inbox:
@@ -53,6 +60,7 @@ class Inbox:
     def __init__(self, directory: RunDirectory, attempt: int) -> None:
         self._directory, self._folder = directory, directory.requests(attempt)
         self._lock: lock.Lock | None = None
+        self._earlier: Inbox | None = None
         self._seen: set[str] = set()
         self._saves: collections.deque[str] = collections.deque()
         self._closed = threading.Event()
@@ -75,6 +83,10 @@ class Inbox:
             self._lock = lock.Lock(self._folder)
         self._thread.start()
 
+    def take_over(self, earlier: "Inbox") -> None:
+        """At the next poll: what the attempt before has left unanswered, or has not even seen."""
+        self._earlier = earlier
+
     def close(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
@@ -95,6 +107,10 @@ class Inbox:
                 failing = False
 
     def _collect(self) -> None:
+        if earlier := self._earlier:
+            earlier._collect()
+            self._saves.extend(earlier.take_saves())
+            self.wants_stop, self._earlier = self.wants_stop or earlier.wants_stop, None
         for file in files.names(self._folder):
             if file.endswith(_SUFFIX) and file not in self._seen:
                 self._heed(self._folder / file)
