@@ -67,8 +67,8 @@ def test_one_hosts_failure_reaches_all_and_the_programs_own_orbax_still_works(bo
 @pytest.mark.parametrize("play", ["cannot_hash", "cannot_copy_in_the_loop"])
 def test_a_host_that_fails_between_the_meetings_leaves_no_other_waiting(play, both, tmp_path):
     for host in both(play):
-        host.ends(1)
-        assert "No space left" in host.out + host.err
+        host.ends(0, 1)  # The script catches the error, unless its host was still waiting.
+        assert re.search("Could not save step 2.*No space left", host.out + host.err)
     assert steps(tmp_path / play) == []
 
 

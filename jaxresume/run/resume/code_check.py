@@ -116,7 +116,8 @@ def _shapes(batch: Batch) -> list[tuple[list[int], str]]:
 
 def _with_shapes(batch: Batch, shapes: list[tuple[list[int], str]]) -> list[Batch]:
     """The batch with these shapes; or nothing, if it has another number of leaves."""
-    structure = jax.tree.structure(batch)
-    if structure.num_leaves != len(shapes):
+    leaves, structure = jax.tree.flatten(batch)
+    if len(leaves) != len(shapes):
         return []
-    return [structure.unflatten(jax.ShapeDtypeStruct(tuple(shape), x) for shape, x in shapes)]
+    forms = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape, dtype in shapes]
+    return [jax.tree.unflatten(structure, forms)]

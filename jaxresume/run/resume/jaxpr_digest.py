@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.debugging import DebugEffect, OrderedDebugEffect
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var  # type: ignore[attr-defined]
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 from jax.stages import Traced
 from jax.tree_util import PyTreeDef

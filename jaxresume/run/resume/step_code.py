@@ -102,7 +102,8 @@ class OwnStep:
 
         def step(tracers: dict[int, jax.Array]) -> list[jax.Array]:
             nonlocal computes
-            state, batch = structure.unflatten(tracers.get(at, x) for at, x in enumerate(given))
+            filled = [tracers.get(at, leaf) for at, leaf in enumerate(given)]
+            state, batch = jax.tree.unflatten(structure, filled)
             # An NNX step returns no state: it changes the one that it is given.
             results = jax.tree.leaves((self._function(state, batch), state))
             arrays = [result for result in results if isinstance(result, jax.Array)]
