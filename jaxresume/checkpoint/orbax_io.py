@@ -7,19 +7,19 @@ import re
 import threading
 import time
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import orbax.checkpoint.experimental.v1 as ocp
 from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
-from orbax.checkpoint._src.serialization import tensorstore_utils
+from orbax.checkpoint._src.serialization import jax_array_handlers, tensorstore_utils
 from orbax.checkpoint.experimental.v1._src.handlers import pytree_handler
 from orbax.checkpoint.experimental.v1._src.saving import execution
 from orbax.checkpoint.experimental.v1._src.synchronization import compatibility
 
 from jaxresume import background
-from jaxresume.checkpoint import timeouts
+from jaxresume.checkpoint import sharding_file, timeouts
 from jaxresume.checkpoint.host_copy import HostArray
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.storage import files, lock, paths
@@ -58,6 +58,7 @@ pytree_handler.time = compatibility.time = types.SimpleNamespace(time=time.monot
 _ANY_FOLDER = "/checkpoint"  # It stands in specs only, and is never opened.
 _stock_kvstore_spec = tensorstore_utils.build_kvstore_tspec
 _stock_directory_check = execution._check_directory_consistency
+_stock_write_shardings = jax_array_handlers._async_serialize_shardings
 _stock_next_operation = OperationIdGenerator.next_operation_id
 
 _in_our_save = contextvars.ContextVar("in_our_save", default=False)
@@ -72,6 +73,11 @@ def _check_directory(path: Path) -> None:
     """
     if not _in_our_save.get():
         _stock_directory_check(path)
+
+
+def _write_shardings(*arguments: Any, **options: Any) -> Awaitable[None]:
+    write = sharding_file.write if _in_our_save.get() else _stock_write_shardings
+    return write(*arguments, **options)
 
 
 def take_turn() -> Callable[[], None]:
@@ -116,6 +122,7 @@ def _kvstore_spec(directory: str, name: str | None = None, **options: Any) -> di
 
 tensorstore_utils.build_kvstore_tspec = _kvstore_spec
 execution._check_directory_consistency = _check_directory
+jax_array_handlers._async_serialize_shardings = _write_shardings
 OperationIdGenerator.next_operation_id = staticmethod(_next_operation)
 
 
@@ -193,6 +200,11 @@ def unmerged_stores(names: Collection[str]) -> list[str]:
     if INDEX in names or "d" in names:  # A merge writes both. With one alone, the other was lost.
         return []
     return sorted(name for name in names if name.startswith(_PROCESS_STORE))
+
+
+def own_store(path: Path) -> Path:
+    """The folder to which this process writes its arrays, in the checkpoint at `path`."""
+    return path / STATE / f"{_PROCESS_STORE}{jax.process_index()}"
 
 
 def kvstore(folder: Path) -> dict[str, Any]:

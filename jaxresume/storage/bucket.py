@@ -93,6 +93,9 @@ class Bucket:
     def sync_below(self, folder: Path) -> None:
         pass
 
+    def drop_from_memory(self, folder: Path) -> None:
+        pass
+
     def free_space(self, folder: Path) -> int | None:
         return None
 

@@ -110,6 +110,15 @@ class Disk:
             for name in (*files, "."):
                 _sync(os.path.join(parent, name))
 
+    def drop_from_memory(self, folder: Path) -> None:
+        if not hasattr(os, "posix_fadvise"):  # macOS
+            return
+        for parent, _, files in os.walk(folder):
+            for name in files:
+                # It is only advice, so a refusal or a file that has just gone does not matter.
+                with contextlib.suppress(OSError), open(os.path.join(parent, name), "rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def free_space(self, folder: Path) -> int | None:
         return shutil.disk_usage(folder).free
 

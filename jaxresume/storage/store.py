@@ -118,6 +118,9 @@ class Store(Protocol):
     def copy(self, source: Path, target: Path, last: Collection[str] = ()) -> None:
         """Copy a file, or a folder with the names in `last` after all the others."""
 
+    def drop_from_memory(self, folder: Path) -> None:
+        """Let this machine reuse the memory in which it caches these files. It never fails."""
+
     def remove_hidden_folders(self, folder: Path) -> None:
         """Delete empty folders here that `names` does not show. Never deletes a file."""
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from jaxresume.checkpoint import orbax_io, page_cache
 from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.checkpoint.folder import Folder
 from jaxresume.checkpoint.leaves import Tree
@@ -87,7 +88,8 @@ class Saver:
             return frozen.added_to(own) if frozen else own
 
         def finish() -> None:
-            write.wait()
+            with page_cache.reusing(orbax_io.own_store(self._folder.of(self.committed))):
+                write.wait()
             self._spare = write.spare
             self._writer.commit(checked_manifest, pause, self.begun_at)
             self.committed, self._is_first_save = self.begun, False
