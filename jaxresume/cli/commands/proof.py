@@ -14,7 +14,7 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log, show_by_default
 
 if TYPE_CHECKING:
-    from jaxresume.tools.audit.audit import Audit
+    from jaxresume.tools.audit.verdict import Audit
     from jaxresume.tools.compare import Comparison
     from jaxresume.tools.drill.drill import Check, Verdict
     from jaxresume.tools.fork import Fork

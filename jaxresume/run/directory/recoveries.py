@@ -16,6 +16,7 @@ from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
+Cause = Literal["spike", "divergence"]
 Outcome = Literal["checking", "skipped", "machine fault", "not repeated", "abandoned"]
 
 _SUFFIX = ".json"
@@ -25,7 +26,7 @@ _SUFFIX = ".json"
 class Spike:
     step: int
     found_at: int  # later than `step` if a row of skipped steps began there
-    cause: Literal["spike", "divergence"]
+    cause: Cause
     loss: float | None
     level: float | None  # the median of the losses before it
     checksum: int  # of all losses through `found_at`

@@ -85,7 +85,8 @@ def after_going_back(known: Recoveries, step: int) -> Recoveries:
     if step <= back_to:
         return known
     # It has already trained on the gap's first batches, so the gap is that much shorter.
-    first, last = known.made[-1].skip_steps or ()
+    assert known.made[-1].skip_steps
+    first, last = known.made[-1].skip_steps
     gaps = {at: count for at, count in known.gaps.items() if at != first}
     gaps[step + 1] = gaps.get(step + 1, 0) + max(1, known.gaps[first] - (step - back_to))
     return with_latest(replace(known, gaps=gaps), skip_steps=[step + 1, max(last, step + 1)])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxresume.checkpoint.facts import SpikeWatch
-from jaxresume.run.directory.recoveries import Spike
+from jaxresume.run.directory.recoveries import Cause, Spike
 from jaxresume.run.recovery.policy import OnSpike
 
 # Turns the median absolute deviation of normal noise into its standard deviation.
@@ -56,7 +56,7 @@ def after_loss(
     ):
         return watch, None
     level = statistics.median(losses) if losses else None
-    cause = "divergence" if loss is None else "spike"
+    cause: Cause = "divergence" if loss is None else "spike"
     return watch, Spike(step, step, cause, loss, level, watch.checksum)
 
 

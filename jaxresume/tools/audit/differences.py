@@ -41,7 +41,7 @@ class Findings:
 
     @classmethod
     def from_json(cls, stored: Document) -> "Findings":
-        differences = {
+        differences: Document = {
             key: stored[key] and Difference(**stored[key]) for key in ("difference", "evaluation")
         }
         return cls(**stored | differences)

@@ -45,9 +45,8 @@ class Leg:
     @classmethod
     def from_json(cls, stored: Document) -> "Leg":
         orders = [Order(**order) for order in stored["orders"]]
-        return cls(
-            **stored | {"orders": orders, "findings": Findings.from_json(stored["findings"])}
-        )
+        parts: Document = {"orders": orders, "findings": Findings.from_json(stored["findings"])}
+        return cls(**stored | parts)
 
     def make(self, recorded: Document) -> Findings:
         """In new processes that are set up as `recorded` says. JAX cannot change its devices."""

@@ -47,7 +47,8 @@ def judged(verdict: Audit, found: Findings) -> Audit:
     difference = found.difference
     if found.changed_data:
         how = f"{found.changed_data} {difference.detail if difference else _UNSEEN}".strip()
-        return replace(verdict, step=difference and difference.step, what="data", detail=how)
+        step = difference.step if difference else None
+        return replace(verdict, step=step, what="data", detail=how)
     if difference and difference.doubt:
         raise Refused(
             f"Steps {verdict.from_step + 1} to {verdict.to_step} cannot be audited here, and "
