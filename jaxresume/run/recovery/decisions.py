@@ -31,11 +31,16 @@ def start_checking(
 ) -> Recoveries:
     """The steps are made again from before those that may be skipped, and from `at_latest`."""
     if known.count >= policy.limit:
+        too_late = (
+            f" It cannot go back past step {earliest}: if the state is already bad there, no "
+            "recovery helps, so start a new run or fork from an earlier step."
+        )
         raise Diverged(
             f"The run has diverged: {describe(spike)}, and it has already made "
             f"{known.count} of the {policy.limit} recoveries that on_spike allows. `jaxresume "
             "status` lists them. Raise train.on_spike.limit (in Python: on_spike={'limit': ...}), "
-            "or lower the learning rate, or look at the data; then run again."
+            "or skip_after if a long stretch of the data is bad, or lower the learning rate, or "
+            f"look at the data; then run again.{too_late if spike.step == earliest + 1 else ''}"
         )
     first, _ = steps_to_skip(spike, policy, earliest)
     made, back_to = [*known.made, Recovery(spike, attempt)], min(first - 1, at_latest)

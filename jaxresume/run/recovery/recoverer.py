@@ -97,7 +97,11 @@ class Recoverer:
         ):
             self._store(decisions.skip(self.known, spike, number, policy, earliest))
             skipped = messages.steps(*decisions.steps_to_skip(spike, policy, earliest))
-            log.warning(f"Spike: {what} again. Going back to leave out the batches of {skipped}.")
+            # With no number, two recoveries could read the same, and the log drops repeats.
+            log.warning(
+                f"Spike: {what} again. Going back to leave out the batches of {skipped} (recovery "
+                f"{self.known.count} of at most {policy.limit})."
+            )
             return what
         at_latest = spike.step
         if unchecked:
