@@ -9,6 +9,7 @@ from jaxresume.messages import log
 from jaxresume.run.directory.step_record import CodeCheck, Computation, StepRecord
 from jaxresume.run.resume import drift, jaxpr_digest, strictness
 from jaxresume.run.resume.drift import Change
+from jaxresume.run.resume.environment import TRACING_OPTIONS
 from jaxresume.run.resume.plan import Launch, SavedRun
 from jaxresume.storage.documents import Document
 
@@ -21,13 +22,7 @@ _LIBRARIES = (
     "tokamax",
     "device",
     "matmul precision",
-    "jax_enable_x64",
-    "jax_disable_jit",
-    "jax_default_prng_impl",
-    "jax_threefry_partitionable",
-    "jax_random_seed_offset",
-    "jax_high_dynamic_range_gumbel",
-    "jax_softmax_custom_jvp",
+    *TRACING_OPTIONS,
 )
 # With another of these, an array that is computed beforehand may be rounded otherwise.
 _ROUNDING = ("processor", "cores", "numpy", "jaxlib")

@@ -36,7 +36,8 @@ _VARIABLES = (
     "ONEDNN_MAX_CPU_ISA",
     "ONEDNN_DEFAULT_FPMATH_MODE",
 )
-_OPTIONS = (
+# With another value of these, the same code gives another trace.
+TRACING_OPTIONS = (
     "jax_enable_x64",
     "jax_disable_jit",
     "jax_default_prng_impl",
@@ -44,6 +45,9 @@ _OPTIONS = (
     "jax_random_seed_offset",
     "jax_high_dynamic_range_gumbel",
     "jax_softmax_custom_jvp",
+)
+_OPTIONS = (
+    *TRACING_OPTIONS,
     "jax_use_shardy_partitioner",
     "jax_disable_most_optimizations",
     "jax_optimization_level",
