@@ -63,6 +63,8 @@ def test_a_death_in_the_evaluation_after_an_epochs_last_batch_loses_nothing(job,
 
 
 def test_sigterm_in_compilation_and_in_an_evaluation_and_the_deadline(job, train, run_dir):
+    train(faults=[["tracing", None, "SIGTERM"]]).ends(75)
+    assert steps(run_dir) == []
     train(faults=[["compilation", None, "SIGTERM"]]).ends(75)
     assert steps(run_dir) == [1]
     train("train.max_time=0.01s").ends(75)

@@ -115,7 +115,7 @@ def test_the_watchdog_ends_a_hang_and_shows_the_stacks(train, run_dir):
 
 
 def test_slow_compilation_and_slow_saves_are_no_hang(train):
-    faults = [["compilation", None, 4], ["os.rename", r"/(5|21)\.saving$", 4]]
+    faults = [["tracing", None, 4], ["compilation", None, 4], ["os.rename", r"/(5|21)\.saving$", 4]]
     assert "No progress" not in train("train.hang_timeout=2s", faults=faults).ends(0).err
 
 

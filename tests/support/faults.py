@@ -38,6 +38,8 @@ def before(owner, name, applies, action):
 
 
 def install(point, match, action):
+    from jax._src import compiler
+
     from jaxresume.run.loop import Loop
     from jaxresume.run.saving.saver import Saver
     from jaxresume.training import evaluation, step
@@ -66,8 +68,14 @@ def install(point, match, action):
             log(loop, values, **options)
 
         Loop.log = jump
-    elif point == "compilation":
+    elif point == "tracing":  # of the train step, which comes before the attempt begins
         before(step.TrainStep, "_gradients", lambda *_: True, action)
+    elif point == "compilation":  # of the train step, whose results have that name
+
+        def is_the_step(_, module, *__):
+            return "gradient_norm" in str(module)
+
+        before(compiler, "compile_or_get_cached", is_the_step, action)
     else:  # one of Python's audit events, such as os.rename, and a pattern for its first argument
 
         def audit(event, arguments):
