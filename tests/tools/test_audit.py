@@ -13,6 +13,7 @@ from jaxresume.checkpoint import manifest
 from jaxresume.errors import Refused
 from jaxresume.run.directory import lines, recoveries
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Row
 from jaxresume.tools import recorded_config
 from jaxresume.tools.audit import differences, route
@@ -336,7 +337,12 @@ def test_each_consented_change_holds_from_its_step(tmp_path):
     (tmp_path / "tracker.py").write_text("raise AssertionError")
     verdict = audit(tmp_path / "run", 0)
     assert (verdict.passed, verdict.attempts) == (True, [1, 2, 3, 4, 5])
-    assert (verdict.evaluations, len(verdict.notes)) == (3, 2)
+    # A stop falls one or two steps after its signal, and leaves its evaluation to the next attempt.
+    directory = RunDirectory(tmp_path / "run")
+    stops = {attempt.step for attempt in directory.attempts()}
+    evaluated = {row.step for row in History(directory, attempt=5).rows() if row.evaluation}
+    assert verdict.evaluations == len(evaluated - stops) >= 3
+    assert len(verdict.notes) == len(evaluated & stops)
 
 
 @process
