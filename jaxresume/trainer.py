@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,28 +10,26 @@ from typing import Any
 import jax
 from pydantic.main import IncEx
 
-from jaxresume import hosts, messages, profiling, supervised
+from jaxresume import eval_sets, hosts, messages, profiling, supervised
 from jaxresume.cluster import connect
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
 from jaxresume.config.settings import run_keywords, settings
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Stream
-from jaxresume.errors import Error, Refused, suggest
+from jaxresume.errors import Error
 from jaxresume.job import Job, prepare_loaded
 from jaxresume.run.control.notices import listener
-from jaxresume.run.datasets.choice import as_dataset
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.loader import Batch
 from jaxresume.run.options import Progress
-from jaxresume.run.resume import compiled
 from jaxresume.run.resume.drift import Settings, flatten
 from jaxresume.run.resume.factory import KnownState
 from jaxresume.run.run import Run, log_as_they_are
 from jaxresume.run.tracking import tensorboard
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
-from jaxresume.training import compilation_cache, evaluation, hardware, optimizer
+from jaxresume.training import compilation_cache, hardware, optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
 from jaxresume.training.step_code import TrainerCode
@@ -143,12 +140,11 @@ def set_up(
     if hosts.count() > 1:
         _require_same_job(config, task)
     program = Program(task, config, jax.devices())
-    held_out = hosts.together("open the evaluation data", lambda: evaluation_data(task, config))
-    scored_on = _try_evaluation(held_out, task, config, program) if held_out else ""
+    held_out = hosts.together("open the evaluation data", lambda: eval_sets.open_sets(task, config))
+    scored_on = eval_sets.try_out(held_out, program)
 
-    def evaluate(state: State) -> dict[str, float]:
-        assert held_out is not None
-        return evaluation.evaluate(program.eval_step, state, run.batches(held_out))
+    def evaluate(state: State) -> Mapping[str, float]:
+        return eval_sets.measure(held_out, program, state, run.batches)
 
     defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
     deterministic = hardware.is_deterministic(config, jax.default_backend())
@@ -165,7 +161,7 @@ def set_up(
         allow_change=allow_change,
         train_step=TrainerCode(program, task, config),
         batch_sharding=program.batch_sharding,
-        evaluate=None if held_out is None else evaluate,
+        evaluate=evaluate if held_out else None,
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
         frozen=program.frozen,
         init_from=initial and (lambda state: program.with_new_optimizer(initial(state))),
@@ -241,38 +237,3 @@ def training_data(task: Task, config: Config) -> Stream | PipelineDataset:
         transform=task.transform,
         collate=task.collate,
     )
-
-
-def evaluation_data(task: Task, config: Config) -> Stream | PipelineDataset | None:
-    if isinstance(task.eval, PipelineDataset | None):
-        return task.eval
-    return _stream(config)(
-        task.eval, epochs=1, shuffle=False, transform=task.eval_transform, collate=task.collate
-    )
-
-
-def _try_evaluation(
-    data: Stream | PipelineDataset, task: Task, config: Config, program: Program
-) -> str:
-    """What is wrong with this data should not wait until the first epoch has ended.
-
-    Returns what early stopping knows the data by.
-    """
-    if isinstance(data, PipelineDataset):
-        # Its loader compiles an exchange, which would hang without what a `Run` does first.
-        hosts.compile_alike()
-        compiled.use_one_cache_or_none()
-    loader = hosts.together(
-        "start the evaluation data", lambda: as_dataset(data).one_pass(program.batch_sharding)
-    )
-    with contextlib.closing(loader):
-        digest = loader.first_digest()
-        batch = next(loader).batch
-    wanted = config.checkpoint.best_metric
-    if (config.checkpoint.keep_best or config.eval.patience) and wanted not in (
-        names := program.metrics(batch)
-    ):
-        raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
-    if not config.eval.patience:
-        return ""
-    return json.dumps(fingerprint(task.eval)) if isinstance(data, Stream) else digest

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxresume import hosts, trainer
+from jaxresume import eval_sets, hosts, trainer
 from jaxresume.checkpoint import leaves, manifest
 from jaxresume.checkpoint.facts import RunFacts, Totals
 from jaxresume.checkpoint.manifest import Manifest
@@ -33,7 +33,7 @@ from jaxresume.tasks import init_from
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.audit.leg import Order
 from jaxresume.tools.recorded_config import open_task
-from jaxresume.training import evaluation, optimizer
+from jaxresume.training import optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
 
@@ -72,7 +72,7 @@ class Training:
         self.described = self.dataset.describe(
             contextlib.nullcontext, lambda: attempt.conditions.data
         )
-        self._held_out = trainer.evaluation_data(self._task, config)
+        self._held_out = eval_sets.open_sets(self._task, config)
         self._shardings = jax.tree.map(lambda x: x.sharding, self.program.abstract_state)
         self._loader: Loader | None = None
 
@@ -153,12 +153,7 @@ class Training:
         )
 
     def evaluate(self, point: Point) -> Metrics:
-        if self._held_out is None:
-            return {}
-        dataset = as_dataset(self._held_out, self.dataset.source)
-        with contextlib.closing(dataset.one_pass(self.program.batch_sharding)) as loader:
-            batches = (loaded.batch for loaded in iter(loader.__next__, None))
-            return as_numbers(evaluation.evaluate(self.program.eval_step, point.state, batches))
+        return eval_sets.evaluate(self._held_out, self.program, point.state)
 
 
 def save(point: Point, path: Path, facts: RunFacts) -> None:
