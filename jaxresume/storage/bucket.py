@@ -39,6 +39,11 @@ class Bucket:
         # Some tools stand an empty object, named like the folder with a slash, in for a folder.
         return sorted({url.removeprefix(prefix).rstrip("/") for url in urls} - {""})
 
+    def folders(self, folder: Path) -> list[str]:
+        prefix = _inside(folder)
+        _, urls = self.service.listing(prefix, delimiter="/")
+        return sorted({url.removeprefix(prefix).rstrip("/") for url in urls} - {""})
+
     def below(self, folder: PathLike) -> dict[str, File]:
         """Every object below `folder` by its relative name, placeholders for folders included."""
         prefix = _inside(folder)

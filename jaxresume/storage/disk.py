@@ -35,6 +35,9 @@ class Disk:
             return sorted(os.listdir(folder))
         return []
 
+    def folders(self, folder: Path) -> list[str]:
+        return [name for name in self.names(folder) if os.path.isdir(os.path.join(folder, name))]
+
     def sizes(self, folder: Path) -> dict[str, int]:
         found = {}
         for parent, _, files in os.walk(folder, onerror=_raise_unless_absent):

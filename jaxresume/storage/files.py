@@ -58,6 +58,12 @@ def names(folder: Path) -> list[str]:
         return store_for(folder).names(folder)
 
 
+def folders(folder: Path) -> list[str]:
+    """Those of its `names` that are folders, or links to folders."""
+    with reading(folder):
+        return store_for(folder).folders(folder)
+
+
 def numbered(folder: Path, suffix: str = "") -> list[int]:
     """The numbers n, rising, for which `folder` holds something named n + suffix."""
     return numbers_in(names(folder), suffix)

@@ -11,6 +11,9 @@ from jaxresume.cli.options import Json, RunPath, show
 
 app = typer.Typer()
 
+RunPaths = Annotated[
+    list[str], typer.Argument(metavar="PATH...", help="Runs, or folders that hold runs.")
+]
 Wait = Annotated[bool, typer.Option(help="Wait for the answer.")]
 Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
 
@@ -22,6 +25,17 @@ def status(run: RunPath, as_json: Json = False) -> None:
     from jaxresume.tools.status import status
 
     show(status(run), as_json, tables.status)
+
+
+@app.command()
+def runs(paths: RunPaths, as_json: Json = False) -> None:
+    """List runs with their results, and the settings in which they differ."""
+    from jaxresume.cli import runs_table
+    from jaxresume.tools.runs import runs
+
+    rows = runs(paths)
+    show(rows, as_json, runs_table.lines)
+    raise typer.Exit(any(row.problems for row in rows))
 
 
 @app.command()

@@ -18,6 +18,13 @@ class _Stretch:
     last: int | None
 
 
+@dataclass(frozen=True)
+class PastEvaluation:
+    step: int
+    attempt: int
+    evaluation: Evaluation
+
+
 class History:
     """The rows that lead up to `step` of `attempt`; by default, to the latest attempt's end."""
 
@@ -40,23 +47,35 @@ class History:
         """It is found even if the step's own row is lost."""
         return Evaluation.from_line(next(self._lines(step, step), {}))
 
+    def evaluations(self, last: int | None = None) -> list[PastEvaluation]:
+        """All up to step `last`, in order. It takes far less time than reading the rows."""
+        found = {}
+        for attempt, line in self._written(0, last, "eval"):
+            if evaluation := Evaluation.from_line(line):
+                found[line["step"]] = PastEvaluation(line["step"], attempt, evaluation)
+        return list(found.values())
+
     def _lines(self, first: int, last: int | None) -> Iterator[Line]:
         """Each step's line, with what was added to it later."""
         row: Line = {}
+        for _, line in self._written(first, last):
+            if line["step"] != row.get("step"):
+                if row:
+                    yield row
+                row = line
+            else:
+                row.update(line)
+        if row:
+            yield row
+
+    def _written(self, first: int, last: int | None, key: str = "") -> Iterator[tuple[int, Line]]:
+        """The surviving lines, each with the attempt that wrote it."""
         for stretch in reversed(self._back_to(first)):
             ends = [end for end in (last, stretch.last) if end is not None]
             start, end = max(first, stretch.first), min(ends, default=None)
-            if end is not None and end < start:
-                continue
-            for line in journal.read(self._directory.history(stretch.attempt), start, end):
-                if line["step"] != row.get("step"):
-                    if row:
-                        yield row
-                    row = line
-                else:
-                    row.update(line)
-        if row:
-            yield row
+            if end is None or start <= end:
+                for line in journal.read(self._directory.history(stretch.attempt), start, end, key):
+                    yield stretch.attempt, line
 
     def steps(self) -> Iterator[Row]:
         """The rows of all steps, with a warning for those that are known to be missing."""

@@ -80,8 +80,11 @@ class JournalWriter:
             raise self._failure
 
 
-def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line]:
-    """The sound lines of steps `first` to `last`, reading no file that lies outside them."""
+def read(folder: Path, first: int = 0, last: int | None = None, key: str = "") -> Iterator[Line]:
+    """The sound lines of steps `first` to `last`, reading no file that lies outside them.
+
+    With `key`, only the lines that have it. That is much faster if they are few.
+    """
     start = file_of(first)
     alone = last is not None and file_of(last) == start
     paths = [
@@ -90,10 +93,13 @@ def read(folder: Path, first: int = 0, last: int | None = None) -> Iterator[Line
         if number >= start and (last is None or number <= last)
     ]
     for path, content in zip(paths, documents.contents(paths), strict=True):
-        for line in lines.decode(path, content or b"", first):
+        content = content or b""
+        found = lines.decode_with(path, content, key) if key else lines.decode(path, content, first)
+        for line in found:
             if last is not None and line["step"] > last:
                 return
-            yield line
+            if line["step"] >= first:
+                yield line
 
 
 def read_last(folder: Path) -> Line | None:

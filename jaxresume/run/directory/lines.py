@@ -45,6 +45,27 @@ def decode(path: Path, content: bytes, first: int = 0) -> Iterator[Line]:
     return (line for line in _sound(path, content, start) if line["step"] >= first)
 
 
+def decode_with(path: Path, content: bytes, key: str) -> list[Line]:
+    """The sound lines that have `key`. Unless one is damaged, few other lines are parsed."""
+    found = list(_parse_where(content, json.dumps(key).encode()))
+    if None in found or not content.startswith(HEADER):
+        found = list(_sound(path, content, 0))
+    return [line for line in found if line and key in line]
+
+
+def _parse_where(content: bytes, word: bytes) -> Iterator[Line | None]:
+    """The whole lines in which `word` is found. None stands for damage."""
+    after = 0
+    while (at := content.find(word, after)) >= 0 and (end := content.find(b"\n", at)) >= 0:
+        start, after = content.rfind(b"\n", 0, at) + 1, end + 1
+        line = _parse(content[start:end])
+        if isinstance(line, Unchecked):
+            previous = _parse(content[_line_before(content, start - 1, 1) : start - 1])
+            following = _parse(content[after : content.find(b"\n", after)])
+            line = line if _fits(previous, line, following) else None
+        yield line
+
+
 def decode_last(path: Path, content: bytes) -> Line | None:
     for start in (_line_before(content, content.rfind(b"\n"), 4), 0):
         if found := list(_sound(path, content, start)):

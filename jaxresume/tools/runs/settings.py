@@ -1,0 +1,99 @@
+"""The settings in which runs differ. Pure functions of what their attempts recorded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from jaxresume.config.schema import KEYS
+from jaxresume.config.settings import BEFORE_THE_KEY
+from jaxresume.run.directory.attempts import Attempt
+from jaxresume.run.resume import drift
+from jaxresume.storage.documents import Document
+
+# The arguments that a built-in task gained after its release, with what it did until then. The
+# task's own signature has them too, but reading that imports JAX.
+LATER_ARGUMENTS: dict[str, Document] = {"gpt": {"task.loss": "whole"}}
+
+_TASK = "task.name"
+_UNSET: tuple[object, ...] = (None, [], {})
+
+
+@dataclass(frozen=True)
+class Recorded:
+    given: Document  # by dotted key
+    implied: Document  # the defaults of the task's and the optimizer's own arguments
+    of_the_trainer: bool
+
+    def has(self, key: str) -> bool:
+        return key in self.given or key in self.implied
+
+    def get(self, key: str) -> object:
+        return self.given.get(key, self.implied.get(key))
+
+    def owner(self, key: str) -> object:
+        """The name of the task or the optimizer that this key is an argument of."""
+        return self.given.get(f"{key.partition('.')[0]}.name") if self.of_the_trainer else None
+
+
+def recorded_by(attempt: Attempt) -> Recorded | None:
+    """None if the attempt's record is lost."""
+    stored = {**attempt.conditions.stream, **attempt.conditions.settings}
+    if "task" not in attempt.config:
+        is_known = stored or attempt.conditions.data
+        return Recorded(stored, {}, of_the_trainer=False) if is_known else None
+    given = dict(_by_dotted_key(attempt.config))
+    given.pop("run_dir", None)
+    given[_TASK] = stored.get(_TASK, given[_TASK])  # That one leaves out the file's folder.
+    implied = {key: x for key, x in stored.items() if not drift.covers(given, key)}
+    implied = LATER_ARGUMENTS.get(str(given[_TASK]), {}) | implied
+    return Recorded(_defaults_for(given) | given, implied, of_the_trainer=True)
+
+
+def differing(runs: Sequence[Recorded | None]) -> list[Document]:
+    """For each run, its value of each setting that is not the same in all runs."""
+    known = [run for run in runs if run]
+    found: dict[str, list[object]] = {}
+    for key in sorted({key for run in known for key in (*run.given, *run.implied)}):
+        having = [run for run in known if run.has(key)]
+        defaults = {run.owner(key): run.implied[key] for run in having if key in run.implied}
+        # A run from before an argument existed had its default, which a later run has recorded.
+        values = [x.get(key) if x.has(key) else defaults.get(x.owner(key) or "") for x in known]
+        compared = [x for run, x in zip(known, values, strict=True) if _counts(run, key, having)]
+        if any(not _same(value, compared[0]) for value in compared):
+            found[key] = values
+    rows = iter(zip(*found.values(), strict=True))
+    return [dict(zip(found, next(rows, ()), strict=True)) if run else {} for run in runs]
+
+
+def _counts(run: Recorded, key: str, having: Sequence[Recorded]) -> bool:
+    """Whether the run is compared in this key. To lack a key is a difference only at times."""
+    if run.has(key) or key == _TASK:
+        return True
+    if key in BEFORE_THE_KEY:
+        return False  # See `_defaults_for`.
+    # That sgd has no b1 is told by optimizer.name, and that a loop has no mesh by task.name.
+    return any(key in x.given and x.of_the_trainer == run.of_the_trainer for x in having)
+
+
+def _defaults_for(given: Document) -> Document:
+    """What a run did for the keys that are newer than it."""
+    defaults = {
+        key: drift.as_json(field.get_default(call_default_factory=True), key)
+        for key, field in KEYS.items()
+        if not field.is_required() and key not in BEFORE_THE_KEY
+    }
+    # The earlier value of such a key is a difference only where it had an effect.
+    acted = {"train.reduction_version": given.get("train.fixed_reduction")}
+    return defaults | {key: x for key, x in BEFORE_THE_KEY.items() if acted.get(key)}
+
+
+def _by_dotted_key(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """A mapping from steps, such as a batch ramp, means something only as a whole."""
+    for key, value in values.items():
+        if isinstance(value, dict) and not all(map(str.isdecimal, value)):
+            yield from _by_dotted_key(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _same(one: object, other: object) -> bool:
+    return (one in _UNSET and other in _UNSET) or not drift.changes({"": one}, {"": other})
