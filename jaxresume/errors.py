@@ -32,6 +32,10 @@ class Refused(Error, ValueError):
     exit_code = 2
 
 
+class MissingHere(Refused):
+    """This machine lacks a package or credentials, which another may have."""
+
+
 class Diverged(Refused):
     """Too many steps in a row were not finite."""
 

@@ -3,15 +3,15 @@
 import importlib
 from types import ModuleType
 
-from jaxresume.errors import Refused
+from jaxresume.errors import MissingHere
 
 
 def install_command(extra: str) -> str:
     return f"pip install '.[{extra}]' in jaxresume's folder"
 
 
-def missing(what: str, extra: str) -> Refused:
-    return Refused(f"{what}. Run {install_command(extra)}.")
+def missing(what: str, extra: str) -> MissingHere:
+    return MissingHere(f"{what}. Run {install_command(extra)}.")
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxresume import peers
+from jaxresume import dry_run, peers
 from jaxresume.errors import Error, Refused, as_report, from_report
 
 T = TypeVar("T")
@@ -28,6 +28,12 @@ _running = threading.local()  # `name` is the exchange whose function this threa
 
 def count() -> int:
     return int(jax.process_count())
+
+
+def count_in_launch() -> int:
+    """Like `count`, but a check, which runs alone, gets that of the launch that it stands for."""
+    check = dry_run.current()
+    return check.machines.hosts if check else count()
 
 
 def is_first() -> bool:

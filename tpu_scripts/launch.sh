@@ -16,6 +16,7 @@
 #   --runtime VERSION    the TPU's software image; by default, the one for its type
 #   --create-flag FLAG   for `queued-resources create`: --create-flag=--network=research
 #   --poll SECONDS       between two looks at the TPU: 30
+#   --no-check           skip `jaxresume train --check`, which otherwise runs before any request
 #   --dry-run            print the gcloud commands, and run none
 #
 # Ctrl-C leaves training running, and the same command attaches to it again.
@@ -25,6 +26,7 @@ source "$scripts/lib/common.sh"
 source "$scripts/lib/cloud.sh"
 source "$scripts/lib/pack.sh"
 source "$scripts/lib/launch_options.sh"
+source "$scripts/lib/check.sh"
 
 # How many looks in a row may find the workers out of reach, or only some of them running.
 readonly PATIENCE=10
@@ -42,6 +44,7 @@ main() {
     trap leave EXIT
     trap 'exit 75' INT TERM HUP
     pack "$scripts" "$folder" "$config" "$requirements" ${includes[@]+"${includes[@]}"}
+    [[ -z $dry_run ]] || require_check
     saved=$(newest_checkpoint) || die 1 "Cannot list $run_dir. Check the bucket and your login."
     [[ -z $dry_run ]] || { rehearse && exit; }
     attach
@@ -67,7 +70,9 @@ attach() {
     training=yes
     find_tpu
     [[ $state == ACTIVE ]] || training=''
-    [[ $zone ]] || return 0
+    [[ $zone ]] || { require_check && return; }
+    # An edit since the launch must not cut the user off from a TPU that costs money.
+    passes_check || say "$name exists already, but any new attempt on it would be refused as above"
     say "attaching to $name in $zone, which is $state"
     accepted=yes
     [[ $training ]] || await_grant

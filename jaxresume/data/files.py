@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeGuard, get_args
 
+from jaxresume import dry_run
 from jaxresume.data import formats, idx, numpy_files, readings, tables
 from jaxresume.data.array_trees import as_array_tree
 from jaxresume.data.changes.watch import Watch
@@ -139,6 +140,7 @@ def _load_column(key: str, name: str, watch: Watch) -> object:
 
 
 def _open_path(name: str, options: Options, recorded: Fingerprint | None) -> Source:
+    dry_run.require_at_hand(name)
     if tokens.is_store(place := inputs.expand(name)):
         return tokens.open_store(place, options.length, options.packing)
     if options.packing == "windows" and tables.is_dataset(Path(place)):

@@ -35,6 +35,7 @@ from jaxresume.run.options import (
     without_epochs,
 )
 from jaxresume.run.recovery.policy import as_policy
+from jaxresume.run.resume import rehearsal
 from jaxresume.run.resume.drift import Settings
 from jaxresume.run.resume.step_code import StepCode, StepFunction, as_step_code
 from jaxresume.run.saving.triggers import Triggers
@@ -314,3 +315,8 @@ class Run:
 def log_as_they_are(run: Run, values: dict[str, jax.Array]) -> None:
     """`run.log` with no check and no copy, for scalars that nothing will donate."""
     run._entered.log(values, copy=False)
+
+
+def rehearse(run: Run) -> rehearsal.Rehearsal:
+    """In place of entering it, for a check."""
+    return rehearsal.rehearse(run._directory.path, run._given, run._dataset, run._options)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from jaxresume import messages
+from jaxresume import dry_run, messages
 from jaxresume.errors import Refused
 from jaxresume.storage import files, lock
 
@@ -70,6 +70,8 @@ def current_limit() -> int | None:
 
 
 def folder() -> Path:
+    if check := dry_run.current():
+        return check.scratch / "data"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "data")
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from jaxresume import messages
+from jaxresume import dry_run, messages
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.storage import bucket, cache, files, lock
@@ -31,6 +31,7 @@ def fetch(found: Sequence[File]) -> list[Path]:
     Raises `Refused` if the copies do not fit `data.cache_limit` or the disk.
     """
     if objects := [each for each in found if bucket_for(each.path)]:
+        dry_run.require_small(objects[0].path, sum(each.size for each in objects))
         _claim(objects)
         if missing := [each for each in objects if not os.path.isfile(_place(each))]:
             log.info(f"copying {_listed(missing)} to {cache.folder()}")

@@ -5,6 +5,8 @@ something is below it.
 """
 
 import contextlib
+import errno
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +112,18 @@ def write(path: Path, content: bytes) -> None:
 def make_folder(folder: Path, *, parents: bool = False) -> None:
     with writing(folder):
         store_for(folder).make_folder(folder, parents)
+
+
+def require_writable(folder: Path) -> None:
+    """Fail as `make_folder` or a write in it would, without trying. A bucket cannot tell."""
+    if bucket_for(folder):
+        return
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    with writing(folder):
+        if not os.path.isdir(nearest):
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def move(source: Path, target: Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxresume import dry_run
 from jaxresume.errors import Refused
 from jaxresume.storage import copies, files
 from jaxresume.storage.bucket import Bucket
@@ -57,6 +58,7 @@ def match(name: str) -> Matches:
     """Refused if there is nothing of this name. An empty folder has no matches."""
     bucket = bucket_for(name)
     if bucket is None:
+        dry_run.require_at_hand(name)
         return _on_disk(name)
     alone = None if name.endswith("/") else files.find(name)
     objects = {found.path: found for found in ([alone] if alone else _in_bucket(bucket, name))}

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from jaxresume import background, messages
+from jaxresume import background, dry_run, messages
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.storage import cache, fetching, files, ranged
@@ -56,6 +56,8 @@ class RemoteBytes:
         self.size = self._layout.size
         self.in_memory: bytes | None = None
         self.why_in_place = ""
+        if dry_run.current():
+            self._limit, self.why_in_place = 0, "this is only a check"
         self.objects = list({x.file.path: x.file for x in extents}.values())
         self._coming: weakref.WeakValueDictionary[Range, Piece] = weakref.WeakValueDictionary()
         self._copy: PartialCopy | None = None
@@ -133,6 +135,7 @@ class RemoteBytes:
 
     def load(self) -> bytes | mmap.mmap:
         """All the bytes: a memory map of the checked copy, or else in memory."""
+        dry_run.require_small(self.name, self.size)
         if (
             self.in_memory is None
             and self.plan_copy(optional=False) != 0

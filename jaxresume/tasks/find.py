@@ -65,6 +65,13 @@ def _require_known_shape_keys(name: str, family: Family) -> None:
             )
 
 
+def task_arguments(config: Config, family: Family) -> dict[str, object]:
+    """The keys under `task`, checked against the task's function."""
+    supplied = ["data"] if _takes_data(family.make_task) else []
+    given = {**family.new_run_defaults, **(config.task.model_extra or {})}
+    return arguments.bind(family.make_task, given, "task", supplied=supplied)
+
+
 def load_task(
     config: Config, family: Family, stand_in: object = None, recorded: Fingerprint | None = None
 ) -> Task:
@@ -73,14 +80,12 @@ def load_task(
     `stand_in` replaces `data.train`. `recorded` is a saved run's fingerprint of its data.
     """
     name, make = config.task.name, family.make_task
-    supplied = ["data"] if _takes_data(make) else []
-    given = {**family.new_run_defaults, **(config.task.model_extra or {})}
-    options = arguments.bind(make, given, "task", supplied=supplied)
+    options = task_arguments(config, family)
     wants_tokens = family.reads_tokens or "sequence_length" in config.data.model_fields_set
     opener = _Opener(config.data, wants_tokens)
     train = opener.open(stand_in or _training_data(config), recorded)
     held_out = opener.open_held_out(config.data.eval, train)
-    if supplied:
+    if _takes_data(make):
         if train is None:
             raise Refused(_NO_DATA)
         options["data"] = TaskData(name, train, held_out)

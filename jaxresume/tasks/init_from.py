@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.reading import locate
 from jaxresume.config.schema import Config
@@ -13,10 +13,13 @@ from jaxresume.run.resume import init_from as checkpoints
 from jaxresume.tasks import from_checkpoint, loaded, recorded, same_tokenizer
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
-from jaxresume.tasks.huggingface import hub
+from jaxresume.tasks.huggingface import gpt2, hub, llama
 from jaxresume.training import lora
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
+
+# These read through `Pretrained`, which stops a check once it has compared the shapes.
+_STOP_IN_A_CHECK = (gpt2.load_weights, llama.load_weights)
 
 
 def with_shape(config: Config, family: Family) -> Config:
@@ -28,6 +31,8 @@ def with_shape(config: Config, family: Family) -> Config:
         return config
     name, directory = config.init_from, RunDirectory(config.run_dir)
     resumes, latest = bool(directory.checkpoints.steps()), directory.latest()
+    if not resumes:
+        dry_run.require_at_hand(name)
     if family.takes_revisions:
         # A run that is stopped before its first checkpoint must start from the same weights again.
         if latest and hub.is_pin_of(earlier := latest.config.get("init_from") or "", name):
@@ -57,6 +62,7 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
         return None
 
     def start(state: State) -> State:
+        dry_run.require_at_hand(name)
         if not (load and hosts.together("look at init_from", lambda: family.is_pretrained(name))):
             hosts.together("check the kind of init_from", lambda: _require_readable(name, family))
             hosts.together(
@@ -64,6 +70,8 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
                 lambda: same_tokenizer.check(name, config.task.name, task.train),
             )
             return from_checkpoint.with_weights(state, name, config.train.lora)
+        if dry_run.current() and load not in _STOP_IN_A_CHECK:
+            raise dry_run.CannotCheck("the family's own load_weights would read them all")
         data = TaskData(config.task.name, task.train, task.eval)
         base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})
         like = loaded.described(base)

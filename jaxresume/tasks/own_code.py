@@ -10,7 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from jaxresume.errors import Refused, suggest
+from jaxresume import dry_run
+from jaxresume.errors import MissingHere, Refused, suggest
 
 
 def load(name: str, kind: str, also: type | tuple[()] = ()) -> Any:
@@ -28,6 +29,7 @@ def load(name: str, kind: str, also: type | tuple[()] = ()) -> Any:
 
 
 def _import_file(place: str, kind: str) -> ModuleType:
+    dry_run.require_at_hand(place)
     path = Path(place).expanduser().absolute()
     spec = importlib.util.spec_from_file_location(f"jaxresume_{kind}_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -47,7 +49,7 @@ def _import_module(place: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{place}.".startswith(f"{error.name}."):
             raise  # The module is there, and one of its own imports is not.
-        raise Refused(
+        raise MissingHere(
             f"No module named {place}. Install it, run from its folder, or name its file."
         ) from None
 

@@ -27,7 +27,7 @@ def as_pipeline(data: object, config: Config, rows: int | None = None) -> Pipeli
 def _is_batched(data: grain.MapDataset, config: Config) -> bool:
     """A `MapDataset` may hold either, since `batch` also cuts tokens into records."""
     size, wanted = kinds.grain_batch_size(data), config.data.batch_size
-    if size and (ends.is_endless(data) or wanted in (size, size * hosts.count())):
+    if size and (ends.is_endless(data) or wanted in (size, size * hosts.count_in_launch())):
         latest = RunDirectory(config.run_dir).latest()
         # A run that began by taking these elements for records goes on so.
         return not (latest and latest.conditions.data.get("records") == len(data))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxresume.checkpoint.leaves import Tree, named, total_bytes
@@ -24,6 +24,18 @@ from jaxresume.training.task import Task
 from jaxresume.training.weights import weights_to_use
 
 
+def reduction_for(config: Config, grid: Mesh) -> Reduction:
+    """How a batch is spread over the devices. It is refused if it does not divide."""
+    size = config.train.microbatch_size
+    reduction: Reduction = (
+        TreeReduce(grid, size, config.train.reduction_version)
+        if size and config.train.fixed_reduction
+        else Accumulate(grid, size)
+    )
+    reduction.require_fit(config.data.batch_size)
+    return reduction
+
+
 class Program:
     """`frozen` has the names of the state's leaves that no step changes, such as `params/w`."""
 
@@ -32,13 +44,7 @@ class Program:
         self._mesh = grid = mesh.build(config.mesh, devices)
         self.batch_sharding = mesh.for_batch(grid)
         self._everywhere = NamedSharding(grid, PartitionSpec())
-        size = config.train.microbatch_size
-        self._reduce: Reduction = (
-            TreeReduce(grid, size, config.train.reduction_version)
-            if size and config.train.fixed_reduction
-            else Accumulate(grid, size)
-        )
-        self._reduce.require_fit(config.data.batch_size)
+        self._reduce = reduction_for(config, grid)
         self.forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
         any_optimizer = self.optimizer_for(optimizer.schedule(config.optimizer, 1), trial=True)

@@ -18,6 +18,13 @@ ZONE = "us-west4-a"
 CONFIG = "task: {name: mlp}\ndata: {batch_size: 8}\ntrain: {steps: 9}\n"
 _PYTHON = shlex.quote(sys.executable)
 
+# The launcher's own `jaxresume`. A real one on PATH would look for credentials for the bucket.
+_CHECK = """
+    [ "$2" != --help ] || exec echo --remote
+    echo "$*" >>"$CLOUD/checks"
+    exit "$(cat "$CLOUD/verdict" 2>/dev/null || echo 0)"
+"""
+
 # On a worker, pip "installs" this uv, and uv a `jaxresume` that runs the next of the scripts.
 _WORKER_PROGRAMS = {
     "python3": """
@@ -89,6 +96,7 @@ class Cloud:
         (self.root / "cloud.json").write_text(json.dumps(empty))
         stand_in = f'exec {_PYTHON} -I -S {shlex.quote(gcloud.__file__)} "$@"'
         write_program(self.root / "bin/gcloud", stand_in)
+        write_program(self.root / "bin/jaxresume", _CHECK)
         for name, text in _WORKER_PROGRAMS.items():
             write_program(self.root / "worker-bin" / name, text)
         self._scripts = []

@@ -1,9 +1,9 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # Its variables are shared with the scripts.
 # The command line of launch.sh, checked before anything costs money.
 
-switches='--spot --on-demand'
-config='' train=() types=() includes=() create_flags=()
-spot=yes wait='' retries=2 idle=30m requirements='' runtime='' cache=''
+switches='--spot --on-demand --no-check'
+config='' train=() for_train=() types=() includes=() create_flags=()
+spot=yes wait='' retries=2 idle=30m requirements='' runtime='' cache='' check=yes
 
 read_options() {
     parse "$@"
@@ -19,7 +19,7 @@ read_options() {
         require_file "The config" "$config"
         sent_config=config.yaml
     fi
-    train=("$sent_config" "$run_dir" ${train[@]+"${train[@]}"} "--restarts=$retries")
+    train=("$sent_config" "$run_dir" ${for_train[@]+"${for_train[@]}"} "--restarts=$retries")
     case ${JAX_COMPILATION_CACHE_DIR-} in
         gs://*) cache=$JAX_COMPILATION_CACHE_DIR ;;
         ?*) say "JAX_COMPILATION_CACHE_DIR is not in gs://, so the workers keep theirs with the run" ;;
@@ -36,7 +36,7 @@ argument() {
     elif [[ $1 == run_dir=* ]]; then
         die 2 "The run directory is the second argument. Leave out $1."
     elif [[ $1 == ?*=* ]]; then
-        train+=("$1")
+        for_train+=("$1")
     else
         die 2 "Cannot read the override '$1'. Write key=value: train.epochs=5."
     fi
@@ -46,6 +46,7 @@ option() {
     case $1 in
         --spot) spot=yes ;;
         --on-demand) spot='' ;;
+        --no-check) check='' ;;
         # Google's documents say v5e, and its API says v5litepod.
         --type)
             [[ $2 != tpu7x* && $2 != v7* ]] ||
@@ -56,7 +57,7 @@ option() {
         --idle) expect "$@" '[1-9][0-9]*[smhd]|never' '30m or never' && idle=$2 ;;
         --retries) expect "$@" '0|[1-9][0-9]*' 2 && retries=$2 ;;
         --runtime) runtime=$2 ;;
-        --allow-change) train+=("$@") ;;
+        --allow-change) for_train+=("$@") ;;
         --requirements) require_file "The requirements file" "$2" && requirements=$2 ;;
         --include)
             [[ -e $2 && $2 != /* && /$2/ != */../* ]] ||

@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jaxresume import allocator, messages
+from jaxresume.cli import check as checking
 from jaxresume.cli.options import ConfigPath, Json, Overrides, show
 from jaxresume.restarts.supervisor import supervise
 from jaxresume.run.control import signals
@@ -19,6 +20,10 @@ app = typer.Typer()
 
 def _seconds(text: str) -> object:
     return typer.Option(metavar="SECONDS", help=text)
+
+
+def _of_check(metavar: str, text: str, min: int | None = None) -> object:
+    return typer.Option(metavar=metavar, min=min, help=f"With --check: {text}")
 
 
 @app.command()
@@ -44,8 +49,43 @@ def train(
     join_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to start.")] = None,
     heartbeat_timeout: Annotated[int | None, _seconds("A host silent so long is dead.")] = None,
     exit_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to end.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only find what would be refused. Write nothing.")
+    ] = False,
+    target: Annotated[str | None, _of_check("NAME", "for these devices, such as v5e-16.")] = None,
+    devices: Annotated[int | None, _of_check("N", "for so many devices in all.", min=1)] = None,
+    hosts: Annotated[int | None, _of_check("N", "for so many processes.", min=1)] = None,
+    remote: Annotated[
+        bool,
+        typer.Option(
+            "--remote", help="With --check: leave out what only the run's machines may have."
+        ),
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
 ) -> None:
     """Start a run, or resume it."""
+    connection = {
+        "coordinator": coordinator,
+        "num_processes": num_processes,
+        "process_id": process_id,
+        "join_timeout": join_timeout,
+        "heartbeat_timeout": heartbeat_timeout,
+        "exit_timeout": exit_timeout,
+    }
+    machines: dict[str, Any] = {"target": target, "devices": devices, "hosts": hosts}
+    if check:
+        checking.refuse_flags(
+            {"restarts": restarts or None, **connection},
+            "with --check, which runs once and joins no other host. To check for many hosts, give "
+            "--target, or --devices and --hosts.",
+        )
+        changes = overrides or [], allow_change or []
+        checking.check(config, *changes, **machines, remote=remote, as_json=as_json)
+        return
+    checking.refuse_flags(
+        {**machines, "remote": remote or None, "json": as_json or None},
+        "without --check. A launch trains on the devices that it finds.",
+    )
     signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
     allocator.keep_freed_memory()
     if restarts:
@@ -56,14 +96,6 @@ def train(
 
     gc.freeze()
     gc.enable()
-    connection = {
-        "coordinator": coordinator,
-        "num_processes": num_processes,
-        "process_id": process_id,
-        "join_timeout": join_timeout,
-        "heartbeat_timeout": heartbeat_timeout,
-        "exit_timeout": exit_timeout,
-    }
     train(config, overrides or [], allow_change or [], connection)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxresume import dry_run
 from jaxresume.data.tokens.documents import Documents
 from jaxresume.data.tokens.ends import DocumentEnds
 from jaxresume.data.tokens.packing import Plan, make_plan
@@ -19,6 +20,8 @@ _CHECKSUMS = "checksums"
 
 
 def plan_for(store: Documents, width: int) -> Plan:
+    if dry_run.current():
+        return _make(store, width)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxresume", "plans")
     folder = cache / f"{store.fingerprint}-{width}-v{_VERSION}"
     try:

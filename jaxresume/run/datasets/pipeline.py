@@ -56,7 +56,8 @@ class PipelineDataset:
     def describe(self, watched: Watched, recorded_data: RecordedData) -> Description:
         if flaw := kinds.known_flaw(self.pipeline):
             log.warning(f"This pipeline is known not to resume exactly. {flaw}")
-        return Description({}, {PIPELINE: {"hosts": hosts.count()}}, computes_records=True)
+        data = {PIPELINE: {"hosts": hosts.count_in_launch()}}
+        return Description({}, data, computes_records=True)
 
     def adopt(self, cursor: Cursor) -> Cursor:
         return cursor

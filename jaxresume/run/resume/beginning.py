@@ -78,10 +78,14 @@ def _writer(
     return writer
 
 
-def _lock_new_run(opening: Opening) -> Lock:
-    path = opening.directory.path
+def require_no_file(path: files.Path) -> None:
     if os.path.isfile(path):
         raise Refused(f"{path} is a file, so it cannot be the run's directory.")
+
+
+def _lock_new_run(opening: Opening) -> Lock:
+    path = opening.directory.path
+    require_no_file(path)
     files.make_folder(path, parents=True)
     lock = opening.take_lock()
     if opening.directory.numbers():

@@ -10,7 +10,7 @@ import sys
 import jax
 from jax.sharding import Mesh
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.data.images.classes import folders_in
 from jaxresume.data.images.decoding import pillow_version
 from jaxresume.messages import log
@@ -87,6 +87,10 @@ def _of_this_host(mesh: Mesh, settings: Settings) -> Document:
         **{name: os.environ.get(name, "") for name in _VARIABLES},
         **{name: str(jax.config.values.get(name)) for name in _OPTIONS},
     }
+    if check := dry_run.current():
+        found["hosts"] = check.machines.hosts
+        if check.machines.platform != "cpu":  # The layers trace other kernels here than there.
+            found["device"] = "simulated"
     if device.platform == "gpu":
         installed = importlib.metadata.distributions()
         named = (f"{package.name} {package.version}" for package in installed)

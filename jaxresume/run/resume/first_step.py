@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from jaxresume import dry_run
 from jaxresume.checkpoint.facts import NO_MORE_BATCHES, Conditions, ConsentedChange
 from jaxresume.data.cursor import Cursor
 from jaxresume.run.context import Opening
@@ -31,7 +32,7 @@ def check(opening: Opening, found: Found) -> Checked:
     place = Place(start.step, start.cursor, start.position, is_known)
     loader, cursor = found.head_start.loader(start.batch_sharding, place), start.cursor
     plan = make_plan(saved, launch)
-    if plan.moment.last:
+    if plan.moment.last or _needs_the_other_hosts(found):
         return Checked(plan, loader, cursor, conditions, start.changes)
 
     saved = found.recovering.without_doubtful_batch(saved)
@@ -59,6 +60,15 @@ def check(opening: Opening, found: Found) -> Checked:
     else:
         warn_if_no_longer_checked(saved)
     return Checked(plan, loader, cursor, conditions, changes)
+
+
+def _needs_the_other_hosts(found: Found) -> bool:
+    """A check runs in one process, and a pipeline gives each host its own part of a batch."""
+    check = dry_run.current()
+    if not (check and check.machines.hosts > 1 and found.launch.is_pipeline):
+        return False
+    check.leave_out("the first batch and the step's code: each host has a pipeline of its own")
+    return True
 
 
 def _pass_over_a_gap(

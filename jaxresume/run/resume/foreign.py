@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxresume import dry_run
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged
@@ -46,6 +47,7 @@ def read(found: Contents, state: Tree) -> Tree:
     sources = _best_match(str(found.path), wanted, stored).sources
     if kept := ["/".join(name) for name in wanted if name not in sources]:
         log.warning(f"{found.path} lacks these, so they keep their values:{plan.listed(kept)}")
+    dry_run.stop_before_weights()
 
     def load(name: str, leaf: object) -> object:
         source = sources.get(_unboxed(name)) if leaves.is_data(leaf) else None

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.checkpoint import frozen, leaves
 from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.leaves import Tree
@@ -83,5 +83,6 @@ def _from_our_own(state: Tree, path: Path, saved: Manifest) -> Tree:
     before = {name: x for name, x in saved.run.outline.items() if name.split("/")[0] in tops}
     if problems := plan.differences(before, now):
         raise Refused(f"init_from {path} does not fit this model:{plan.listed(problems)}")
+    dry_run.stop_before_weights()
     shardings = {name: getattr(x, "sharding", None) for name, x in leaves.named(state).items()}
     return read.restore(path, saved, state, shardings)

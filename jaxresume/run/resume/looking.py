@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data import formats
 from jaxresume.data.images import classes
@@ -26,7 +26,7 @@ from jaxresume.storage.lock import Lock
 
 @dataclass(frozen=True)
 class Found:
-    lock: Lock | None  # None if the run is new, and on every host but the first
+    lock: Lock | None  # None if the run is new, in a check, and on every host but the first
     launch: Launch
     recovering: GoingBack
     agreement: Agreement
@@ -38,9 +38,9 @@ class Found:
 
 
 def look(opening: Opening, state: Tree) -> Found:
-    lock = hosts.together("lock the run", lambda: _lock_if_it_exists(opening))
+    exists, lock = hosts.together("lock the run", lambda: _lock_if_it_exists(opening))
     launch = hosts.together("look at the data", lambda: _launch(opening))
-    recovering = GoingBack(opening.directory, opening.options, exists=lock is not None)
+    recovering = GoingBack(opening.directory, opening.options, exists)
     launch = replace(launch, undone_through=recovering.stored.undone_through)
     agreement = Agreement()
     head_start = HeadStart(opening.dataset, state, launch, agreement.share, opening.watched)
@@ -55,13 +55,13 @@ def look(opening: Opening, state: Tree) -> Found:
     )
 
 
-def _lock_if_it_exists(opening: Opening) -> Lock | None:
+def _lock_if_it_exists(opening: Opening) -> tuple[bool, Lock | None]:
     """On host 0. A new run's directory is made only once nothing is left to refuse."""
     run = opening.directory
     paths.require_fit_for_checkpoints(run.frozen.path if opening.options.frozen else run.path)
     run.require_outside_other_runs()
-    exists = hosts.is_first() and (run.exists() or run.numbers() or run.checkpoints.steps())
-    return opening.take_lock() if exists else None
+    exists = hosts.is_first() and bool(run.exists() or run.numbers() or run.checkpoints.steps())
+    return exists, opening.take_lock() if exists and not dry_run.current() else None
 
 
 def _launch(opening: Opening) -> Launch:

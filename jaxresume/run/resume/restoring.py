@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.facts import ConsentedChange, Outline, RunFacts
 from jaxresume.checkpoint.frozen import CopyDamaged
@@ -52,9 +52,20 @@ class Start:
 
 @preloading.unlisted()
 def afresh(state: Tree, options: Options) -> Start:
+    if check := dry_run.current():
+        return _afresh_in_shapes(factory.abstract(state), options, check)
     placed, sharding = placement.fresh(state, options.batch_sharding)
     outline = placement.outline(placed)
     return Start(init_from.initialised(placed, options), sharding, outline)
+
+
+def _afresh_in_shapes(like: Tree, options: Options, check: dry_run.DryRun) -> Start:
+    sharding = placement.batch_sharding_for(like, options.batch_sharding)
+    try:
+        init_from.initialised(like, options)
+    except dry_run.CannotCheck as reason:
+        check.leave_out(f"the weights of init_from: {reason}")
+    return Start(like, sharding, placement.outline(like))
 
 
 def from_checkpoint(
@@ -95,6 +106,8 @@ def from_checkpoint(
             shardings = placement.for_restoring(like, saved, placement.mesh_of(sharding))
             shapes = _placed(like, shardings)
             start = Start(shapes, sharding, outline, saved, cursor, changes, damaged, position)
+            if dry_run.current():
+                return start
             path = directory.checkpoints.of(step)
             restored = _restore(path, saved, like, shardings, mender, partial(beside, start))
         except Damaged as damage:

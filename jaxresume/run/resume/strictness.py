@@ -1,6 +1,6 @@
 """What a finding that a resume is not exact leads to: a warning, or under `strict` a refusal."""
 
-from jaxresume import hosts, peers
+from jaxresume import dry_run, hosts, peers
 from jaxresume.data.pipelines import kinds
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -25,6 +25,9 @@ def refuse_if_strict(finding: str, key: str, launch: Launch, *, on_all_hosts: bo
 
 def warn_of_another_batch(finding: str, launch: Launch) -> None:
     """For the first batch, where another processor or NumPy may explain it."""
+    if (check := dry_run.current()) and not check.machines.is_this_one:
+        check.leave_out("the first batch: it differs here, but this processor or NumPy may be why")
+        return
     refuse_if_strict(finding, drift.TRANSFORM, launch, on_all_hosts=True)
     log.warning(finding)
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxresume.errors import Refused
+from jaxresume.errors import MissingHere, Refused
 from jaxresume.storage import retries
 from jaxresume.storage.service import Conflict
 from jaxresume.storage.store import Retries
@@ -138,8 +138,8 @@ def _cause(error: Exception) -> str:
     return str(error)[:400] or type(error).__name__
 
 
-def _no_credentials(error: Exception) -> Refused:
-    return Refused(
+def _no_credentials(error: Exception) -> MissingHere:
+    return MissingHere(
         f"There are no usable Google Cloud credentials for gs:// paths: "
         f"{_cause(error).split('. ')[0].rstrip('.')}. Run `gcloud auth application-default login`, "
         "set GOOGLE_APPLICATION_CREDENTIALS, or give this machine a service account."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxresume.errors import Refused
+from jaxresume.errors import MissingHere, Refused
 from jaxresume.storage import guards, retries
 from jaxresume.storage.s3 import account
 from jaxresume.storage.service import Conflict
@@ -187,8 +187,8 @@ def _cause(error: Exception) -> str:
     return str(error)[:400].rstrip(". ") or type(error).__name__
 
 
-def _no_credentials(url: str, cause: str) -> Refused:
-    return Refused(
+def _no_credentials(url: str, cause: str) -> MissingHere:
+    return MissingHere(
         f"There are no usable AWS credentials for {SCHEME}{split(url)[0]}: {cause}. "
         f"{account.HOW_TO_GET_CREDENTIALS}"
     )

@@ -5,9 +5,9 @@ import os
 import re
 from types import ModuleType
 
-from jaxresume import extras
+from jaxresume import dry_run, extras
 from jaxresume.data.tokens.tokenizer import Tokenizer, vocabulary
-from jaxresume.errors import ReadFailed, Refused
+from jaxresume.errors import MissingHere, ReadFailed, Refused
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
@@ -158,14 +158,15 @@ class ModelFiles:
         name, repository, revision = self.name, self._on_hub[0], self.commit or self._on_hub[1]
         hub = extras.require("huggingface_hub", "text", f"init_from {name}, which is no folder,")
         errors = extras.require("huggingface_hub.errors", "text", f"init_from {name}")
+        place = _place_in_a_check(hub, repository, file, revision)
         try:
-            return str(hub.hf_hub_download(repository, file, revision=revision))
+            return str(hub.hf_hub_download(repository, file, revision=revision, **place))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError:
             raise Refused(f"{repository} has no revision {revision} on the Hub.") from None
         except errors.GatedRepoError:
-            raise Refused(
+            raise MissingHere(
                 f"{repository} is a gated model. Accept its terms on the Hub, and run "
                 "`hf auth login`."
             ) from None
@@ -185,6 +186,20 @@ class ModelFiles:
                 f"init_from {name} is no path here, and its {file} could not be fetched from the "
                 f"Hub: {error.__cause__ or error}"
             ) from error
+
+
+def _place_in_a_check(
+    hub: ModuleType, repository: str, file: str, revision: str | None
+) -> dict[str, object]:
+    """More arguments for a download. A check adds nothing to the cache, and fetches no weights."""
+    check = dry_run.current()
+    if check is None or hub.constants.HF_HUB_OFFLINE:
+        return {}
+    if hub.try_to_load_from_cache(repository, file, revision=revision) is not None:
+        return {"local_files_only": True}
+    if not file.endswith(".json"):
+        raise dry_run.CannotCheck(f"those of {repository} would have to be downloaded")
+    return {"cache_dir": check.scratch / "hub"}
 
 
 def _is_absent(hub: ModuleType, repository: str, file: str, commit: str, error: Exception) -> bool:

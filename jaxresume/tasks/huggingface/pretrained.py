@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxresume import dry_run
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.manifest import Damaged
@@ -87,6 +88,7 @@ class Pretrained:
         weights = leaves.named(params)
         forms = {name: stored_as(naming, name) for name in weights}
         self._require_fit([(forms[name], like) for name, like in weights.items()], ignore)
+        dry_run.stop_before_weights()
 
         def replace(name: str, like: jax.Array) -> jax.Array:
             shape, dtype, sharding = like.shape, np.dtype(like.dtype), like.sharding
@@ -109,7 +111,7 @@ class Pretrained:
 
     def require_tied(self, head: str, embedding: str) -> None:
         """If both tensors are stored, refuse them unless they are equal. Call it on every host."""
-        if not {head, embedding} <= self._tensors.keys():
+        if dry_run.current() or not {head, embedding} <= self._tensors.keys():
             return
         one, other = self._tensors[head], self._tensors[embedding]
         own_share = _cut(one, [(0, one.shape[0])])[jax.process_index() :: jax.process_count()]

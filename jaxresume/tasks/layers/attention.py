@@ -10,6 +10,7 @@ from typing import Literal
 
 import jax
 
+from jaxresume import dry_run
 from jaxresume.config.schema import Config
 from jaxresume.errors import Refused, suggest
 from jaxresume.tasks.layers import attention_blockwise, attention_splash, attention_tokamax
@@ -68,7 +69,8 @@ def causal_attention(
 
 def require_usable(kernel: Kernel, config: Config) -> None:
     """For `Task.check`: refuse a kernel that this run could not train with."""
-    platform, has_16_bits = axes.platform(), config.train.precision != "float32"
+    check, has_16_bits = dry_run.current(), config.train.precision != "float32"
+    platform = check.machines.platform if check else axes.platform()
     # In deterministic mode, XLA fails to compile its backward pass (seen with JAX 0.11.2).
     if kernel == "cudnn" and (not has_16_bits or hardware.is_deterministic(config, platform)):
         raise Refused(
@@ -91,7 +93,7 @@ def _choose(kernel: Kernel, query: jax.Array) -> Kernel:
     platform, has_16_bits = axes.platform(), query.dtype.itemsize == 2
     if kernel == "auto":
         kernel = "splash" if platform == "tpu" else "blockwise"
-    if kernel == "cudnn" and not has_16_bits:
+    if kernel == "cudnn" and not (platform == "gpu" and has_16_bits):
         return "xla"
     if kernel == "tokamax" and not (platform == "gpu" and has_16_bits):
         return "blockwise"

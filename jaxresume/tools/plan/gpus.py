@@ -44,6 +44,10 @@ class Gpus:
     card: _Card
 
     @property
+    def machines(self) -> int:
+        return max(1, self.chips // _IN_A_MACHINE)
+
+    @property
     def memory(self) -> int:
         """What JAX may use of a card."""
         return int(self.card.memory * _share())

@@ -9,6 +9,7 @@ from jaxresume import extras
 from jaxresume.errors import Refused
 
 _GIB = 2**30
+_CHIPS_ON_A_HOST = 4
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16")
 
@@ -70,3 +71,14 @@ def find(kind: str, size: int) -> Slice:
         raise Refused(f"There is no plan for {kind}-{size}. Sizes: {', '.join(map(str, shapes))}.")
     chips, shape = size // generation.cores, f"{kind}:{shapes[size]}"
     return Slice(f"{kind}-{size}", shape, chips, generation.memory, generation.cores > 1)
+
+
+def chips_and_hosts(kind: str, size: int) -> tuple[int, int]:
+    generation = _GENERATIONS[kind]
+    is_flat = generation.shapes is _FLAT
+    if is_flat and size in (1, 4, 8):  # These have one host, of a size to match.
+        return size, 1
+    on_a_host = _CHIPS_ON_A_HOST * generation.cores
+    if not size or size % on_a_host:
+        raise Refused(f"There is no {kind}-{size}. Its size must be a multiple of {on_a_host}.")
+    return size // generation.cores, size // on_a_host

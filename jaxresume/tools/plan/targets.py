@@ -9,10 +9,22 @@ Target = slices.Slice | gpus.Gpus
 
 
 def find(name: str) -> Target:
+    kind, size = _parse(name)
+    return slices.find(kind, size) if kind in slices.KINDS else gpus.find(kind, size)
+
+
+def layout(name: str) -> tuple[str, int, int]:
+    """The platform, the devices and the hosts. It also takes sizes that there is no plan for."""
+    kind, size = _parse(name)
+    if kind in slices.KINDS:
+        return "tpu", *slices.chips_and_hosts(kind, size)
+    found = gpus.find(kind, size)
+    return "gpu", found.chips, found.machines
+
+
+def _parse(name: str) -> tuple[str, int]:
     found = re.fullmatch(r"(\w+)-(\d+)", name.strip().lower().replace("v5litepod", "v5e"))
-    if found and found[1] in slices.KINDS:
-        return slices.find(found[1], int(found[2]))
-    if found and found[1] in gpus.KINDS:
-        return gpus.find(found[1], int(found[2]))
+    if found and found[1] in (*slices.KINDS, *gpus.KINDS):
+        return found[1], int(found[2])
     known = ", ".join((*slices.KINDS, *gpus.KINDS))
     raise Refused(f"Unknown target {name!r}. Name one of {known} and a size: v5e-16, h100-8.")
