@@ -11,7 +11,7 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
-from jaxresume.tasks import init_from, own_code
+from jaxresume.tasks import cooldown, init_from, own_code
 from jaxresume.tasks.defaults import look_up, with_defaults, with_earlier_values
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
@@ -40,6 +40,8 @@ def prepare_loaded(config: Config) -> Job:
     task = load_task(config, family, recorded=recorded.data)
     _check_fit(task, config)
     config = with_earlier_values(config, recorded)
+    if optimizer_uses("schedule", task.optimizer):
+        config = cooldown.with_its_start(config)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
     defaults = arguments.defaults(family.make_task)
     return Job(config, task, defaults, tracker, init_from.for_run(config, family, task))
@@ -52,6 +54,12 @@ def _check_fit(task: Task, config: Config) -> None:
         raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
     if task.eval is None and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
+    if config.optimizer.groups and task.optimizer is not None:
+        raise Refused(
+            f"optimizer.groups cannot apply, because the task {config.task.name} brings its own "
+            "optimizer. Leave out one of the two, or make the groups in the task with "
+            "optax.partition."
+        )
     given = sorted(config.optimizer.model_fields_set)
     if unused := [f"optimizer.{key}" for key in given if not optimizer_uses(key, task.optimizer)]:
         keys = ", ".join(unused)

@@ -14,11 +14,12 @@ from jaxresume import eval_sets, hosts, messages, profiling, supervised
 from jaxresume.cluster import connect
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
-from jaxresume.config.settings import run_keywords, settings
+from jaxresume.config.settings import optimizer_uses, run_keywords, settings
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Stream
 from jaxresume.errors import Error
 from jaxresume.job import Job, prepare_loaded
+from jaxresume.messages import log
 from jaxresume.run.control.notices import listener
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.loader import Batch
@@ -100,6 +101,8 @@ def train(
         training = set_up(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
     with _memory_explained(job), training.run as run:
+        if optimizer_uses("schedule", job.task.optimizer):
+            optimizer.warn_of_a_short_cooldown(job.config.optimizer, run.last_step)
         for _ in training.steps():
             pass
     model, prompt = training.program.model(run.state), job.config.eval.prompt
@@ -140,6 +143,8 @@ def set_up(
     if hosts.count() > 1:
         _require_same_job(config, task)
     program = Program(task, config, jax.devices())
+    for line in program.groups.summary() if program.groups else ():
+        log.info(line)
     held_out = hosts.together("open the evaluation data", lambda: eval_sets.open_sets(task, config))
     scored_on = eval_sets.try_out(held_out, program)
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxresume.config import yaml_text
-from jaxresume.config.schema import SECTIONS, Config, LoraConfig, Member
+from jaxresume.config.schema import SECTIONS, Config, CooldownFrom, LoraConfig, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
 from jaxresume.storage import inputs
@@ -16,6 +16,7 @@ from jaxresume.storage.files import PathLike
 
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
 _LITERAL = frozenset(tuple(key.split(".")) for key in _TEXT_KEYS)
+_GROUPS = ("optimizer", "groups")
 _PATTERN_KEYS = ("train.freeze", "train.lora.targets", "train.lora.also_train")
 
 
@@ -48,8 +49,10 @@ def _read(name: str) -> str:
         raise Refused(f"Cannot read the config {name}: {error.strerror}.") from None
 
 
-def _copied(values: Mapping[str, object]) -> dict[str, Any]:
-    return {key: _copied(v) if isinstance(v, Mapping) else v for key, v in values.items()}
+def _copied(values: Any) -> Any:
+    if isinstance(values, Mapping):
+        return {key: _copied(value) for key, value in values.items()}
+    return [*map(_copied, values)] if isinstance(values, list) else values
 
 
 def _apply(override: str, values: dict[str, Any]) -> Key:
@@ -60,10 +63,15 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
     value: object = text
     is_table = text.startswith("{") and text.endswith("}")
     # YAML would take `*norm` for an alias.
-    is_literal = key in _LITERAL or (".".join(key) in _PATTERN_KEYS and text.startswith("*"))
+    is_of_a_group = key[:2] == _GROUPS and len(key) > 2
+    is_pattern = ".".join(key) in _PATTERN_KEYS or (is_of_a_group and key[3:] == ("match",))
+    is_literal = key in _LITERAL or (is_pattern and text.startswith("*"))
     if not is_literal or text in ("", "null") or is_table:
         value, _ = yaml_text.parse(text, f"The override {override!r}", _LITERAL, key)
-    for part in key[:-1]:
+    parts = key[:-1]
+    if is_of_a_group:
+        values, parts = _group(values, key), key[3:-1]
+    for part in parts:
         if not isinstance(values.get(part), dict):
             if values.get(part) is not None:
                 raise Refused(f"Cannot set {dotted}: {part} is a value, not a section.")
@@ -71,6 +79,23 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
         values = values[part]
     values[key[-1]] = value
     return key
+
+
+def _group(values: dict[str, Any], key: Key) -> dict[str, Any]:
+    """The group that an override's key names by its number. The next number adds a group."""
+    section = values["optimizer"] = values.get("optimizer") or {}
+    groups = (section.get("groups") or []) if isinstance(section, dict) else None
+    if not isinstance(groups, list | tuple) or not all(isinstance(x, dict) for x in groups):
+        raise Refused(f"Cannot set {'.'.join(key)}: optimizer.groups must be a list of groups.")
+    if len(key) < 4 or key[2] not in map(str, range(len(groups) + 1)):
+        raise Refused(
+            f"Cannot set {'.'.join(key)}. Name a group by its number, from 0, and then its key: "
+            f"optimizer.groups.0.learning_rate=0.01. The number {len(groups)} adds a group."
+        )
+    section["groups"] = groups = [*map(dict, groups)]
+    if int(key[2]) == len(groups):
+        groups.append({})
+    return groups[int(key[2])]
 
 
 _KEYS = [
@@ -101,12 +126,16 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
 
 def _key_of(place: tuple[int | str, ...]) -> Key:
     """Pydantic also names the branch of a union that it tried."""
+    if place[:2] in (_GROUPS, ("optimizer", "cooldown_from")):
+        return tuple(map(str, place[:4]))
     if place[:2] == ("train", "lora"):
         return tuple(map(str, place[:3]))
     return tuple(map(str, place[:2] + place[3:5] if place[2:3] == ("mixture",) else place[:2]))
 
 
 def _nearest(path: Key) -> str:
+    if path[:2] == ("optimizer", "cooldown_from"):
+        return suggest(path[-1], CooldownFrom.model_fields)
     if len(path) > 2:
         return suggest(path[-1], (LoraConfig if path[0] == "train" else Member).model_fields)
     if "." in path[-1] and path[-1] in _KEYS:

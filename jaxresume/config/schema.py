@@ -42,6 +42,7 @@ class ToRun:
 
 FREE, CONSENT, NEVER = AtResume("free"), AtResume("consent"), AtResume("never")
 _LIMIT = AtResume("consent", "free unless it reshapes the schedule")
+_AHEAD = AtResume("consent", "free before the cooldown of `wsd`")
 _CONTENT = AtResume("never", "its content; the path is free")
 _SAME_RECORDS = AtResume("free", "if the records stay the same")
 # `Run` checks the rule of a key with this mark on the stream, so it is not among the settings.
@@ -316,6 +317,28 @@ class MeshConfig(Section):
     parallelism](scaling.md#tensor-parallelism)."""
 
 
+def _groups(value: object) -> object:
+    if not isinstance(value, list | tuple | None):
+        raise ValueError("must be a list of groups, such as [{match: bias, weight_decay: 0}]")
+    return value or []
+
+
+class CooldownFrom(Section):
+    step: Whole
+    share: Rate  # of the peak rate
+
+
+class GroupConfig(Section):
+    """The other keys are the arguments of the group's Optax optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+    match: Annotated[Patterns, Field(min_length=1)]
+    name: str | None = None
+    learning_rate: Rate | None = None
+    decay_only_matrices: bool | None = None
+    muon_hidden_only: bool | None = None
+
+
 class OptimizerConfig(Section):
     """The other keys are the arguments of the Optax optimizer."""
 
@@ -325,26 +348,58 @@ class OptimizerConfig(Section):
     `optimizer`, such as `weight_decay`, are its arguments."""
     learning_rate: Annotated[Rate, CONSENT] = 1e-3
     """The peak rate."""
-    schedule: Annotated[Literal["constant", "cosine", "linear"], CONSENT] = "constant"
-    """After the warm-up: `cosine` or `linear` decay."""
+    schedule: Annotated[Literal["constant", "cosine", "linear", "wsd"], _AHEAD] = "constant"
+    """After the warm-up: `cosine` or `linear` decay, or [`wsd`](optimizers.md#schedules), which
+    holds the peak until its cooldown."""
     warmup_steps: Annotated[Whole, CONSENT] = 0
     """Updates over which the rate rises in a straight line."""
-    decay_steps: Annotated[Count | None, CONSENT] = None
+    cooldown_steps: Annotated[Count | None, _AHEAD] = None
+    """With `wsd`, the last updates, over which the rate falls in a straight line."""
+    cooldown_from: Annotated[CooldownFrom | None, _AHEAD] = None
+    """The trainer sets this when [a cooldown begins at a
+    resume](optimizers.md#a-cooldown-from-a-fork): that `step`, and the `share` of the peak that the
+    rate had there."""
+    decay_steps: Annotated[Count | None, _AHEAD] = None
     """Updates until the decay ends, warm-up included; by default the run's length. Set it if you
-    may extend the run."""
-    final_learning_rate: Annotated[Rate, CONSENT] = 0.0
+    may extend a run with `cosine` or `linear`."""
+    final_learning_rate: Annotated[Rate, _AHEAD] = 0.0
     """Where the decay ends."""
     clip_norm: Annotated[Annotated[Rate, Field(gt=0)] | None, CONSENT] = None
     """The largest global gradient norm."""
     decay_only_matrices: Annotated[bool, CONSENT] = False
     """Spare biases and norm scales from weight decay."""
     layer_by_layer: Annotated[bool, CONSENT] = True
-    """Treat a weight of [stacked layers](finetuning.md#optimizers-and-stacked-layers) as one weight
-    for each layer. A run that began before this key existed keeps false."""
+    """Treat a weight of [stacked layers](optimizers.md#stacked-layers) as one weight for each
+    layer. A run that began before this key existed keeps false."""
+    muon_hidden_only: Annotated[bool, CONSENT] = True
+    """[`muon`](optimizers.md#muon) gives embeddings and the output layer to Adam. A run that began
+    before this key existed keeps false."""
+    groups: Annotated[list[GroupConfig], BeforeValidator(_groups), CONSENT] = []
+    """[Groups of weights](optimizers.md#parameter-groups) with their own optimizer, rate or decay:
+    `[{match: PATTERN, ...}]`."""
 
     @property
     def follows_the_limit(self) -> bool:
         return self.schedule != "constant" and self.decay_steps is None
+
+    def require_fit(self) -> None:
+        if self.schedule == "wsd" and self.cooldown_steps is None:
+            raise ValueError(
+                "optimizer.schedule wsd needs optimizer.cooldown_steps: the number of updates over "
+                "which the rate falls at the end"
+            )
+        for key in ("cooldown_steps", "cooldown_from"):
+            if self.schedule != "wsd" and getattr(self, key) is not None:
+                raise ValueError(
+                    f"optimizer.{key} has no effect with optimizer.schedule {self.schedule}. Set "
+                    f"optimizer.schedule=wsd, or optimizer.{key}=null"
+                )
+        for number, group in enumerate(self.groups):
+            for key in type(self).model_fields.keys() & (group.model_extra or {}).keys():
+                raise ValueError(
+                    f"optimizer.groups.{number}.{key}: all groups share this key, so it belongs "
+                    f"under optimizer, as optimizer.{key}"
+                )
 
 
 class CheckpointConfig(Section):
@@ -435,6 +490,7 @@ class Config(Section):
                 "train.fixed_reduction needs train.microbatch_size: the batch divided by the most "
                 "devices that the run may use"
             )
+        self.optimizer.require_fit()
         end, warmup = self.optimizer.decay_steps, self.optimizer.warmup_steps
         if end is not None and end <= warmup:
             raise ValueError(

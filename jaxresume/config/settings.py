@@ -6,14 +6,27 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from jaxresume.config import rate_changes
 from jaxresume.config.schema import CONSENT, IN_STREAM, KEYS, AtResume, Config, ToRun
 from jaxresume.run.resume.drift import Settings, as_json, flatten
+from jaxresume.storage.documents import Document
 
 # What runs did before these keys existed, and go on doing. New runs get a better default.
-BEFORE_THE_KEY = {"optimizer.layer_by_layer": False, "train.reduction_version": 1}
+BEFORE_THE_KEY = {
+    "optimizer.layer_by_layer": False,
+    "optimizer.muon_hidden_only": False,
+    "train.reduction_version": 1,
+}
 _LIMITS = ("train.epochs", "train.steps")
 _DECAY = ("decay_steps", "final_learning_rate")
-_SCHEDULE = ("learning_rate", "schedule", "warmup_steps", *_DECAY)
+_SCHEDULE = (
+    "learning_rate",
+    "schedule",
+    "warmup_steps",
+    "cooldown_steps",
+    "cooldown_from",
+    *_DECAY,
+)
 
 
 def run_keywords(config: Config) -> dict[str, Any]:
@@ -39,8 +52,16 @@ def _stored_rule(key: str) -> str | None:
 
 def optimizer_uses(key: str, own_optimizer: object) -> bool:
     """Whether `optimizer.KEY` has an effect, given the optimizer that the task may bring."""
+    key = key.split(".")[0]
     takes_the_schedule = not hasattr(own_optimizer, "update")
     return own_optimizer is None or key == "clip_norm" or (takes_the_schedule and key in _SCHEDULE)
+
+
+def by_key(config: Config) -> Document:
+    """The config by dotted key. A group's keys have its number: `optimizer.groups.0.match`."""
+    plain = config.model_dump()
+    plain["optimizer"]["groups"] = dict(enumerate(plain["optimizer"]["groups"]))
+    return flatten(plain)
 
 
 def settings(
@@ -51,16 +72,17 @@ def settings(
     own_optimizer: object = None,
 ) -> Settings:
     """`defaults` holds those of the task's and the optimizer's own arguments, by section."""
-    written = flatten(config.model_dump())
+    written = by_key(config)
     implied = flatten(defaults)
     values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}
     values["task.name"] = os.path.basename(config.task.name)  # The file may move.
     implied |= {key: field.default for key, field in KEYS.items() if not field.is_required()}
     implied |= BEFORE_THE_KEY
 
+    scheduled = optimizer_uses("schedule", own_optimizer)
+
     def is_free(key: str) -> bool:
         if key in _LIMITS:
-            scheduled = optimizer_uses("schedule", own_optimizer)
             return not (scheduled and config.optimizer.follows_the_limit)
         section, _, name = key.partition(".")
         if section == "optimizer" and name in _DECAY and config.optimizer.schedule == "constant":
@@ -76,4 +98,5 @@ def settings(
         evaluation_data=evaluation_data,
         deterministic=deterministic,
         config=as_json(config.model_dump(), "config"),
+        compare_rates=rate_changes.compare if scheduled else None,
     )

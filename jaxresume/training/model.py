@@ -1,6 +1,7 @@
 """An NNX model as plain dicts of arrays, and back again."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxresume.errors import Refused
 from jaxresume.training import adapted, adapters, lora, shared, subtrees, tuning
 from jaxresume.training.axes import LAYERS, Names
 
+T = TypeVar("T")
 _Weights = nnx.State[str, nnx.Variable[jax.Array]]
 
 # The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
@@ -70,6 +72,16 @@ class ModelDef:
         self._graphs = {True: nnx.graphdef(model)}
         model.eval()
         self._graphs[False] = nnx.graphdef(model)
+
+    def look_at(self, question: Callable[[nnx.Module], T]) -> T:
+        """What `question` says of the model, which is built for it without values or adapters."""
+        answers: list[T] = []
+
+        def ask() -> None:
+            answers.append(question(self._build(nnx.Rngs(jax.random.key(0, impl="threefry2x32")))))
+
+        jax.eval_shape(ask)
+        return answers[0]
 
     @property
     def layer_axes(self) -> dict[str, int]:

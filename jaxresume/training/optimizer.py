@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax
@@ -10,9 +11,12 @@ import optax
 
 from jaxresume.checkpoint.leaves import Tree, map_named
 from jaxresume.config import arguments
-from jaxresume.config.schema import OptimizerConfig
+from jaxresume.config.curve import Curve
+from jaxresume.config.schema import GroupConfig, OptimizerConfig
 from jaxresume.errors import Refused, suggest
-from jaxresume.training import stacked, subtrees
+from jaxresume.messages import log
+from jaxresume.run.resume.drift import flatten
+from jaxresume.training import muon, stacked, subtrees
 
 Schedule = Callable[[jax.Array], jax.Array]
 Optimizer: TypeAlias = optax.GradientTransformation
@@ -24,22 +28,36 @@ _UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learnin
 _BY_WEIGHT = {"adafactor", "fromage", "galore", "lamb", "lars", "muon", "novograd"}
 
 
-def schedule(config: OptimizerConfig, last_step: int) -> Schedule:
-    """A linear warm-up whose first update is not wasted on a rate of zero, then the decay."""
-    peak, final, warmup = config.learning_rate, config.final_learning_rate, config.warmup_steps
-    decay = max(1, (config.decay_steps or last_step) - warmup)
+@dataclass(frozen=True)
+class ConfigSchedule:
+    """The config's `Schedule`."""
 
-    def rate(updates: jax.Array) -> jax.Array:
-        done = jnp.clip((updates - warmup) / decay, 0, 1)
-        share = {
-            "constant": jnp.ones_like(done),
-            "linear": 1 - done,
-            "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
-        }[config.schedule]
-        rising = peak * (updates + 1) / max(1, warmup)
-        return jnp.where(updates < warmup, rising, peak * share + final * (1 - share))
+    curve: Curve
 
-    return rate
+    def __call__(self, updates: jax.Array) -> jax.Array:
+        rate: jax.Array = self.curve.rate(updates, jnp)
+        return rate
+
+
+def schedule(config: OptimizerConfig, last_step: int) -> ConfigSchedule:
+    return ConfigSchedule(Curve.of(flatten(config.model_dump(), "optimizer."), last_step))
+
+
+def with_peak(rate: Schedule, peak: float) -> Schedule:
+    """The config's schedule, scaled to another peak."""
+    assert isinstance(rate, ConfigSchedule)
+    return ConfigSchedule(rate.curve.with_peak(peak))
+
+
+def warn_of_a_short_cooldown(config: OptimizerConfig, last_step: int | None) -> None:
+    curve = schedule(config, last_step or 1).curve
+    start = curve.cooldown_start[0]
+    if curve.kind == "wsd" and not curve.taken_over and start > curve.end - curve.cooldown:
+        log.warning(
+            f"optimizer.warmup_steps {curve.warmup} and optimizer.cooldown_steps {curve.cooldown} "
+            f"do not both fit in {curve.end} updates. The cooldown gets the "
+            f"{max(0, curve.end - start)} that the warm-up leaves."
+        )
 
 
 def build(
@@ -48,32 +66,41 @@ def build(
     own: OwnOptimizer | None = None,
     trial: bool = True,
     layer_axes: Mapping[str, int] | None = None,
+    matrices: muon.Matrices | None = None,
+    section: str = "optimizer",
 ) -> Optimizer:
-    """`own` is the task's optimizer, if it has one.
+    """One optimizer, without the config's groups. `own` is the task's optimizer, if it has one.
 
     `layer_axes` gives, for each weight that is a stack of layers, the axis that they lie along.
+    `matrices` is for Muon, and `section` is where messages say that the keys are.
     """
     if own is not None:
         return own if hasattr(own, "update") else own(rate)
-    make = _by_name(config.name)
+    make = _by_name(config.name, section)
     options = arguments.bind(
         make,
         config.model_extra or {},
-        "optimizer",
+        section,
         supplied=["learning_rate"],
-        other_keys=OptimizerConfig.model_fields,
+        other_keys=(OptimizerConfig if section == "optimizer" else GroupConfig).model_fields,
     )
-    layer_axes = layer_axes if layer_axes and config.layer_by_layer else {}
-    is_mapped = bool(layer_axes) and config.name.lower() in _BY_WEIGHT
+    layer_axes = layer_axes or {}
+    is_mapped = bool(layer_axes) and config.layer_by_layer and config.name.lower() in _BY_WEIGHT
+    stacks = {} if is_mapped else layer_axes
+
+    def is_matrix(name: str, weight: jax.Array) -> bool:
+        return weight.ndim - (config.layer_by_layer and name in stacks) >= 2
+
     if config.decay_only_matrices:
         parameters = inspect.signature(make).parameters
         mask = next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
         if mask is None:
-            raise Refused(f"optimizer.decay_only_matrices: {config.name} has no weight decay mask.")
-        seen_as_stacks = () if is_mapped else layer_axes
-        options[mask] = lambda params: map_named(
-            lambda name, weight: weight.ndim - (name in seen_as_stacks) >= 2, params
-        )
+            raise Refused(f"{section}.decay_only_matrices: {config.name} has no weight decay mask.")
+        options[mask] = lambda params: map_named(is_matrix, params)
+    if muon.is_used(config):
+        options |= muon.options(options, matrices or {}, stacks, section)
+        if (peak := muon.adam_peak(options, section)) is not None:
+            options["adam_learning_rate"] = with_peak(rate, peak)
     try:
         built = make(learning_rate=rate, **options)
         # Optax checks nothing until the first update, by when the run would have begun.
@@ -81,8 +108,10 @@ def build(
             matrix = jax.ShapeDtypeStruct((2, 2), jnp.float32)
             jax.eval_shape(lambda x: built.update(x, built.init(x), x), [matrix])
     except (TypeError, ValueError) as error:
-        given = ", ".join(f"optimizer.{key}={x!r}" for key, x in (config.model_extra or {}).items())
+        given = ", ".join(f"{section}.{key}={x!r}" for key, x in (config.model_extra or {}).items())
         raise Refused(f"{config.name} cannot work with {given or 'a schedule'}: {error}") from error
+    if muon.is_used(config) and config.decay_only_matrices:
+        built = muon.decaying_only(is_matrix, built)
     return stacked.layer_by_layer(built, layer_axes) if is_mapped else built
 
 
@@ -113,10 +142,20 @@ def with_every_layer(own: Optimizer, layers: Tree) -> Optimizer:
 
 def defaults(config: OptimizerConfig) -> dict[str, object]:
     """Optax's defaults are settings too: a release that changes one would change the run."""
-    return arguments.defaults(_by_name(config.name))
+    of_groups = {}
+    for number, group in enumerate(config.groups):
+        if group.name and not inherits(group, config):
+            own = arguments.defaults(_by_name(group.name, f"optimizer.groups.{number}"))
+            of_groups[number] = {key: x for key, x in own.items() if key not in group.model_dump()}
+    return {**arguments.defaults(_by_name(config.name)), "groups": of_groups}
 
 
-def _by_name(name: str) -> Callable[..., Optimizer]:
+def inherits(group: GroupConfig, config: OptimizerConfig) -> bool:
+    """Whether a group takes over the main optimizer's arguments. Another optimizer's may differ."""
+    return (group.name or config.name).lower() == config.name.lower()
+
+
+def _by_name(name: str, section: str = "optimizer") -> Callable[..., Optimizer]:
     known: dict[str, Callable[..., Optimizer]] = {
         key: value
         for module in (optax.contrib, optax)
@@ -126,5 +165,5 @@ def _by_name(name: str) -> Callable[..., Optimizer]:
         and "learning_rate" in inspect.signature(value).parameters
     }
     if name.lower() not in known:
-        raise Refused(f"Unknown optimizer.name {name!r}. {suggest(name.lower(), known)}")
+        raise Refused(f"Unknown {section}.name {name!r}. {suggest(name.lower(), known)}")
     return known[name.lower()]

@@ -1,4 +1,4 @@
-"""Patterns over the names of weights, as `train.freeze` and `train.lora` take them.
+"""Patterns over the names of weights, for `train.freeze`, `train.lora` and `optimizer.groups`.
 
 A pattern matches a name if it matches whole parts of it, in a row: `q_proj`, `blocks/0` and
 `mlp/*/kernel` do. `*`, `?` and `[0-3]` are the shell's, except that `*` may span several parts, or

@@ -14,7 +14,7 @@ from jaxresume.checkpoint.leaves import Tree, named, total_bytes
 from jaxresume.config.schema import Config
 from jaxresume.data.pytrees import count_rows
 from jaxresume.run.placing import Batch
-from jaxresume.training import axes, flops, hardware, mesh, optimizer, randomness, subtrees
+from jaxresume.training import axes, flops, groups, hardware, mesh, optimizer, randomness, subtrees
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
 from jaxresume.training.passes import Forward
@@ -46,6 +46,8 @@ class Program:
         self._everywhere = NamedSharding(grid, PartitionSpec())
         self._reduce = reduction_for(config, grid)
         self.forward = Forward(task, self._model_def(jnp.dtype(config.train.precision)))
+        own = task.optimizer is not None
+        self.groups = None if own else groups.divide(config.optimizer, self.forward.model_def)
         # The optimizer's state does not depend on the schedule's length, which is not known yet.
         any_optimizer = self.optimizer_for(optimizer.schedule(config.optimizer, 1), trial=True)
         make = functools.partial(initial_state, self.forward, any_optimizer, config)
@@ -121,8 +123,10 @@ class Program:
 
     def optimizer_for(self, rate: optimizer.Schedule, trial: bool) -> optimizer.Optimizer:
         own, model_def = self._task.optimizer, self.forward.model_def
-        built = optimizer.build(self._config.optimizer, rate, own, trial, model_def.layer_axes)
-        if own is None or not model_def.tuning.frozen:
+        if self.groups:
+            return self.groups.optimizer(rate, trial)
+        built = optimizer.build(self._config.optimizer, rate, own)
+        if not model_def.tuning.frozen:
             return built
         return optimizer.with_every_layer(built, model_def.layers)
 

@@ -48,9 +48,7 @@ def choose(
         whole = _find_all("train.lora.also_train", config.also_train, other_names, stacked)
         targets = _targets(config, weights, other_names, stacked, whole)
         frozen = {*weights} - whole
-        for target in targets:
-            pairs = map(lora.adapter_names, (target, *other_names[target]))
-            names |= {name: others for name, *others in zip(*pairs, strict=True)}
+        names = with_adapters(other_names, targets)
         stacked = [*stacked, *(x for y in targets if y in stacked for x in lora.adapter_names(y))]
     frozen |= _find_all("train.freeze", freeze, names, stacked)
     if freeze and frozen.issuperset(names):
@@ -62,6 +60,15 @@ def choose(
     if config is None:
         return Tuning(frozenset(frozen))
     return Tuning(frozenset(frozen), targets, config.rank, config.alpha / config.rank)
+
+
+def with_adapters(other_names: Spellings, targets: Collection[str]) -> dict[str, Collection[str]]:
+    """`other_names`, and those of the adapters that `targets` get."""
+    names = dict(other_names)
+    for target in targets:
+        pairs = map(lora.adapter_names, (target, *other_names[target]))
+        names |= {name: others for name, *others in zip(*pairs, strict=True)}
+    return names
 
 
 def _find_all(

@@ -40,7 +40,10 @@ def test_the_settings_that_released_runs_stored_are_still_stored():
     keys = {f"{section}.{key}" for section, keys in released.items() for key in keys.split()}
     newer = {"train.lora", "train.freeze"}
     assert set(found.values) == keys | newer | {
+        "optimizer.cooldown_from",
+        "optimizer.cooldown_steps",
         "optimizer.layer_by_layer",
+        "optimizer.muon_hidden_only",
         "train.reduction_version",
     }
     assert set(found.fixed) == {"data.sequence_length", "data.packing"} | newer

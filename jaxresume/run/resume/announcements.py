@@ -1,9 +1,13 @@
 """What a launch says once it knows where it starts."""
 
+from dataclasses import replace
+
 from jaxresume import hosts
+from jaxresume.checkpoint.facts import Conditions
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.resume import environment
+from jaxresume.run.resume.drift import Timing
 from jaxresume.run.resume.plan import Launch, Plan
 from jaxresume.run.resume.restoring import Start
 
@@ -38,8 +42,7 @@ def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> No
         place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
     log.info(f"resuming from step {saved.step}: {place}, on {devices}")
     before = saved.run.conditions
-    for change in launch.changes_since(before):
-        log.info(f"going on with the consented change {change}")
+    _say_what_has_changed(before, replace(start.timing, last_step=plan.last_step), launch)
     if moved := environment.changes(
         before.environment, attempt.conditions.environment, launch.settings
     ):
@@ -48,3 +51,16 @@ def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> No
     if saved.not_finite:
         name = saved.not_finite[0] or "the state"  # A state that is one array has no name.
         log.warning(f"Checkpoint {saved.step} holds values that are not finite: {name}")
+
+
+def _say_what_has_changed(before: Conditions, timing: Timing, launch: Launch) -> None:
+    rates = launch.rate_change(before, timing)
+    for change in launch.changes_since(before):
+        if change.key not in rates.free:
+            log.info(f"going on with the consented change {change}")
+        elif change.key not in rates.derived:
+            log.info(f"going on with {change}, which changes no past learning rate")
+    for remark in rates.remarks:
+        log.info(remark)
+    if rates.warnings:
+        log.warning(" ".join(rates.warnings))

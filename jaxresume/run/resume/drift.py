@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,29 @@ CODE = "step.code"
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Where a run stands, and where it ends by its earlier settings and by those of now."""
+
+    step: int
+    updates: int  # the steps that were not skipped
+    last_step_before: int | None
+    last_step: int | None
+
+
+@dataclass(frozen=True)
+class RateChange:
+    """What the changed settings do to the learning rate."""
+
+    free: Collection[str] = ()  # changed keys that need no consent at this point of the run
+    derived: Collection[str] = ()  # those of them that follow from others, and that nobody typed
+    keys: Collection[str] = ()  # changed keys that make no difference for `same_for` updates
+    same_for: float = 0
+    warnings: Sequence[str] = ()  # of a jump, for the refusal and for the log
+    reasons: Sequence[str] = ()  # for the refusal only
+    remarks: Sequence[str] = ()  # for the log only
+
+
+@dataclass(frozen=True)
 class Settings:
     """Hyperparameters by dotted key, and how to treat a change to each."""
 
@@ -34,11 +57,24 @@ class Settings:
     evaluation_source: object = None  # opened, where it is known
     deterministic: bool | None = None  # of the step; None where it is the caller's own
     strict: bool = False  # A resume that is found not to be exact is refused.
+    # Takes the earlier values and these. None where the settings do not decide the rate.
+    compare_rates: Callable[[Document, Document, Timing], RateChange] | None = None
 
     def changes_since(self, before: Mapping[str, object]) -> list["Change"]:
-        known = {key: value for key, value in self.defaults.items() if key in self.values}
-        found = changes({**known, **before}, self.values)
+        found = changes(self._completed(before), self.values)
         return [change for change in found if not self.is_free(change.key)]
+
+    def differ_from(self, before: Mapping[str, object]) -> bool:
+        """Also in a key that is free."""
+        return bool(changes(self._completed(before), self.values))
+
+    def rate_change(self, before: Mapping[str, object], timing: Timing) -> RateChange:
+        compare = self.compare_rates
+        return compare(self._completed(before), self.values, timing) if compare else RateChange()
+
+    def _completed(self, before: Mapping[str, object]) -> Document:
+        known = {key: value for key, value in self.defaults.items() if key in self.values}
+        return {**known, **before}
 
 
 @dataclass(frozen=True)

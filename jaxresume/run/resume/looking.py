@@ -115,6 +115,7 @@ def _restore(
             recovering.order_of_restoring(steps),
             state,
             launch,
+            opening.dataset,
             options.batch_sharding,
             mender,
             head_start.beside,

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxresume.checkpoint.facts import (
     NO_MORE_BATCHES,
@@ -20,7 +20,7 @@ from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.resume import drift, environment
-from jaxresume.run.resume.drift import Change, Settings
+from jaxresume.run.resume.drift import Change, RateChange, Settings, Timing
 from jaxresume.run.saving.triggers import Moment
 from jaxresume.storage.documents import Document
 
@@ -62,6 +62,16 @@ class Launch:
     def changes_since(self, before: Conditions) -> list[Change]:
         stream = drift.changes(before.stream, self.stream)
         return stream + self.settings.changes_since(before.settings)
+
+    def rate_change(self, before: Conditions, timing: Timing) -> RateChange:
+        """Nothing for a launch that has changed nothing, though a recovery may move its end."""
+        if self.stream == before.stream and not self.settings.differ_from(before.settings):
+            return RateChange()
+        return self.settings.rate_change(before.settings, timing)
+
+    def needing_consent(self, before: Conditions, timing: Timing) -> list[Change]:
+        free = self.rate_change(before, timing).free
+        return [change for change in self.changes_since(before) if change.key not in free]
 
 
 @dataclass(frozen=True)
@@ -161,23 +171,26 @@ def _pipeline_problems(before: Conditions, launch: Launch) -> list[str]:
 
 
 def consented_changes(
-    step: int, facts: RunFacts, latest: Attempt | None, launch: Launch
+    step: int, facts: RunFacts, latest: Attempt | None, launch: Launch, timing: Timing
 ) -> list[ConsentedChange]:
     """Every change consented to so far, those of this launch included. Others are refused."""
     recorded = latest.changes if latest else facts.changes
-    changes = launch.changes_since(facts.conditions)
+    changes = launch.needing_consent(facts.conditions, timing)
     new = [change for change in changes if not drift.was_consented(change, recorded)]
     if refused := [c for c in new if not drift.covers(launch.allow_change, c.key)]:
         flags = " ".join(f"--allow-change {change.key}" for change in refused)
+        rates = launch.rate_change(facts.conditions, timing)
+        effects = "".join(f"{line}\n" for line in (*rates.warnings, *rates.reasons))
         raise Refused(
-            f"Settings have changed since step {step}:{listed([*map(str, refused)])}\n"
+            f"Settings have changed since step {step}:{listed([*map(str, refused)])}\n{effects}"
             f"Change them back, or go on with the new ones by adding {flags} "
             "(in Python: allow_change=[...])."
         )
     new += _replaced_objects(step, facts, recorded, launch)
     if latest:  # A return to the checkpoint's own value needs no consent, but is a change too.
         keys = {change.key for change in changes}
-        new += [c for c in launch.changes_since(latest.conditions) if c.key not in keys]
+        timing = replace(timing, last_step_before=latest.last_step)
+        new += [c for c in launch.needing_consent(latest.conditions, timing) if c.key not in keys]
     return [*recorded, *(change.consented_at(step) for change in new)]
 
 

@@ -1,6 +1,7 @@
 """The self-check: steps that a crash lost are run again, and compared with what was written."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.directory.rows import Row, read_rows
 from jaxresume.run.resume import drift, environment, strictness
-from jaxresume.run.resume.drift import Settings
+from jaxresume.run.resume.drift import Settings, Timing
 from jaxresume.run.resume.plan import INEXACT_PIPELINE, Launch
 
 
@@ -24,7 +25,7 @@ class _Witness:
 
     number: int
     same_platform: bool
-    same_arithmetic: bool
+    same_losses_until: float  # the last step whose loss must be equal
     rows: Iterator[Row]
     row: Row | None = field(init=False)
 
@@ -51,6 +52,8 @@ class Replay:
         self._witnesses = [witness for witness in self._witnesses if witness.row]
         sound = ((old, by) for by, old in taken if old and not _shows_damage(old, row, by))
         verdict = next((self._judge(row, old, witness) for old, witness in sound), None)
+        if verdict == _SAME_BATCHES and self._verdicts and self._verdicts[-1][1] == "identical":
+            self.conclude()  # The steps so far have been compared in full.
         if verdict:
             self._verdicts = [*self._verdicts[:1], (row.step, verdict)]
         if not self._witnesses:
@@ -86,7 +89,7 @@ class Replay:
             return _OTHER_BATCHES if is_pipeline else _OTHER_BYTES
         if so_far in (_OTHER_BYTES, _OTHER_BATCHES, _OTHER_LOSS):
             return so_far
-        if not witness.same_arithmetic:
+        if row.step > witness.same_losses_until:
             return _SAME_BATCHES
         if (row.loss, row.skipped) != (old.loss, old.skipped):
             self._report(
@@ -124,7 +127,8 @@ def _shows_damage(old: Row, new: Row, witness: _Witness) -> bool:
     same_data = all(a == b for a, b in digests)
     misplaced = same_data and (old.epoch, old.offset) != (new.epoch, new.offset)
     impossible_loss = _fits_float32(new.loss) and not _fits_float32(old.loss)
-    if damaged := nearly or misplaced or (impossible_loss and witness.same_arithmetic):
+    impossible_loss = impossible_loss and new.step <= witness.same_losses_until
+    if damaged := nearly or misplaced or impossible_loss:
         log.warning(
             f"The row of step {new.step} in the history of attempt {witness.number} is damaged, "
             "so that step is not compared."
@@ -140,18 +144,19 @@ def _fits_float32(loss: float | None) -> bool:
 def _witnesses(directory: RunDirectory, attempt: Attempt, launch: Launch) -> Iterator[_Witness]:
     now, settings = attempt.conditions, launch.settings
     base = _before_refusals(directory, attempt, settings)
-    # For each attempt that grew from that checkpoint: were batches, and losses, like ours so far?
-    alike: dict[int | None, tuple[bool, bool]] = {}
+    # For each attempt that grew from that checkpoint: were its batches ours, and until when
+    # were its losses?
+    alike: dict[int | None, tuple[bool, float]] = {}
     for old in directory.attempts(since=base.origin or 0):
         if old.number == base.origin or (old.origin, old.step) == (base.origin, base.step):
-            batches = losses = True
+            batches, losses = True, math.inf
         elif old.step > base.step and old.origin in alike:
             batches, losses = alike[old.origin]
         else:
             continue
         known = not isinstance(old, InferredAttempt)
         batches = batches and known and _same_batches(old.conditions, now)
-        losses = losses and _same_arithmetic(old, attempt, settings)
+        losses = min(losses, _same_arithmetic_until(old, attempt, settings))
         alike[old.number] = (batches, losses)
         stands = old.number > launch.undone_through
         if batches and stands and _transform_changes(old) == _transform_changes(attempt):
@@ -172,7 +177,7 @@ def _before_refusals(directory: RunDirectory, attempt: Attempt, settings: Settin
     for earlier in itertools.islice(directory.lineage(attempt), 1, None):
         if not (
             _same_batches(earlier.conditions, attempt.conditions)
-            and _same_arithmetic(earlier, attempt, settings)
+            and _same_arithmetic_until(earlier, attempt, settings) > attempt.step
             and (directory.ending(earlier.number) or {}).get("outcome") == "refused"
         ):
             break
@@ -180,15 +185,22 @@ def _before_refusals(directory: RunDirectory, attempt: Attempt, settings: Settin
     return base
 
 
-def _same_arithmetic(old: Attempt, new: Attempt, settings: Settings) -> bool:
+def _same_arithmetic_until(old: Attempt, new: Attempt, settings: Settings) -> float:
+    """The last step that both attempts compute alike. Their schedules may part only later."""
     before, now = old.conditions.environment, new.conditions.environment
-    return (
+    if not (
         environment.repeats(now)
         and not environment.changes(before, now, settings)
         and environment.same_code(before, now)
-        and not settings.changes_since(old.conditions.settings)
         and _transform_changes(old) == _transform_changes(new)
-    )
+    ):
+        return 0
+    if not (changes := settings.changes_since(old.conditions.settings)):
+        return math.inf
+    timing = Timing(new.step, new.step, old.last_step, new.last_step)
+    rates = settings.rate_change(old.conditions.settings, timing)
+    # A run has made at most as many updates as steps.
+    return rates.same_for if all(change.key in rates.keys for change in changes) else 0
 
 
 def _same_batches(before: Conditions, now: Conditions) -> bool:

@@ -17,9 +17,11 @@ from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import Refused
+from jaxresume.run.datasets.protocol import Dataset
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Options
 from jaxresume.run.resume import factory, init_from, placement, plan, preloading
+from jaxresume.run.resume.drift import Timing
 from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch
 from jaxresume.storage.documents import Document
@@ -36,6 +38,7 @@ class Start:
     changes: list[ConsentedChange] = field(default_factory=list)
     damaged: dict[int, str] = field(default_factory=dict)
     position: Document = field(default_factory=dict)  # in the data, as it was stored
+    timing: Timing = field(default_factory=lambda: Timing(0, 0, None, None))
 
     @property
     def step(self) -> int:
@@ -73,6 +76,7 @@ def from_checkpoint(
     steps: list[int],
     state: Tree,
     launch: Launch,
+    dataset: Dataset,
     batch_sharding: Sharding | None,
     mender: Mender,
     beside: Callable[[Start, Callable[[], Any]], Callable[[], Any]],
@@ -85,16 +89,19 @@ def from_checkpoint(
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
 
-    def look_at(step: int) -> tuple[Manifest, Document, list[ConsentedChange]]:
+    def look_at(step: int) -> tuple[Manifest, Document, list[ConsentedChange], Timing]:
         path = directory.checkpoints.of(step)
         saved = read.check(path, step)
         plan.require_same_run(step, saved.run, outline, launch, str(path))
-        changes = plan.consented_changes(step, saved.run, directory.latest(), launch)
-        return saved, read.iterator_state(path), changes
+        position = read.iterator_state(path)
+        left = dataset.steps_left(dataset.adopt(Cursor.from_state(position)))
+        timing = timing_at(directory, step, saved.run, plan.last_step_by_limits(step, left, launch))
+        changes = plan.consented_changes(step, saved.run, directory.latest(), launch, timing)
+        return saved, position, changes, timing
 
     for step in reversed(steps):
         try:
-            saved, position, changes = hosts.together(
+            saved, position, changes, timing = hosts.together(
                 "check a checkpoint", partial(look_at, step), least=Damaged
             )
             hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run.time})
@@ -105,7 +112,9 @@ def from_checkpoint(
             sharding = placement.batch_sharding_for(like, batch_sharding, saved.run.mesh)
             shardings = placement.for_restoring(like, saved, placement.mesh_of(sharding))
             shapes = _placed(like, shardings)
-            start = Start(shapes, sharding, outline, saved, cursor, changes, damaged, position)
+            start = Start(
+                shapes, sharding, outline, saved, cursor, changes, damaged, position, timing
+            )
             if dry_run.current():
                 return start
             path = directory.checkpoints.of(step)
@@ -118,6 +127,14 @@ def from_checkpoint(
     raise Refused(
         f"{directory.path} has had checkpoints, but no sound one is left in checkpoints/.{found}\n"
         "Put one back from a copy, or choose another run directory to start from zero."
+    )
+
+
+def timing_at(directory: RunDirectory, step: int, facts: RunFacts, last_step: int | None) -> Timing:
+    """At the checkpoint that has these `facts`, for a launch that ends at `last_step`."""
+    writer = directory.attempt(facts.attempt)
+    return Timing(
+        step, step - facts.totals.skipped, writer.last_step if writer else None, last_step
     )
 
 

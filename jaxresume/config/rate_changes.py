@@ -1,0 +1,161 @@
+"""What a change of the config does to the learning rate. Pure functions of the two configs."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxresume.config.curve import Curve, same_for
+from jaxresume.run.resume import drift
+from jaxresume.run.resume.drift import RateChange, Timing
+
+Values = Mapping[str, Any]
+
+_TAKEN_OVER = "optimizer.cooldown_from"
+# These decide where the cooldown of `wsd` lies, and nothing before it.
+_OF_THE_COOLDOWN = (
+    *("train.steps", "train.epochs", "optimizer.schedule", "optimizer.decay_steps"),
+    *("optimizer.cooldown_steps", "optimizer.final_learning_rate"),
+)
+_OWN_PEAK = re.compile(r"optimizer\.(groups\.\d+\.(adam_)?|adam_)learning_rate")
+
+
+def has_a_schedule(settings: Values) -> bool:
+    """A loop of one's own stores whatever settings it likes."""
+    keys = ("schedule", "learning_rate", "final_learning_rate", "warmup_steps", "decay_steps")
+    return all(f"optimizer.{key}" in settings for key in keys)
+
+
+def compare(before: Values, now: Values, timing: Timing) -> RateChange:
+    """`before` and `now` are a run's settings, by dotted key."""
+    if not has_a_schedule(before):
+        return RateChange()
+    old, new = Curve.of(before, timing.last_step_before), Curve.of(now, timing.last_step)
+    has_steps_left = timing.last_step is None or timing.last_step > timing.step
+    jumps = [*_jumps(before, now, old, new, timing)] if has_steps_left else []
+    change = RateChange(
+        warnings=[*jumps, _way_out(before, now, old, new, timing)] if jumps else [],
+        remarks=[*_remarks(old, new, timing)] if has_steps_left else [],
+    )
+    if "wsd" not in (old.kind, new.kind):
+        return change
+    changed = [one.key for one in drift.changes(before, now)]
+    given = {key for key in changed if key in _OF_THE_COOLDOWN}
+    # The trainer sets that key, along with a change of the others.
+    derived = {key for key in changed if given and drift.covers([_TAKEN_OVER], key)}
+    if not {old.kind, new.kind} <= {"constant", "wsd"}:
+        return replace(change, free=derived, derived=derived)
+
+    # Another peak or warm-up needs consent under its own name.
+    then = replace(old, peak=old.peak or 1.0)
+    ahead = replace(new, peak=then.peak, warmup=then.warmup)
+    is_past_kept = same_for(then, replace(ahead, taken_over=old.taken_over)) >= timing.updates
+    if given and not is_past_kept and not jumps:
+        change = replace(change, reasons=[_why_not_free(old, new, timing)])
+    return replace(
+        change,
+        free=derived | (given if is_past_kept else set()),
+        derived=derived,
+        keys=derived | given,
+        same_for=same_for(then, ahead),
+    )
+
+
+def cooldown_from(before: Values, now: Values, timing: Timing) -> dict[str, Any] | None:
+    """The value of `optimizer.cooldown_from` for a launch with `wsd` that goes on from `before`.
+
+    `timing.last_step` is None where it depends on the data. The value may then have no effect.
+    """
+    old = Curve.of(before, timing.last_step_before)
+    changed = {one.key for one in drift.changes(before, now)}
+    if changed.isdisjoint(_OF_THE_COOLDOWN) or old.has_cooled(timing.updates):
+        return old.taken_over and dict(zip(("step", "share"), old.taken_over, strict=True))
+    if "optimizer.learning_rate" in changed or not timing.updates:
+        return None
+    end = now["optimizer.decay_steps"] or timing.last_step
+    only_epochs = changed & {*_OF_THE_COOLDOWN} == {"train.epochs"}
+    if only_epochs and (now["train.epochs"] or 0) > (before["train.epochs"] or math.inf):
+        return None
+    shape = old if old.peak else old.with_peak(1.0)
+    share = float(shape.rate(timing.updates - 1)) / shape.peak
+    if end is not None:
+        planned = end - now["optimizer.cooldown_steps"]
+        if planned > timing.step or (planned >= timing.updates and math.isclose(share, 1)):
+            return None
+    return {"step": timing.step, "share": share}
+
+
+def _jumps(before: Values, now: Values, old: Curve, new: Curve, timing: Timing) -> Iterator[str]:
+    pairs = {"The learning rate": (old, new)}
+    for key in sorted(filter(_OWN_PEAK.fullmatch, {*before, *now})):
+        if before.get(key) is not None or now.get(key) is not None:
+            pairs[f"The rate of {key}"] = _curve_of(key, before, old), _curve_of(key, now, new)
+    for name, (one, other) in pairs.items():
+        last, planned = (float(one.rate(max(0, timing.updates - back))) for back in (1, 0))
+        coming = float(other.rate(timing.updates))
+        if not any(math.isclose(coming, rate, rel_tol=1e-5) for rate in (last, planned)):
+            factor = f", to {coming / last:.3g} times what it was" if last else ""
+            yield f"{name} jumps from {last:.6g} to {coming:.6g} at step {timing.step + 1}{factor}."
+
+
+def _curve_of(key: str, values: Values, main: Curve) -> Curve:
+    """Of a group, or of Muon's Adam. Where `key` is not set, the rate is inherited."""
+    inherited = [key.replace("adam_", "")]
+    if "adam_" in key:
+        if not values.get("optimizer.muon_hidden_only") and values.get(key) is not None:
+            return Curve("constant", values[key], 0.0, 0, 1)  # Optax gives it no schedule.
+        inherited.append("optimizer.adam_learning_rate")
+    peak = next((values[name] for name in (key, *inherited) if values.get(name) is not None), None)
+    return main if peak is None else main.with_peak(peak)
+
+
+def _way_out(before: Values, now: Values, old: Curve, new: Curve, timing: Timing) -> str:
+    changes = drift.changes(before, now)
+    heights = [
+        x for x in changes if x.key == "optimizer.learning_rate" or _OWN_PEAK.fullmatch(x.key)
+    ]
+    ways = [f"keep {x.key}={'null' if x.before is None else x.before}" for x in heights]
+    if replace(new, peak=old.peak) != old:
+        if old.has_cooled(timing.updates):
+            return _why_not_free(old, new, timing)
+        if old.warmup != new.warmup:
+            ways.append(f"keep optimizer.warmup_steps={old.warmup}")
+        elif old.kind == new.kind != "constant" and old.end != new.end:
+            ways.append(f"let the decay end where it did, with optimizer.decay_steps={old.end}")
+        elif not ways:
+            ways.append("keep the schedule as it was")
+    advice = f"To avoid that, {' and '.join(ways)}."
+    if new.kind == "constant" or timing.last_step is None or (heights and old.kind == new.kind):
+        return advice
+    keys = f"optimizer.schedule=wsd optimizer.cooldown_steps={timing.last_step - timing.step}"
+    keys += " optimizer.decay_steps=null" * bool(now["optimizer.decay_steps"])
+    return f"{advice} To cool down from the rate that the run has now, set {keys}."
+
+
+def _why_not_free(old: Curve, new: Curve, timing: Timing) -> str:
+    if not old.has_cooled(timing.updates):
+        return (
+            f"The new cooldown would have begun already, after {new.end - new.cooldown} updates. "
+            f"The longest one that lies ahead is optimizer.cooldown_steps="
+            f"{max(1, new.end - timing.updates)}."
+        )
+    start = old.cooldown_start[0]
+    return (
+        f"This run's cooldown began after {start} updates. To go on as if it had not, fork from a "
+        f"checkpoint of step {start} or earlier: `jaxresume fork RUN NEW --step N`. "
+        "checkpoint.keep_every_steps keeps such checkpoints."
+    )
+
+
+def _remarks(old: Curve, new: Curve, timing: Timing) -> Iterator[str]:
+    if new.kind != "wsd":
+        return
+    start, share = new.cooldown_start
+    if timing.updates >= new.end:
+        yield f"the cooldown is over, so the run goes on at the rate {new.final:.6g}"
+    elif new != old:
+        yield (
+            f"the cooldown now takes the rate from {new.peak * share:.6g} to {new.final:.6g}, "
+            f"over the updates {start + 1} to {new.end}"
+        )
