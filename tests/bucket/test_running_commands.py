@@ -1,6 +1,7 @@
-"""`status`, `save`, `stop` and `report` on a run in a bucket."""
+"""`status`, `runs`, `save`, `stop` and `report` on a run in a bucket."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +11,10 @@ from jaxresume.storage import files, growing
 from jaxresume.storage.lock import Lock
 from jaxresume.tools.report import report
 from jaxresume.tools.requests import save, stop
+from jaxresume.tools.runs import runs
 from jaxresume.tools.status import status
 from tests.support.bucket import also_on_s3_in_full, inside, until
+from tests.support.loops import loop
 from tests.support.runs import saves
 from tests.tools.live import beside_a_run
 
@@ -52,3 +55,21 @@ def test_a_journal_of_many_files_is_read_in_order(bucket):
         bucket.put(f"journal/{step}.jsonl", b'{"format": 1}\n{"step": %d}\n' % step)
     read = journal.read(files.resolve(f"{bucket.url}/journal"), 1000)
     assert [line["step"] for line in read] == steps[1:]
+
+
+@inside
+def test_the_runs_under_a_prefix_are_listed_and_drawn(bucket, tmp_path):
+    for name, lr in (("a/run", 0.1), ("b", 0.2)):
+        loop(tmp_path / name, settings={"lr": lr}, evaluate=lambda _: {"loss": 0.5})
+        for file in filter(Path.is_file, (tmp_path / name).rglob("*.json*")):
+            url = f"{bucket.url}/study/{file.relative_to(tmp_path)}"
+            files.write(files.resolve(url), file.read_bytes())
+    files.write(files.resolve(f"{bucket.url}/study/notes.txt"), b"")
+    rows = runs(f"{bucket.url}/study")
+    assert [(x.name, x.state, x.best.step, x.settings, x.problems) for x in rows] == [
+        ("run", "finished", 3, {"lr": 0.1}, []),
+        ("b", "finished", 3, {"lr": 0.2}, []),
+    ]
+    bucket.fault("study/b/attempts/1/history", 403, times=100)
+    written = report([bucket.url, tmp_path / "b"], f"{bucket.url}/page.html")
+    assert [row.state for row in written.runs] == ["finished", "unreadable", "finished"]

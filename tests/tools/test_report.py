@@ -1,5 +1,4 @@
 import json
-from html.parser import HTMLParser
 
 import pytest
 
@@ -9,31 +8,11 @@ from jaxresume.tools.report import report
 from jaxresume.tools.report.charts import loss_chart
 from jaxresume.tools.report.curve import Point, thin
 from tests.support.loops import loop
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, name, attributes):
-        self.tags.append((name, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def all(self, name, kind):
-        return [x for tag, x in self.tags if (tag, x.get("class")) == (name, kind)]
+from tests.tools.pages import Page, page_of
 
 
 def row(step, loss):
     return Row(step, 0, 0, 0, "", "", loss, False, 0.0)
-
-
-def page_of(run, tmp_path):
-    report(run, tmp_path / "new/page.html")
-    return Page((tmp_path / "new/page.html").read_text())
 
 
 def test_the_page_marks_what_happened(eventful, tmp_path):

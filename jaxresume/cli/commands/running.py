@@ -57,14 +57,17 @@ def history(
 
 @app.command()
 def report(
-    run: RunPath,
+    paths: RunPaths,
     out: Annotated[str, typer.Option(metavar="FILE", help="The page to write.")] = "report.html",
     as_json: Json = False,
 ) -> None:
-    """Write one HTML page on a run."""
-    from jaxresume.tools.report import report
+    """Write one HTML page on a run, or on several with their curves together."""
+    from jaxresume.tools.report import WrittenForMany, report
 
-    show(report(run, out), as_json, lambda written: [f"wrote {written.out}"])
+    written = report(paths, out)
+    show(written, as_json, lambda written: [f"wrote {written.out}"])
+    if isinstance(written, WrittenForMany) and any(row.problems for row in written.runs):
+        raise typer.Exit(1)
 
 
 @app.command()

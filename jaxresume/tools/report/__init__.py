@@ -1,7 +1,8 @@
-"""A run as one self-contained HTML page."""
+"""A run, or many runs together, as one self-contained HTML page."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.run.directory.attempts import RunDirectory
@@ -9,8 +10,12 @@ from jaxresume.run.directory.history import History
 from jaxresume.run.directory.summaries import survey
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
+from jaxresume.tools.report import study_page, traces
 from jaxresume.tools.report.curve import thin
 from jaxresume.tools.report.page import page
+from jaxresume.tools.report.traces import Trace
+from jaxresume.tools.runs import finding, problems, runs
+from jaxresume.tools.runs.reading import RunRow
 from jaxresume.tools.status import status_of
 
 
@@ -21,29 +26,63 @@ class Written:
     bytes: int
 
 
-def report(run: PathLike, out: PathLike) -> Written:
+@dataclass(frozen=True)
+class WrittenForMany(Written):
+    """`step` is that of the run that has come furthest."""
+
+    runs: list[RunRow]
+
+
+def report(run: PathLike | Sequence[PathLike], out: PathLike) -> Written:
+    """One run gets a page of its own. Several, or a folder of runs, are drawn together."""
     if os.fspath(out).endswith("/"):
         raise Refused(f"{out} names a folder. Name the page itself, such as {out}report.html.")
-    directory, target = RunDirectory.existing(run), files.resolve(out)
+    paths, target = [run] if isinstance(run, str | os.PathLike) else run, files.resolve(out)
     _check_target(target)
+    if len(paths) == 1 and finding.is_run(files.resolve(paths[0])):
+        return _of_one(RunDirectory.existing(paths[0]), target)
+    return _of_many(runs(paths), target)
+
+
+def _of_one(directory: RunDirectory, target: Path) -> Written:
     surveyed = survey(directory)
     status = status_of(directory, surveyed)
     # Held to the attempt and the step that were surveyed, since a live run moves on.
     rows = History(directory, surveyed[-1].attempt.number).rows(0, status.step) if surveyed else ()
-    text = page(
-        directory.path.name,
-        status,
-        surveyed,
-        thin(rows, status.step),
-        directory.checkpoints.steps(),
-    )
+    metrics = traces.MetricLog()
+    curve = thin(metrics.noting(rows), status.step)
+    kept = directory.checkpoints.steps()
+    text = page(directory.path.name, status, surveyed, curve, kept, metrics.thinned())
+    return Written(str(target), status.step, _write(target, text))
+
+
+def _of_many(rows: Sequence[RunRow], target: Path) -> WrittenForMany:
+    furthest = max(row.step or 0 for row in rows)
+    read = [_with_trace(row, furthest) for row in rows]
+    size = _write(target, study_page.page(read))
+    return WrittenForMany(str(target), furthest, size, [row for row, _ in read])
+
+
+def _with_trace(row: RunRow, furthest: int) -> tuple[RunRow, Trace]:
+    """Reading every step may show damage that the row does not know of yet."""
+    trace = Trace([], {})
+    with problems.collected() as found:
+        if row.attempt and row.step:
+            history = History(RunDirectory(row.run), row.attempt)
+            trace = traces.trace(history.rows(0, row.step), row.step, furthest)
+    new = [problem for problem in found if problem not in row.problems]
+    problems.warn_of(row.name, new)
+    return replace(row, problems=row.problems + new), trace
+
+
+def _write(target: Path, text: str) -> int:
     content = text.encode(errors="backslashreplace")
     try:
         files.make_folder(target.parent, parents=True)
         files.write(target, content)
     except SaveFailed as error:  # Its own advice is about checkpoints.
         raise Refused(f"Cannot write {target}: {error.__cause__}. Choose another place.") from error
-    return Written(str(target), status.step, len(content))
+    return len(content)
 
 
 def _check_target(target: Path) -> None:

@@ -1,7 +1,5 @@
 """The report's sections, from values that have been read already."""
 
-import importlib.resources
-import time
 from collections.abc import Mapping, Sequence
 
 from jaxresume import messages
@@ -10,41 +8,42 @@ from jaxresume.run.directory.goodput import PARTS, Goodput
 from jaxresume.run.directory.rows import Speed
 from jaxresume.run.directory.step_record import CodeCheck
 from jaxresume.run.directory.summaries import AttemptSummary, Summary
-from jaxresume.tools.report import charts
+from jaxresume.tools.report import charts, parts, series
 from jaxresume.tools.report.curve import Curve
 from jaxresume.tools.report.markup import Markup, tag
+from jaxresume.tools.report.parts import badge, cell, date, section
+from jaxresume.tools.report.series import Series
+from jaxresume.tools.report.traces import Sample
+from jaxresume.tools.runs.table import metric_order
 from jaxresume.tools.status import Status, own
-
-# The policy has the browser refuse scripts and the network, whatever the page should hold.
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 
 
 def page(
-    name: str, status: Status, surveyed: Sequence[AttemptSummary], curve: Curve, kept: Sequence[int]
+    name: str,
+    status: Status,
+    surveyed: Sequence[AttemptSummary],
+    curve: Curve,
+    kept: Sequence[int],
+    metrics: Mapping[str, Sequence[Sample]],
 ) -> str:
-    style = Markup((importlib.resources.files(__package__) / "style.css").read_text())
-    head = tag("head", _HEAD, tag("title", f"{name}: {status.state}"), tag("style", style))
-    body = tag(
-        "body",
+    return parts.document(
+        f"{name}: {status.state}",
         _header(name, status),
         _figures(status, curve.usual_speed()),
         _loss(status, surveyed, curve, kept),
+        _evaluations(metrics, status.step),
         _time(status.goodput, own(surveyed)),
         _recoveries(status),
         _attempts(status.attempts),
+        more_style=series.style_for_picking(len(metrics)),
     )
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _header(name: str, status: Status) -> Markup:
-    note = f"as of {_date(time.time())} UTC"
+    note = parts.as_of_now()
     if fork := status.forked_from:
         note = f"forked from {fork.get('run')} at step {fork.get('step')}; {note}"
-    return tag("header", tag("h1", name), _badge(status.state), tag("p", note))
+    return tag("header", tag("h1", name), badge(status.state), tag("p", note))
 
 
 def _figures(status: Status, speed: Speed | None) -> Markup:
@@ -73,7 +72,7 @@ def _loss(
     status: Status, surveyed: Sequence[AttemptSummary], curve: Curve, kept: Sequence[int]
 ) -> Markup:
     if not curve.extremes and not curve.evaluations:
-        return _section("Loss", tag("p", "No finite loss has been logged."))
+        return section("Loss", tag("p", "No finite loss has been logged."))
     saved = [step for one in surveyed for step in one.saved_steps]
     width = curve.steps_per_column
     keys = {
@@ -88,20 +87,36 @@ def _loss(
     chart = charts.loss_chart(curve, status.step, saved, kept, status.attempts[1:])
     peak = max(curve.extremes, key=lambda point: point.loss, default=None)
     note = tag("li", f"highest: {peak.loss:.5g} at step {peak.step:,}") if peak else None
-    return _section("Loss", chart, _legend(keys, note))
+    return section("Loss", chart, _legend(keys, note))
+
+
+def _evaluations(metrics: Mapping[str, Sequence[Sample]], last_step: int) -> Markup | None:
+    """A chart for each metric, with a line for each set. `code/loss` is the loss of a set."""
+    if metrics.keys() <= {"loss"}:  # That one is drawn with the training loss.
+        return None
+    names = [metric.rpartition("/") for metric in sorted(metrics, key=metric_order)]
+    sets = list(dict.fromkeys(named_set for named_set, _, _ in names))
+    labels = [named_set or "evaluation data" for named_set in sets]
+    by_metric: dict[str, list[Series]] = {}
+    for named_set, slash, metric in names:
+        look = sets.index(named_set)
+        values = [(one.step, one.value) for one in metrics[named_set + slash + metric]]
+        by_metric.setdefault(metric, []).append(Series(labels[look], look, values))
+    legend = series.legend(enumerate(labels)) if sets != [""] else None
+    return section("Evaluations", legend, series.small_charts(by_metric, "step", last_step))
 
 
 def _time(spent: Goodput, surveyed: Sequence[AttemptSummary]) -> Markup | None:
     spans = goodput.timeline([one.times for one in surveyed])
     if not spans:
         return None
-    parts = {part: getattr(spent, part) for part in PARTS}
-    bar = (tag("i", class_=part, style=f"width:{x / spent.wall:.3%}") for part, x in parts.items())
+    times = {part: getattr(spent, part) for part in PARTS}
+    bar = (tag("i", class_=part, style=f"width:{x / spent.wall:.3%}") for part, x in times.items())
     keys = {
         part: f"{PARTS[part]} {messages.duration(seconds)} ({seconds / spent.wall:.1%})"
-        for part, seconds in parts.items()
+        for part, seconds in times.items()
     }
-    return _section(
+    return section(
         f"Where {messages.duration(spent.wall)} went",
         charts.timeline_chart(spans, [one.summary for one in surveyed]),
         tag("div", *bar, class_="bar"),
@@ -117,16 +132,22 @@ def _is_undone(attempt: Summary) -> bool:
 def _recoveries(status: Status) -> Markup | None:
     if not status.recoveries:
         return None
-    return _section("Recoveries", tag("ol", *(tag("li", x.text) for x in status.recoveries)))
+    return section("Recoveries", tag("ol", *(tag("li", x.text) for x in status.recoveries)))
 
 
 def _attempts(attempts: Sequence[Summary]) -> Markup:
-    names = ("#", "Launched (UTC)", "Ran for", "Devices", "Steps", "Ending", "Checks")
-    head = tag("tr", *(tag("th", name) for name in names))
-    return _section("Attempts", tag("table", head, *map(_attempt, attempts)))
+    titles = ("#", "Launched (UTC)", "Ran for", "Devices", "Steps", "Ending", "Checks")
+    rows = (
+        [
+            cell(title, *content, prose=title in ("Ending", "Checks"))
+            for title, content in zip(titles, _attempt(attempt), strict=True)
+        ]
+        for attempt in attempts
+    )
+    return section("Attempts", parts.table(titles, rows))
 
 
-def _attempt(attempt: Summary) -> Markup:
+def _attempt(attempt: Summary) -> list[list[object]]:
     ran = attempt.to_step > attempt.from_step
     lost = f"{attempt.superseded_steps:,} superseded" if attempt.superseded_steps else ""
     checks = (
@@ -138,16 +159,15 @@ def _attempt(attempt: Summary) -> Markup:
         for check in attempt.replays
     )
     steps = f"{attempt.from_step + 1:,}-{attempt.to_step:,}" if ran else "none"
-    return tag(
-        "tr",
-        tag("td", attempt.number),
-        tag("td", _date(attempt.launched)),
-        tag("td", messages.duration(attempt.seconds)),
-        tag("td", attempt.devices),
-        tag("td", steps, tag("small", lost)),
-        tag("td", _badge(attempt.outcome), tag("small", attempt.reason), class_="prose"),
-        tag("td", _code_check(attempt.code), *checks, class_="prose"),
-    )
+    return [
+        [attempt.number],
+        [date(attempt.launched)],
+        [messages.duration(attempt.seconds)],
+        [attempt.devices],
+        [steps, tag("small", lost)],
+        [badge(attempt.outcome), tag("small", attempt.reason)],
+        [_code_check(attempt.code), *checks],
+    ]
 
 
 def _code_check(check: CodeCheck | None) -> Markup | None:
@@ -156,18 +176,6 @@ def _code_check(check: CodeCheck | None) -> Markup | None:
     return tag("div", str(check), class_="same" if check.verdict == "same" else "other")
 
 
-def _section(title: str, *content: Markup) -> Markup:
-    return tag("section", tag("h2", title), *content)
-
-
 def _legend(keys: Mapping[str, str | None], note: Markup | None = None) -> Markup:
     items = (tag("li", tag("i", class_=kind), text) for kind, text in keys.items() if text)
     return tag("ul", *items, note)
-
-
-def _badge(word: str) -> Markup:
-    return tag("span", word, class_="badge", data_is=word)
-
-
-def _date(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(moment))

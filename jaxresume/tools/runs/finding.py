@@ -42,13 +42,14 @@ def is_run(path: Path) -> bool:
 
 def short_names(full: Sequence[str]) -> list[str]:
     """The last parts of each path: as many as it takes to tell all of them apart."""
-    shared = os.path.commonprefix(list(full)).rfind("/") + 1
-    parts = [path[shared:].split("/") for path in full]
+    parts = [path.split("/") for path in full]
+    while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
+        parts = [each[1:] for each in parts]
     for count in range(1, max(map(len, parts))):
         names = ["/".join(each[-count:]) for each in parts]
         if len(set(names)) == len(names):
             return names
-    return [path[shared:] for path in full]
+    return ["/".join(each) for each in parts]
 
 
 def _search(folder: Path, seen: set[Path]) -> Iterator[Place]:
