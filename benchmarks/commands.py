@@ -76,6 +76,7 @@ def measure(folder: str) -> bool:
     for name, arguments, limit in [
         ("--help", ["--help"], 0.5),
         ("status", ["status", run], 2),
+        ("runs", ["runs", run], 3),
         ("report", ["report", run, "--out", f"{folder}/report.html"], 10),
         ("history", ["history", run], 15),
         ("history --json", ["history", run, "--json"], 15),

@@ -51,7 +51,7 @@ def _switch() -> Markup:
         Markup(f'<label><input type="radio" name="unit" id="{unit}"{more}> {unit}s</label>')
         for unit, more in (("step", " checked"), ("example", ""))
     )
-    return tag("fieldset", "The batch sizes differ. Compare by", *choices)
+    return tag("fieldset", "Compare by", *choices)
 
 
 def _problems(rows: Sequence[RunRow]) -> Markup | None:
