@@ -17,21 +17,24 @@ from jaxresume.run.directory.rows import Metrics
 from jaxresume.run.placing import Batch
 from jaxresume.run.resume import compiled
 from jaxresume.run.scalars import as_numbers
+from jaxresume.run.set_names import metric_of, set_of
+from jaxresume.tasks.language_metrics import BITS_PER_BYTE, PERPLEXITY, LanguageMetrics
 from jaxresume.training import evaluation
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
-from jaxresume.training.task import Task
+from jaxresume.training.task import Task, held_out
 
 Data = Stream | PipelineDataset
 
 
 @dataclass(frozen=True)
 class EvalSets:
-    """What a job evaluates on. It is false if there is nothing."""
+    """What a job evaluates on, by name; that of `data.eval` is "". It is false if it has no set."""
 
     task: Task
     config: Config
-    data: Mapping[str, Data]  # by name; that of `data.eval` is ""
+    data: Mapping[str, Data]
+    language: Mapping[str, LanguageMetrics]  # empty unless the task has a perplexity
 
     def __bool__(self) -> bool:
         return bool(self.data)
@@ -39,12 +42,18 @@ class EvalSets:
 
 def open_sets(task: Task, config: Config) -> EvalSets:
     """The sets of a loaded task. This reads no batch, and makes no exchange between hosts."""
-    if task.eval is None:
-        return EvalSets(task, config, {})
-    if isinstance(task.eval, PipelineDataset):
-        return EvalSets(task, config, {"": task.eval})
-    stream = Stream(
-        task.eval,
+    sources = held_out(task)
+    data = {name: _data(source, task, config) for name, source in sources.items()}
+    keeps_tokens = task.eval_transform is None and task.collate is None
+    language = {name: LanguageMetrics(x if keeps_tokens else None) for name, x in sources.items()}
+    return EvalSets(task, config, data, language if task.perplexity else {})
+
+
+def _data(source: object, task: Task, config: Config) -> Data:
+    if isinstance(source, PipelineDataset):
+        return source
+    return Stream(
+        source,
         batch_size=config.data.batch_size,
         epochs=1,
         shuffle=False,
@@ -54,7 +63,6 @@ def open_sets(task: Task, config: Config) -> EvalSets:
         transform=task.eval_transform,
         collate=task.collate,
     )
-    return EvalSets(task, config, {"": stream})
 
 
 def evaluate(sets: EvalSets, program: Program, state: State) -> Metrics:
@@ -66,16 +74,24 @@ def evaluate(sets: EvalSets, program: Program, state: State) -> Metrics:
 
 
 def measure(
-    sets: EvalSets, program: Program, state: State, batches: Callable[[Data], Iterable[Batch]]
+    sets: EvalSets, program: Program, state: State, batches: Callable[[Data, str], Iterable[Batch]]
 ) -> dict[str, float]:
     """As `evaluate`, for a `Run`: its `batches` hear a stop, and it makes the history's values."""
     metrics: dict[str, float] = {}
-    for data in sets.data.values():
-        metrics |= evaluation.evaluate(program.eval_step, state, batches(data))
+    for name, data in sets.data.items():
+        one_pass = sets.language[name].evaluate if sets.language else evaluation.evaluate
+        means = one_pass(program.eval_step, state, batches(data, name))
+        for metric, value in means.items():
+            if not name and (other := set_of(metric, sets.data)):
+                raise Refused(
+                    f"The task's metric {metric} would be taken for one of the evaluation set "
+                    f"{other}. Give the set another name."
+                )
+            metrics[metric_of(name, metric)] = value
     return metrics
 
 
-def _batches(sets: EvalSets, program: Program, data: Data) -> Iterator[Batch]:
+def _batches(sets: EvalSets, program: Program, data: Data, name: str) -> Iterator[Batch]:
     dataset = as_dataset(data, sets.task.train)
     with contextlib.closing(dataset.one_pass(program.batch_sharding)) as loader:
         while loaded := next(loader, None):
@@ -86,26 +102,48 @@ def try_out(sets: EvalSets, program: Program) -> str:
     """Read a batch of each set, and refuse a `checkpoint.best_metric` that none of them gives.
 
     What is wrong with this data should not wait until the first epoch has ended. Returns what early
-    stopping knows the data by. Every host must call it.
+    stopping knows the data of that metric by. Every host must call it.
     """
-    if not sets:
-        return ""
-    config, data = sets.config, sets.data[""]
-    if isinstance(data, PipelineDataset):
+    config, wanted = sets.config, sets.config.checkpoint.best_metric
+    if any(isinstance(data, PipelineDataset) for data in sets.data.values()):
         # Its loader compiles an exchange, which would hang without what a `Run` does first.
         hosts.compile_alike()
         compiled.use_one_cache_or_none()
+    first = {name: _first_batch(data, program) for name, data in sets.data.items()}
+    if not (sets and (config.checkpoint.keep_best or config.eval.patience)):
+        return ""
+
+    def metrics(name: str) -> list[str]:
+        added = sets.language[name].names if sets.language else []
+        return [metric_of(name, x) for x in (*program.metrics(first[name][0]), *added)]
+
+    scored = set_of(wanted, sets.data)
+    if scored not in first or wanted not in metrics(scored):
+        names = [metric for name in first for metric in metrics(name)]
+        raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {_hint(wanted, names)}")
+    if not config.eval.patience:
+        return ""
+    if isinstance(sets.data[scored], PipelineDataset):
+        return first[scored][1]
+    return json.dumps(fingerprint(held_out(sets.task)[scored]))
+
+
+def _first_batch(data: Data, program: Program) -> tuple[Batch, str]:
+    """The batch and its digest."""
     loader = hosts.together(
         "start the evaluation data", lambda: as_dataset(data).one_pass(program.batch_sharding)
     )
     with contextlib.closing(loader):
         digest = loader.first_digest()
-        batch = next(loader).batch
-    wanted = config.checkpoint.best_metric
-    if (config.checkpoint.keep_best or config.eval.patience) and wanted not in (
-        names := program.metrics(batch)
-    ):
-        raise Refused(f"Unknown checkpoint.best_metric {wanted!r}. {suggest(wanted, names)}")
-    if not config.eval.patience:
-        return ""
-    return json.dumps(fingerprint(sets.task.eval)) if isinstance(data, Stream) else digest
+        return next(loader).batch, digest
+
+
+def _hint(wanted: str, names: list[str]) -> str:
+    if wanted.endswith(BITS_PER_BYTE) and wanted.replace(BITS_PER_BYTE, PERPLEXITY) in names:
+        return (
+            "The bytes of that data are not known. They are for text, and for a token store whose "
+            "tokenizer is byte-level or has byte fallback. Use its loss instead."
+        )
+    if of_sets := [name for name in names if name.endswith(f"/{wanted}")]:
+        return f"With no data.eval, name the set too: {', '.join(of_sets)}."
+    return suggest(wanted, names)

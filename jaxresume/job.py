@@ -15,7 +15,7 @@ from jaxresume.tasks import cooldown, init_from, own_code
 from jaxresume.tasks.defaults import look_up, with_defaults, with_earlier_values
 from jaxresume.tasks.find import find_family, load_task
 from jaxresume.training.step import State
-from jaxresume.training.task import Task
+from jaxresume.training.task import Task, held_out
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _check_fit(task: Task, config: Config) -> None:
         task.check(config)
     if config.eval.prompt is not None and task.sample is None:
         raise Refused(f"eval.prompt is set, but the task {config.task.name} cannot write text.")
-    if task.eval is None and config.eval.every_steps:
+    if not held_out(task) and config.eval.every_steps:
         log.warning("eval.every_steps is set, but there is no data.eval to evaluate on.")
     if config.optimizer.groups and task.optimizer is not None:
         raise Refused(

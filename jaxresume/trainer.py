@@ -34,7 +34,7 @@ from jaxresume.training import compilation_cache, hardware, optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
 from jaxresume.training.step_code import TrainerCode
-from jaxresume.training.task import Task
+from jaxresume.training.task import Task, held_out
 
 
 @dataclass(frozen=True)
@@ -145,11 +145,11 @@ def set_up(
     program = Program(task, config, jax.devices())
     for line in program.groups.summary() if program.groups else ():
         log.info(line)
-    held_out = hosts.together("open the evaluation data", lambda: eval_sets.open_sets(task, config))
-    scored_on = eval_sets.try_out(held_out, program)
+    sets = hosts.together("open the evaluation data", lambda: eval_sets.open_sets(task, config))
+    scored_on = eval_sets.try_out(sets, program)
 
     def evaluate(state: State) -> Mapping[str, float]:
-        return eval_sets.measure(held_out, program, state, run.batches)
+        return eval_sets.measure(sets, program, state, run.batches)
 
     defaults = {"task": job.task_defaults, "optimizer": optimizer.defaults(config.optimizer)}
     deterministic = hardware.is_deterministic(config, jax.default_backend())
@@ -162,11 +162,11 @@ def set_up(
         KnownState(program.initial_state, program.abstract_state, program.compile_train_step),
         training_data(task, config),
         **run_keywords(config),
-        settings=replace(compared, evaluation_source=task.eval),
+        settings=replace(compared, evaluation_sources=[*held_out(task).values()]),
         allow_change=allow_change,
         train_step=TrainerCode(program, task, config),
         batch_sharding=program.batch_sharding,
-        evaluate=evaluate if held_out else None,
+        evaluate=evaluate if sets else None,
         max_time=limit and max(1e-3, limit - (time.monotonic() - began)),
         frozen=program.frozen,
         init_from=initial and (lambda state: program.with_new_optimizer(initial(state))),
@@ -204,13 +204,19 @@ def _require_same_job(config: Config, task: Task) -> None:
         "task": {"name"},
         "train": {"notice", "notice_time"},
         "data": {"train", "eval", "prefetch", "readers", "reader_processes", "cache_limit"},
+        "eval": {"sets"},
     }
-    held_out = hosts.together(
+    evaluated = hosts.together(
         "fingerprint the evaluation data",
-        lambda: None if isinstance(task.eval, PipelineDataset | None) else fingerprint(task.eval),
+        lambda: {
+            f"the evaluation set {name}" if name else "the evaluation data": (
+                "a pipeline" if isinstance(data, PipelineDataset) else fingerprint(data)
+            )
+            for name, data in held_out(task).items()
+        },
     )
     shared = flatten(config.model_dump(exclude=own))
-    hosts.require_same("the config", {**shared, "the evaluation data": held_out})
+    hosts.require_same("the config", shared | evaluated)
 
 
 def _stream(config: Config) -> Callable[..., Stream]:

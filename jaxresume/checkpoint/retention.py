@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 SCORE_UNKNOWN = "score unknown"
@@ -17,11 +17,20 @@ class Score:
     metrics: Mapping[str, float | None] | None  # None if they were lost
     data: str = ""  # its fingerprint, where that was recorded
     data_path: str = ""
+    # The same two for each named set, by how its metrics begin: "code/".
+    sets: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
-    def compares_with(self, other: "Score") -> bool:
-        if self.data and other.data:
-            return self.data == other.data
-        return self.data_path == other.data_path
+    def has(self, metric: str) -> bool:
+        return metric in (self.metrics or {})
+
+    def compares_with(self, other: "Score", metric: str) -> bool:
+        """Whether both measured this metric on the same data."""
+        (data, path), (other_data, other_path) = self._data_of(metric), other._data_of(metric)
+        return data == other_data if data and other_data else path == other_path
+
+    def _data_of(self, metric: str) -> tuple[str, str]:
+        named = (data for prefix, data in self.sets.items() if metric.startswith(prefix))
+        return next(named, (self.data, self.data_path))
 
 
 Scores = Mapping[int, Score]
@@ -91,7 +100,8 @@ class Retention:
         """The `keep_best` best steps on each evaluation data. Other data is no yardstick."""
         kept: list[int] = []
         for step in self.ranked(scores):
-            if sum(scores[step].compares_with(scores[better]) for better in kept) < self.keep_best:
+            rivals = [x for x in kept if scores[step].compares_with(scores[x], self.best_metric)]
+            if len(rivals) < self.keep_best:
                 kept.append(step)
         return kept
 

@@ -15,7 +15,7 @@ from jaxresume.storage import inputs
 from jaxresume.storage.files import PathLike
 
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
-_LITERAL = frozenset(tuple(key.split(".")) for key in _TEXT_KEYS)
+_LITERAL = frozenset(tuple(key.split(".")) for key in (*_TEXT_KEYS, "eval.sets.*"))
 _GROUPS = ("optimizer", "groups")
 _PATTERN_KEYS = ("train.freeze", "train.lora.targets", "train.lora.also_train")
 
@@ -65,7 +65,7 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
     # YAML would take `*norm` for an alias.
     is_of_a_group = key[:2] == _GROUPS and len(key) > 2
     is_pattern = ".".join(key) in _PATTERN_KEYS or (is_of_a_group and key[3:] == ("match",))
-    is_literal = key in _LITERAL or (is_pattern and text.startswith("*"))
+    is_literal = yaml_text.is_among(key, _LITERAL) or (is_pattern and text.startswith("*"))
     if not is_literal or text in ("", "null") or is_table:
         value, _ = yaml_text.parse(text, f"The override {override!r}", _LITERAL, key)
     parts = key[:-1]
@@ -128,7 +128,7 @@ def _key_of(place: tuple[int | str, ...]) -> Key:
     """Pydantic also names the branch of a union that it tried."""
     if place[:2] in (_GROUPS, ("optimizer", "cooldown_from")):
         return tuple(map(str, place[:4]))
-    if place[:2] == ("train", "lora"):
+    if place[:2] in (("train", "lora"), ("eval", "sets")):
         return tuple(map(str, place[:3]))
     return tuple(map(str, place[:2] + place[3:5] if place[2:3] == ("mixture",) else place[:2]))
 

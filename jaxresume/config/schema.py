@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from jaxresume.errors import Refused
-from jaxresume.run import durations
+from jaxresume.run import durations, set_names
 from jaxresume.run.control.notices import names as notices
 from jaxresume.run.recovery.policy import OnSpike
 from jaxresume.storage import cache
@@ -150,7 +150,8 @@ def _no_list(value: object) -> object:
 def _one_set(value: object) -> object:
     if isinstance(value, list) or _kind_of_data(value) == "mixture":
         raise ValueError(
-            "must be one set of records: a path, a glob, or its columns as {x: ..., y: ...}"
+            "must be one set of records (several go under eval.sets, each with its name): a path, "
+            "a glob, or its columns as {x: ..., y: ...}"
         )
     return value
 
@@ -421,12 +422,36 @@ class CheckpointConfig(Section):
     Scores compare only on the same evaluation data, so the best on earlier data stay as well. So
     does a checkpoint whose score was lost from the history."""
     best_metric: Annotated[str, FREE, ToRun()] = "loss"
-    """The evaluation's metric that says which step is the best."""
+    """The [metric](evaluation.md#metrics) that says which step is the best, such as `code/loss`."""
     best_mode: Annotated[Literal["min", "max"] | None, FREE, ToRun()] = None
-    """`min` or `max`; needed for metrics other than `loss` and `accuracy`."""
+    """`min` or `max`; needed for metrics other than a set's `loss`, `accuracy`, `perplexity` and
+    `bits_per_byte`."""
+
+
+def _set_name(value: object) -> object:
+    name = str(value) if type(value) is int else value
+    if not set_names.is_name(name):
+        raise ValueError(f"must have {set_names.RULE}")
+    return name
+
+
+def _named_sets(value: object) -> object:
+    """Null takes a set away, so that an override can."""
+    if value is not None and not isinstance(value, dict):
+        raise ValueError("must give each set a name, as in {code: PATH, web: PATH}")
+    return {name: data for name, data in (value or {}).items() if data is not None}
+
+
+NamedSets = Annotated[
+    dict[Annotated[str, BeforeValidator(_set_name)], Annotated[Source, BeforeValidator(_one_set)]],
+    BeforeValidator(_named_sets),
+]
 
 
 class EvalConfig(Section):
+    sets: Annotated[NamedSets, FREE] = {}
+    """[More evaluation data](evaluation.md#several-sets), by name: `{code: PATH}` gives the metric
+    `code/loss`."""
     every_steps: Annotated[Count | None, FREE, ToRun("eval_every_steps")] = None
     """Evaluate at each multiple of this step; by default at each epoch's end. The last step is
     always evaluated."""
@@ -434,7 +459,7 @@ class EvalConfig(Section):
     """When the run ends, print the task's [continuation of this text](models.md#writing-text), or
     its answer if the data is a chat."""
     patience: Annotated[Count | None, FREE, ToRun()] = None
-    """[Stop early](tracking.md#early-stopping) after so many evaluations with no gain in
+    """[Stop early](evaluation.md#early-stopping) after so many evaluations with no gain in
     `checkpoint.best_metric`."""
     min_delta: Annotated[Rate, FREE, ToRun()] = 0.0
     """A gain counts for `eval.patience` only if it is larger than this."""
@@ -502,6 +527,15 @@ class Config(Section):
     @property
     def microbatch_size(self) -> int:
         return self.train.microbatch_size or self.data.batch_size
+
+    def with_evaluation_on(self, data: Source | None, sets: dict[str, Source]) -> Self:
+        """With these as `data.eval` and `eval.sets`."""
+        return self.model_copy(
+            update={
+                "data": self.data.model_copy(update={"eval": data}),
+                "eval": self.eval.model_copy(update={"sets": sets}),
+            }
+        )
 
 
 SECTIONS: dict[str, type[BaseModel]] = {

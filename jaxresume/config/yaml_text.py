@@ -61,6 +61,11 @@ def parse(
         raise Refused(f"{where}: {str(error).splitlines()[0]}.") from None
 
 
+def is_among(key: Key, keys: frozenset[Key]) -> bool:
+    """A last part `*` in `keys` stands for any name."""
+    return key in keys or (*key[:-1], "*") in keys
+
+
 def _require_small(text: str, name: str) -> None:
     """Count values as if each alias were written out, from the events alone."""
     count = 0
@@ -89,7 +94,8 @@ def _prepare(node: Any, at: Key, literal: frozenset[Key], lines: dict[Key, int],
     if len(at) > MAX_DEPTH:
         raise Refused(f"{where}: nested too deeply; the limit is {MAX_DEPTH} levels.")
     scalar = isinstance(node, nodes.ScalarNode)
-    if node.tag == _TAG + "timestamp" or (scalar and at in literal and node.tag != _TAG + "null"):
+    is_text = scalar and is_among(at, literal) and node.tag != _TAG + "null"
+    if node.tag == _TAG + "timestamp" or is_text:
         node.tag = _TAG + "str"
     if node.tag not in _PLAIN:
         raise Refused(f"{where}: the tag {node.tag} is not allowed; a config holds plain values.")

@@ -29,7 +29,7 @@ DEFAULT_SEQUENCE_LENGTH = 128
 _MAPPING_IS_ONE_SET = (
     "A mapping names the columns of one set, each a .npy or IDX file, as in {x: x.npy, y: y.npy}. "
     "To train on several sets, make a mixture: {NAME: {path: PATH, weight: 1}, ...}. "
-    "Evaluation takes one set."
+    "To evaluate on several, name them under eval.sets: {NAME: PATH, ...}."
 )
 
 

@@ -111,12 +111,14 @@ def _best(found: dict[int | None, Path], word: str) -> Path:
         for index, row in enumerate(rows)
         if (numbers := {name: x for name, x in row.metrics.items() if isinstance(x, int | float)})
     }
-    alike = {index: x for index, x in scores.items() if x.compares_with(scores[max(scores)])}
-    if len(alike) < len(scores):
+    metric = retention.best_metric
+    rivals = {index: x for index, x in scores.items() if x.has(metric)}
+    alike = {at: x for at, x in rivals.items() if x.compares_with(rivals[max(rivals)], metric)}
+    if len(alike) < len(rivals):
         log.warning("The evaluation data has changed. Only scores on the latest data are ranked.")
     if ranked := retention.ranked(alike):
         return files.resolve(rows[ranked[0]].path)
-    names = ", ".join(sorted({name for score in alike.values() for name in score.metrics or ()}))
+    names = ", ".join(sorted({name for score in scores.values() for name in score.metrics or ()}))
     way_out = f"Give min:METRIC or max:METRIC with one of: {names}" if names else "Give a number"
     raise Refused(f"No step has a value for {retention.best_metric!r}, so none is best. {way_out}.")
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jaxresume import messages
 from jaxresume.checkpoint.facts import EarlyStoppingState
@@ -74,7 +74,7 @@ class Evaluator:
     notes_data: bool  # whether to find out what is evaluated on
     last_step: int = 0  # of the last evaluation that this attempt has completed
     has_changed_state: Callable[[], bool] = lambda: False  # asked while an evaluation runs
-    _data: str = ""
+    _data: dict[str, str] = field(default_factory=dict)  # digests, by the set's name
 
     def is_due(self, at: Moment) -> bool:
         return self.evaluate is not None and self.triggers.evaluates(at)
@@ -89,12 +89,13 @@ class Evaluator:
             self.has_changed_state = lambda: False  # The other holds a reference to the state.
         self.last_step = step
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
-        return Evaluation(metrics, data=self._data, changed_state=changed)
+        sets = {name: digest for name, digest in self._data.items() if name}
+        return Evaluation(metrics, data=self._data.get("", ""), changed_state=changed, sets=sets)
 
-    def note_data(self, identity: Callable[[str], str]) -> None:
+    def note_data(self, name: str, identity: Callable[[str], str]) -> None:
         """The data that an attempt's first evaluation reads stands for that of all."""
         if self.notes_data and not self.last_step:
-            self._data = identity(self._data)
+            self._data[name] = identity(self._data.get(name, ""))
 
     def stops_early(self, at: Moment, metrics: Metrics) -> bool:
         # An evaluation that only the limit brought about would not be there in a longer run.

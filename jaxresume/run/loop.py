@@ -271,11 +271,11 @@ class Loop:
             self._save(reasons)
         self._voter.ask()
 
-    def batches(self, dataset: Dataset) -> Iterator[Batch]:
+    def batches(self, dataset: Dataset, name: str) -> Iterator[Batch]:
         with contextlib.closing(dataset.one_pass(self._context.loader.sharding)) as loader:
             if self._phase is Phase.IN_EVALUATION:
                 self._stop_if_no_batch_comes(loader)
-                self._evaluator.note_data(loader.identity)
+                self._evaluator.note_data(name, loader.identity)
             reminder = Reminder()
             while loaded := next(loader, None):
                 self._watchdog.beat()

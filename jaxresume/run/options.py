@@ -24,6 +24,7 @@ from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
 
 _SECONDS_IN_PLACE_OF_AN_EPOCH = 600
+_OBVIOUS_MODES = {"loss": "min", "accuracy": "max", "perplexity": "min", "bits_per_byte": "min"}
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def as_settings(given: Mapping[str, object] | Settings | None, strict: bool) -> 
 
 def direction(metric: str, mode: str | None) -> Literal["min", "max"]:
     """Guessing would keep the worst checkpoint, so only the obvious metrics need no mode."""
-    mode = mode or {"loss": "min", "accuracy": "max"}.get(metric)
+    mode = mode or _OBVIOUS_MODES.get(str(metric).rpartition("/")[2])
     if mode not in ("min", "max"):
         raise Refused(f"Set best_mode to 'min' or 'max', to say which {metric} is the best.")
     return "min" if mode == "min" else "max"

@@ -12,6 +12,7 @@ from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.leaves import Tree
 from jaxresume.checkpoint.retention import Retention
 from jaxresume.errors import Refused, whole_number
+from jaxresume.run import set_names
 from jaxresume.run.attempting import Attempts
 from jaxresume.run.control.notices import listener, names
 from jaxresume.run.control.signals import Signals
@@ -63,7 +64,8 @@ class Run:
         keep_every_steps: Save the multiples of this, and keep them for good.
         keep_best: How many of the best evaluated steps to keep.
         best_metric: The evaluation's metric that `keep_best` and `patience` go by.
-        best_mode: "min" or "max". Needed for metrics other than "loss" and "accuracy".
+        best_mode: "min" or "max". Needed for metrics other than "loss", "accuracy", "perplexity"
+            and "bits_per_byte". Those may have a set's name before them: "code/loss".
         settings: Your hyperparameters. A resume refuses a change to one without consent.
         allow_change: The keys whose change you consent to: those of `settings`, or
             "data.batch_size", "data.transform", "step.code", or "data.train" for a mixture's
@@ -298,12 +300,17 @@ class Run:
         """
         self._entered.finish()
 
-    def batches(self, stream: Iterable[object] | PipelineDataset) -> Iterator[Batch]:
+    def batches(
+        self, stream: Iterable[object] | PipelineDataset, name: str = ""
+    ) -> Iterator[Batch]:
         """Another stream's or pipeline's batches on the devices, for `evaluate`.
 
-        A stop is heard between them.
+        A stop is heard between them. A `name` says that the metrics "name/..." are from this data,
+        so that `keep_best` goes on comparing them when other data changes.
         """
-        return self._entered.batches(as_dataset(stream, self._dataset.source))
+        if name and not set_names.is_name(name):
+            raise Refused(f"An evaluation set must have {set_names.RULE}, not {name!r}.")
+        return self._entered.batches(as_dataset(stream, self._dataset.source), name)
 
     @property
     def _entered(self) -> Loop:

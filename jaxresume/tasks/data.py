@@ -1,6 +1,7 @@
 """What a task asks of its data before it builds a model for it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ class TaskData:
         task: The task's name, for messages.
         train: `data.train`, as a source of records or a mixture of sources.
         eval: `data.eval`, if there is any.
+        eval_sets: `eval.sets`, by name.
 
     The methods look at every source. They raise `Refused` if the sources disagree, lack the
     column, or hold records that must be decoded first.
@@ -33,6 +35,7 @@ class TaskData:
     task: str
     train: Source
     eval: Source | None
+    eval_sets: Mapping[str, Source] = field(default_factory=dict)
 
     def row_shape(self, key: str) -> tuple[int, ...]:
         """The shape of one record's value in this column."""
@@ -48,7 +51,8 @@ class TaskData:
     def tokenizer(self) -> Tokenizer | None:
         """The one that made all the tokens, as far as the sources know.
 
-        If a source is a chat store, this is its tokenizer, which has the chat template.
+        If a source is a chat store, this is its tokenizer, which has the chat template. The
+        `eval_sets` must agree with it, but do not decide it: adding one never changes the model.
         """
         stored = [source for source in self._sources() if isinstance(source, Columns)]
         known = [(source.name, source.tokenizer) for source in stored if source.tokenizer]
@@ -65,8 +69,9 @@ class TaskData:
                     f"{chats[0][0]} and {name} were made with different chat templates. Prepare "
                     "all conversations with one template."
                 )
-        tokenizers = [tokenizer for _, tokenizer in known]
-        return next((one for one in tokenizers if one.chat), tokenizers[0] if known else None)
+        deciding = (*members_of(self.train), self.eval)
+        tokenizers = [x.tokenizer for x in deciding if isinstance(x, Columns) and x.tokenizer]
+        return next((one for one in tokenizers if one.chat), tokenizers[0] if tokenizers else None)
 
     def types(self, key: str) -> dict[str, str]:
         """Each dtype that the column has, with a source in which it has it."""
@@ -91,7 +96,8 @@ class TaskData:
                 require_within(values, allowed, f"{key} in {source.name}", why)
 
     def _sources(self) -> list[Columns | ImageFolder]:
-        sources = [source for source in (*members_of(self.train), self.eval) if source is not None]
+        given = (*members_of(self.train), self.eval, *self.eval_sets.values())
+        sources = [source for source in given if source is not None]
         of_arrays = [source for source in sources if isinstance(source, Columns | ImageFolder)]
         if len(of_arrays) < len(sources):
             raise Refused(

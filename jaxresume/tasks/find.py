@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from jaxresume.config import arguments
 from jaxresume.config.schema import Config, DataConfig
@@ -20,12 +20,13 @@ from jaxresume.data.tokens.store import held_out_part
 from jaxresume.data.unused import warn_of_unused_options
 from jaxresume.errors import Refused, suggest
 from jaxresume.messages import log
+from jaxresume.run import set_names
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.storage import cache
 from jaxresume.tasks import gpt, llama, mlp, own_code, pipelines, resnet
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.family import Family
-from jaxresume.training.task import Task
+from jaxresume.training.task import Task, held_out
 
 BUILT_IN = {
     "gpt": gpt.FAMILY,
@@ -75,7 +76,7 @@ def task_arguments(config: Config, family: Family) -> dict[str, object]:
 def load_task(
     config: Config, family: Family, stand_in: object = None, recorded: Fingerprint | None = None
 ) -> Task:
-    """The task, with `train` and `eval` opened as sources.
+    """The task, with `train`, `eval` and `eval_sets` opened as sources.
 
     `stand_in` replaces `data.train`. `recorded` is a saved run's fingerprint of its data.
     """
@@ -84,44 +85,62 @@ def load_task(
     wants_tokens = family.reads_tokens or "sequence_length" in config.data.model_fields_set
     opener = _Opener(config.data, wants_tokens)
     train = opener.open(stand_in or _training_data(config), recorded)
-    held_out = opener.open_held_out(config.data.eval, train)
+    main = opener.open_held_out(config.data.eval, train)
+    sets = {name: opener.open_set(name, given, train) for name, given in config.eval.sets.items()}
     if _takes_data(make):
         if train is None:
             raise Refused(_NO_DATA)
-        options["data"] = TaskData(name, train, held_out)
+        options["data"] = TaskData(name, train, main, sets)
     with cache.limited_to(config.data.cache_limit):
         task = make(**options)
     if not isinstance(task, Task):
         raise Refused(f"{name} returned a {type(task).__name__}. It must return a jr.Task.")
+    _require_named_sets(name, task.eval_sets)
     task = _with_records(task, config.data.batch_size)
     if train is not None and kinds.is_sequential(task.train):
         log.warning("The task's own pipeline is not used, because data.train is set.")
     batches = None if train else pipelines.as_pipeline(task.train, config, config.data.batch_size)
-    eval_batches = None if held_out else pipelines.as_pipeline(task.eval, config)
+    eval_batches = None if main else pipelines.as_pipeline(task.eval, config)
     if train is None and batches is None:
         train = opener.open(task.train, recorded)
     if eval_batches is None:
-        held_out = opener.open_held_out(task.eval if held_out is None else held_out, train)
+        main = opener.open_held_out(task.eval if main is None else main, train)
     if train is None and batches is None:
         raise Refused(_NO_DATA)
-    if isinstance(held_out, Mixed):
-        raise Refused("An evaluation goes over every record once, so it cannot be of a mixture.")
-    if task.eval_transform is None and task.collate is None:
-        _require_32_bits(held_out)
+    every_set = {
+        name: pipelines.as_pipeline(given, config) or opener.open_set(name, given, train)
+        for name, given in {**task.eval_sets, **sets}.items()
+    }
+    task = dataclasses.replace(
+        task, train=batches or train, eval=eval_batches or main, eval_sets=every_set
+    )
+    for source in held_out(task).values():
+        if isinstance(source, Mixed):
+            raise Refused(
+                "An evaluation goes over every record once, so it cannot be of a mixture."
+            )
+        if task.eval_transform is None and task.collate is None:
+            _require_32_bits(source)
     if task.transform is None and task.collate is None:
         _require_32_bits(train)
-    task = dataclasses.replace(task, train=batches or train, eval=eval_batches or held_out)
     pipelines.check_fit(task, config)
     if stand_in is None:
         _warn_of_unused_keys(task, config.data)
-        warn_of_shared_files(train, held_out)
+        for source in held_out(task).values():
+            warn_of_shared_files(train, source)
     return task
+
+
+def _require_named_sets(task: str, sets: object) -> None:
+    if not isinstance(sets, Mapping) or not all(map(set_names.is_name, sets)):
+        raise Refused(f"The eval_sets of {task} must be a dict that gives each {set_names.RULE}.")
 
 
 def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
     is_default_length = data.sequence_length == DEFAULT_SEQUENCE_LENGTH
+    sources = [task.train, *held_out(task).values()]
     warn_of_unused_options(
-        [x for x in (task.train, task.eval) if not isinstance(x, PipelineDataset | None)],
+        [x for x in sources if not isinstance(x, PipelineDataset | None)],
         prefix="data.",
         sequence_length=None if is_default_length else data.sequence_length,
         packing=data.packing if "packing" in data.model_fields_set else None,
@@ -130,7 +149,7 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
         reader_processes=data.reader_processes,
         has_transform=task.transform is not None or task.eval_transform is not None,
     )
-    if not classes.folders_in(task.train) and not classes.folders_in(task.eval):
+    if not any(map(classes.folders_in, sources)):
         for key in ("image_size", "bad_images"):
             if getattr(data, key) != DataConfig.model_fields[key].default:
                 log.warning(f"data.{key} has no effect: this data is no folder of images.")
@@ -141,7 +160,8 @@ def _with_records(task: Task, batch_size: int) -> Task:
     if task.transform:
         task = dataclasses.replace(task, train=for_transform(task.train, batch_size))
     if task.eval_transform:
-        task = dataclasses.replace(task, eval=for_transform(task.eval, batch_size))
+        sets = {name: for_transform(x, batch_size) for name, x in task.eval_sets.items()}
+        task = dataclasses.replace(task, eval=for_transform(task.eval, batch_size), eval_sets=sets)
     return task
 
 
@@ -188,6 +208,15 @@ class _Opener:
         if data.format == "auto" and began_on_bytes(train):
             data = data.model_copy(update={"format": "bytes"})
         return classes.numbered_like(_Opener(data, wants_tokens).open(source), train)
+
+    def open_set(self, name: str, source: object, train: Source | None) -> Source:
+        try:
+            opened = self.open_held_out(source, train)
+        except Refused as error:
+            raise Refused(f"eval.sets.{name}: {error}") from error
+        if opened is None:
+            raise Refused(f"The task's evaluation set {name} is None. Give it data, or remove it.")
+        return opened
 
 
 def _require_32_bits(data: object) -> None:

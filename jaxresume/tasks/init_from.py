@@ -72,7 +72,7 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
             return from_checkpoint.with_weights(state, name, config.train.lora)
         if dry_run.current() and load not in _STOP_IN_A_CHECK:
             raise dry_run.CannotCheck("the family's own load_weights would read them all")
-        data = TaskData(config.task.name, task.train, task.eval)
+        data = TaskData(config.task.name, task.train, task.eval, task.eval_sets)
         base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})
         like = loaded.described(base)
         given = hosts.together(

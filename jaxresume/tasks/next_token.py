@@ -90,6 +90,7 @@ def make_task(
         memory_advice=advice + (["task.attention=auto"] if attention == "xla" else []),
         tokens_per_example=text.length,
         flops_per_example=flops_per_example,
+        perplexity=True,
     )
 
 

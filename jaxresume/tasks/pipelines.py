@@ -11,7 +11,7 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.directory.attempts import RunDirectory
-from jaxresume.training.task import Task
+from jaxresume.training.task import Task, held_out
 
 
 def as_pipeline(data: object, config: Config, rows: int | None = None) -> PipelineDataset | None:
@@ -46,11 +46,13 @@ def _looks_like_a_batch(data: grain.MapDataset, batch_size: int) -> bool:
 
 def check_fit(task: Task, config: Config) -> None:
     """Refuse what a pipeline cannot give, and warn of the keys that have no effect on it."""
-    trains, evaluates = (isinstance(x, PipelineDataset) for x in (task.train, task.eval))
-    has_a_stream = not trains or not (evaluates or task.eval is None)
+    trains, sets = isinstance(task.train, PipelineDataset), held_out(task).values()
+    evaluated = [data for data in sets if isinstance(data, PipelineDataset)]
+    evaluates_records = len(evaluated) < len(sets)
+    has_a_stream = not trains or evaluates_records
     for name, is_lost in {
         "transform": trains and task.transform,
-        "eval_transform": evaluates and task.eval_transform,
+        "eval_transform": evaluated and not evaluates_records and task.eval_transform,
         "collate": not has_a_stream and task.collate,
     }.items():
         if is_lost:
@@ -61,7 +63,7 @@ def check_fit(task: Task, config: Config) -> None:
     for key, is_unused in {"shuffle": trains, "tail": trains, "prefetch": not has_a_stream}.items():
         if is_unused and key in config.data.model_fields_set:
             log.warning(f"data.{key} has no effect: the task's pipeline decides that.")
-    if isinstance(task.eval, PipelineDataset) and ends.is_endless(task.eval.pipeline):
+    if any(ends.is_endless(data.pipeline) for data in evaluated):
         raise Refused(
             "The task's eval pipeline repeats without end, so an evaluation would never finish. "
             "Leave out its repeat, or limit it to some batches."

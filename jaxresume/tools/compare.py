@@ -63,9 +63,12 @@ def compare(a: PathLike, b: PathLike) -> Comparison:
 
 
 def _partings(one: Line, other: Line) -> list[Parting]:
-    """An evaluation that only one of the runs made is no difference."""
-    keys = (key for key in ("batch", "loss", "eval") if key in one and key in other)
-    return [Parting(one["step"], k, one[k], other[k]) for k in keys if one[k] != other[k]]
+    """An evaluation, or a metric of one, that only one of the runs has is no difference."""
+    keys = [key for key in ("batch", "loss") if one[key] != other[key]]
+    ours, theirs = one.get("eval", {}), other.get("eval", {})
+    if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
+        keys.append("eval")
+    return [Parting(one["step"], key, one[key], other[key]) for key in keys]
 
 
 def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:

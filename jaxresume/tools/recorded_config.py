@@ -42,6 +42,11 @@ def is_of_the_trainer(attempt: Attempt) -> bool:
     return "task" in attempt.config
 
 
+def sets_of(attempt: Attempt) -> Document:
+    """Its `eval.sets`. An attempt from before that key had none."""
+    return dict(attempt.config.get("eval", {}).get("sets", {}))
+
+
 def config_of(directory: RunDirectory, attempt: Attempt, overrides: Sequence[str] = ()) -> Config:
     """The attempt's config, with its paths as they are found from here. No task is run.
 
@@ -128,12 +133,13 @@ def _paths(values: Document) -> dict[Key, str]:
         if isinstance(value, str):
             found[key] = value
         elif isinstance(value, dict):
-            is_in_a_mixture = len(key) == 3
+            is_in_a_mixture = key[:-1] == ("data", "train")
             for name in ["path"] if is_in_a_mixture else value:
                 visit((*key, name), value[name])
 
     visit(("data", "train"), values["data"].get("train"))
     visit(("data", "eval"), values["data"].get("eval"))
+    visit(("eval", "sets"), values.get("eval", {}).get("sets"))
     visit(("init_from",), values.get("init_from"))
     if (file := values["task"]["name"].rpartition(":")[0]).endswith(".py"):
         found[_TASK] = file

@@ -58,6 +58,10 @@ class Task:
             of the matrix products and convolutions in `loss`.
         collate: `(records) -> batch`, in place of stacking them: to pad each batch to its longest
             record, say.
+        eval_sets: Named sets, each like `eval`. One in the config's `eval.sets` replaces that of
+            the same name.
+        perplexity: Whether the loss is each next token's cross-entropy, in nats. Evaluations then
+            add `perplexity`, and `bits_per_byte` where the bytes of the column `tokens` are known.
 
     The trainer raises `Refused` if `model` builds no `nnx.Module`, or `loss` returns no `Loss`.
 
@@ -79,3 +83,11 @@ class Task:
     tokens_per_example: int | None = None
     flops_per_example: float | None = None
     collate: Callable[[list[Any]], Any] | None = None
+    eval_sets: Mapping[str, Any] = field(default_factory=dict)
+    perplexity: bool = False
+
+
+def held_out(task: Task) -> dict[str, Any]:
+    """All its evaluation data by name, in the same order on every host. That of `eval` is ""."""
+    main = {} if task.eval is None else {"": task.eval}
+    return main | {name: task.eval_sets[name] for name in sorted(task.eval_sets)}

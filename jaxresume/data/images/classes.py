@@ -19,10 +19,10 @@ def folders_in(source: object) -> list[ImageFolder]:
     return [member for member in members_of(source) if isinstance(member, ImageFolder)]
 
 
-def announce(train: object, held_out: object) -> None:
+def announce(train: object, *held_out: object) -> None:
     """Say what was found in each folder of images, so that a wrong folder is noticed at once."""
     trained = folders_in(train)
-    for folder in (*trained, *folders_in(held_out)):
+    for folder in (*trained, *(folder for data in held_out for folder in folders_in(data))):
         found = [folder.classes[number] for number in np.unique(folder.labels)]
         shown = ", ".join(found[:_CLASSES_SHOWN]) + (", ..." if len(found) > _CLASSES_SHOWN else "")
         kinds = "1 class" if len(found) == 1 else f"{len(found):,} classes"

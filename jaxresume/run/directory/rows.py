@@ -21,6 +21,7 @@ class Evaluation:
     data: str = ""  # a digest of what it read, where that is known
     finished: bool = False  # It ended the run for good.
     changed_state: bool = False
+    sets: Mapping[str, str] = field(default_factory=dict)  # as `data`, for each named set
 
     @classmethod
     def from_line(cls, line: Line) -> "Evaluation | None":
@@ -32,12 +33,14 @@ class Evaluation:
             line.get("eval_data", ""),
             line.get("finished", False),
             line.get("eval_changed_state", False),
+            line.get("eval_sets", {}),
         )
 
     def to_line(self, step: int) -> Line:
         optional = {
             "standing": self.early_stopping and asdict(self.early_stopping),
             "eval_data": self.data,
+            "eval_sets": self.sets,
             "finished": self.finished,
             "eval_changed_state": self.changed_state,
         }

@@ -54,7 +54,7 @@ class Settings:
     config: Document = field(default_factory=dict)  # kept with the attempt, not compared
     same_on_any_device_count: bool = False
     evaluation_data: str = ""  # a fingerprint, where it is known and matters
-    evaluation_source: object = None  # opened, where it is known
+    evaluation_sources: Collection[object] = ()  # opened, where they are known
     deterministic: bool | None = None  # of the step; None where it is the caller's own
     strict: bool = False  # A resume that is found not to be exact is refused.
     # Takes the earlier values and these. None where the settings do not decide the rate.

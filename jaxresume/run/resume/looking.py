@@ -103,7 +103,7 @@ def _restore(
     run, options = opening.directory, opening.options
     steps = hosts.together("list the checkpoints", run.checkpoints.steps)
     hosts.require_same("the launch", _what_hosts_share(opening, steps, launch))
-    sources = (opening.dataset.source, launch.settings.evaluation_source)
+    sources = (opening.dataset.source, *launch.settings.evaluation_sources)
     classes.announce(*sources)
     has_saved = hosts.on_first("has it saved", lambda: bool(steps) or run.has_ever_saved())
     if has_saved:

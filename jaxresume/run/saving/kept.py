@@ -85,8 +85,8 @@ class KeptCheckpoints:
                 f"{', '.join(evaluation.metrics)}. Set best_metric to one of those."
             )
         score = scores.new_score(self._attempt, evaluation)
-        known = [self._scores[at] for at in sorted(self._scores) if self._scores[at].metrics]
-        if known and not score.compares_with(known[-1]):
+        known = [x for _, x in sorted(self._scores.items()) if x.has(retention.best_metric)]
+        if known and not score.compares_with(known[-1], retention.best_metric):
             log.info("the evaluation data has changed: the best on the old data stay as well")
         newest = max(self._stock, default=0)  # A later step's save may still be in flight.
         every = {**self._scores, step: score}

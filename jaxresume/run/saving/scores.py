@@ -8,6 +8,7 @@ from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.saving.triggers import Moment, Triggers
+from jaxresume.run.set_names import metric_of
 
 
 def score_of(directory: RunDirectory, history: History, saved: Manifest) -> Score | None:
@@ -20,7 +21,12 @@ def score_of(directory: RunDirectory, history: History, saved: Manifest) -> Scor
 
 def new_score(attempt: Attempt | None, evaluation: Evaluation) -> Score:
     config = attempt.config if attempt else {}
-    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")))
+    paths = config.get("eval", {}).get("sets", {})
+    sets = {
+        metric_of(name, ""): (evaluation.sets.get(name, ""), str(paths.get(name)))
+        for name in {*evaluation.sets, *paths}
+    }
+    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")), sets)
 
 
 def _was_due(directory: RunDirectory, saved: Manifest, attempt: Attempt | None) -> bool:

@@ -14,7 +14,7 @@ from jaxresume.tools import recorded_config
 
 _READING = ("format", "prefetch", "readers", "reader_processes", "cache_limit")
 _MAY_BE_GIVEN = (
-    *("task", "init_from", "mesh", "data.train", "data.eval"),
+    *("task", "init_from", "mesh", "data.train", "data.eval", "eval.sets"),
     *(f"data.{key}" for key in _READING),
 )
 
@@ -50,8 +50,23 @@ def of_attempts(
                 "An audit keeps the sources and the weights of a mixture. Say where each source is "
                 "now with data.train.NAME.path=PATH."
             )
-        configs.append(config)
+        configs.append(_with_own_sets(config, attempt, overrides))
+    known = {name for attempt in attempts for name in recorded_config.sets_of(attempt)}
+    for name in recorded_config.config_of(directory, attempts[-1], _of_sets(overrides)).eval.sets:
+        if name not in known:
+            raise Refused(f"Cannot use eval.sets.{name}: these steps had no set of that name.")
     return configs
+
+
+def _of_sets(overrides: Sequence[str]) -> list[str]:
+    return [override for override in overrides if drift.covers(["eval.sets"], _key_of(override))]
+
+
+def _with_own_sets(config: Config, attempt: Attempt, overrides: Sequence[str]) -> Config:
+    """Without the sets that only other attempts had, and without those that are left out."""
+    own = {} if leave_out_evaluations(config, overrides) else recorded_config.sets_of(attempt)
+    sets = {name: data for name, data in config.eval.sets.items() if name in own}
+    return config.with_evaluation_on(config.data.eval, sets)
 
 
 def leave_out_evaluations(config: Config, overrides: Sequence[str]) -> bool:

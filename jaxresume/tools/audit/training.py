@@ -26,20 +26,22 @@ from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.directory.rows import Metrics, Row
 from jaxresume.run.resume import drift
 from jaxresume.run.scalars import as_numbers
+from jaxresume.run.set_names import set_of
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 from jaxresume.tasks import init_from
+from jaxresume.tasks.language_metrics import BITS_PER_BYTE, PERPLEXITY
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.audit.leg import Order
-from jaxresume.tools.recorded_config import open_task
+from jaxresume.tools.recorded_config import open_task, sets_of
 from jaxresume.training import optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
 
 _IF_IT_HAS_MOVED = (
-    "If something has moved, say where it is now: task.name=FILE:FUNCTION, data.train=PATH or "
-    "data.eval=PATH. data.eval=null leaves the evaluations out."
+    "If something has moved, say where it is now: task.name=FILE:FUNCTION, data.train=PATH, "
+    "data.eval=PATH or eval.sets.NAME=PATH. data.eval=null leaves the evaluations out."
 )
 
 
@@ -73,6 +75,7 @@ class Training:
             contextlib.nullcontext, lambda: attempt.conditions.data
         )
         self._held_out = eval_sets.open_sets(self._task, config)
+        self._left_out = sets_of(attempt).keys() - config.eval.sets.keys()
         self._shardings = jax.tree.map(lambda x: x.sharding, self.program.abstract_state)
         self._loader: Loader | None = None
 
@@ -152,8 +155,15 @@ class Training:
             epoch_loss=point.totals.mean_loss if span.ends_epoch else None,
         )
 
-    def evaluate(self, point: Point) -> Metrics:
-        return eval_sets.evaluate(self._held_out, self.program, point.state)
+    def evaluate(self, point: Point, recorded: Metrics) -> tuple[Metrics, Metrics]:
+        """What the run has recorded and what the audit gets, as far as the two can be compared."""
+        made = eval_sets.evaluate(self._held_out, self.program, point.state)
+        # These follow from the loss, and a run from before they existed lacks them.
+        lacking = {PERPLEXITY, BITS_PER_BYTE} - recorded.keys()
+        return (
+            {name: x for name, x in recorded.items() if not set_of(name, self._left_out)},
+            {name: x for name, x in made.items() if name not in lacking},
+        )
 
 
 def save(point: Point, path: Path, facts: RunFacts) -> None:

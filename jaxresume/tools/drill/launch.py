@@ -21,6 +21,7 @@ from jaxresume.run.resume.drift import TRANSFORM
 from jaxresume.tools import child
 from jaxresume.tools.drill.trace import Seen
 from jaxresume.training import compilation_cache, hardware
+from jaxresume.training.task import held_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +35,22 @@ class _Sample:
     def __getitem__(self, index: int) -> object:
         return self.source[self.numbers[index]]
 
+    @property
+    def tokenizer(self) -> object:
+        return getattr(self.source, "tokenizer", None)
+
 
 def _shortened(source: Source, batches: float, batch_size: int) -> Source:
     """So that a few steps cross the end of an epoch, and meet a short last batch."""
     if isinstance(source, Mixed):
         return source  # It has no epochs.
     return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
+
+
+def _two_batches(data: Source | PipelineDataset, batch_size: int) -> Source | PipelineDataset:
+    if isinstance(data, PipelineDataset):
+        return dataclasses.replace(data, most_batches=2)
+    return _shortened(data, 1.5, batch_size)
 
 
 def _digests(tree: leaves.Tree) -> dict[str, str]:
@@ -71,12 +82,8 @@ def launch(
     else:
         train = _shortened(task.train, 4.5, size)
         data = {**fingerprint(task.train), "drilled": fingerprint(train).get("sample")}
-    held_out: Source | PipelineDataset | None
-    if isinstance(task.eval, PipelineDataset):
-        held_out = dataclasses.replace(task.eval, most_batches=2)
-    else:
-        held_out = task.eval and _shortened(task.eval, 1.5, size)
-    short = dataclasses.replace(task, train=train, eval=held_out)
+    sets = {name: _two_batches(data, size) for name, data in held_out(task).items()}
+    short = dataclasses.replace(task, train=train, eval=sets.pop("", None), eval_sets=sets)
     if rename:
         _die_before_renaming(rename)
     with open(trace, "w", buffering=1) as file:

@@ -56,7 +56,7 @@ def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
 def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
     """The task, from no data but what is on this machine, and what had to be assumed for that."""
     named = config.data.paths
-    config = config.model_copy(update={"data": config.data.model_copy(update={"eval": None})})
+    config = config.with_evaluation_on(None, {})
     if family.stand_in and not (named and all(os.path.exists(inputs.expand(x)) for x in named)):
         columns, assumption = family.stand_in(config)
         return load_task(config, family, columns), assumption
