@@ -17,6 +17,8 @@ from jaxresume.tools.audit.audit import audit
 from jaxresume.tools.compare import compare
 from jaxresume.tools.drill.drill import drill
 from jaxresume.tools.inspect import inspect
+from jaxresume.tools.runs import runs
+from jaxresume.tools.status import Evaluated, status
 from jaxresume.training.program import Program
 from tests.support.configs import mlp_config, train_until, write_blobs, write_config
 from tests.support.runs import assert_same_run, history, steps
@@ -53,6 +55,7 @@ def test_a_set_has_the_figures_that_it_would_have_alone(config, tmp_path, run_di
     for step, metrics in wanted.items():
         assert {name: found[step][f"web/{name}"] for name in ("loss", "accuracy")} == metrics
         assert len({found[step][f"{x}loss"] for x in ("", "code/", "web/")}) == 3
+    assert status(run_dir).evaluation == Evaluated(21, found[21])
     assert b"eval/code/loss" in b"".join(x.read_bytes() for x in run_dir.glob("tensorboard/*"))
 
     again = job.prepare(config, ["data.eval=null", "eval.sets.web=null"])
@@ -91,7 +94,7 @@ def test_only_the_metrics_own_data_starts_the_count_and_the_ranking_anew(
     best = first_on_new_data if starts_anew else 2
     assert last == best + 10
     assert steps(run_dir) == sorted({2, best, last})
-    assert step_of(run_dir, "best") == best
+    assert step_of(run_dir, "best") == runs(run_dir)[0].best.step == best
 
 
 def test_a_loop_of_ones_own_names_its_sets(run_dir):

@@ -36,6 +36,13 @@ class Score:
 Scores = Mapping[int, Score]
 
 
+def on_latest_data(scores: Scores, metric: str) -> Scores:
+    """Those that have this metric, and measured it on the same data as the latest of them."""
+    rivals = {step: score for step, score in scores.items() if score.has(metric)}
+    latest = rivals[max(rivals)] if rivals else Score(None)
+    return {step: score for step, score in rivals.items() if score.compares_with(latest, metric)}
+
+
 @dataclass(frozen=True)
 class Stock:
     """What retention knows of a checkpoint."""

@@ -39,6 +39,8 @@ def status(run: Status) -> Iterator[str]:
     facts = [("run", run.run), ("state", _state(run)), ("progress", _progress(run))]
     if fork := run.forked_from:
         facts.insert(1, ("forked from", f"{fork.get('run')} at step {fork.get('step')}"))
+    if latest := run.evaluation:
+        facts.append(("evaluation", f"step {latest.step}: {messages.metrics(latest.metrics)}"))
     facts.append(("checkpoint", _checkpoint(run)))
     if every := run.interval:
         chosen = " (auto)" if every.auto else ""

@@ -10,7 +10,7 @@ from jaxresume.checkpoint import frozen, manifest, orbax_io
 from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import items, locate
-from jaxresume.checkpoint.retention import Retention, Score
+from jaxresume.checkpoint.retention import Retention, Score, on_latest_data
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
@@ -111,10 +111,8 @@ def _best(found: dict[int | None, Path], word: str) -> Path:
         for index, row in enumerate(rows)
         if (numbers := {name: x for name, x in row.metrics.items() if isinstance(x, int | float)})
     }
-    metric = retention.best_metric
-    rivals = {index: x for index, x in scores.items() if x.has(metric)}
-    alike = {at: x for at, x in rivals.items() if x.compares_with(rivals[max(rivals)], metric)}
-    if len(alike) < len(rivals):
+    alike = on_latest_data(scores, retention.best_metric)
+    if len(alike) < sum(score.has(retention.best_metric) for score in scores.values()):
         log.warning("The evaluation data has changed. Only scores on the latest data are ranked.")
     if ranked := retention.ranked(alike):
         return files.resolve(rows[ranked[0]].path)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxresume.checkpoint import manifest
+from jaxresume.checkpoint.facts import RunFacts
 from jaxresume.messages import log
 from jaxresume.run.directory import goodput, lives
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History
+from jaxresume.run.directory.rows import Metrics
 from jaxresume.run.directory.summaries import AttemptSummary, Summary, survey
 from jaxresume.run.saving.interval import Interval
 from jaxresume.storage import lock
@@ -19,6 +21,12 @@ from jaxresume.storage.files import PathLike
 from jaxresume.tools.recoveries import RecoveryReport, reports
 
 RunState = Literal["alive", "stopped", "failed", "finished"]
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Status:
     goodput: Goodput
     attempts: list[Summary]
     recoveries: list[RecoveryReport]
+    evaluation: Evaluated | None = None
 
 
 def status(run: PathLike) -> Status:
@@ -55,7 +64,12 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
     step = latest.summary.to_step if latest else checkpoint or 0
     # `run.finish()` may end a run short of its limit.
     last_step = step if outcome == "finished" else latest.attempt.last_step if latest else None
-    row = History(directory, latest.attempt.number).row(step) if latest else None
+    history = History(directory, latest.attempt.number) if latest else None
+    row = history.row(step) if history else None
+    facts = None if checkpoint is None else _facts(directory, checkpoint)
+    # For a run that does not evaluate, the search would go through the whole history.
+    evaluates = not (facts and facts.evaluation) or facts.evaluation["on"]
+    past = history.latest_evaluation(step) if history and evaluates else None
     return Status(
         run=str(directory.path),
         state=_state(holder is not None, outcome),
@@ -66,12 +80,13 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
         epoch=row.epoch if row else None,
         loss=row.loss if row else None,
         checkpoint_step=checkpoint,
-        checkpoint_age=None if checkpoint is None else _age(directory, checkpoint),
+        checkpoint_age=max(0.0, time.time() - facts.time) if facts else None,
         interval=lives.interval_of(directory, latest.attempt) if latest else None,
         forked_from=directory.forked_from(),
         goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
         attempts=[one.summary for one in surveyed],
         recoveries=reports(directory),
+        evaluation=Evaluated(past.step, past.evaluation.metrics) if past else None,
     )
 
 
@@ -88,11 +103,10 @@ def _state(locked: bool, outcome: str | None) -> RunState:
     return "failed" if outcome in ("failed", "refused", "diverged") else "stopped"
 
 
-def _age(directory: RunDirectory, step: int) -> float | None:
+def _facts(directory: RunDirectory, step: int) -> RunFacts | None:
     try:
-        saved = manifest.read(directory.checkpoints.of(step))
+        return manifest.read(directory.checkpoints.of(step)).run
     except manifest.Damaged as damage:
         if step in directory.checkpoints.steps():  # Or else a live run has just pruned it.
             log.warning(f"Checkpoint {step} is damaged: {damage}.")
         return None
-    return max(0.0, time.time() - saved.run.time)

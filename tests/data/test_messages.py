@@ -27,7 +27,7 @@ def test_a_mapping_of_several_sets_is_told_from_one_of_columns(tmp_path, name):
     np.savez(tmp_path / "a.npz", **DATA)
     np.save(tmp_path / "web.npy", np.arange(500))
     np.save(tmp_path / "longer.npy", np.arange(600))
-    with pytest.raises(jr.Refused, match=r"columns of one set.* Evaluation takes one set"):
+    with pytest.raises(jr.Refused, match=r"columns of one set.* under eval\.sets"):
         open_source({"web": tmp_path / "web.npy", "code": tmp_path / name})
 
 

@@ -47,13 +47,20 @@ class History:
         """It is found even if the step's own row is lost."""
         return Evaluation.from_line(next(self._lines(step, step), {}))
 
-    def evaluations(self, last: int | None = None) -> list[PastEvaluation]:
-        """All up to step `last`, in order. It takes far less time than reading the rows."""
+    def evaluations(self, last: int | None = None, first: int = 0) -> list[PastEvaluation]:
+        """Those of these steps, in order. It takes far less time than reading the rows."""
         found = {}
-        for attempt, line in self._written(0, last, "eval"):
+        for attempt, line in self._written(first, last, "eval"):
             if evaluation := Evaluation.from_line(line):
                 found[line["step"]] = PastEvaluation(line["step"], attempt, evaluation)
         return list(found.values())
+
+    def latest_evaluation(self, last: int) -> PastEvaluation | None:
+        """The last one up to that step. It reads further back only as far as it must."""
+        first = journal.file_of(last)
+        while not (found := self.evaluations(last, first)) and first > 0:
+            first, last = max(0, journal.file_of(first - 4 * (last - first + 1))), first - 1
+        return found[-1] if found else None
 
     def _lines(self, first: int, last: int | None) -> Iterator[Line]:
         """Each step's line, with what was added to it later."""

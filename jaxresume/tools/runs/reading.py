@@ -7,25 +7,19 @@ from typing import Literal
 
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.facts import ConsentedChange, RunFacts
-from jaxresume.checkpoint.retention import Retention, Score
+from jaxresume.checkpoint.retention import Retention, on_latest_data
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History, PastEvaluation
-from jaxresume.run.directory.rows import Metrics
 from jaxresume.run.directory.summaries import survey
+from jaxresume.run.saving.scores import new_score
 from jaxresume.storage import documents
 from jaxresume.storage.documents import Document
 from jaxresume.tools.runs import problems, settings
 from jaxresume.tools.runs.finding import Place
 from jaxresume.tools.runs.settings import Recorded
-from jaxresume.tools.status import RunState, status_of
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    step: int
-    metrics: Metrics
+from jaxresume.tools.status import Evaluated, RunState, status_of
 
 
 @dataclass(frozen=True)
@@ -121,18 +115,10 @@ def _rule(latest: Attempt, facts: RunFacts) -> Retention:
 
 def _best(directory: RunDirectory, past: Sequence[PastEvaluation], rule: Retention) -> Best | None:
     """Among the evaluations on the latest data, whether or not their checkpoints are kept."""
-    scores = {one.step: _score(directory, one, rule.best_metric) for one in past}
-    alike = {step: x for step, x in scores.items() if x.compares_with(scores[past[-1].step])}
+    scores = {one.step: new_score(directory.attempt(one.attempt), one.evaluation) for one in past}
+    alike = on_latest_data(scores, rule.best_metric)
     for step in rule.ranked(alike):
         metrics = alike[step].metrics or {}
         if (value := metrics[rule.best_metric]) is not None:
             return Best(step, metrics, rule.best_metric, rule.best_mode, value)
     return None
-
-
-def _score(directory: RunDirectory, past: PastEvaluation, metric: str) -> Score:
-    attempt = directory.attempt(past.attempt)
-    config = attempt.config if attempt else {}
-    sets = config.get("eval", {}).get("sets") or {}
-    path = sets.get(metric.partition("/")[0]) or config.get("data", {}).get("eval")
-    return Score(past.evaluation.metrics, past.evaluation.data, str(path))
