@@ -15,7 +15,8 @@ from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.saving.scores import new_score, score_of
+from jaxresume.run.directory.scoring import new_score
+from jaxresume.run.saving.scores import score_of
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 

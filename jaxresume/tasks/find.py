@@ -213,7 +213,8 @@ class _Opener:
         try:
             opened = self.open_held_out(source, train)
         except Refused as error:
-            raise Refused(f"eval.sets.{name}: {error}") from error
+            error.args = (f"eval.sets.{name}: {error}",)  # Its type tells a check what is missing.
+            raise
         if opened is None:
             raise Refused(f"The task's evaluation set {name} is None. Give it data, or remove it.")
         return opened

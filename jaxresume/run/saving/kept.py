@@ -10,6 +10,7 @@ from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
+from jaxresume.run.directory.scoring import new_score
 from jaxresume.run.saving import scores
 from jaxresume.storage import files
 
@@ -84,7 +85,7 @@ class KeptCheckpoints:
                 f"keep_best goes by {retention.best_metric!r}, but the evaluation gives only "
                 f"{', '.join(evaluation.metrics)}. Set best_metric to one of those."
             )
-        score = scores.new_score(self._attempt, evaluation)
+        score = new_score(self._attempt, evaluation)
         known = [x for _, x in sorted(self._scores.items()) if x.has(retention.best_metric)]
         if known and not score.compares_with(known[-1], retention.best_metric):
             log.info("the evaluation data has changed: the best on the old data stay as well")

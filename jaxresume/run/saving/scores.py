@@ -6,9 +6,8 @@ from jaxresume.checkpoint.reading import items
 from jaxresume.checkpoint.retention import Score
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.directory.rows import Evaluation
+from jaxresume.run.directory.scoring import new_score
 from jaxresume.run.saving.triggers import Moment, Triggers
-from jaxresume.run.set_names import metric_of
 
 
 def score_of(directory: RunDirectory, history: History, saved: Manifest) -> Score | None:
@@ -17,16 +16,6 @@ def score_of(directory: RunDirectory, history: History, saved: Manifest) -> Scor
     if evaluation := history.evaluation(saved.step):
         return new_score(attempt, evaluation)
     return Score(None) if _was_due(directory, saved, attempt) else None
-
-
-def new_score(attempt: Attempt | None, evaluation: Evaluation) -> Score:
-    config = attempt.config if attempt else {}
-    paths = config.get("eval", {}).get("sets", {})
-    sets = {
-        metric_of(name, ""): (evaluation.sets.get(name, ""), str(paths.get(name)))
-        for name in {*evaluation.sets, *paths}
-    }
-    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")), sets)
 
 
 def _was_due(directory: RunDirectory, saved: Manifest, attempt: Attempt | None) -> bool:

@@ -12,8 +12,8 @@ from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History, PastEvaluation
+from jaxresume.run.directory.scoring import new_score
 from jaxresume.run.directory.summaries import survey
-from jaxresume.run.saving.scores import new_score
 from jaxresume.storage import documents
 from jaxresume.storage.documents import Document
 from jaxresume.tools.runs import problems, settings

@@ -1,0 +1,16 @@
+"""From an evaluation in the history to a score, which knows the data that it was measured on."""
+
+from jaxresume.checkpoint.retention import Score
+from jaxresume.run.directory.attempts import Attempt
+from jaxresume.run.directory.rows import Evaluation
+from jaxresume.run.set_names import metric_of
+
+
+def new_score(attempt: Attempt | None, evaluation: Evaluation) -> Score:
+    config = attempt.config if attempt else {}
+    paths = config.get("eval", {}).get("sets", {})
+    sets = {
+        metric_of(name, ""): (evaluation.sets.get(name, ""), str(paths.get(name)))
+        for name in {*evaluation.sets, *paths}
+    }
+    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")), sets)
