@@ -54,6 +54,7 @@ def test_it_says_when_there_is_nothing_to_check_with(cloud):
     assert "jaxresume is not installed here" in launcher.ends(0).err
 
 
+@pytest.mark.full
 def test_a_refusal_does_not_keep_the_launcher_from_its_tpu(cloud):
     cloud.attempts_do("hold")
     first = cloud.launch().until(cloud.started)

@@ -193,7 +193,8 @@ def _place_in_a_check(
 ) -> dict[str, object]:
     """More arguments for a download. A check adds nothing to the cache, and fetches no weights."""
     check = dry_run.current()
-    if check is None or hub.constants.HF_HUB_OFFLINE:
+    constants = extras.require("huggingface_hub.constants", "text", f"init_from {repository}")
+    if check is None or constants.HF_HUB_OFFLINE:
         return {}
     if hub.try_to_load_from_cache(repository, file, revision=revision) is not None:
         return {"local_files_only": True}
