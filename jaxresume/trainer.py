@@ -241,6 +241,7 @@ def training_data(task: Task, config: Config) -> Stream | PipelineDataset:
         return task.train
     return _stream(config)(
         task.train,
+        batch_ramp=config.data.batch_ramp,
         seed=config.seed,
         epochs=config.train.epochs,
         shuffle=config.data.shuffle,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from jaxresume.checkpoint.facts import RunFacts, Spec
 from jaxresume.checkpoint.retention import Stock
+from jaxresume.data import ramp
 from jaxresume.errors import Error, Refused
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
@@ -14,7 +15,7 @@ from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
 # A checkpoint has the lowest format that holds it. Each may have what the earlier ones add.
-_WHOLE, _WITH_FROZEN, _WITH_PIPELINE, _WITH_ON_SPIKE = _FORMATS = 1, 2, 4, 8
+_WHOLE, _WITH_FROZEN, _WITH_PIPELINE, _WITH_ON_SPIKE, _WITH_RAMP = _FORMATS = 1, 2, 4, 8, 16
 
 # How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
 Kind = Literal["array", "weak", "numpy", "numpy scalar", "python"]
@@ -83,6 +84,8 @@ def write(path: Path, manifest: Manifest) -> None:
         version = _WITH_ON_SPIKE
     else:
         del body["run"]["watch"]
+    if ramp.KEY in manifest.run.conditions.stream:
+        version = _WITH_RAMP
     if not manifest.frozen:
         del body["frozen"]
     documents.write(path / NAME, {"format": version, **body, "digest": _digest(body, version)})
@@ -139,7 +142,7 @@ def _checked(content: bytes, file: Path) -> Document:
     written = next((each for each in _FORMATS if _digest(body, each) == digest), None)
     if version == written:
         return dict(body)
-    if written and version < 10 and (version ^ written).bit_count() == 1:
+    if written and _one_bit_apart(version, written):
         raise Damaged(f"the format version in {NAME} has turned to {version}")
     if version not in _FORMATS:
         raise documents.too_new(file, version, _FORMATS[-1])
@@ -149,6 +152,12 @@ def _checked(content: bytes, file: Path) -> Document:
             "Change the number back."
         )
     raise Damaged(f"{NAME} does not match its own digest")
+
+
+def _one_bit_apart(one: int, other: int) -> bool:
+    """As they are written in the file."""
+    first, second = (int.from_bytes(str(number).encode()) for number in (one, other))
+    return (first ^ second).bit_count() == 1
 
 
 def _digest(body: Document, version: int) -> str:

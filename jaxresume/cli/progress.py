@@ -65,12 +65,15 @@ class _Paced:
         self._seconds, self._show = seconds, show
         self._first: tuple[int, float] | None = None
         self._next, self._last_step = 0.0, 0
+        self._batch_size: int | None = None
 
     def __call__(self, now: "Progress") -> None:
         clock = time.monotonic()
         if now.step <= self._last_step:  # A recovery has gone back.
             self._first, self._next = None, 0.0
-        self._last_step = now.step
+        if now.batch_size != self._batch_size:  # Steps now take another time.
+            self._first, self._next = None, 0.0
+        self._last_step, self._batch_size = now.step, now.batch_size
         if clock < self._next and now.step != now.last_step:
             return
         self._next = clock + self._seconds
@@ -84,7 +87,10 @@ class _Paced:
                 rates = (now.examples_per_second, now.tokens_per_second, now.mfu)
                 parts.append(messages.speed(*rates))
             if now.last_step and now.step < now.last_step:
-                parts.append(f"{messages.duration((now.last_step - now.step) // rate)} left")
+                steps: float = now.last_step - now.step
+                if now.examples_left and now.batch_size:  # Later batches may be larger.
+                    steps = now.examples_left / now.batch_size
+                parts.append(f"{messages.duration(steps // rate)} left")
         if now.skipped_steps:
             parts.append(f"{now.skipped_steps} skipped")
         self._first = self._first or (now.step, clock)

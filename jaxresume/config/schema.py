@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from jaxresume.data import ramp
 from jaxresume.errors import Refused
 from jaxresume.run import durations, set_names
 from jaxresume.run.control.notices import names as notices
@@ -163,6 +164,10 @@ def _sides(value: object) -> object:
     return value
 
 
+def _sizes_by_step(value: object) -> dict[int, int] | None:
+    return None if value is None else ramp.sizes_by_step(value) or None
+
+
 class DataConfig(Section):
     train: Annotated[TrainingData | None, BeforeValidator(_no_list), _CONTENT, IN_STREAM] = None
     """The training [data](data.md)."""
@@ -170,6 +175,11 @@ class DataConfig(Section):
     """The evaluation [data](data.md)."""
     batch_size: Annotated[Count, CONSENT, IN_STREAM]
     """Examples in a step, over all devices."""
+    batch_ramp: Annotated[
+        dict[int, int] | None, BeforeValidator(_sizes_by_step), CONSENT, IN_STREAM
+    ] = None
+    """[The batch size from each step on](batches.md#a-batch-ramp), such as `{1: 64, 1001: 128}`.
+    `data.batch_size` is the last size, and may then be left out."""
     shuffle: Annotated[bool, NEVER, IN_STREAM] = True
     """Read each epoch in a new order."""
     tail: Annotated[Literal["pad", "drop", "carry"], NEVER, IN_STREAM] = "pad"
@@ -199,6 +209,22 @@ class DataConfig(Section):
     cache_limit: Annotated[int | None, BeforeValidator(_size), FREE] = None
     """The most local disk that [copies of bucket data](large-data.md#copies) may take, such as
     `20GB`; by default half of what is free. `0` reads in place."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _batch_size_from_the_ramp(cls, given: object) -> object:
+        if not isinstance(given, dict) or "batch_size" in given or not given.get("batch_ramp"):
+            return given
+        try:
+            sizes = list(ramp.sizes_by_step(given["batch_ramp"]).values())
+        except ValueError:
+            sizes = [1]  # Any size, so that only the ramp's own error is reported.
+        return {**given, "batch_size": sizes[-1]} if sizes else given
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """All that training uses, in their order."""
+        return list(self.batch_ramp.values()) if self.batch_ramp else [self.batch_size]
 
     @property
     def paths(self) -> list[str]:
@@ -505,11 +531,7 @@ class Config(Section):
             raise ValueError(
                 "A mixture has no epochs of its own: set train.steps, not train.epochs"
             )
-        if self.data.batch_size % self.microbatch_size:
-            raise ValueError(
-                f"train.microbatch_size {self.microbatch_size} must divide data.batch_size "
-                f"{self.data.batch_size}"
-            )
+        self._check_batch_sizes()
         if self.train.fixed_reduction and self.train.microbatch_size is None:
             raise ValueError(
                 "train.fixed_reduction needs train.microbatch_size: the batch divided by the most "
@@ -524,9 +546,25 @@ class Config(Section):
             )
         return self
 
+    def _check_batch_sizes(self) -> None:
+        size, table = self.train.microbatch_size, self.data.batch_ramp or {}
+        if problem := ramp.other_end(table, self.data.batch_size, prefix="data."):
+            raise ValueError(problem)
+        if size and self.data.batch_size % size:
+            raise ValueError(
+                f"train.microbatch_size {size} must divide data.batch_size {self.data.batch_size}"
+            )
+        for step, batch_size in table.items():
+            if size and batch_size % size:
+                raise ValueError(
+                    f"train.microbatch_size {size} must divide each size of data.batch_ramp, "
+                    f"which is {batch_size} from step {step}"
+                )
+
     @property
     def microbatch_size(self) -> int:
-        return self.train.microbatch_size or self.data.batch_size
+        """Examples in the largest pass."""
+        return self.train.microbatch_size or max(self.data.batch_sizes)
 
     def with_evaluation_on(self, data: Source | None, sets: dict[str, Source]) -> Self:
         """With these as `data.eval` and `eval.sets`."""

@@ -94,14 +94,14 @@ class BlendedOrder:
     def __init__(
         self, sizes: Mapping[str, int], seed: int, shuffle: bool, batching: Batching
     ) -> None:
-        self._seed, self._batch_size, self._first = seed, batching.batch_size, first_numbers(sizes)
+        self._seed, self._batching, self._first = seed, batching, first_numbers(sizes)
         self._samplers = {n: IndexSampler(sizes[n], seed_of(seed, n), shuffle) for n in sizes}
         self._held: tuple[Blend, int] | None = None
         self._stretch: Numbers = np.empty((2, 0), np.int64)
 
     def of(self, span: Span) -> tuple[Numbers, Numbers]:
         """For each row of the global batch: its source's own epoch, and its record's number."""
-        blend, pieces, wanted = span.start.blend, [], self._batch_size
+        blend, pieces, wanted = span.start.blend, [], self._batching.batch_size_at(span.start)
         assert blend is not None
         block = sum(blend.quotas.values())
         blocks, at = -(-_PLACES_AT_ONCE // block), span.start.offset - blend.since

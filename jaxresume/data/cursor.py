@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
+from jaxresume.data.ramp import Ramp
 from jaxresume.errors import Refused, suggest, whole_number
 from jaxresume.storage.documents import Document
 
@@ -34,6 +35,7 @@ class Cursor:
     examples: int = 0  # consumed so far, padding left out
     gaps: tuple[Gap, ...] = ()  # those still ahead, in order
     blend: Blend | None = None
+    step: int | None = None  # the batches consumed so far; only a ramp needs and counts them
 
     @property
     def position(self) -> Position:
@@ -51,6 +53,8 @@ class Cursor:
             state["gaps"] = [[list(start), list(end)] for start, end in self.gaps]
         if self.blend:
             state["blend"] = asdict(self.blend)
+        if self.step is not None:
+            state["step"] = self.step
         return state
 
     @classmethod
@@ -65,7 +69,8 @@ class Cursor:
         )
         gaps = tuple((tuple(start), tuple(end)) for start, end in state.get("gaps", ()))
         blend = Blend(**state["blend"]) if "blend" in state else None
-        return cls(epoch, offset, examples, gaps, blend)
+        step = whole_number("The cursor's step", state["step"], 0) if "step" in state else None
+        return cls(epoch, offset, examples, gaps, blend, step)
 
 
 @dataclass(frozen=True)
@@ -86,21 +91,39 @@ class Span:
 
 @dataclass(frozen=True)
 class Batching:
-    """How `size` records are cut into batches."""
+    """How `size` records are cut into batches. With a ramp, `batch_size` is its last size."""
 
     size: int
     batch_size: int
     tail: Tail
     epochs: int | None
+    ramp: Ramp | None = None
 
     def __post_init__(self) -> None:
         if self.tail not in get_args(Tail):
             raise Refused(f"Unknown tail {self.tail!r}. {suggest(str(self.tail), get_args(Tail))}")
-        if self.tail == "drop" and self.size < self.batch_size:
+        if self.tail == "drop" and self.size < (largest := max(self.batch_sizes)):
+            what = "batch_size is" if largest == self.batch_size else "batch_ramp reaches"
             raise Refused(
-                f"batch_size is {self.batch_size}, but there are only {self.size} records, and "
+                f"{what} {largest}, but there are only {self.size} records, and "
                 "tail 'drop' would leave them all out. Use a smaller batch, or tail 'pad'."
             )
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        return self.ramp.sizes if self.ramp else (self.batch_size,)
+
+    def name_of(self, size: int) -> str:
+        """One of `batch_sizes`, for the start of a message."""
+        return f"batch_size {size}" if size == self.batch_size else f"The size {size} in batch_ramp"
+
+    def batch_size_at(self, cursor: Cursor) -> int:
+        """The rows of the batch that begins at `cursor`, padding included."""
+        return self.ramp.size_at(_next_step(cursor)) if self.ramp else self.batch_size
+
+    def after_step(self, cursor: Cursor, step: int) -> Cursor:
+        """`cursor`, as the place that a run has come to with `step`."""
+        return replace(cursor, step=step if self.ramp else None)
 
     def span(self, cursor: Cursor) -> Span | None:
         """The batch at `cursor`, or None past the last epoch."""
@@ -116,31 +139,70 @@ class Batching:
             cursor = span.end
 
     def passing_over(self, cursor: Cursor, batches: int) -> Cursor:
-        """So many batches on, past the last epoch too. Their examples are not counted."""
+        """So many batches on, past the last epoch too. They count as no examples and no steps.
+
+        Each has the size of the step that would have taken it.
+        """
         *_, last = itertools.islice(replace(self, epochs=None).spans(cursor), batches)
-        return replace(last.end, examples=cursor.examples)
+        end = self.after_batch(last.start)
+        return self._settled(replace(end, examples=cursor.examples, step=cursor.step))
 
     def after_batch(self, start: Cursor) -> Cursor:
-        taken = self.batch_size
+        taken = self.batch_size_at(start)
         if self.tail == "pad":
             taken = min(taken, self.size - start.offset)
         epochs, offset = divmod(start.offset + taken, self.size)
         return replace(
-            start, epoch=start.epoch + epochs, offset=offset, examples=start.examples + taken
+            start,
+            epoch=start.epoch + epochs,
+            offset=offset,
+            examples=start.examples + taken,
+            step=_next_step(start) if self.ramp else None,
         )
 
     def steps_left(self, cursor: Cursor) -> int | None:
         """How many batches follow `cursor`, or None if there is no last epoch."""
         if self.epochs is None:
             return None
+        if self.ramp is None:
+            return self._steps_of_one_size(cursor, self.epochs)
+        first = step = _next_step(cursor)
+        while True:
+            even = replace(self, batch_size=self.ramp.size_at(step), ramp=None)
+            left, change = (
+                even._steps_of_one_size(cursor, self.epochs),
+                self.ramp.change_after(step),
+            )
+            if change is None or step + left < change:
+                return step + left - first
+            # Not settled: whether a tail is dropped depends on the size that comes next.
+            cursor, step = even.after_batch(even._start_of(cursor, change - step - 1)), change
+
+    def _steps_of_one_size(self, cursor: Cursor, epochs: int) -> int:
         steps = 0
         while True:
-            left = self._batches_between(cursor.position, (self.epochs, 0), part_counts=True)
+            left = self._batches_between(cursor.position, (epochs, 0), part_counts=True)
             gap = cursor.gaps[0][0] if cursor.gaps else None
             before = left if gap is None else self._batches_between(cursor.position, gap)
             if before >= left:
                 return steps + left
             steps, cursor = steps + before, cursor.past_gap()
+
+    def _start_of(self, cursor: Cursor, later: int) -> Cursor:
+        """The position of the batch that comes so many after the next, if all have one size."""
+        while cursor.gaps:
+            before = self._batches_between(cursor.position, cursor.gaps[0][0])
+            if later < before:
+                break
+            later, cursor = later - before, cursor.past_gap()
+        if self.tail == "carry":
+            epochs, offset = divmod(cursor.offset + later * self.batch_size, self.size)
+        elif later < (in_this_epoch := self._batches_in(self.size - cursor.offset)):
+            epochs, offset = 0, cursor.offset + later * self.batch_size
+        else:
+            whole, batches = divmod(later - in_this_epoch, self._batches_in(self.size))
+            epochs, offset = whole + 1, batches * self.batch_size
+        return cursor.moved_to((cursor.epoch + epochs, offset))
 
     def _batches_between(self, start: Position, end: Position, part_counts: bool = False) -> int:
         if start >= end:
@@ -159,8 +221,13 @@ class Batching:
     def _settled(self, cursor: Cursor) -> Cursor:
         """Past a tail that is dropped, and past each gap that the next batch would touch."""
         while True:
-            if self.tail == "drop" and self.size - cursor.offset < self.batch_size:
+            if self.tail == "drop" and self.size - cursor.offset < self.batch_size_at(cursor):
                 cursor = cursor.moved_to((cursor.epoch + 1, 0))
             if not cursor.gaps or self.after_batch(cursor).position <= cursor.gaps[0][0]:
                 return cursor
             cursor = cursor.past_gap()
+
+
+def _next_step(cursor: Cursor) -> int:
+    assert cursor.step is not None, "Under a ramp, a cursor comes from `Batching.after_step`."
+    return cursor.step + 1

@@ -27,12 +27,12 @@ class Order:
         """The epoch and the record number of each row of the global batch."""
         pieces = list(self._pieces(span.start))
         if len(pieces) == 1:
-            return np.full(self._batching.batch_size, pieces[0][0]), pieces[0][1]
+            return np.full(len(pieces[0][1]), pieces[0][0]), pieces[0][1]
         epochs = np.repeat([epoch for epoch, _ in pieces], [len(piece) for _, piece in pieces])
         return epochs, np.concatenate([piece for _, piece in pieces])
 
     def _pieces(self, start: Cursor) -> Iterator[tuple[int, Numbers]]:
-        epoch, offset, wanted = start.epoch, start.offset, self._batching.batch_size
+        epoch, offset, wanted = start.epoch, start.offset, self._batching.batch_size_at(start)
         while wanted:
             first = offset - offset % _BLOCK
             if self._held != (epoch, first):

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import get_args
 
@@ -10,7 +10,7 @@ import grain
 import jax
 import numpy as np
 
-from jaxresume.data import blending, readings
+from jaxresume.data import blending, ramp, readings
 from jaxresume.data.array_trees import for_transform
 from jaxresume.data.cursor import Batching, Cursor, Tail
 from jaxresume.data.files import Packing, one_of, open_source
@@ -19,13 +19,13 @@ from jaxresume.data.formats import Format, warn_of_unknown_format
 from jaxresume.data.host_rows import own_part
 from jaxresume.data.images import classes
 from jaxresume.data.mixture import Data, Mixed, Mixture
-from jaxresume.data.order import Numbers, Order
+from jaxresume.data.order import Order
 from jaxresume.data.own_sources import guard_for
 from jaxresume.data.records import Transform
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.data.sources import Columns, Source
 from jaxresume.data.stacking import Collate
-from jaxresume.data.stream_iterator import Batches, Prefetched, Read
+from jaxresume.data.stream_iterator import Batches, Prefetched, Read, RowsBySize
 from jaxresume.data.unused import warn_of_repeated_draws, warn_of_unused_options
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
@@ -40,6 +40,8 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             the path of arrays, text, token files or images (a file, a folder or a glob);
             or a `Mixture` of those.
         batch_size: Examples in a batch, over all hosts.
+        batch_ramp: The batch size from each step on, such as `{1: 64, 1001: 128}`. Steps count
+            from 1, and `batch_size` is the last size.
         seed: Decides the order, and the generators given to `transform`.
         epochs: How often to go through the data; None is without end.
         shuffle: False reads the records in order.
@@ -80,6 +82,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         source: Data | Mixture,
         *,
         batch_size: int,
+        batch_ramp: Mapping[int, int] | None = None,
         seed: int = 0,
         epochs: int | None = None,
         shuffle: bool = True,
@@ -116,6 +119,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             whole_number("batch_size", batch_size),
             tail,
             None if epochs is None else whole_number("epochs", epochs),
+            ramp.checked(batch_ramp, batch_size),
         )
         if collate is not None and not callable(collate):
             raise Refused(f"collate must be a function of a list of records, not {collate!r}.")
@@ -143,15 +147,18 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             return open_source(*self._given, format or self._format, recorded=recorded)
 
     def __iter__(self) -> grain.DatasetIterator:
-        batch_size, hosts, host = self._batching.batch_size, 1, 0
+        hosts, host, rows = 1, 0, {}
         if jax.distributed.is_initialized():
             hosts, host = jax.process_count(), jax.process_index()
-        if batch_size % hosts:
-            raise Refused(f"batch_size {batch_size} must be a multiple of the {hosts} hosts.")
+        for size in self._batching.batch_sizes:
+            if size % hosts:
+                raise Refused(
+                    f"{self._batching.name_of(size)} must be a multiple of the {hosts} hosts."
+                )
+            rows[size] = np.arange(size).reshape(hosts, -1)[host]
         warn_of_unknown_format(self._source)
-        rows = np.arange(batch_size).reshape(hosts, -1)[host]
         return StreamParts(self).iterator(
-            rows, lambda read: own_part(read.batch, read.rows, rows), self._prefetch
+            rows, lambda read: own_part(read.batch, read.rows, rows[read.size]), self._prefetch
         )
 
     def __str__(self) -> str:
@@ -203,6 +210,12 @@ class StreamParts:
 
     def adopt(self, cursor: Cursor) -> Cursor:
         """A cursor from before, as this stream goes on from it."""
+        if self.batching.ramp and cursor.step is None and cursor.examples:
+            raise Refused(
+                "This iterator state comes from a stream with no batch_ramp, so it does not say "
+                'how many batches were read. Add that number to it, under the key "step".'
+            )
+        cursor = self.batching.after_step(cursor, cursor.step or 0)
         if self.mixture:
             quotas = blending.quotas_of(self.mixture.weights)
             return blending.adopt(cursor, quotas, self.sampler.seed)
@@ -219,7 +232,7 @@ class StreamParts:
         return endless
 
     def iterator(
-        self, rows: Numbers, finish: Callable[[Read], object], prefetch: int
+        self, rows: RowsBySize, finish: Callable[[Read], object], prefetch: int
     ) -> grain.DatasetIterator:
         """A Grain iterator over `finish(read)`, for these rows of each global batch."""
         return Prefetched(Batches(self, rows, finish), prefetch)

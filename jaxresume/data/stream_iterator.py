@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,9 @@ from jaxresume.storage.documents import Document
 if TYPE_CHECKING:
     from jaxresume.data.stream import StreamParts
 
+# For each batch size, the rows of a global batch that one host gives.
+RowsBySize = Mapping[int, Numbers]
+
 
 @dataclass(frozen=True)
 class Read:
@@ -30,6 +33,11 @@ class Read:
     span: Span
     records: Numbers
     rows: Numbers  # those that `batch` has: all, if it is short
+
+    @property
+    def size(self) -> int:
+        """The rows of the global batch, padding included."""
+        return len(self.records)
 
 
 class _QuietAtExit:
@@ -60,7 +68,7 @@ class Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator)
 
 class Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
     def __init__(
-        self, parts: "StreamParts", rows: Numbers, finish: Callable[[Read], object]
+        self, parts: "StreamParts", rows: RowsBySize, finish: Callable[[Read], object]
     ) -> None:
         super().__init__()
         self._parts, self._finish = parts, finish
@@ -73,8 +81,9 @@ class Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
             parts.reader_processes,
             parts.collate,
         )
-        self._host_rows = HostRows(rows, parts.batching.batch_size, self._readers)
-        self.look_ahead = _look_ahead(parts, self._host_rows.to_read)
+        self._host_rows = {size: HostRows(own, size, self._readers) for size, own in rows.items()}
+        to_read = {size: own.to_read for size, own in self._host_rows.items()}
+        self.look_ahead = _look_ahead(parts, to_read)
 
     def __next__(self) -> object:
         span = self._parts.batching.span(self._cursor)
@@ -89,7 +98,7 @@ class Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
             return self._parts.guard.read(wanted, lambda: self._readers.read(epochs[rows], wanted))
 
         with self.look_ahead.arrived(span) if self.look_ahead else contextlib.nullcontext():
-            batch, rows = self._host_rows.read(read, span.examples)
+            batch, rows = self._host_rows[len(records)].read(read, span.examples)
         element = self._finish(Read(batch, span, records, rows))
         self._cursor = span.end
         return element
@@ -107,11 +116,16 @@ class Batches(_QuietAtExit, grain.DatasetIterator):  # type: ignore[misc]
             self.look_ahead.forget()
 
 
-def _look_ahead(parts: "StreamParts", rows: Numbers) -> LookAhead | None:
+def _look_ahead(parts: "StreamParts", rows: RowsBySize) -> LookAhead | None:
     source = parts.source
     if not in_buckets(source):
         return None
     if parts.reader_processes and not is_read_here(source):
         return LookAhead(source, parts.batching, None)
     order = parts.order()  # Its own, since an order keeps one block at a time.
-    return LookAhead(source, parts.batching, lambda span: order.of(span)[1][rows])
+
+    def records_of(span: Span) -> Numbers:
+        _, records = order.of(span)
+        return records[rows[len(records)]]
+
+    return LookAhead(source, parts.batching, records_of)

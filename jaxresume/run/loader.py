@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxresume.data.cursor import Cursor, Span
+from jaxresume.data.cursor import Batching, Cursor, Span
 from jaxresume.data.host_rows import take
 from jaxresume.data.order import digest_of_records
 from jaxresume.data.pytrees import MASK, mask_of
@@ -44,15 +44,15 @@ class DeviceLoader:
         cursor: Cursor,
         share: Callable[[int], int | jax.Array] = int,
     ) -> None:
-        self.sharding, self._size, self._share = sharding, parts.batching.batch_size, share
-        _require_divisible(self._size, sharding)
-        self._held_rows = placing.held_rows(self._size, sharding)
-        self._rows = self._held_rows.numbers
+        self.sharding, self._share = sharding, share
+        _require_divisible(parts.batching, sharding)
+        self._held_rows = {x: placing.held_rows(x, sharding) for x in parts.batching.batch_sizes}
+        rows = {size: held.numbers for size, held in self._held_rows.items()}
         self._coming: collections.deque[int] = collections.deque()
         self._arrived = threading.Condition()
         self._held: DeviceBatch | None = None
         self._full: jax.Array | None = None
-        self._iterator = parts.iterator(self._rows, self._prepare, max(1, parts.prefetch))
+        self._iterator = parts.iterator(rows, self._prepare, max(1, parts.prefetch))
         self._iterator.set_state(cursor.to_state())
 
     def __iter__(self) -> "DeviceLoader":
@@ -67,10 +67,11 @@ class DeviceLoader:
     def peek(self) -> DeviceBatch:
         loaded: DeviceBatch = self._held or next(self._iterator)
         if mask_of(loaded.batch) is _ALL_ROWS:
-            # All full batches share one mask, for as long as no step has donated it.
-            if self._full is None or self._full.is_deleted():
-                ones = np.ones(len(self._rows), bool)
-                self._full = placing.place_leaf(MASK, ones, self._size, self.sharding)
+            # Full batches of one size share one mask, for as long as no step has donated it.
+            size = loaded.span.examples
+            if self._full is None or self._full.is_deleted() or self._full.size != size:
+                ones = np.ones(len(self._held_rows[size].numbers), bool)
+                self._full = placing.place_leaf(MASK, ones, size, self.sharding)
             loaded.batch[MASK] = self._full
         self._held = loaded
         return loaded
@@ -88,7 +89,7 @@ class DeviceLoader:
         closing.join(_CLOSING_SECONDS)
 
     def _prepare(self, read: Read) -> DeviceBatch:
-        batch, size, held = read.batch, self._size, self._held_rows
+        batch, size, held = read.batch, read.size, self._held_rows[read.size]
         if read.span.examples < size and mask_of(batch) is None:
             size, held = read.span.examples, placing.held_rows(read.span.examples, self.sharding)
             batch = take(batch, held.numbers)
@@ -116,11 +117,11 @@ def _tell_if_undivided(rows: int, parts: int) -> None:
         )
 
 
-def _require_divisible(batch_size: int, sharding: NamedSharding) -> None:
+def _require_divisible(batching: Batching, sharding: NamedSharding) -> None:
     parts = placing.count_parts(sharding)
-    if batch_size % parts:
-        below = batch_size - batch_size % parts
-        raise Refused(
-            f"batch_size {batch_size} does not divide among {parts} devices. Use a multiple of "
-            f"{parts}, such as {below or parts}."
-        )
+    for size in batching.batch_sizes:
+        if size % parts:
+            raise Refused(
+                f"{batching.name_of(size)} does not divide among {parts} devices. Use a multiple "
+                f"of {parts}, such as {size - size % parts or parts}."
+            )

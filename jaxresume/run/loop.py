@@ -9,6 +9,7 @@ from dataclasses import replace
 from jaxresume import hosts
 from jaxresume.checkpoint import snapshot
 from jaxresume.checkpoint.retention import ON_SPIKE
+from jaxresume.data.ramp import Ramp
 from jaxresume.errors import EarlyExit, Error, Preempted, Stopped
 from jaxresume.messages import log
 from jaxresume.run.context import AttemptContext
@@ -45,6 +46,7 @@ class Loop:
     def __init__(self, options: Options, context: AttemptContext, signals: Signals) -> None:
         plan = context.plan
         self._context, self._triggers = context, options.triggers
+        self._ramp = Ramp.stored_in(context.facts.conditions.stream)
         self._timer = SaveTimer(options, context)
         self._voter = Voter(options, context, signals, self._timer, self._wants_to_finish)
         self._evaluator = Evaluator(
@@ -99,8 +101,15 @@ class Loop:
         span = loaded.span
         self.at = Moment(step, span.start.epoch, span.end.epoch, step == self.last_step)
         self._phase, self._logged = Phase.IN_STEP, {}
+        if self._ramp and step in self._ramp.steps[1:]:
+            self._begin_batch_size(self._ramp.size_at(step))
         self._context.recorder.speedometer.note_batch(loaded.batch)
         return loaded
+
+    def _begin_batch_size(self, size: int) -> None:
+        log.info(f"the batch size is {size} from step {self.at.step} on")
+        self._timer.forget_the_pace()
+        self._context.recorder.speedometer.forget_shapes()
 
     def _record(self, loaded: DeviceBatch) -> None:
         context, step, values = self._context, self.at.step, self._logged

@@ -43,6 +43,8 @@ class Progress:
         tokens_per_second: The same, where the examples are tokens.
         mfu: Over the same steps, the model's operations as a share of the devices' peak, from 0 to
             1. None where either is not known.
+        batch_size: That of this step, padding included. None for a pipeline.
+        examples_left: In the batches up to `last_step`, padding included, where that is known.
 
     Example:
         >>> jr.train("config.yaml", on_step=lambda now: print(now.step, now.loss))
@@ -58,6 +60,8 @@ class Progress:
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
     mfu: float | None = None
+    batch_size: int | None = None
+    examples_left: int | None = None
 
 
 @dataclass(frozen=True)

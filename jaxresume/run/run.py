@@ -68,8 +68,8 @@ class Run:
             and "bits_per_byte". Those may have a set's name before them: "code/loss".
         settings: Your hyperparameters. A resume refuses a change to one without consent.
         allow_change: The keys whose change you consent to: those of `settings`, or
-            "data.batch_size", "data.transform", "step.code", or "data.train" for a mixture's
-            weights.
+            "data.batch_size", "data.batch_ramp", "data.transform", "step.code", or "data.train" for
+            a mixture's weights.
         train_step: Your step, as a function of the state and a batch. It is only traced, so that a
             resume can tell whether its code has changed.
         strict: Refuse a resume that is found not to be exact. By default that is a warning.

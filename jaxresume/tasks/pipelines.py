@@ -68,6 +68,11 @@ def check_fit(task: Task, config: Config) -> None:
             "The task's eval pipeline repeats without end, so an evaluation would never finish. "
             "Leave out its repeat, or limit it to some batches."
         )
+    if trains and config.data.batch_ramp:
+        raise Refused(
+            "data.batch_ramp cannot change the batches of the task's own pipeline. Give the task "
+            "a source of records, or leave out data.batch_ramp and change the size in the pipeline."
+        )
     if trains:
         _require_limits(task, config)
 

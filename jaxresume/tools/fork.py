@@ -13,6 +13,7 @@ from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
+from jaxresume.data.ramp import Ramp
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory import journal, positions, recoveries
@@ -64,6 +65,7 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
         for problem in verified.checkpoints[0].problems:
             raise Damaged(problem.what)
         cursor = _with_gaps(old, cursor, ranges)
+        _check_against_the_ramp(old, saved, ranges)
         with _empty_run(target, old, saved):
             # First of all, so that `train` never takes half a fork for a new run.
             target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
@@ -134,12 +136,36 @@ def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
         raise Refused(f"Step {known} is missing from the history, so its batch is not known.")
     batching, start = found.batching, found.start
     gaps = recoveries.read(run).gaps
-    passed_over = sum(count for before, count in gaps.items() if known < before <= step)
-    for _ in range(step - known + passed_over):
+    for later in range(known + 1, step + 1):
         span = batching.span(start)
         assert span is not None
-        start = span.end
+        start = batching.passing_over(span.end, gaps[later]) if later in gaps else span.end
     return start, batching.after_batch(start)
+
+
+def _check_against_the_ramp(
+    run: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
+) -> None:
+    """Past a skipped range, the fork meets each record at an earlier step, of its own size."""
+    ramp, merged = Ramp.stored_in(saved.run.conditions.stream), _merged(ranges)
+    if not (ramp and merged):
+        return
+    gaps = decisions.after_going_back(recoveries.read(run), saved.step).gaps
+    for first, last in merged:
+        change = ramp.change_after(first)
+        for step, batches in gaps.items():
+            if change and last < step and change < step + batches:
+                raise Refused(
+                    f"A recovery has left out batches before step {step}, and the batch size "
+                    f"changes at step {change}. After skipping step {first}, the fork would leave "
+                    f"out other records for it. Skip up to step {step} too, or fork from there on."
+                )
+    change = ramp.change_after(merged[0][0])
+    if len(merged) > 1 and change and change < merged[-1][0]:
+        log.warning(
+            f"The batch size changes at step {change}, so the fork's batches may not end where a "
+            "later skipped range begins. The batch that reaches into it is then left out whole."
+        )
 
 
 def _empty_run(

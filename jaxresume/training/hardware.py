@@ -1,6 +1,7 @@
 """What differs between accelerators: determinism, memory, and whether one is in use at all."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -91,7 +92,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def memory_advice(config: Config, devices: int, from_task: Sequence[str]) -> str:
-    size, batch = config.microbatch_size, config.data.batch_size
+    size, batch = config.microbatch_size, math.gcd(*config.data.batch_sizes)
     # The devices of one tensor group share their examples.
     is_tensor_only = config.mesh.tensor == -1
     parts = (

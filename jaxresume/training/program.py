@@ -18,7 +18,7 @@ from jaxresume.training import axes, flops, groups, hardware, mesh, optimizer, r
 from jaxresume.training.evaluation import EvalStep
 from jaxresume.training.model import ModelDef
 from jaxresume.training.passes import Forward
-from jaxresume.training.reduction import Accumulate, Reduction, TreeReduce
+from jaxresume.training.reduction import Accumulate, Reduction, TreeReduce, require_fit
 from jaxresume.training.step import State, TrainStep, initial_state
 from jaxresume.training.task import Task
 from jaxresume.training.weights import weights_to_use
@@ -32,7 +32,7 @@ def reduction_for(config: Config, grid: Mesh) -> Reduction:
         if size and config.train.fixed_reduction
         else Accumulate(grid, size)
     )
-    reduction.require_fit(config.data.batch_size)
+    require_fit(reduction, config.data)
     return reduction
 
 

@@ -11,6 +11,7 @@ from jax.lax import optimization_barrier
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxresume.checkpoint.leaves import Tree
+from jaxresume.config.schema import DataConfig
 from jaxresume.data.pytrees import count_rows
 from jaxresume.errors import Refused
 from jaxresume.run.placing import Batch
@@ -200,6 +201,18 @@ class TreeReduce:
             return _sealed_loop(parts, add, _zero(shapes))
 
         return subtree(jnp.int32(0), count)
+
+
+def require_fit(reduction: Reduction, data: DataConfig) -> None:
+    """Refuse a batch size that the mesh cannot take, however late in the run it comes."""
+    reduction.require_fit(data.batch_size)
+    for step, size in (data.batch_ramp or {}).items():
+        try:
+            reduction.require_fit(size)
+        except Refused as error:
+            raise Refused(
+                f"data.batch_ramp has the size {size} from step {step}. {error}"
+            ) from None
 
 
 def _has_sums(jaxpr: Jaxpr) -> bool:

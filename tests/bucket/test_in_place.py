@@ -70,8 +70,10 @@ def stream(url, **options):
 def read(opened, count, rows=None, cursor=None):
     """Read so many batches, and hold each row against the bytes that the mock computes."""
     pipeline = StreamParts(opened)
-    rows = np.arange(pipeline.batching.batch_size) if rows is None else rows
-    with contextlib.closing(pipeline.iterator(rows, lambda x: x, pipeline.prefetch)) as batches:
+    size = pipeline.batching.batch_size
+    rows = np.arange(size) if rows is None else rows
+    batches = pipeline.iterator({size: rows}, lambda x: x, pipeline.prefetch)
+    with contextlib.closing(batches):
         batches.set_state((cursor or Cursor()).to_state())
         for each in itertools.islice(batches, count):
             for tokens, record in zip(each.batch["tokens"], each.records[rows], strict=True):

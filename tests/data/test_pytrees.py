@@ -174,7 +174,7 @@ def test_the_digest_of_a_tree_is_frozen():
 
 def rows_of_host(stream, host, hosts):
     rows = np.arange(4).reshape(hosts, -1)[host]
-    return list(StreamParts(stream).iterator(rows, lambda read: read.batch, 0))
+    return list(StreamParts(stream).iterator({4: rows}, lambda read: read.batch, 0))
 
 
 def test_collate_sees_the_whole_batch_so_shapes_do_not_depend_on_the_hosts():

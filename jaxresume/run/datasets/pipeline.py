@@ -59,7 +59,7 @@ class PipelineDataset:
         data = {PIPELINE: {"hosts": hosts.count_in_launch()}}
         return Description({}, data, computes_records=True)
 
-    def adopt(self, cursor: Cursor) -> Cursor:
+    def adopt(self, cursor: Cursor, step: int) -> Cursor:
         return cursor
 
     def steps_left(self, cursor: Cursor) -> None:

@@ -99,8 +99,8 @@ class Dataset(Protocol):
     def describe(self, watched: Watched, recorded_data: RecordedData) -> Description:
         """Call it first. Files that can be read in several ways are then read as the run began."""
 
-    def adopt(self, cursor: Cursor) -> Cursor:
-        """A saved cursor, as this dataset goes on from it."""
+    def adopt(self, cursor: Cursor, step: int) -> Cursor:
+        """The cursor that was saved with `step`, as this dataset goes on from it."""
 
     def steps_left(self, cursor: Cursor) -> int | None:
         """None if the data has no end, or if only reading it will tell."""

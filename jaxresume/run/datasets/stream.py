@@ -90,6 +90,8 @@ class StreamDataset:
             "data.tail": parts.batching.tail,
             drift.BATCH_SIZE: parts.batching.batch_size,
         }
+        if parts.batching.ramp:
+            stream[drift.BATCH_RAMP] = parts.batching.ramp.to_json()
         if parts.mixture:
             stream |= {drift.weight_key(name): x for name, x in parts.mixture.weights.items()}
         return Description(
@@ -101,8 +103,8 @@ class StreamDataset:
             objects=objects.groups(parts.source),
         )
 
-    def adopt(self, cursor: Cursor) -> Cursor:
-        return self.parts.adopt(cursor)
+    def adopt(self, cursor: Cursor, step: int) -> Cursor:
+        return self.parts.adopt(self.parts.batching.after_step(cursor, step))
 
     def steps_left(self, cursor: Cursor) -> int | None:
         return self.parts.batching.steps_left(cursor)

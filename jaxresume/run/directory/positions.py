@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span
 from jaxresume.data.order import Order
+from jaxresume.data.ramp import Ramp
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
@@ -38,7 +39,8 @@ class Arrangement:
     @property
     def batching(self) -> Batching:
         size = blending.ENDLESS if self.sizes else self.data["records"]
-        return Batching(size, self.stream[BATCH_SIZE], self.stream["data.tail"], epochs=None)
+        tail, ramp = self.stream["data.tail"], Ramp.stored_in(self.stream)
+        return Batching(size, self.stream[BATCH_SIZE], tail, epochs=None, ramp=ramp)
 
     @property
     def order(self) -> Order | blending.BlendedOrder:
@@ -67,7 +69,8 @@ class PastStep(Arrangement):
         first = Cursor.from_state(self.attempt.cursor) if self.attempt.cursor else Cursor()
         position = (self.row.epoch, self.row.offset)
         ahead = tuple(gap for gap in first.gaps if gap[0] > position)
-        return replace(first.moved_to(position), gaps=ahead)
+        start = replace(first.moved_to(position), gaps=ahead)
+        return self.batching.after_step(start, self.row.step - 1)
 
 
 def find(directory: RunDirectory, step: int) -> PastStep | None:

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from jaxresume.checkpoint.facts import ConsentedChange
+from jaxresume.data import ramp
 from jaxresume.errors import Refused
 from jaxresume.storage.documents import Document
 
 BATCH_SIZE = "data.batch_size"
+BATCH_RAMP = ramp.KEY
 TRANSFORM = "data.transform"
 OBJECTS = "data.objects"
 CODE = "step.code"
@@ -97,6 +99,11 @@ def changes(before: Mapping[str, object], now: Mapping[str, object]) -> list[Cha
     return [pair for pair in pairs if not _same(pair.before, pair.now)]
 
 
+def batch_sizes(stream: Document) -> ramp.Ramp:
+    """Of a recorded stream, also if it has one size throughout."""
+    return ramp.Ramp.stored_in(stream) or ramp.Ramp((1,), (stream[BATCH_SIZE],))
+
+
 def weight_key(source: str) -> str:
     return f"data.train.{source}.weight"
 
@@ -107,7 +114,7 @@ def is_weight_key(key: str) -> bool:
 
 def may_change(stream_key: str) -> bool:
     """With consent. The other settings of a stream decide its order for good."""
-    return stream_key == BATCH_SIZE or is_weight_key(stream_key)
+    return stream_key in (BATCH_SIZE, BATCH_RAMP) or is_weight_key(stream_key)
 
 
 def covers(allowed: Iterable[str], key: str) -> bool:

@@ -69,6 +69,7 @@ def _launch(opening: Opening) -> Launch:
     described = opening.dataset.describe(opening.watched, opening.directory.recorded_data)
     known = [
         *described.stream,
+        drift.BATCH_RAMP,
         drift.TRANSFORM,
         drift.OBJECTS,
         drift.CODE,
@@ -79,11 +80,14 @@ def _launch(opening: Opening) -> Launch:
         if not any(drift.covers([name], key) for key in known):
             hint = suggest(name, known)
             log.warning(f"allow_change names {name}, which is no setting. {hint}")
+    allowed = list(options.allow_change)
+    if drift.BATCH_RAMP in allowed and drift.BATCH_RAMP in described.stream:
+        allowed.append(drift.BATCH_SIZE)  # It is the ramp's last size.
     return Launch(
         settings,
         described.stream,
         described.data,
-        options.allow_change,
+        allowed,
         computes_records=described.computes_records,
         epochs=described.epochs,
         objects=described.objects,
@@ -124,7 +128,7 @@ def _restore(
         hosts.together("check the format", lambda: [*map(formats.require_known_format, sources)])
         start = restoring.afresh(state, options)
     hosts.require_same("the state's outline", start.outline)
-    start.cursor = opening.dataset.adopt(start.cursor)
+    start.cursor = opening.dataset.adopt(start.cursor, start.step)
     return start
 
 

@@ -94,7 +94,7 @@ def from_checkpoint(
         saved = read.check(path, step)
         plan.require_same_run(step, saved.run, outline, launch, str(path))
         position = read.iterator_state(path)
-        left = dataset.steps_left(dataset.adopt(Cursor.from_state(position)))
+        left = dataset.steps_left(dataset.adopt(Cursor.from_state(position), step))
         timing = timing_at(directory, step, saved.run, plan.last_step_by_limits(step, left, launch))
         changes = plan.consented_changes(step, saved.run, directory.latest(), launch, timing)
         return saved, position, changes, timing

@@ -86,6 +86,12 @@ class CostMeter:
         """The time until the next step ends is not only that step's, as after an evaluation."""
         self._step_ended_at, self._unsettled = None, STEPS_IN_FLIGHT
 
+    def forget_the_pace(self) -> None:
+        """Otherwise longer steps would be taken for a cost of the saves beside them."""
+        self.leave_out_this_step()
+        self._alone.clear()
+        self._alone_since_a_save, self._early = 0, None
+
     def after_step(self, now: float, saving: bool, latest: SaveTimes | None) -> bool:
         """`saving` is whether a save ran beside this step. Returns whether a save was measured."""
         seconds = None if self._step_ended_at is None else now - self._step_ended_at

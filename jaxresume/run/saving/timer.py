@@ -77,6 +77,10 @@ class SaveTimer:
         """The loop has spent time on something that is neither a step nor a save."""
         self._meter.leave_out_this_step()
 
+    def forget_the_pace(self) -> None:
+        """From this step on, steps take another time."""
+        self._meter.forget_the_pace()
+
     def close(self) -> None:
         if self._first_step_at is None:
             return

@@ -3,12 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
+from jaxresume.data.ramp import Ramp
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.journal import Line
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.options import Options, Progress, RunInfo
+from jaxresume.run.resume import drift
 from jaxresume.run.tracking import tensorboard
 
 
@@ -16,6 +19,7 @@ class Reporter:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._sinks: list[Callable[[Line], object]] = []
+        self._sizes: Ramp | None = None
 
     def open(
         self,
@@ -32,6 +36,8 @@ class Reporter:
                     values |= _named("eval", row.evaluation.metrics)
                 yield {"step": row.step, "time": row.time, "values": values}
 
+        if stream := attempt.conditions.stream:
+            self._sizes = drift.batch_sizes(stream)
         if self._options.tensorboard:
             folder = directory.path / tensorboard.FOLDER
             mirror = tensorboard.mirror(folder, attempt.number, attempt.step, past)
@@ -47,7 +53,13 @@ class Reporter:
             self._tell(row.step, row.time, _of_step(row))
         if on_step := self._options.on_step:
             known = (row.epoch, row.examples, row.loss, skipped_steps, row.metrics or {})
-            on_step(Progress(row.step, last_step, *known, *(row.speed or ())))
+            on_step(self._with_sizes(Progress(row.step, last_step, *known, *(row.speed or ()))))
+
+    def _with_sizes(self, now: Progress) -> Progress:
+        if (sizes := self._sizes) is None:
+            return now
+        left = now.last_step and sizes.rows_through(now.last_step) - sizes.rows_through(now.step)
+        return replace(now, batch_size=sizes.size_at(now.step), examples_left=left)
 
     def evaluation(self, step: int, metrics: Mapping[str, float | None]) -> None:
         self._tell(step, time.time(), _named("eval", metrics))

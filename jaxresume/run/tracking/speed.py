@@ -82,6 +82,10 @@ class Speedometer:
                 )
         self._dispatched.append(self._by_shapes[shapes])
 
+    def forget_shapes(self) -> None:
+        """At a new batch size. The earlier shapes will not come again, so they are no waste."""
+        self._by_shapes.clear()
+
     def after_step(self, examples: int) -> Speed | None:
         """`examples` is the run's total. An attempt's first step has no speed."""
         now, each = time.monotonic(), self._dispatched.popleft()

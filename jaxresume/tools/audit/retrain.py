@@ -91,7 +91,7 @@ class _Auditor:
             self._training.stop_reading(self._point)
             self._set_up(order, attempt)
             self._training.take_over(self._point)
-        self._point.cursor = self._training.dataset.adopt(cursor)
+        self._point.cursor = self._training.dataset.adopt(cursor, self._point.step)
         self._training.read_from(self._point)
 
     def _set_up(self, order: Order, attempt: Attempt) -> None:
@@ -141,6 +141,7 @@ class _Auditor:
         begun = Cursor.from_state(attempt.cursor)
         if order.left_out and not attempt.conditions.is_pipeline:
             batching = Arrangement(attempt.conditions.stream, attempt.conditions.data).batching
+            reached = batching.after_step(reached, attempt.step)
             reached = batching.passing_over(reached, order.left_out)
         may_skip = route.may_be_forked_at(self._directory, attempt.step)
         if how := differences.of_places(reached, begun, may_skip):

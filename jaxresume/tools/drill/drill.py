@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxresume.config.load import load
+from jaxresume.data.ramp import Ramp
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
 from jaxresume.storage import files
@@ -187,6 +188,10 @@ class _Launcher:
         checked = load(config, [*overrides, *_SHORT_RUN, f"run_dir={folder}"])
         self.same_on_any_device_count = checked.train.fixed_reduction
         self._config = checked.model_dump(mode="json", exclude_unset=True)
+        if (ramp := Ramp.of(checked.data.batch_ramp or {})) and ramp.steps[-1] > _STEPS:
+            # Moved into the drill's few steps, each change right after a checkpoint.
+            sizes = ramp.sizes
+            self._config["data"]["batch_ramp"] = {1: sizes[0], 4: sizes[-2], 7: sizes[-1]}
 
     def __call__(
         self,

@@ -80,7 +80,7 @@ def launch(
     if isinstance(task.train, PipelineDataset):
         train, data = task.train, {PIPELINE: True}
     else:
-        train = _shortened(task.train, 4.5, size)
+        train = _shortened(task.train, 4.5, max(job.config.data.batch_sizes))
         data = {**fingerprint(task.train), "drilled": fingerprint(train).get("sample")}
     sets = {name: _two_batches(data, size) for name, data in held_out(task).items()}
     short = dataclasses.replace(task, train=train, eval=sets.pop("", None), eval_sets=sets)

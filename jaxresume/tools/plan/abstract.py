@@ -71,7 +71,7 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
 
 def abstract_step(task: Task, config: Config, devices: list[jax.Device]) -> AbstractStep:
     program = Program(task, config, devices)
-    size = config.data.batch_size
+    size = max(config.data.batch_sizes)
     first = _first_batch(task, size)
     rows = count_rows(first)
 

@@ -1,0 +1,112 @@
+"""A batch size that changes at given steps."""
+
+import bisect
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+
+from jaxresume.errors import Refused
+
+# In the config, and among what a run stores of its stream.
+KEY = "data.batch_ramp"
+
+_EXAMPLE = "{1: 64, 1001: 128}"
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """Each of `sizes` holds from its step in `steps`, and differs from the one before."""
+
+    steps: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, table: Mapping[int, int]) -> "Ramp | None":
+        """From what `sizes_by_step` gives. None if the size never changes."""
+        changes = [next(same) for _, same in itertools.groupby(table.items(), lambda x: x[1])]
+        return cls(*zip(*changes, strict=True)) if len(changes) > 1 else None
+
+    @classmethod
+    def stored_in(cls, stream: Mapping[str, object]) -> "Ramp | None":
+        """`stream` is what a run has recorded of its `Stream`."""
+        return cls.of(sizes_by_step(stream[KEY])) if KEY in stream else None
+
+    def to_json(self) -> dict[str, int]:
+        return dict(zip(map(str, self.steps), self.sizes, strict=True))
+
+    def size_at(self, step: int) -> int:
+        return self.sizes[bisect.bisect(self.steps, step) - 1]
+
+    def change_after(self, step: int) -> int | None:
+        """The first later step that has another size."""
+        index = bisect.bisect(self.steps, step)
+        return self.steps[index] if index < len(self.steps) else None
+
+    def agrees_with(self, other: "Ramp", through: int) -> bool:
+        """Whether both give the same size to each step up to that one."""
+        steps = (step for step in (*self.steps, *other.steps) if step <= through)
+        return all(self.size_at(step) == other.size_at(step) for step in steps)
+
+    def rows_through(self, step: int) -> int:
+        """In the batches of all steps up to this one, padding included."""
+        ends = (*self.steps[1:], step + 1)
+        stretches = zip(self.steps, ends, self.sizes, strict=True)
+        return sum(max(0, min(end, step + 1) - first) * size for first, end, size in stretches)
+
+
+def checked(given: object, batch_size: int) -> Ramp | None:
+    """The `batch_ramp` of a `Stream`."""
+    if given is None:
+        return None
+    try:
+        table = sizes_by_step(given)
+    except ValueError as error:
+        raise Refused(f"batch_ramp {error}, not {given!r}.") from None
+    if problem := other_end(table, batch_size, prefix=""):
+        raise Refused(f"{problem}.")
+    return Ramp.of(table)
+
+
+def sizes_by_step(given: object) -> dict[int, int]:
+    """In the order of the steps, which JSON and overrides give as text.
+
+    An override adds its entry to the config's, so the later of two for one step holds, and a size
+    of None takes the step out.
+
+    Raises:
+        ValueError: Its text says what a ramp must be.
+    """
+    if not isinstance(given, Mapping):
+        raise ValueError(f"must give the batch size from each step on, as in {_EXAMPLE}")
+    entries = {_step(key): size for key, size in given.items()}
+    table = {step: size for step, size in sorted(entries.items()) if size is not None}
+    if not all(map(_is_count, table.values())):
+        raise ValueError("must have whole numbers of 1 or more as its batch sizes")
+    if table and 1 not in table:
+        raise ValueError(f"must also give the batch size from step 1, as in {_EXAMPLE}")
+    return {step: int(size) for step, size in table.items()}
+
+
+def other_end(table: Mapping[int, int], batch_size: int, prefix: str) -> str | None:
+    """What to say if the ramp does not end at `batch_size`. `prefix` goes before each name."""
+    if not table or (last := table[max(table)]) == batch_size:
+        return None
+    return (
+        f"{prefix}batch_size is {batch_size}, but it must be the last size of {prefix}batch_ramp, "
+        f"which is {last} from step {max(table)}. Set it to {last}, or add the step from which "
+        f"{batch_size} holds to the ramp"
+    )
+
+
+def _step(key: object) -> int:
+    if isinstance(key, str) and ":" in key:
+        raise ValueError(f"must have a space after each colon, as in {_EXAMPLE}")
+    step = int(key) if isinstance(key, str) and key.isdecimal() else key
+    if not (isinstance(step, Integral) and _is_count(step)):
+        raise ValueError("must have steps as its keys, which count from 1")
+    return int(step)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 1 <= int(value) < 2**31
