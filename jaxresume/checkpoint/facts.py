@@ -12,6 +12,8 @@ Spec = list[str | list[str] | None]
 
 # For a run on a pipeline of the user's own, a key of `Conditions.data` and of the stored cursor.
 PIPELINE = "pipeline"
+# For a run with a batch ramp, a key of `Conditions.stream`.
+BATCH_RAMP = "data.batch_ramp"
 # In place of the next batch's digest, where such a pipeline has ended.
 NO_MORE_BATCHES = "end"
 

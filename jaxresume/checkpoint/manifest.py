@@ -5,9 +5,8 @@ import json
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from jaxresume.checkpoint.facts import RunFacts, Spec
+from jaxresume.checkpoint.facts import BATCH_RAMP, RunFacts, Spec
 from jaxresume.checkpoint.retention import Stock
-from jaxresume.data import ramp
 from jaxresume.errors import Error, Refused
 from jaxresume.storage import documents, files
 from jaxresume.storage.documents import Document
@@ -84,7 +83,7 @@ def write(path: Path, manifest: Manifest) -> None:
         version = _WITH_ON_SPIKE
     else:
         del body["run"]["watch"]
-    if ramp.KEY in manifest.run.conditions.stream:
+    if BATCH_RAMP in manifest.run.conditions.stream:
         version = _WITH_RAMP
     if not manifest.frozen:
         del body["frozen"]

@@ -8,9 +8,6 @@ from numbers import Integral
 
 from jaxresume.errors import Refused
 
-# In the config, and among what a run stores of its stream.
-KEY = "data.batch_ramp"
-
 _EXAMPLE = "{1: 64, 1001: 128}"
 
 
@@ -26,11 +23,6 @@ class Ramp:
         """From what `sizes_by_step` gives. None if the size never changes."""
         changes = [next(same) for _, same in itertools.groupby(table.items(), lambda x: x[1])]
         return cls(*zip(*changes, strict=True)) if len(changes) > 1 else None
-
-    @classmethod
-    def stored_in(cls, stream: Mapping[str, object]) -> "Ramp | None":
-        """`stream` is what a run has recorded of its `Stream`."""
-        return cls.of(sizes_by_step(stream[KEY])) if KEY in stream else None
 
     def to_json(self) -> dict[str, int]:
         return dict(zip(map(str, self.steps), self.sizes, strict=True))

@@ -9,7 +9,6 @@ from dataclasses import replace
 from jaxresume import hosts
 from jaxresume.checkpoint import snapshot
 from jaxresume.checkpoint.retention import ON_SPIKE
-from jaxresume.data.ramp import Ramp
 from jaxresume.errors import EarlyExit, Error, Preempted, Stopped
 from jaxresume.messages import log
 from jaxresume.run.context import AttemptContext
@@ -23,6 +22,7 @@ from jaxresume.run.loader import Batch, DeviceBatch
 from jaxresume.run.options import Options
 from jaxresume.run.recorder import PendingStep, marker_for
 from jaxresume.run.recovery.recoverer import NewAttemptNeeded
+from jaxresume.run.resume import drift
 from jaxresume.run.saving.timer import SaveTimer
 from jaxresume.run.saving.triggers import Moment
 from jaxresume.run.scalars import scalars
@@ -46,7 +46,7 @@ class Loop:
     def __init__(self, options: Options, context: AttemptContext, signals: Signals) -> None:
         plan = context.plan
         self._context, self._triggers = context, options.triggers
-        self._ramp = Ramp.stored_in(context.facts.conditions.stream)
+        self._ramp = drift.ramp_of(context.facts.conditions.stream)
         self._timer = SaveTimer(options, context)
         self._voter = Voter(options, context, signals, self._timer, self._wants_to_finish)
         self._evaluator = Evaluator(

@@ -13,7 +13,6 @@ from jaxresume.checkpoint.frozen import CopyDamaged
 from jaxresume.checkpoint.manifest import Damaged, Manifest
 from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
-from jaxresume.data.ramp import Ramp
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory import journal, positions, recoveries
@@ -23,6 +22,7 @@ from jaxresume.run.directory.journal import Line
 from jaxresume.run.directory.recoveries import Recoveries, Recovery
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.recovery import decisions
+from jaxresume.run.resume import drift
 from jaxresume.storage import files, lock, paths, program_cache, transfer
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.verify import verify
@@ -147,7 +147,7 @@ def _check_against_the_ramp(
     run: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
 ) -> None:
     """Past a skipped range, the fork meets each record at an earlier step, of its own size."""
-    ramp, merged = Ramp.stored_in(saved.run.conditions.stream), _merged(ranges)
+    ramp, merged = drift.ramp_of(saved.run.conditions.stream), _merged(ranges)
     if not (ramp and merged):
         return
     gaps = decisions.after_going_back(recoveries.read(run), saved.step).gaps

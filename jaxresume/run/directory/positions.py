@@ -8,13 +8,12 @@ from typing import NamedTuple
 from jaxresume.data import blending
 from jaxresume.data.cursor import Batching, Cursor, Span
 from jaxresume.data.order import Order
-from jaxresume.data.ramp import Ramp
 from jaxresume.data.sampler import IndexSampler
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.recoveries import LeftOut
 from jaxresume.run.directory.rows import Row
-from jaxresume.run.resume.drift import BATCH_SIZE
+from jaxresume.run.resume.drift import BATCH_SIZE, ramp_of
 from jaxresume.storage.documents import Document
 
 
@@ -39,7 +38,7 @@ class Arrangement:
     @property
     def batching(self) -> Batching:
         size = blending.ENDLESS if self.sizes else self.data["records"]
-        tail, ramp = self.stream["data.tail"], Ramp.stored_in(self.stream)
+        tail, ramp = self.stream["data.tail"], ramp_of(self.stream)
         return Batching(size, self.stream[BATCH_SIZE], tail, epochs=None, ramp=ramp)
 
     @property

@@ -15,7 +15,7 @@ from jaxresume.run.resume.restoring import Start
 
 def announce(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> None:
     _say_where(start, plan, attempt, launch)
-    if (ramp := Ramp.stored_in(launch.stream)) and not plan.moment.last:
+    if (ramp := drift.ramp_of(launch.stream)) and not plan.moment.last:
         _say_where_in_the_ramp(ramp, start, plan)
     if plan.ended_early:
         log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")

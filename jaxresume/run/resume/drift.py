@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxresume.checkpoint.facts import BATCH_RAMP as BATCH_RAMP
 from jaxresume.checkpoint.facts import ConsentedChange
-from jaxresume.data import ramp
+from jaxresume.data.ramp import Ramp, sizes_by_step
 from jaxresume.errors import Refused
 from jaxresume.storage.documents import Document
 
 BATCH_SIZE = "data.batch_size"
-BATCH_RAMP = ramp.KEY
 TRANSFORM = "data.transform"
 OBJECTS = "data.objects"
 CODE = "step.code"
@@ -99,9 +99,14 @@ def changes(before: Mapping[str, object], now: Mapping[str, object]) -> list[Cha
     return [pair for pair in pairs if not _same(pair.before, pair.now)]
 
 
-def batch_sizes(stream: Document) -> ramp.Ramp:
+def ramp_of(stream: Document) -> Ramp | None:
+    """Of a recorded stream."""
+    return Ramp.of(sizes_by_step(stream.get(BATCH_RAMP, {})))
+
+
+def batch_sizes(stream: Document) -> Ramp:
     """Of a recorded stream, also if it has one size throughout."""
-    return ramp.Ramp.stored_in(stream) or ramp.Ramp((1,), (stream[BATCH_SIZE],))
+    return ramp_of(stream) or Ramp((1,), (stream[BATCH_SIZE],))
 
 
 def weight_key(source: str) -> str:
