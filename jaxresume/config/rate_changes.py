@@ -34,10 +34,15 @@ def compare(before: Values, now: Values, timing: Timing) -> RateChange:
     old, new = Curve.of(before, timing.last_step_before), Curve.of(now, timing.last_step)
     has_steps_left = timing.last_step is None or timing.last_step > timing.step
     jumps = [*_jumps(before, now, old, new, timing)] if has_steps_left else []
-    change = RateChange(
-        warnings=[*jumps, _way_out(before, now, old, new, timing)] if jumps else [],
-        remarks=[*_remarks(old, new, timing)] if has_steps_left else [],
-    )
+    warnings = [*jumps, _way_out(before, now, old, new, timing)] if jumps else []
+    is_extended = (timing.last_step or 0) > (timing.last_step_before or math.inf)
+    if is_extended and new == old and old.has_cooled(timing.updates):
+        warnings += [
+            f"The updates after the first {new.end} all get the rate {new.final:.6g}.",
+            _why_not_free(old, new, timing),
+        ]
+    remarks = [_where_it_cools(new)] if new.kind == "wsd" and new != old and has_steps_left else []
+    change = RateChange(warnings=warnings, remarks=remarks)
     if "wsd" not in (old.kind, new.kind):
         return change
     changed = [one.key for one in drift.changes(before, now)]
@@ -69,8 +74,11 @@ def cooldown_from(before: Values, now: Values, timing: Timing) -> dict[str, Any]
     """
     old = Curve.of(before, timing.last_step_before)
     changed = {one.key for one in drift.changes(before, now)}
-    if changed.isdisjoint(_OF_THE_COOLDOWN) or old.has_cooled(timing.updates):
-        return old.taken_over and dict(zip(("step", "share"), old.taken_over, strict=True))
+    recorded = old.taken_over and dict(zip(("step", "share"), old.taken_over, strict=True))
+    if changed.isdisjoint(_OF_THE_COOLDOWN):
+        return recorded
+    if old.has_cooled(timing.updates):
+        return recorded if old.cooldown_start == old.taken_over else None
     if "optimizer.learning_rate" in changed or not timing.updates:
         return None
     end = now["optimizer.decay_steps"] or timing.last_step
@@ -148,14 +156,9 @@ def _why_not_free(old: Curve, new: Curve, timing: Timing) -> str:
     )
 
 
-def _remarks(old: Curve, new: Curve, timing: Timing) -> Iterator[str]:
-    if new.kind != "wsd":
-        return
-    start, share = new.cooldown_start
-    if timing.updates >= new.end:
-        yield f"the cooldown is over, so the run goes on at the rate {new.final:.6g}"
-    elif new != old:
-        yield (
-            f"the cooldown now takes the rate from {new.peak * share:.6g} to {new.final:.6g}, "
-            f"over the updates {start + 1} to {new.end}"
-        )
+def _where_it_cools(curve: Curve) -> str:
+    start, share = curve.cooldown_start
+    return (
+        f"the cooldown now takes the rate from {curve.peak * share:.6g} to {curve.final:.6g}, "
+        f"over the updates {start + 1} to {curve.end}"
+    )

@@ -34,7 +34,7 @@ def hidden_matrices(model_def: ModelDef) -> Matrices:
     """An adapter goes where its weight would go."""
     found = model_def.look_at(lambda model: _hidden(model, model_def))
     for target in model_def.tuning.targets:
-        found |= dict.fromkeys(lora.adapter_names(target), (1, 1) if found[target] else None)
+        found |= dict.fromkeys(lora.adapter_names(target), (1, 1) if found.get(target) else None)
     return found
 
 

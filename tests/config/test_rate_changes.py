@@ -111,6 +111,14 @@ def test_a_jump_says_by_how_much_and_how_to_avoid_it(before, change, step, jump,
     assert way_out in advice
 
 
+def test_more_steps_after_a_cooldown_with_a_fixed_end_are_pointed_out():
+    fixed = f"{WSD} optimizer.decay_steps=100"
+    said, advice = compare(fixed, "train.steps=200", 100).warnings
+    assert said == "The updates after the first 100 all get the rate 0."
+    assert "jaxresume fork" in advice
+    assert not compare(fixed, "train.steps=200", 50).warnings
+
+
 def test_a_rate_that_goes_on_as_planned_is_no_jump():
     assert not compare("optimizer.schedule=cosine", "optimizer.weight_decay=0.1", 50).warnings
     assert not compare("", "optimizer.schedule=wsd optimizer.cooldown_steps=40", 60).warnings

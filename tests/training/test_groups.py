@@ -234,3 +234,30 @@ def test_a_run_with_groups_resumes_and_its_rates_may_change(tmp_path, run_dir, c
         with pytest.raises(jr.Refused, match=rf"(?s)groups\.{other[:6]}.*No consent can allow"):
             jr.train(config, [f"optimizer.groups.{other}"], allow_change=["optimizer"])
     assert jr.train(config, slower, allow_change=["optimizer.groups"]).step == 9
+
+
+@full
+def test_groups_keep_their_bits_under_fsdp_with_a_fixed_reduction(tmp_path):
+    config = mlp_config(tmp_path)
+    config["task"]["hidden"] = [64, 64]
+    config["train"] = {"steps": 4, "fixed_reduction": True, "microbatch_size": 4}
+    config["optimizer"] |= {"clip_norm": 0.5, "groups": [{"match": "layers/1", "name": "lion"}]}
+    whole, cut = (
+        jr.train(config, [f"run_dir={tmp_path}/{fsdp}", f"mesh.fsdp={fsdp}"]).state
+        for fsdp in (1, 4)
+    )
+    assert bits(whole) == bits(cut)
+    moment = named(cut["optimizer"])["group_0/0/mu/layers/1/kernel"]
+    assert moment.sharding == cut["params"]["layers"][1]["kernel"].sharding
+    assert not moment.sharding.is_fully_replicated
+    with pytest.raises(jr.Refused, match=r"cannot hold with mesh\.fsdp and this optimizer"):
+        jr.train(config, ["mesh.fsdp=4", "optimizer.groups.0.name=lamb"])
+
+
+def test_a_group_may_name_adapters():
+    model_def = ModelDef(llama(), lora_config=LoraConfig(rank=2, targets=["q_proj"]))
+    given = [{"match": "*lora_b", "learning_rate": 16}]
+    found = changes_with(model_def, name="sgd", learning_rate=1, groups=given)
+    gradients = named(draw(model_def, 1))
+    factors = {name[-6:]: float(np.mean(x / gradients[name])) for name, x in found.items()}
+    assert factors == pytest.approx({"lora_a": -1, "lora_b": -16})
