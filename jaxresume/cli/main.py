@@ -7,7 +7,7 @@ import sys
 import typer
 
 from jaxresume import library_logs, messages
-from jaxresume.cli.commands import checkpoints, data, proof, running, training
+from jaxresume.cli.commands import checkpoints, data, proof, running, training, trying
 from jaxresume.errors import Error
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for _subject in (training, data, running, checkpoints, proof):
+for _subject in (training, data, running, checkpoints, trying, proof):
     app.add_typer(_subject.app)
 
 

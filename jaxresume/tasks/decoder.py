@@ -36,6 +36,10 @@ class Decoder(Protocol):
 class CachingDecoder(Decoder, Protocol):
     """A decoder that can go on from the tokens that it has read before."""
 
+    # Past its context, whether it reads the last `context` tokens anew for each token. If not, it
+    # goes on from the later half of them.
+    slides: bool
+
     def empty_cache(self, capacity: int) -> Cache:
         """Room for one text of this many tokens."""
 

@@ -68,7 +68,7 @@ def _require_known_shape_keys(name: str, family: Family) -> None:
 
 def task_arguments(config: Config, family: Family) -> dict[str, object]:
     """The keys under `task`, checked against the task's function."""
-    supplied = ["data"] if _takes_data(family.make_task) else []
+    supplied = ["data"] if takes_data(family.make_task) else []
     given = {**family.new_run_defaults, **(config.task.model_extra or {})}
     return arguments.bind(family.make_task, given, "task", supplied=supplied)
 
@@ -87,7 +87,7 @@ def load_task(
     train = opener.open(stand_in or _training_data(config), recorded)
     main = opener.open_held_out(config.data.eval, train)
     sets = {name: opener.open_set(name, given, train) for name, given in config.eval.sets.items()}
-    if _takes_data(make):
+    if takes_data(make):
         if train is None:
             raise Refused(_NO_DATA)
         options["data"] = TaskData(name, train, main, sets)
@@ -228,7 +228,7 @@ def _require_32_bits(data: object) -> None:
                 source.require(key, *limit)
 
 
-def _takes_data(make: Callable[..., Task]) -> bool:
+def takes_data(make: Callable[..., Task]) -> bool:
     """The annotation decides, since `data` may also be an ordinary key under `task`."""
     data = inspect.signature(make).parameters.get("data")
     return data is not None and (

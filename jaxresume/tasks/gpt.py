@@ -21,6 +21,7 @@ from jaxresume.tasks.family import Family
 from jaxresume.tasks.huggingface import gpt2
 from jaxresume.tasks.layers import linear
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
+from jaxresume.tasks.layers.cache import Cache
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.training.task import Loss, Task
 
@@ -82,15 +83,25 @@ class Block(nnx.Module):
         self, x: jax.Array, segments: jax.Array | None, keys: list[jax.Array | None]
     ) -> jax.Array:
         """`x` is [batch, time, width]. With keys instead of `Rngs` it is pure, for `remat`."""
+        attended = causal_attention(*self.before_attention(x), segments, kernel=self.attention)
+        return self.after_attention(x, attended, keys)
+
+    def before_attention(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
         query, key, value = jnp.split(qkv, 3, axis=2)
-        attended = causal_attention(query, key, value, segments, kernel=self.attention)
+        return query, key, value
+
+    def after_attention(
+        self, x: jax.Array, attended: jax.Array, keys: list[jax.Array | None]
+    ) -> jax.Array:
         x += self.dropout(self.attention_out(attended.reshape(x.shape)), rngs=keys[0])
         hidden = jax.nn.gelu(self.mlp_in(self.mlp_norm(x)), approximate=True)
         return x + self.dropout(self.mlp_out(hidden), rngs=keys[1])
 
 
 class GPT(nnx.Module):
+    slides = True
+
     def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
         normal = nnx.initializers.normal
         self.context, self.remat, self.loss = shape.context, shape.remat, shape.loss
@@ -147,6 +158,20 @@ class GPT(nnx.Module):
 
     def output_table(self) -> jax.Array:
         return self.tokens.embedding[...]
+
+    def empty_cache(self, capacity: int) -> Cache:
+        heads, table = self.blocks[0].heads, self.positions.embedding[...]
+        size = (len(self.blocks), 1, capacity, heads, table.shape[1] // heads)
+        return Cache(jnp.zeros(size, table.dtype), jnp.zeros(size, table.dtype))
+
+    def extend(self, tokens: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
+        # Padding may lie past the last position. Its NaN would spread, since 0 times NaN is NaN.
+        positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), self.context - 1)
+        x = self._embed(tokens, positions[None])
+        for number, block in enumerate(self.blocks):
+            attended, cache = cache.attend(number, *block.before_attention(x), start)
+            x = block.after_attention(x, attended, [None, None])
+        return self.norm(x), cache
 
     def _embed(self, tokens: jax.Array, positions: jax.Array | None) -> jax.Array:
         if self.loss == "whole":

@@ -158,6 +158,8 @@ def _placed(x: jax.Array) -> jax.Array:
 
 
 class Llama(nnx.Module):
+    slides = False
+
     def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
         normal = nnx.initializers.normal(_DEVIATION)
         self.shape, self.context = shape, shape.context
@@ -232,12 +234,15 @@ class Llama(nnx.Module):
     def extend(self, tokens: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
         rotation = self._rotation(start + jnp.arange(tokens.shape[1])[None])
 
-        def one_layer(x: jax.Array, own: tuple[Layers, Cache]) -> tuple[jax.Array, Cache]:
-            layer, cache = own
-            attended, cache = cache.attend(*layer.before_attention(x, rotation), start)
-            return layer.after_attention(x, attended), cache
+        def one_layer(
+            carry: tuple[jax.Array, Cache], own: tuple[jax.Array, Layers]
+        ) -> tuple[tuple[jax.Array, Cache], None]:
+            (x, cache), (number, layer) = carry, own
+            attended, cache = cache.attend(number, *layer.before_attention(x, rotation), start)
+            return (layer.after_attention(x, attended), cache), None
 
-        x, cache = jax.lax.scan(one_layer, self._embed(tokens), (self.layers, cache))
+        numbered = (jnp.arange(self.shape.layers), self.layers)
+        (x, cache), _ = jax.lax.scan(one_layer, (self._embed(tokens), cache), numbered)
         return self.norm(x), cache
 
     def _embed(self, tokens: jax.Array) -> jax.Array:

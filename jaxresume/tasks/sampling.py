@@ -1,4 +1,4 @@
-"""A decoder's answer to `eval.prompt`."""
+"""A decoder writes text, for `eval.prompt` and `jaxresume sample`."""
 
 import functools
 import itertools
@@ -19,9 +19,14 @@ from jaxresume.tasks.layers.cache import Cache
 # (logits [vocabulary], how many tokens were written before) -> the next token
 Choose = Callable[[jax.Array, int], jax.Array]
 
-_SAMPLED_BYTES, _SAMPLED_TOKENS, _TEMPERATURE = 400, 60, 0.8
-_LONGEST_ANSWER = 256
+TEMPERATURE = 0.8  # for plain text; a chat gets the likeliest answer
+MAX_TOKENS = 256
+
+_SAMPLED_BYTES, _SAMPLED_TOKENS = 400, 60
+_COLDEST = 1e-20  # Below this, the logits would overflow float32 when they are divided.
 _PROMPT_PIECE = 64
+# Attention reads the whole cache, so it begins small. Each doubling costs a compilation.
+_FIRST_CAPACITY = 1024
 
 
 @dataclass(frozen=True)
@@ -30,28 +35,33 @@ class Sampler:
 
     tokenizer: Tokenizer
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str, given_as: str = "eval.prompt") -> list[int]:
         try:
             prompt.encode()
         except UnicodeEncodeError:
-            raise Refused(f"eval.prompt is not UTF-8 text: {prompt!r}.") from None
+            raise Refused(f"{given_as} is not UTF-8 text: {prompt!r}.") from None
         return self.tokenizer.encode_prompt(prompt if self.tokenizer.chat else prompt or "\n")
 
     def __call__(self, model: Decoder, prompt: str) -> str:
         tokenizer, text = self.tokenizer, self.encode(prompt)
         if tokenizer.chat:
-            answer = generate(model, text, _LONGEST_ANSWER, self._likeliest)
+            answer = generate(model, text, MAX_TOKENS, self.chooser(temperature=0))
             stops = tokenizer.stop_tokens
             return tokenizer.decode(itertools.takewhile(lambda token: token not in stops, answer))
         count = _SAMPLED_TOKENS if tokenizer.json else _SAMPLED_BYTES
-        return tokenizer.decode([*text, *generate(model, text, count, self._at_random)])
+        return tokenizer.decode([*text, *generate(model, text, count, self.chooser(TEMPERATURE))])
 
-    def _likeliest(self, logits: jax.Array, _: int) -> jax.Array:
-        return logits[: self.tokenizer.vocab_size].argmax()
+    def chooser(self, temperature: float, seed: int = 0) -> Choose:
+        """Temperature 0 takes the likeliest token."""
 
-    def _at_random(self, logits: jax.Array, number: int) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(0), number)
-        return jax.random.categorical(key, logits[: self.tokenizer.vocab_size] / _TEMPERATURE)
+        def choose(logits: jax.Array, number: int) -> jax.Array:
+            logits = logits[: self.tokenizer.vocab_size]  # The model's other rows are padding.
+            if temperature < _COLDEST:
+                return logits.argmax()
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            return jax.random.categorical(key, logits / temperature)
+
+        return choose
 
 
 def generate(model: Decoder, prompt: list[int], count: int, choose: Choose) -> Iterator[int]:
@@ -88,7 +98,7 @@ class _Window:
 
 
 class _Cached:
-    """Reads each token once. When `size` tokens are in the cache, it begins again with half."""
+    """Reads each token once, as long as the text has at most `size` tokens."""
 
     def __init__(self, model: CachingDecoder, size: int) -> None:
         graph, state = nnx.split(model)
@@ -102,14 +112,18 @@ class _Cached:
             return model.output_table() @ features[0, last], cache
 
         self._read, self._size = functools.partial(read, state), size
-        # The padding of a prompt's last piece is stored too, until real tokens overwrite it.
-        self._cache = model.empty_cache(size + _PROMPT_PIECE)
+        self._window = _Window(model, size) if model.slides else None
+        self._cache = model.empty_cache(self._capacity_for(0))
         self._first = self._end = 0  # The cache holds text[first:end].
 
     def next_logits(self, text: list[int]) -> jax.Array:
         if len(text) - self._first > self._size:
+            if self._window:
+                return self._window.next_logits(text)
             kept = (self._size + 1) // 2 if self._end else self._size
             self._first = self._end = len(text) - kept
+        if (capacity := self._capacity_for(len(text) - self._first)) > self._cache.capacity:
+            self._cache = self._cache.grown(capacity)
         logits: jax.Array
         for start in range(self._end, len(text), _PROMPT_PIECE):
             piece = text[start : start + _PROMPT_PIECE]
@@ -119,3 +133,8 @@ class _Cached:
             )
         self._end = len(text)
         return logits
+
+    def _capacity_for(self, count: int) -> int:
+        room = max(_FIRST_CAPACITY, 1 << (count - 1).bit_length())
+        # The padding of a prompt's last piece is stored too, until real tokens overwrite it.
+        return min(room, self._size) + _PROMPT_PIECE

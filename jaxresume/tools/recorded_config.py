@@ -72,8 +72,16 @@ def config_of(directory: RunDirectory, attempt: Attempt, overrides: Sequence[str
     return load({**values, "run_dir": str(directory.path)})
 
 
-def open_task(config: Config, attempt: Attempt) -> tuple["Family", "Task"]:
-    """The task, with its data read as the attempt read it. This runs the task's code."""
+def is_there(name: str) -> bool:
+    """Whether there is anything at a path of a config that `config_of` has returned."""
+    return _find(name, os.getcwd()) is not None
+
+
+def open_task(config: Config, attempt: Attempt, stand_in: object = None) -> tuple["Family", "Task"]:
+    """The task, with its data read as the attempt read it. This runs the task's code.
+
+    `stand_in` replaces `data.train`.
+    """
     from jaxresume.tasks.find import find_family, load_task  # This import takes seconds.
 
     family = find_family(config.task.name)
@@ -82,7 +90,9 @@ def open_task(config: Config, attempt: Attempt) -> tuple["Family", "Task"]:
     kept = {key: earlier[key] for key in family.new_run_defaults if key in earlier}
     task = config.task.model_validate(kept | config.task.model_dump())
     config = config.model_copy(update={"task": task})
-    return family, load_task(config, family, recorded=attempt.conditions.data)
+    return family, load_task(
+        config, family, stand_in, None if stand_in else attempt.conditions.data
+    )
 
 
 def working_directory(directory: RunDirectory, attempt: Attempt) -> str:

@@ -6,7 +6,7 @@ from flax import nnx
 
 import jaxresume as jr
 from jaxresume.data.files import open_source
-from jaxresume.tasks import gpt, llama_model
+from jaxresume.tasks import gpt, llama_model, sampling
 from jaxresume.tasks.sampling import Sampler, generate
 from tests.tokens.chats import make_chat_store, turns
 from tests.tokens.stores import make_store, word_tokenizer
@@ -42,11 +42,12 @@ def next_after(model, text, number):
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])
-def test_each_token_is_the_one_that_the_whole_model_gives(make):
-    model, prompt = make(90), np.random.default_rng(1).integers(0, VOCABULARY, 70).tolist()
+def test_each_token_is_the_one_that_the_whole_model_gives(make, monkeypatch):
+    monkeypatch.setattr(sampling, "_FIRST_CAPACITY", 16)  # so that the cache has to grow
+    model, prompt = make(140), np.random.default_rng(1).integers(0, VOCABULARY, 120).tolist()
     written = list(generate(model, prompt, 20, by_rank))
     logits = nnx.jit(type(model).__call__)(model, np.array([prompt + written]))
-    assert written == np.argsort(np.asarray(logits)[0, 69:-1]).diagonal().tolist()
+    assert written == np.argsort(np.asarray(logits)[0, 119:-1]).diagonal().tolist()
 
 
 @pytest.mark.full
@@ -55,6 +56,30 @@ def test_a_full_cache_begins_again_with_the_later_half():
     text = prompt + list(generate(model, prompt, 6, by_rank))
     seen = [text[3:9], text[7:10], text[7:11], text[7:12], text[7:13], text[11:14]]
     assert text[9:] == [next_after(model, window, n) for n, window in enumerate(seen)]
+
+
+@pytest.mark.full
+def test_past_its_context_a_gpt_reads_its_last_tokens():
+    model, prompt = gpt2(6), list(range(4))
+    text = prompt + list(generate(model, prompt, 6, by_rank))
+    seen = [text[max(0, end - 6) : end] for end in range(4, 10)]
+    assert text[4:] == [next_after(model, window, n) for n, window in enumerate(seen)]
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+def test_a_new_token_is_computed_from_the_cache_alone(make, monkeypatch):
+    model, lengths = make(90), []
+    extend = type(model).extend
+
+    def noted(self, tokens, *others):
+        jax.debug.callback(lambda tokens: lengths.append(tokens.size), tokens)
+        return extend(self, tokens, *others)
+
+    monkeypatch.setattr(type(model), "features", lambda *_: pytest.fail("it read the whole text"))
+    monkeypatch.setattr(type(model), "extend", noted)
+    list(generate(model, [1], 30, by_rank))
+    jax.effects_barrier()
+    assert lengths == [1] * 30
 
 
 class Scripted(nnx.Module):

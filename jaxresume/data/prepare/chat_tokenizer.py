@@ -29,6 +29,10 @@ _TEMPLATE_FILES = {
 _NOT_IMPLEMENTED = ("split_special_tokens", "sanitize_control_tokens")
 
 
+class NoTemplate(Refused):
+    """The tokenizer's files have no chat template."""
+
+
 def with_chat_format(
     tokenizer: Tokenizer, template: str | None, end_of_text: str | None, date: datetime.date | None
 ) -> Tokenizer:
@@ -95,7 +99,7 @@ def _own_templates(name: str, settings: Document) -> dict[str, str]:
     found = {key: _with_line_feeds(text) for key, text in in_files.items() if text}
     if found := found or _in_settings(settings, name):
         return {key: found[key] for key in _TEMPLATE_FILES if key in found} or found
-    raise Refused(
+    raise NoTemplate(
         f"{name} has no chat template, as is usual for a base model. Name its instruct model as "
         "--tokenizer, or give --chat-template with a Jinja file, or with a model that has one."
     )

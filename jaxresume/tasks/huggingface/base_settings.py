@@ -35,7 +35,7 @@ def read(name: str | None, tokenizer: Tokenizer | None) -> BaseSettings:
     try:
         if name and (hub.is_pinned(name) or hub.is_model_folder(name)):
             model = hub.ModelFiles(name)
-            settings = _read(model, tokenizer)
+            settings = of_model(model, tokenizer)
             if model.not_cached:
                 log.warning(
                     f"The Hub is offline, and its cache has no {', '.join(model.not_cached)} of "
@@ -56,7 +56,7 @@ def read(name: str | None, tokenizer: Tokenizer | None) -> BaseSettings:
     return BaseSettings()
 
 
-def _read(model: hub.ModelFiles, tokenizer: Tokenizer | None) -> BaseSettings:
+def of_model(model: hub.ModelFiles, tokenizer: Tokenizer | None) -> BaseSettings:
     generation = {key: model.config[key] for key in _IDS if model.config.get(key) is not None}
     generation |= model.document(hub.GENERATION_CONFIG) or {}
     generation = {key: x for key, x in generation.items() if key not in _BOOKKEEPING}

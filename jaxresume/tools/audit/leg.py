@@ -1,23 +1,17 @@
 """A leg is the part of an audit that one set of processes makes: their orders, and their answer."""
 
-import contextlib
 import json
 import os
-import socket
-import subprocess
 import sys
-import time
 from dataclasses import asdict, dataclass
 
 from jaxresume.errors import Refused
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
+from jaxresume.tools import child
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.audit.differences import Findings
 from jaxresume.tools.audit.route import Scratch
-
-_POLL_SECONDS = 0.05
-_STANDARD_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -54,9 +48,9 @@ class Leg:
         path = scratch.path / "leg.json"
         files.write(path, json.dumps(asdict(self)).encode())
         command = [sys.executable, "-m", "jaxresume.tools.audit.retrain", str(path)]
-        command.append(_free_address() if self.hosts > 1 else "")
+        command.append(child.free_address() if self.hosts > 1 else "")
         variables = {**os.environ, **surroundings.variables(recorded, self.hosts)}
-        code = _run_together(
+        code = child.run_together(
             [[*command, str(host)] for host in range(self.hosts)],
             {name: value for name, value in variables.items() if value is not None},
         )
@@ -73,26 +67,3 @@ class Leg:
                 "run. If the task's code has failed, its traceback is above."
             )
         return Findings.from_json(outcomes[0])
-
-
-def _free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return "{}:{}".format(*probe.getsockname())
-
-
-def _run_together(commands: list[list[str]], variables: dict[str, str]) -> int:
-    """The first exit code that is not 0, if any. The other processes are then ended."""
-    with contextlib.ExitStack() as cleanup:
-        running = []
-        for command in commands:
-            # What a task prints must not mix with the verdict.
-            process = subprocess.Popen(
-                command, env=variables, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR
-            )
-            cleanup.callback(process.wait)
-            cleanup.callback(process.kill)
-            running.append(process)
-        while None in (codes := [process.poll() for process in running]) and not any(codes):
-            time.sleep(_POLL_SECONDS)
-        return next(filter(None, codes), 0)

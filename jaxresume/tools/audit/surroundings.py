@@ -25,15 +25,19 @@ def count_hosts(attempt: Attempt, config: Config) -> int:
     """How many processes to start. Hosts add in another order than the devices of one host do."""
     recorded = attempt.conditions.environment
     count: int = recorded["hosts"]
-    can_simulate = _on_cpu(recorded) and count <= _MOST_HOSTS
-    if attempt.conditions.is_pipeline and count > 1 and not can_simulate:
+    if attempt.conditions.is_pipeline and count > 1 and not can_simulate(recorded):
         raise Refused(
             f"Attempt {attempt.number} read a pipeline on {count} hosts, and each host has its own "
             f"part of it. An audit runs on one machine, and simulates up to {_MOST_HOSTS} hosts "
             "only for a run on CPUs. So these steps cannot be audited."
         )
     is_needed = attempt.conditions.is_pipeline or not config.train.fixed_reduction
-    return count if can_simulate and is_needed else 1
+    return count if can_simulate(recorded) and is_needed else 1
+
+
+def can_simulate(recorded: Document) -> bool:
+    """Whether processes on this machine can stand for the attempt's hosts and devices."""
+    return _on_cpu(recorded) and recorded["hosts"] <= _MOST_HOSTS
 
 
 def variables(recorded: Document, hosts: int) -> dict[str, str | None]:
