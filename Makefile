@@ -55,7 +55,7 @@ test-full: $(VENV)/.full $(VENV)/schedulers/.installed seaweedfs
 soak: setup
 	$(BIN)/python -m pytest --capture=no -m full tests/recovery/test_soak.py
 
-BENCHMARKS ?= throughput decoders depth stream pipelines formats bucket_data saves save_check frozen attempts relaunch sigterm agreement goodput month fixed_reduction prepare export pretrained commands
+BENCHMARKS ?= throughput decoders depth stream pipelines formats bucket_data saves save_check frozen attempts relaunch sigterm agreement goodput month fixed_reduction prepare export pretrained sampling commands
 
 bench: $(VENV)/.full
 	@for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
