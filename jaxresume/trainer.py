@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from pydantic.main import IncEx
 
-from jaxresume import eval_sets, hosts, messages, profiling, supervised
+from jaxresume import eval_sets, finished, hosts, messages, profiling, supervised
 from jaxresume.cluster import connect
 from jaxresume.config.load import load
 from jaxresume.config.schema import Config
@@ -103,8 +103,9 @@ def train(
     with _memory_explained(job), training.run as run:
         if optimizer_uses("schedule", job.task.optimizer):
             optimizer.warn_of_a_short_cooldown(job.config.optimizer, run.last_step)
-        for _ in training.steps():
-            pass
+        steps_made = sum(1 for _ in training.steps())
+    if not steps_made and hosts.is_first():
+        finished.point_to_eval(job.config, job.task, run.step)
     model, prompt = training.program.model(run.state), job.config.eval.prompt
     sample = job.task.sample(model, prompt) if job.task.sample and prompt is not None else None
     return Result(run.step, run.state, model, sample)

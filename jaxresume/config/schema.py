@@ -566,6 +566,12 @@ class Config(Section):
         """Examples in the largest pass."""
         return self.train.microbatch_size or max(self.data.batch_sizes)
 
+    @property
+    def evaluation_data(self) -> dict[str, Source]:
+        """`data.eval` and each of `eval.sets`, by its dotted key."""
+        main = {"data.eval": self.data.eval} if self.data.eval else {}
+        return main | {f"eval.sets.{name}": source for name, source in self.eval.sets.items()}
+
     def with_evaluation_on(self, data: Source | None, sets: dict[str, Source]) -> Self:
         """With these as `data.eval` and `eval.sets`."""
         return self.model_copy(

@@ -76,6 +76,30 @@ def test_new_data_gets_the_figures_of_a_run_that_had_it(home, monkeypatch, caplo
     assert result.history is None
 
 
+@pytest.mark.full
+def test_named_sets_are_evaluated_unless_other_data_is_named(tmp_path, caplog):
+    for name in ("code", "web"):
+        (tmp_path / name).write_text(f"Some {name} that was held out. " * 9)
+    config = text_config(tmp_path, {"name": "gpt", "layers": 1, "width": 16}, 3, optimizer={})
+    config["data"] |= {"batch_size": 8, "batch_ramp": {1: 4, 3: 8}}
+    config["checkpoint"] = {"keep_best": 1, "best_metric": "code/loss"}
+    run, code, web = tmp_path / "run", *(f"eval.sets.{x}={tmp_path / x}" for x in ("code", "web"))
+    jr.train(config, [code])
+    wanted = recorded(run)[3]
+    assert evaluate(run).metrics == wanted
+    alone = evaluate(run, overrides=on(tmp_path / "code")).metrics
+    assert {f"code/{name}": x for name, x in alone.items()} == wanted
+    jr.train(config, [code])
+    assert "jaxresume eval" not in caplog.text
+    jr.train(config, [code, web])
+    assert f"jaxresume eval {run} {code} {web}\n" in caplog.text
+    both = evaluate(run, overrides=checked_overrides(None, [code, web])).metrics
+    assert wanted.items() < both.items()
+    (tmp_path / "code").write_text("Other text under the same name. " * 9)
+    jr.train(config, [code])
+    assert f"jaxresume eval {run} {code}\n" in caplog.text
+
+
 def test_bad_input_is_refused_with_the_way_out(home, tmp_path):
     run = home / "run"
     np.savez(tmp_path / "odd.npz", x=np.zeros((4, 6), "float32"), y=[0, 1, 2, 7])
@@ -182,7 +206,7 @@ def test_only_the_weights_that_the_run_evaluates_are_read(tmp_path, monkeypatch,
 
 @pytest.mark.full
 def test_the_settings_are_those_of_the_attempt_that_evaluated_the_step(tmp_path):
-    """The second attempt begins at step 7, and makes the evaluation that the first one owes."""
+    """The last attempt begins at step 7, and makes the evaluation that is still owed."""
     config, run = mlp_config(tmp_path) | {"checkpoint": {"keep_last": None}}, tmp_path / "run"
     train_until(3, config, "data.eval=null")
     with pytest.raises(Crash):
@@ -190,10 +214,11 @@ def test_the_settings_are_those_of_the_attempt_that_evaluated_the_step(tmp_path)
     other = write_blobs(tmp_path / "other.npz", 29, seed=4)
     changes = ["train.precision=bfloat16", f"data.eval={other}"]
     jr.train(config, changes, allow_change=["train.precision"])
-    assert steps(run) == [3, 7, 14, 21]
+    first, *later = steps(run)
+    assert later == [7, 14, 21]
     assert evaluate(run, 7).metrics == recorded(run)[7]
     # The first attempt had no evaluation data, so the latest one's is taken.
-    assert evaluate(run, 3).metrics == evaluate(run, 3, on(other)).metrics
+    assert evaluate(run, first).metrics == evaluate(run, first, on(other)).metrics
 
 
 class Crash(Exception):
@@ -205,7 +230,7 @@ def _crash_in_the_evaluation(config):
         raise Crash
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxresume.eval_sets.evaluate", crash)
+        patch.setattr("jaxresume.eval_sets.measure", crash)
         jr.train(config)
 
 

@@ -1,7 +1,7 @@
 """The evaluation of a kept step, as the trainer makes it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxresume import eval_sets, messages
 from jaxresume.config.schema import Config
@@ -17,8 +17,10 @@ from jaxresume.tools.trying import model, task
 from jaxresume.tools.trying.kept import KeptStep, is_given, require_allowed
 from jaxresume.tools.trying.model import Built
 from jaxresume.training import compilation_cache
+from jaxresume.training.task import held_out
 
 _DATA = ("data.eval", "eval.sets")
+_NO_SETS = "eval.sets={}"
 _ARITHMETIC = ("train.microbatch_size", "train.precision")
 _READING = ("format", "bad_images", "prefetch", "readers", "reader_processes", "cache_limit")
 _MAY_BE_GIVEN = (
@@ -45,7 +47,7 @@ def checked_overrides(data: str | None, overrides: Sequence[str]) -> list[str]:
         raise Refused(f"--data {data!r} names nothing. Give the path of the evaluation data.")
     if is_given(overrides, "data.eval"):
         raise Refused("--data and data.eval both name the evaluation data. Give one of them.")
-    return [f"data.eval={data}", *overrides]
+    return [f"data.eval={data}", _NO_SETS, *overrides]
 
 
 @compilation_cache.enabled()
@@ -56,7 +58,10 @@ def evaluate(
 
     def prepare(kept: KeptStep) -> Built:
         built = model.build(kept, _config(kept, overrides), overrides)
-        if not eval_sets.open_sets(built.task, built.config):
+        if _NO_SETS in overrides:  # The task may bring sets of its own.
+            named = {name: built.task.eval_sets[name] for name in built.config.eval.sets}
+            built = replace(built, task=replace(built.task, eval_sets=named))
+        if not held_out(built.task):
             raise Refused(f"There is no evaluation data for {run}. Name some with --data PATH.")
         return built
 
@@ -75,13 +80,13 @@ def _config(kept: KeptStep, overrides: Sequence[str]) -> Config:
     config = kept.config(overrides)
     if is_given(overrides, *_DATA):
         return config
-    if not (kept.evaluation or task.held_out(config)):
+    if not (kept.evaluation or config.evaluation_data):
         # The run may have been given its evaluation data only after this step.
         latest = kept.directory.latest()
         if latest and not isinstance(latest, InferredAttempt) and is_of_the_trainer(latest):
             later = config_of(kept.directory, latest)
-            config = task.with_held_out(config, task.held_out(later))
-    for key, source in task.held_out(config).items():
+            config = config.with_evaluation_on(later.data.eval, later.eval.sets)
+    for key, source in config.evaluation_data.items():
         if not task.is_there(source):
             raise Refused(
                 f"The run's evaluation data {source} is gone. Say where it is now with {key}=PATH, "

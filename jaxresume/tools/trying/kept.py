@@ -38,9 +38,8 @@ def describe(path: Path) -> KeptStep:
     with reading(path):
         saved = manifest.read(path)
     directory = RunDirectory(run)
-    history = History(directory)
-    number = history.evaluated_by(saved.step)
-    attempt = directory.attempt(number) if number else None
+    past = next(iter(History(directory).evaluations(saved.step, saved.step)), None)
+    attempt = directory.attempt(past.attempt) if past else None
     if attempt is None or isinstance(attempt, InferredAttempt):
         attempt = recorded_config.attempt_of(directory, saved)
     if attempt is None or isinstance(attempt, InferredAttempt):
@@ -54,7 +53,7 @@ def describe(path: Path) -> KeptStep:
             f"{run} was made by a loop of your own, so it has no task that says what its model "
             f"is. {_BY_HAND}"
         )
-    return KeptStep(path, saved, directory, attempt, history.evaluation(saved.step))
+    return KeptStep(path, saved, directory, attempt, past.evaluation if past else None)
 
 
 def require_allowed(overrides: Sequence[str], allowed: Sequence[str]) -> None:

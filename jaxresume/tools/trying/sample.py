@@ -70,7 +70,7 @@ def sample(
     writers: dict[int, Writer] = {}
 
     def prepare(kept: KeptStep) -> Built:
-        config = _without_lost_data(kept.config(overrides))
+        config = _without_evaluation(kept.config(overrides))
         built = model.build(kept, config, overrides, replicas=False)
         writers[kept.attempt.number] = _writer(built, prompt, options or Options())
         return built
@@ -82,10 +82,10 @@ def sample(
             return write(built.program.model(state), built.kept.saved.step)
 
 
-def _without_lost_data(config: Config) -> Config:
-    """Evaluation data that is still there stays, since it may be what names the tokenizer."""
-    there = {key: x for key, x in task.held_out(config).items() if task.is_there(x)}
-    return task.with_held_out(config, there)
+def _without_evaluation(config: Config) -> Config:
+    """`data.eval` stays if it is still there, since it may be what names the tokenizer."""
+    main = config.data.eval
+    return config.with_evaluation_on(main if main and task.is_there(main) else None, {})
 
 
 def _writer(built: Built, prompt: str, options: Options) -> Writer:

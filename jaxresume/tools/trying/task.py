@@ -58,17 +58,6 @@ def is_there(source: Source) -> bool:
     return all(map(recorded_config.is_there, paths))
 
 
-def held_out(config: Config) -> dict[str, Source]:
-    """The evaluation data, by its keys in the config."""
-    return {"data.eval": config.data.eval} if config.data.eval else {}
-
-
-def with_held_out(config: Config, sources: dict[str, Source]) -> Config:
-    """With only this evaluation data."""
-    data = config.data.model_copy(update={"eval": sources.get("data.eval")})
-    return config.model_copy(update={"data": data})
-
-
 def _with_sizes(config: Config, kept: KeptStep) -> Config:
     task, leaves = config.task.model_dump(), kept.saved.leaves
     for key, weight in _SHOWN_BY_WEIGHTS.get(config.task.name, {}).items():
@@ -82,7 +71,7 @@ def _other_data(kept: KeptStep, config: Config) -> object:
     if left := {name: x for name, x in config.data.mixture.items() if is_there(x.path)}:
         formats = {name: x.format for name, x in left.items() if x.format}
         return Mixture({name: x.path for name, x in left.items()}, dict.fromkeys(left, 1), formats)
-    sources = (source for one in (kept.config(), config) for source in held_out(one).values())
+    sources = (source for one in (kept.config(), config) for source in one.evaluation_data.values())
     return next(filter(is_there, sources), None)
 
 
