@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from jaxresume import hosts
+from jaxresume import dry_run, hosts
 from jaxresume.config.schema import Config
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Stream
@@ -110,6 +110,9 @@ def try_out(sets: EvalSets, program: Program) -> str:
         hosts.compile_alike()
         compiled.use_one_cache_or_none()
     first = {name: _first_batch(data, program) for name, data in sets.data.items()}
+    if dry_run.current():  # A launch traces this only at its first evaluation.
+        for batch, _ in first.values():
+            program.metrics(batch)
     if not (sets and (config.checkpoint.keep_best or config.eval.patience)):
         return ""
 

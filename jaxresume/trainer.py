@@ -101,8 +101,7 @@ def train(
         training = set_up(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
     with _memory_explained(job), training.run as run:
-        if optimizer_uses("schedule", job.task.optimizer):
-            optimizer.warn_of_a_short_cooldown(job.config.optimizer, run.last_step)
+        warn_of_the_schedule(job, run.last_step)
         steps_made = sum(1 for _ in training.steps())
     if not steps_made and hosts.is_first():
         finished.point_to_eval(job.config, job.task, run.step)
@@ -177,6 +176,11 @@ def set_up(
         flops_per_example=program.flops_per_example,
     )
     return Training(config, program, run)
+
+
+def warn_of_the_schedule(job: Job, last_step: int | None) -> None:
+    if optimizer_uses("schedule", job.task.optimizer):
+        optimizer.warn_of_a_short_cooldown(job.config.optimizer, last_step)
 
 
 @contextlib.contextmanager

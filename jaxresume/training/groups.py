@@ -96,6 +96,13 @@ def divide(config: OptimizerConfig, model_def: ModelDef) -> Groups:
     return Groups(config, groups, model_def.layer_axes, matrices)
 
 
+def check_keys(config: OptimizerConfig) -> None:
+    """Refuse what is wrong with these optimizers for any model."""
+    sections = {f"optimizer.groups.{number}": x for number, x in enumerate(config.groups)}
+    groups = {name: Group(name, _inherited(x, config), []) for name, x in sections.items()}
+    Groups(config, groups, {}, {}).optimizer(optimizer.schedule(config, 1), trial=True)
+
+
 def _require_decay_to_apply(given: GroupConfig, group: Group, matrices: muon.Matrices) -> None:
     """Muon's `weight_decay` does not reach the weights that it leaves to Adam."""
     if not muon.is_used(group.config) or any(map(matrices.get, group.names)):

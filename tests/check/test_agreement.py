@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ import jaxresume as jr
 from jaxresume.config.load import load
 from jaxresume.dry_run import Machines
 from jaxresume.errors import Error
+from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.tools.check.check import check
 from tests.support.configs import mlp_config, train_until, write_blobs
@@ -37,6 +39,9 @@ BAD = [
     "checkpoint.best_metric=f1",
     "train.freeze=nothing/*",
     "eval.prompt=hello",
+    "data.batch_ramp={{1: 6, 12: 16}}",
+    "optimizer.groups=[{{match: nothing}}]",
+    "eval.sets={{web: {folder}/lost.npz}}",
 ]
 BAD_IN_A_NEW_RUN = [
     "init_from={folder}/lost",
@@ -136,6 +141,14 @@ def test_any_mix(stopped, tmp_path_factory, changes, mistakes, allow, resumes):
     both(stopped, tmp_path_factory.mktemp("mix"), changes + mistakes, resumes, allow)
 
 
+def test_a_jump_of_the_rate_gets_the_warning_of_the_launch(stopped, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(log, "propagate", True)
+    both(stopped, tmp_path, ["optimizer.learning_rate=0.5"], True, ["optimizer.learning_rate"])
+    said = [x.getMessage() for x in caplog.records if x.levelname == "WARNING"]
+    checked, launched = (text for text in said if "learning rate" in text)
+    assert checked == launched
+
+
 def test_a_missing_extra(tmp_path, monkeypatch):
     (tmp_path / "images/cat").mkdir(parents=True)
     (tmp_path / "images/cat/a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(64))
@@ -149,6 +162,13 @@ def test_a_missing_extra(tmp_path, monkeypatch):
     assert ".[images]" in check(load(config, overrides), remote).unchecked[0]
     with pytest.raises(jr.Refused, match=r"task\.hiden"):
         check(load(config, [*overrides, "task.hiden=3"]), remote)
+
+
+def test_evaluation_data_that_the_loss_cannot_take(tmp_path):
+    config = {**mlp_config(tmp_path), "task": {"name": "tests.support.task:make_task"}}
+    np.savez(config["data"]["eval"], x=np.zeros((8, 6), "float32"))
+    with pytest.raises((KeyError, jr.Refused), match="'y'"):
+        check(load(config), HERE)
 
 
 def test_damage_is_reported_and_left_in_place(stopped, tmp_path):

@@ -88,9 +88,11 @@ def test_a_remote_file_is_left_out_and_the_rest_is_checked(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     own = ["run_dir=run", "data.train=train.npz", "data.eval=eval.npz", remote]
     machines = Machines("tpu", 4, is_this_one=False, is_remote=True)
+    own.append("optimizer.groups=[{match: '*kernel', name: muon}]")
     assert "remote file" in check(load(config, own), machines).unchecked[0]
     for mistake, message in {
         "optimizer.lr=3": "optimizer.lr",
+        "optimizer.groups=[{match: bias, weight_decy: 0}]": "optimizer.groups.0.weight_decy",
         "task.width=3": "task.width",
         "mesh.fsdp=3": "do not fit the 4 devices",
         "data.batch_size=6": "does not divide",

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from jaxresume import hosts
-from jaxresume.checkpoint.facts import Conditions
 from jaxresume.data.ramp import Ramp
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.resume import drift, environment
-from jaxresume.run.resume.drift import Timing
 from jaxresume.run.resume.plan import Launch, Plan
 from jaxresume.run.resume.restoring import Start
 
@@ -61,7 +59,7 @@ def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> No
         place = f"epoch {cursor.epoch}, example {cursor.offset} of {launch.data['records']}"
     log.info(f"resuming from step {saved.step}: {place}, on {devices}")
     before = saved.run.conditions
-    _say_what_has_changed(before, replace(start.timing, last_step=plan.last_step), launch)
+    say_what_has_changed(start, plan, launch)
     if moved := environment.changes(
         before.environment, attempt.conditions.environment, launch.settings
     ):
@@ -72,8 +70,9 @@ def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> No
         log.warning(f"Checkpoint {saved.step} holds values that are not finite: {name}")
 
 
-def _say_what_has_changed(before: Conditions, timing: Timing, launch: Launch) -> None:
-    rates = launch.rate_change(before, timing)
+def say_what_has_changed(start: Start, plan: Plan, launch: Launch) -> None:
+    before = start.facts.conditions
+    rates = launch.rate_change(before, replace(start.timing, last_step=plan.last_step))
     for change in launch.changes_since(before):
         if change.key not in rates.free:
             log.info(f"going on with the consented change {change}")

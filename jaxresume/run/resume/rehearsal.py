@@ -12,7 +12,7 @@ from jaxresume.run.datasets.protocol import Dataset
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.step_record import StepRecord
 from jaxresume.run.options import Options
-from jaxresume.run.resume import beginning, first_step, looking
+from jaxresume.run.resume import announcements, beginning, first_step, looking
 from jaxresume.run.resume.first_step import Checked
 from jaxresume.run.resume.looking import Found
 from jaxresume.storage import files
@@ -37,7 +37,7 @@ def rehearse(path: Path, state: Tree, dataset: Dataset, options: Options) -> Reh
                 raise
         else:
             if not rehearsal.found.start.damaged or _are_kept(steps, directory):
-                _note_what_is_left(rehearsal)
+                _tell(rehearsal)
                 return rehearsal
 
 
@@ -60,10 +60,13 @@ def _no_lock() -> NoReturn:
     raise AssertionError("A check takes no lock.")
 
 
-def _note_what_is_left(rehearsal: Rehearsal) -> None:
-    check = dry_run.current()
+def _tell(rehearsal: Rehearsal) -> None:
+    """What the changes would do, as the launch says it, and what only the launch will know."""
+    check, start, plan = dry_run.current(), rehearsal.found.start, rehearsal.checked.plan
     assert check
-    if step := rehearsal.found.start.step:
+    if step := start.step:
+        if not plan.moment.last:
+            announcements.say_what_has_changed(start, plan, rehearsal.found.launch)
         check.leave_out(f"the values in checkpoint {step}: `jaxresume verify` reads them")
     record = StepRecord.of(rehearsal.checked.conditions.environment)
     if record and record.check and record.check.verdict == "not compared":

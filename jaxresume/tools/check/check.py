@@ -32,7 +32,7 @@ class Report:
     step: int | None = None  # the checkpoint that the launch would restore, or 0
     last_step: int | None = None
     parameters: int | None = None
-    changes: list[str] = field(default_factory=list)  # since that checkpoint, with consent
+    changes: list[str] = field(default_factory=list)  # of settings, since that checkpoint
     damaged: list[int] = field(default_factory=list)  # checkpoints that would be set aside
     in_use_by: str | None = None
     unchecked: list[str] = field(default_factory=list)
@@ -70,9 +70,11 @@ def _as_far_as_the_run_is_known(config: Config, allow_change: Iterable[str], dry
 
 
 def _rehearsed(config: Config, allow_change: Iterable[str], machines: Machines) -> Report:
-    training = trainer.set_up(job.prepare_loaded(config), time.monotonic(), allow_change)
+    prepared = job.prepare_loaded(config)
+    training = trainer.set_up(prepared, time.monotonic(), allow_change)
     rehearsal = rehearse(training.run)
     start, plan = rehearsal.found.start, rehearsal.checked.plan
+    trainer.warn_of_the_schedule(prepared, plan.last_step)
     changes = rehearsal.found.launch.changes_since(start.facts.conditions) if start.step else []
     weights = leaves.named(training.program.abstract_state["params"])
     return replace(

@@ -9,7 +9,7 @@ from jaxresume.config.schema import Config
 from jaxresume.dry_run import CannotCheck
 from jaxresume.errors import MissingHere
 from jaxresume.tasks import find
-from jaxresume.training import mesh, optimizer, program
+from jaxresume.training import groups, mesh, program
 
 
 def check(config: Config) -> Mesh:
@@ -20,5 +20,5 @@ def check(config: Config) -> Mesh:
     grid = mesh.build(config.mesh, jax.devices())
     program.reduction_for(config, grid)
     if config.task.name in find.BUILT_IN:  # Any other task may bring its own optimizer.
-        optimizer.build(config.optimizer, optimizer.schedule(config.optimizer, 1))
+        groups.check_keys(config.optimizer)
     return grid
