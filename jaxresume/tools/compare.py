@@ -77,7 +77,10 @@ def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     attempt = directory.latest()
     assert attempt is not None  # It has history.
     now = attempt.conditions
-    config = {**drift.flatten(attempt.config), **now.settings, **now.stream}
+    config = drift.flatten(attempt.config)
+    # The stream has the ramp as one value.
+    config = {key: x for key, x in config.items() if not drift.covers([drift.BATCH_RAMP], key)}
+    config |= {**now.settings, **now.stream}
     config |= {f"training data ({key})": value for key, value in now.data.items()}
     config["changed at a resume"] = [f"{c['key']} at step {c['step']}" for c in attempt.changes]
     config["skipped by a fork"] = (directory.forked_from() or {}).get("skip_steps", [])

@@ -64,8 +64,8 @@ def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()
                 raise frozen.damage_in(files.resolve(verdict.path), problem.what)
         for problem in verified.checkpoints[0].problems:
             raise Damaged(problem.what)
+        _check_against_the_ramp(old, saved, cursor, ranges)
         cursor = _with_gaps(old, cursor, ranges)
-        _check_against_the_ramp(old, saved, ranges)
         with _empty_run(target, old, saved):
             # First of all, so that `train` never takes half a fork for a new run.
             target.create(forked_from={"run": str(old.path), "step": step, "skip_steps": ranges})
@@ -144,7 +144,7 @@ def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
 
 
 def _check_against_the_ramp(
-    run: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
+    run: RunDirectory, saved: Manifest, cursor: Cursor, ranges: list[tuple[int, int]]
 ) -> None:
     """Past a skipped range, the fork meets each record at an earlier step, of its own size."""
     ramp, merged = drift.ramp_of(saved.run.conditions.stream), _merged(ranges)
@@ -161,7 +161,7 @@ def _check_against_the_ramp(
                     f"out other records for it. Skip up to step {step} too, or fork from there on."
                 )
     change = ramp.change_after(merged[0][0])
-    if len(merged) > 1 and change and change < merged[-1][0]:
+    if change and (change < merged[-1][0] or cursor.gaps):
         log.warning(
             f"The batch size changes at step {change}, so the fork's batches may not end where a "
             "later skipped range begins. The batch that reaches into it is then left out whole."

@@ -112,6 +112,17 @@ def test_a_terabyte_is_read_with_little_waste_by_each_host(monkeypatch, scheme):
 
 
 @inside
+def test_a_ramp_fetches_ahead_across_a_change_of_size(monkeypatch):
+    with mocked(monkeypatch) as mock:
+        batches = iter(stream("gs://n40-s25000000000/*.bin", batch_ramp={1: 2, 2: 8}, prefetch=0))
+        mock.delay, before = 0.01, len(mock.ranges)
+        assert len(next(batches)["tokens"]) == 2
+        until(lambda: len(mock.ranges) - before >= 2 + 3 * 8)
+        mock.spoil = lambda head, answer: None
+        assert [len(next(batches)["tokens"]) for _ in range(3)] == [8, 8, 8]
+
+
+@inside
 def test_requests_are_sent_before_their_batch_and_across_an_epochs_end(monkeypatch):
     with mocked(monkeypatch) as mock:
         opened = stream(SMALL, prefetch=0, tail="carry")

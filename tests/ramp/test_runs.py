@@ -15,6 +15,7 @@ from jaxresume.errors import Refused
 from jaxresume.run.options import Progress
 from jaxresume.run.saving.costs import CostMeter, SaveTimes
 from jaxresume.storage import files
+from jaxresume.tools.compare import compare
 from jaxresume.tools.fork import fork
 from jaxresume.tools.records import records
 from jaxresume.tools.status import status
@@ -112,6 +113,14 @@ def test_a_change_to_past_steps_holds_only_from_the_resume_on(run_dir, caplog):
     assert list(map(len, seen)) == [8, 8, 8, 16, 16, 32, 32, 24, 24, 24, 8]
     assert flat(seen) == list(range(200))
     assert [records(run_dir, step).records for step in range(1, 12)] == seen
+
+
+@pytest.mark.process
+def test_compare_names_another_ramp_once(job, tmp_path):
+    other = [f"run_dir={tmp_path}/run", "data.batch_ramp={1: 8, 2: 16}", "train.steps=1"]
+    jr.train(job.config, other)
+    found = compare(job.baseline, tmp_path / "run").config
+    assert [key for key in found if "batch" in key] == ["data.batch_ramp"]
 
 
 def test_a_size_that_is_never_reached_gets_a_warning(run_dir, caplog):
