@@ -50,6 +50,20 @@ def _stored_rule(key: str) -> str | None:
     return None if rule == "free" or IN_STREAM in marks else rule
 
 
+def without_effect(recorded: Mapping[str, Any]) -> set[str]:
+    """The keys of `BEFORE_THE_KEY` whose value means nothing for the run that recorded these."""
+    names = [recorded.get("optimizer.name")]
+    names += [group.get("name") for group in recorded.get("optimizer.groups") or ()]
+    # No task had stacked layers before that key existed.
+    may_stack = recorded.get("task.name") not in ("mlp", "resnet", "gpt")
+    acts = {
+        "optimizer.layer_by_layer": may_stack and "optimizer.layer_by_layer" in recorded,
+        "optimizer.muon_hidden_only": any(str(name).lower() == "muon" for name in names),
+        "train.reduction_version": recorded.get("train.fixed_reduction"),
+    }
+    return {key for key in BEFORE_THE_KEY if not acts[key]}
+
+
 def optimizer_uses(key: str, own_optimizer: object) -> bool:
     """Whether `optimizer.KEY` has an effect, given the optimizer that the task may bring."""
     key = key.split(".")[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxresume.config import arguments
 from jaxresume.config.schema import KEYS
-from jaxresume.config.settings import BEFORE_THE_KEY
+from jaxresume.config.settings import BEFORE_THE_KEY, without_effect
 from jaxresume.errors import Refused
 from jaxresume.run.directory import recoveries
 from jaxresume.run.directory.attempts import RunDirectory
@@ -94,9 +94,8 @@ def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     if not all("task.name" in one and "train.precision" in one for one in (config, other)):
         return config  # A loop of one's own records what it likes.
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
-    # Their earlier values acted only under fixed_reduction, since such runs had no stacked layers.
-    acted = {"train.reduction_version"} if config.get("train.fixed_reduction") else set()
-    defaults |= {key: x if key in acted else other.get(key) for key, x in BEFORE_THE_KEY.items()}
+    idle = without_effect(config)
+    defaults |= {key: other.get(key) if key in idle else x for key, x in BEFORE_THE_KEY.items()}
     missing, name = other.keys() - config.keys(), config["task.name"]
     if name == other["task.name"] and any(key.startswith("task.") for key in missing):
         from jaxresume.tasks.find import BUILT_IN  # This takes seconds, and is seldom needed.

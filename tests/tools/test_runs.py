@@ -8,7 +8,7 @@ from jaxresume.checkpoint.facts import Conditions
 from jaxresume.cli import runs_table
 from jaxresume.config import arguments
 from jaxresume.config.load import load
-from jaxresume.config.settings import settings
+from jaxresume.config.settings import BEFORE_THE_KEY, settings
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.storage.lock import Lock
@@ -179,6 +179,18 @@ def test_a_key_that_an_older_run_had_by_default_is_no_difference():
     assert between(old, today(old, "train.strict=true")) == {"train.strict": [False, True]}
     assert between(old, today(old), today(old, "optimizer.newer=2")) == {
         "optimizer.newer": [1, 1, 2]
+    }
+
+
+def test_a_better_default_is_a_difference_only_where_it_has_an_effect():
+    old = released()
+    resumed = today(old, *(f"{key}={value}" for key, value in BEFORE_THE_KEY.items()))
+    assert between(old, resumed, today(old)) == {}
+    old.config["optimizer"]["name"] = "muon"
+    old.config["train"] |= {"fixed_reduction": True, "microbatch_size": 4}
+    assert between(old, today(old)) == {
+        "optimizer.muon_hidden_only": [False, True],
+        "train.reduction_version": [1, 2],
     }
 
 

@@ -1,10 +1,11 @@
 """The settings in which runs differ. Pure functions of what their attempts recorded."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxresume.config.schema import KEYS
-from jaxresume.config.settings import BEFORE_THE_KEY
+from jaxresume.config.settings import BEFORE_THE_KEY, without_effect
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.resume import drift
 from jaxresume.storage.documents import Document
@@ -45,7 +46,9 @@ def recorded_by(attempt: Attempt) -> Recorded | None:
     given[_TASK] = stored.get(_TASK, given[_TASK])  # That one leaves out the file's folder.
     implied = {key: x for key, x in stored.items() if not drift.covers(given, key)}
     implied = LATER_ARGUMENTS.get(str(given[_TASK]), {}) | implied
-    return Recorded(_defaults_for(given) | given, implied, of_the_trainer=True)
+    idle = without_effect(given)
+    given = {key: x for key, x in (_earlier_values() | given).items() if key not in idle}
+    return Recorded(given, implied, of_the_trainer=True)
 
 
 def differing(runs: Sequence[Recorded | None]) -> list[Document]:
@@ -69,21 +72,20 @@ def _counts(run: Recorded, key: str, having: Sequence[Recorded]) -> bool:
     if run.has(key) or key == _TASK:
         return True
     if key in BEFORE_THE_KEY:
-        return False  # See `_defaults_for`.
+        return False  # It has no effect on this run.
     # That sgd has no b1 is told by optimizer.name, and that a loop has no mesh by task.name.
     return any(key in x.given and x.of_the_trainer == run.of_the_trainer for x in having)
 
 
-def _defaults_for(given: Document) -> Document:
+@functools.cache
+def _earlier_values() -> Document:
     """What a run did for the keys that are newer than it."""
     defaults = {
         key: drift.as_json(field.get_default(call_default_factory=True), key)
         for key, field in KEYS.items()
-        if not field.is_required() and key not in BEFORE_THE_KEY
+        if not field.is_required()
     }
-    # The earlier value of such a key is a difference only where it had an effect.
-    acted = {"train.reduction_version": given.get("train.fixed_reduction")}
-    return defaults | {key: x for key, x in BEFORE_THE_KEY.items() if acted.get(key)}
+    return defaults | BEFORE_THE_KEY
 
 
 def _by_dotted_key(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
