@@ -37,7 +37,11 @@ function measure(page) {
         faults.push(`covered: ${text.textContent}`);
     });
   }
-  return {faults, charts: shown(".chart").map(chart => chart.getAttribute("aria-label"))};
+  shown("[data-picks]")[1]?.focus();
+  const faded = x => page.defaultView.getComputedStyle(x).opacity < 1;
+  const lit = shown(".series", shown(".chart")[0]).filter(x => !faded(x));
+  return {faults, lit: lit.map(x => x.firstChild.textContent),
+    charts: shown(".chart").map(chart => chart.getAttribute("aria-label"))};
 }
 onload = () => {
   const found = [...document.querySelectorAll("iframe")].map(({contentDocument: page}) => {
@@ -69,7 +73,7 @@ def measure(loopback_only, tmp_path):
 
 
 @pytest.mark.parametrize("width", [375, 1400])
-def test_nothing_overflows_and_the_switch_works(study, eventful, measure, tmp_path, width):
+def test_nothing_overflows_and_the_switch_and_the_legend_work(study, eventful, measure, tmp_path, width):
     long = study / ("a_long_name_" * 12)
     groups = [{"match": "layers/*/attention/" * 5, "learning_rate": 0.001}] * 3
     metrics = {f"{name}/bits_per_byte": 1.25e-5 for name in ("code", "a_long_set_" * 6)}
@@ -83,6 +87,7 @@ def test_nothing_overflows_and_the_switch_works(study, eventful, measure, tmp_pa
     *found, (control, _) = measure([*pages, too_wide], width)
     assert "the page scrolls sideways" in control["faults"]
     assert [one["faults"] for pair in found for one in pair] == [[]] * 6
+    assert found[0][0]["lit"] == ["base"]
     by_step, by_example = (one["charts"] for one in found[0])
     assert by_step[0] == "loss by step"
     assert by_example == [name.replace("by step", "by example") for name in by_step]

@@ -13,7 +13,7 @@ from jaxresume.tools.report.markup import Markup, tag
 WIDTH, LEFT, RIGHT = 1000, 2, 998
 # Values further apart than this factor get a logarithmic axis.
 _WIDE_RANGE = 30
-_MOST_LABELS_WHEN_NARROW = 4
+_MOST_LABELS_WHEN_NARROW = 5
 
 Place = tuple[float, float]
 
@@ -69,7 +69,7 @@ def tick_labels(
 def count_labels(x: Axis, y: float) -> Iterator[Markup]:
     """For steps or examples."""
     units = (("G", 1e9), ("M", 1e6), ("k", 1e3))
-    name, unit = next((pair for pair in units if x.high >= 10 * pair[1]), ("", 1))
+    name, unit = next((pair for pair in units if x.high >= max(pair[1], 10_000)), ("", 1))
     return tick_labels(x, x.ticks(finest=1), y, lambda n: f"{n / unit:,g}{name if n else ''}")
 
 
