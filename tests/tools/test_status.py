@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 
@@ -5,7 +6,11 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.cli import tables
+from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.goodput import PARTS
+from jaxresume.run.directory.history import History
+from jaxresume.run.directory.journal import JournalWriter
+from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.directory.summaries import ReplayCheck
 from jaxresume.tools.status import status
 from tests.support.loops import loop
@@ -93,3 +98,15 @@ def test_the_command_prints_json_and_imports_no_jax(eventful, processes):
     assert "jax" not in {line.split("|")[-1].strip() for line in done.err.splitlines()}
     keys = ("state", "step", "last_step", "checkpoint_step")
     assert [json.loads(done.out)[key] for key in keys] == ["finished", 9, 9, 9]
+
+
+@pytest.mark.parametrize("step", [1, 999, 5000, 29_999, None])
+def test_the_latest_evaluation_is_found_however_far_back_it_is(run_dir, step):
+    loop(run_dir)
+    directory = RunDirectory(run_dir)
+    shutil.rmtree(directory.history(1))
+    with contextlib.closing(JournalWriter(directory.history(1))) as writer:
+        for at in sorted({1, step}) if step else ():
+            writer.add(Evaluation({"loss": at}).to_line(at))
+    found = History(directory).latest_evaluation(30_000)
+    assert (found and found.evaluation.metrics["loss"]) == step
