@@ -212,16 +212,17 @@ def test_a_kill_between_two_sets_ends_on_the_baseline(config, tmp_path, run_dir,
 @pytest.mark.full
 @pytest.mark.process
 def test_an_audit_evaluates_the_sets_that_each_attempt_had(config, tmp_path, run_dir):
-    train_until(9, config, "eval.sets.web=null", "checkpoint.keep_last=null")
+    train_until(9, config, "eval.sets.web=null", "data.eval=null", "checkpoint.keep_last=null")
     jr.train(config, ["checkpoint.keep_last=null"])
     moved = shutil.move(tmp_path / "web.npz", tmp_path / "moved.npz")
     with pytest.raises(jr.Refused, match=r"eval\.sets\.NAME=PATH"):
         audit(run_dir, 0, 21)
     with pytest.raises(jr.Refused, match="no set of that name"):
         audit(run_dir, 0, 21, overrides=[f"eval.sets.wbe={moved}"])
-    for override, count in {f"eval.sets.web={moved}": 3, "eval.sets.web=null": 3}.items():
-        verdict = audit(run_dir, 0, 21, overrides=[override])
-        assert (verdict.passed, verdict.evaluations) == (True, count)
+    for web in (moved, "null"):
+        overrides = [f"eval.sets.web={web}", f"data.eval={tmp_path}/eval.npz"]
+        verdict = audit(run_dir, 0, 21, overrides=overrides)
+        assert (verdict.passed, verdict.evaluations) == (True, 3)
     verdict = audit(run_dir, 0, 21, overrides=["data.eval=null"])
     assert (verdict.passed, verdict.evaluations) == (True, 0)
     verdict = audit(run_dir, 0, 21, overrides=[f"eval.sets.web={tmp_path}/code.npz"])

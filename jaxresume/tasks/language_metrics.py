@@ -68,7 +68,9 @@ class LanguageMetrics:
         assert self._lengths is not None
         sharding = batch["tokens"].sharding
         assert isinstance(sharding, NamedSharding)
-        return _counter(NamedSharding(sharding.mesh, PartitionSpec()))(batch, vars(self._lengths))
+        count = _counter(NamedSharding(sharding.mesh, PartitionSpec()))
+        targets, size = count(batch, vars(self._lengths))
+        return targets, size
 
 
 @functools.cache

@@ -160,7 +160,8 @@ class _Auditor:
                 self._note(replace(difference, doubt=self._doubt_of(difference)))
             is_equal_so_far = not (found.difference or found.evaluation)
             if recorded.evaluation and self._leg.evaluates and is_equal_so_far:
-                pair = training.evaluate(point, recorded.evaluation.metrics)
+                metrics = recorded.evaluation.metrics, training.evaluate(point)
+                pair = training.comparable(*metrics, self.attempt(order))
                 found.evaluation = differences.of_evaluations(point.step, *pair)
                 found.evaluations += found.evaluation is None
             if time.monotonic() - self._said_at >= _PROGRESS_SECONDS:

@@ -75,7 +75,6 @@ class Training:
             contextlib.nullcontext, lambda: attempt.conditions.data
         )
         self._held_out = eval_sets.open_sets(self._task, config)
-        self._left_out = sets_of(attempt).keys() - config.eval.sets.keys()
         self._shardings = jax.tree.map(lambda x: x.sharding, self.program.abstract_state)
         self._loader: Loader | None = None
 
@@ -155,14 +154,22 @@ class Training:
             epoch_loss=point.totals.mean_loss if span.ends_epoch else None,
         )
 
-    def evaluate(self, point: Point, recorded: Metrics) -> tuple[Metrics, Metrics]:
-        """What the run has recorded and what the audit gets, as far as the two can be compared."""
-        made = eval_sets.evaluate(self._held_out, self.program, point.state)
+    def evaluate(self, point: Point) -> Metrics:
+        return eval_sets.evaluate(self._held_out, self.program, point.state)
+
+    def comparable(
+        self, recorded: Metrics, made: Metrics, attempt: Attempt
+    ) -> tuple[Metrics, Metrics]:
+        """Both evaluations, without the metrics that only one of them is meant to have."""
+        sets = self._held_out.data.keys() | sets_of(attempt)
+        left_out = sets - self._held_out.data.keys()
+        # An override may name a data.eval that only a later attempt had.
+        had_main = any(not set_of(name, sets) for name in recorded)
         # These follow from the loss, and a run from before they existed lacks them.
-        lacking = {PERPLEXITY, BITS_PER_BYTE} - recorded.keys()
+        newer = {PERPLEXITY, BITS_PER_BYTE} - recorded.keys()
         return (
-            {name: x for name, x in recorded.items() if not set_of(name, self._left_out)},
-            {name: x for name, x in made.items() if name not in lacking},
+            {name: x for name, x in recorded.items() if not set_of(name, left_out)},
+            {k: x for k, x in made.items() if set_of(k, sets) or (had_main and k not in newer)},
         )
 
 
