@@ -73,7 +73,7 @@ def measure(loopback_only, tmp_path):
 
 
 @pytest.mark.parametrize("width", [375, 1400])
-def test_nothing_overflows_and_the_switch_and_the_legend_work(study, eventful, measure, tmp_path, width):
+def test_nothing_overflows_and_the_controls_work(study, eventful, measure, tmp_path, width):
     long = study / ("a_long_name_" * 12)
     groups = [{"match": "layers/*/attention/" * 5, "learning_rate": 0.001}] * 3
     metrics = {f"{name}/bits_per_byte": 1.25e-5 for name in ("code", "a_long_set_" * 6)}

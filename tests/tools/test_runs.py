@@ -11,16 +11,17 @@ from jaxresume.config.load import load
 from jaxresume.config.settings import BEFORE_THE_KEY, settings
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.storage.lock import Lock
 from jaxresume.tasks.find import BUILT_IN
 from jaxresume.tools.fork import fork
+from jaxresume.tools.requests import save, stop
 from jaxresume.tools.runs import runs, table
 from jaxresume.tools.runs.finding import short_names
 from jaxresume.tools.runs.reading import Best, Evaluated
 from jaxresume.tools.runs.settings import LATER_ARGUMENTS, differing, recorded_by
 from jaxresume.tools.status import status
-from tests.support.loops import loop
+from tests.support.loops import loop, make_stream
 from tests.support.runs import ROOT, on_disk
+from tests.tools.live import beside_a_run
 from tests.tools.studies import scores
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -58,10 +59,22 @@ def test_each_kind_of_run_has_its_row_and_nothing_is_written(study):
     ]
 
 
-def test_a_run_that_is_held_is_alive(study):
-    lock = Lock(study / "killed")
-    assert table.state(by_name(study)["killed"]) == "alive"
-    lock.release()
+def test_a_live_run_is_read_as_it_goes_on(run_dir):
+    def ask():
+        save(run_dir)
+        return runs(run_dir.parent), stop(run_dir)
+
+    options = {"evaluate": lambda _: {"loss": 0.5}, "eval_every_steps": 1}
+    ((live,), _), _ = beside_a_run(run_dir, ask, **options)
+    assert (table.state(live), live.best.step, live.problems) == ("alive", 1, [])
+    assert table.state(runs(run_dir)[0]) == "stopped"
+
+
+def test_a_ramp_is_one_setting(study):
+    loop(study / "ramp", make_stream(batch_ramp={1: 8, 3: 4}), settings={"lr": 0.1})
+    assert table.settings(runs([study / "base", study / "ramp"])) == [
+        ("data.batch_ramp", ["-", "{1: 8, 3: 4}"])
+    ]
 
 
 def test_a_superseded_evaluation_is_not_the_best(run_dir):
