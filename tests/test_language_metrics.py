@@ -186,6 +186,10 @@ def test_a_set_gets_the_checks_of_tokens_and_does_not_choose_the_tokenizer(tmp_p
     store = make_store(tmp_path, TEXTS * 3, tokenizer=save(byte_level(), tmp_path))
     with pytest.raises(jr.Refused, match="Prepare all of them with one tokenizer"):
         jr.train(small(tmp_path, "gpt", text, other=store))
+    chats = make_chat_store(tmp_path, [turns("a", "b")], tokenizer=str(tmp_path))
+    whole = ["data.sequence_length=80", "task.loss=whole"]
+    with pytest.raises(jr.Refused, match=r"A chat needs task\.loss=pieces"):
+        job.prepare(small(tmp_path, "gpt", store, chats=chats), whole)
     np.savez(ids := tmp_path / "ids.npz", tokens=np.ones((4, 41), "int32"))
     with pytest.raises(jr.Refused, match=r"task\.vocab_size is 256"):
         jr.train(small(tmp_path, "gpt", str(ids), other=store))

@@ -12,6 +12,7 @@ from flax import nnx
 from pydantic import Field
 
 from jaxresume.config.schema import Count
+from jaxresume.data.tokens.source import Conversations
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.tasks import next_token
@@ -210,7 +211,7 @@ def make_task(
     )
     if loss == "pieces":
         return task
-    _check_loss_mask(data, text)
+    _check_loss_mask(data)
     return replace(task, loss=_loss, memory_advice=[*task.memory_advice, "task.loss=pieces"])
 
 
@@ -228,12 +229,13 @@ FAMILY = Family(
 )
 
 
-def _check_loss_mask(data: TaskData, text: next_token.Text) -> None:
+def _check_loss_mask(data: TaskData) -> None:
     """A run in progress may have such a column in its arrays, and must go on without using it."""
-    if not any("loss_mask" in source[0] for source in data.sources_with("tokens")):
+    masked = [source for source in data.sources_with("tokens") if "loss_mask" in source[0]]
+    if not masked:
         return
     problem = "task.loss=whole does not use the data's loss_mask, so it trains on every token."
-    if text.tokenizer and text.tokenizer.chat:
+    if any(isinstance(source, Conversations) for source in masked):
         raise Refused(f"{problem} A chat needs task.loss=pieces.")
     log.warning(f"{problem} task.loss=pieces uses it.")
 
