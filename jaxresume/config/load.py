@@ -92,10 +92,10 @@ def _group(values: dict[str, Any], key: Key) -> dict[str, Any]:
             f"Cannot set {'.'.join(key)}. Name a group by its number, from 0, and then its key: "
             f"optimizer.groups.0.learning_rate=0.01. The number {len(groups)} adds a group."
         )
-    section["groups"] = groups = [*map(dict, groups)]
-    if int(key[2]) == len(groups):
-        groups.append({})
-    return groups[int(key[2])]
+    number = int(key[2])
+    copies: list[dict[str, Any]] = [*map(dict, groups), {}]
+    section["groups"] = copies[: max(len(groups), number + 1)]
+    return copies[number]
 
 
 _KEYS = [

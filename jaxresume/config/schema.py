@@ -42,7 +42,7 @@ class ToRun:
 
 
 FREE, CONSENT, NEVER = AtResume("free"), AtResume("consent"), AtResume("never")
-_LIMIT = AtResume("consent", "free unless it reshapes the schedule")
+_LIMIT = AtResume("consent", "free with `constant`, with `decay_steps`, or before the cooldown")
 _AHEAD = AtResume("consent", "free before the cooldown of `wsd`")
 _CONTENT = AtResume("never", "its content; the path is free")
 _SAME_RECORDS = AtResume("free", "if the records stay the same")

@@ -32,7 +32,9 @@ def test_a_new_run_for_a_slice(train, run_dir):
 def test_a_finished_run_and_its_extension(train, job, run_dir):
     before = on_disk(shutil.copytree(job.baseline, run_dir))
     assert "the run has finished, at step 21" in train("--check").ends(0).out
-    found = report(train("--check", "--json", "train.epochs=4", "--allow-change=train.epochs"))
+    longer = train("--check", "--json", "train.epochs=4", "--allow-change=train.epochs")
+    found = report(longer)
+    assert "The learning rate jumps from" in longer.err
     assert (found["action"], found["step"], found["last_step"]) == ("resume", 21, 28)
     assert found["changes"] == ["train.epochs: 3 -> 4"]
     assert on_disk(run_dir) == before
