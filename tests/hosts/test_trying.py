@@ -15,7 +15,7 @@ def test_a_run_of_two_hosts_is_evaluated_on_one_machine(start, processes, loopba
     before, wanted = on_disk(run_dir), history(run_dir)[-1]["eval"]
     result = json.loads(evaluate("--json").out)
     assert (result["metrics"], result["warnings"]) == (wanted, [])
-    alone = json.loads(evaluate("--json", "mesh.fsdp=1").out)
+    alone = json.loads(evaluate("--json", "mesh.data=-1").out)
     assert alone["metrics"] == pytest.approx(wanted, rel=1e-5)
     refused = evaluate("--data", "missing.npz", code=2).err
     assert "missing.npz" in refused

@@ -26,8 +26,7 @@ def run_of(folder, task, model, tokenizer, **options):
 
 
 def greedy(model, prompt, count):
-    import torch
-
+    torch = pytest.importorskip("torch")
     written = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count)
     return written[0, len(prompt) :].tolist()
 

@@ -55,6 +55,7 @@ def test_each_step_gets_the_figures_of_the_history_and_the_run_is_not_changed(ho
     assert on_disk(home) == before
 
 
+@pytest.mark.process
 def test_the_command_imitates_the_runs_devices(home, processes, tmp_path):
     done = processes.jaxresume("eval", home / "run", "--json", devices=1, cwd=tmp_path).ends(0)
     result = json.loads(done.out)
@@ -136,6 +137,7 @@ def test_data_that_is_gone_or_has_changed(home, caplog):
     assert "The evaluation data or the task's code has changed" in warning
 
 
+@pytest.mark.full
 def test_another_mesh_is_said_to_round_otherwise(home):
     result = evaluate(home / "run", 10, ["mesh.data=2", "mesh.fsdp=2"])
     assert result.metrics == pytest.approx(evaluate(home / "run", 10).metrics, rel=1e-5)
@@ -184,7 +186,9 @@ def test_damaged_weights_are_not_evaluated(home):
     ("overrides", "parts"),
     [
         (["train.ema_decay=0.9", "train.freeze=layers/0/*"], {"ema", "params"}),
-        (["optimizer.name=schedule_free_adamw"], {"optimizer", "params"}),
+        pytest.param(
+            ["optimizer.name=schedule_free_adamw"], {"optimizer", "params"}, marks=pytest.mark.full
+        ),
         pytest.param(["train.ema_decay=0.9"], {"ema"}, marks=pytest.mark.full),
         pytest.param(["train.lora.rank=2"], {"params"}, marks=pytest.mark.full),
         pytest.param(["train.precision=float16"], {"params"}, marks=pytest.mark.full),

@@ -51,11 +51,13 @@ def test_a_greedy_text_has_only_the_new_tokens_and_ends_at_the_stop_token(traine
         True,
         3,
     )
+    assert result.prompt_tokens == [1]  # Its tokenizer has a BOS token, but its data had none.
     cut = sample(trained / "run", "the", options=Options(temperature=0, max_tokens=1))
     assert (cut.text, cut.tokens, cut.stopped) == ("cat", result.tokens[:1], False)
     assert on_disk(trained) == before
 
 
+@pytest.mark.full
 def test_the_seed_decides_the_draws(trained):
     def drawn(seed):
         options = Options(temperature=50, max_tokens=8, seed=seed)
@@ -64,6 +66,7 @@ def test_the_seed_decides_the_draws(trained):
     assert drawn(1) == drawn(1) != drawn(2)
 
 
+@pytest.mark.full
 def test_without_its_token_store_a_run_needs_a_tokenizer(trained, tmp_path):
     run = shutil.copytree(trained / "run", tmp_path / "run")
     attempt = run / "attempts/1/attempt.json"
@@ -94,6 +97,7 @@ def test_flags_that_cannot_be_honoured_are_refused(trained, options, message):
         sample(trained / "run", "the", options=Options(**options))
 
 
+@pytest.mark.process
 def test_a_classifier_cannot_write(job):
     with pytest.raises(jr.Refused, match="The task mlp cannot write text"):
         sample(job.baseline, "a")
@@ -112,6 +116,7 @@ def own(tmp_path_factory):
     return folder, said
 
 
+@pytest.mark.process
 def test_a_tasks_own_function_gets_the_flags_that_it_names(own, processes):
     (folder, said), flags = own, ["--prompt", "a", "--max-tokens", "2", "--json"]
     result = json.loads(processes.jaxresume("sample", folder / "run", *flags).ends(0).out)
@@ -125,6 +130,7 @@ def test_the_commands_that_only_read_run_none_of_the_tasks_code(own, tmp_path):
     mark.unlink(missing_ok=True)
     for command in [
         *([name, run] for name in ("history", "status", "checkpoints", "inspect", "verify")),
+        ["runs", run],
         ["diff", run, run],
         ["compare", run, run],
         ["records", run, "--step", 1, "--data", own[0] / "moved.npz"],

@@ -28,7 +28,9 @@ class KeptStep:
     evaluation: Evaluation | None  # in the history
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
-        return recorded_config.config_of(self.directory, self.attempt, overrides)
+        """A mesh among the overrides is a new one: the run's other axes would not fit here."""
+        new_mesh = ["mesh={}"] if is_given(overrides, "mesh") else []
+        return recorded_config.config_of(self.directory, self.attempt, [*new_mesh, *overrides])
 
 
 def describe(path: Path) -> KeptStep:

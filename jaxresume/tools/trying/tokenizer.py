@@ -38,7 +38,7 @@ def choose(
     if given:
         tokenizer = _named(given, chat)
     elif of_data and not chat:
-        tokenizer = of_data
+        tokenizer = _with_usual_begin(of_data, is_pretrained=base is not None)
     elif base and base.find(hub.TOKENIZER):
         tokenizer = _of_model(base, chat)
     elif chat:
@@ -51,10 +51,20 @@ def choose(
             "This run's data has no tokenizer to turn text into tokens and back: token shards and "
             f"arrays do not name theirs, and a token store must still be there. {_NAME_ONE}"
         )
-    if of_data and tokenizer is not of_data:
+    if of_data and (given or chat):
         _require_same_ids(tokenizer, of_data)
+        tokenizer = replace(tokenizer, begin=of_data.begin or tokenizer.begin)
     inherited = base_settings.of_model(base, tokenizer).stop_tokens if base and not chat else []
     return tokenizer, {*tokenizer.stop_tokens, *inherited}
+
+
+def _with_usual_begin(tokenizer: Tokenizer, is_pretrained: bool) -> Tokenizer:
+    """`transformers` adds a BOS token even if the data had none. A pretrained model knows it."""
+    usual = tokenizer.begin or load_begin_of_text(tokenizer, required=False)
+    if is_pretrained or usual == tokenizer.begin:
+        return replace(tokenizer, begin=usual)
+    log.info("the prompt gets no BOS token, as the training data had none; transformers adds one")
+    return tokenizer
 
 
 def _first_model(kept: KeptStep) -> hub.ModelFiles | None:
@@ -69,7 +79,7 @@ def _first_model(kept: KeptStep) -> hub.ModelFiles | None:
         problem = f"This run began with {name}, which is not here."
     except (Refused, ReadFailed) as error:
         problem = str(error)
-    log.warning(f"{problem} So its stop tokens and its chat template are not known.")
+    log.warning(f"{problem} So its BOS token, stop tokens and chat template are not used.")
     return None
 
 
