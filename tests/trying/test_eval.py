@@ -13,6 +13,7 @@ from jaxresume.tools.trying.evaluate import checked_overrides, evaluate
 from tests.pretrained.models import TEXT, qwen2_tensors, text_config, write_model
 from tests.support.configs import mlp_config, train_until, write_blobs, write_config
 from tests.support.loops import loop
+from tests.support.pipelines import task_config
 from tests.support.runs import flip_a_bit, history, on_disk, steps
 
 
@@ -225,6 +226,20 @@ def test_the_settings_are_those_of_the_attempt_that_evaluated_the_step(tmp_path)
     assert evaluate(run, first).metrics == evaluate(run, first, on(other)).metrics
 
 
+@pytest.mark.full
+def test_a_tasks_own_pipeline_is_evaluated(run_dir):
+    step = jr.train(task_config(run_dir)).step
+    assert evaluate(run_dir).metrics == recorded(run_dir)[step]
+
+
+@pytest.mark.full
+@pytest.mark.process
+def test_a_run_that_had_more_devices_than_there_are(train, run_dir):
+    train("mesh.data=2", "mesh.fsdp=4", "checkpoint.keep_last=null", devices=8).ends(0)
+    assert evaluate(run_dir).metrics == pytest.approx(recorded(run_dir)[21], rel=1e-5)
+    assert "devices: 8 -> 4" in evaluate(run_dir, 20).warnings[0]
+
+
 class Crash(Exception):
     pass
 
@@ -252,6 +267,7 @@ def test_an_adapted_model_needs_neither_its_base_nor_its_training_data(tmp_path)
 
 
 @pytest.mark.full
+@pytest.mark.process
 def test_beside_a_live_run_that_prunes_all_the_time(tmp_path, processes):
     config, run = mlp_config(tmp_path), tmp_path / "run"
     config["optimizer"]["schedule"] = "constant"
