@@ -17,7 +17,6 @@ from jaxresume.config.schema import Config
 from jaxresume.config.settings import optimizer_uses, run_keywords, settings
 from jaxresume.data.fingerprint import fingerprint
 from jaxresume.data.stream import Stream
-from jaxresume.errors import Error
 from jaxresume.job import Job, prepare_loaded
 from jaxresume.messages import log
 from jaxresume.run.control.notices import listener
@@ -100,7 +99,8 @@ def train(
         job = hosts.together("prepare the job", prepare)
         training = set_up(job, began, allow_change, on_step)
     hardware.warn_of_an_unused_gpu()
-    with _memory_explained(job), training.run as run:
+    advice = hardware.memory_advice(job.config, jax.device_count(), job.task.memory_advice)
+    with hardware.memory_explained(advice), training.run as run:
         warn_of_the_schedule(job, run.last_step)
         steps_made = sum(1 for _ in training.steps())
     if not steps_made and hosts.is_first():
@@ -181,19 +181,6 @@ def set_up(
 def warn_of_the_schedule(job: Job, last_step: int | None) -> None:
     if optimizer_uses("schedule", job.task.optimizer):
         optimizer.warn_of_a_short_cooldown(job.config.optimizer, last_step)
-
-
-@contextlib.contextmanager
-def _memory_explained(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise Error(
-            f"The device ran out of memory ({str(error).splitlines()[0][:200]}). "
-            f"{hardware.memory_advice(job.config, jax.device_count(), job.task.memory_advice)}"
-        ) from error
 
 
 def _profile_window(config: Config) -> profiling.Window:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 from jax._src import xla_bridge
@@ -89,6 +89,18 @@ def _nvidia_gpu() -> tuple[str, int] | None:
 def is_out_of_memory(error: BaseException) -> bool:
     from_xla = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
     return from_xla and bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+
+
+@contextlib.contextmanager
+def memory_explained(advice: str) -> Iterator[None]:
+    """If a device runs out of memory, say so in a few words, and add the advice."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).splitlines()[0][:200]
+        raise Error(f"The device ran out of memory ({cause}). {advice}") from error
 
 
 def memory_advice(config: Config, devices: int, from_task: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from jaxresume import hosts
 from jaxresume.checkpoint import leaves
 from jaxresume.checkpoint.reading import read
 from jaxresume.config.schema import Config, MeshConfig
-from jaxresume.errors import Error, Refused
+from jaxresume.errors import Refused
 from jaxresume.run.checkpoints import StepChoice, choose, despite_pruning, reading
 from jaxresume.storage import files
 from jaxresume.storage.files import PathLike
@@ -90,17 +90,9 @@ def load(
     return despite_pruning(attempt)
 
 
-@contextlib.contextmanager
-def memory_explained(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise Error(
-            f"The device ran out of memory ({str(error).splitlines()[0][:200]}). {advice} If a "
-            "live run holds the device, set JAX_PLATFORMS=cpu."
-        ) from error
+def memory_explained(advice: str) -> contextlib.AbstractContextManager[None]:
+    beside_a_run = "If a live run holds the device, set JAX_PLATFORMS=cpu."
+    return hardware.memory_explained(f"{advice} {beside_a_run}")
 
 
 def _needed(state: State) -> list[str]:
