@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 import jax
 from flax import nnx
 
-from jaxresume.tasks.layers.cache import Cache
+from jaxresume.tasks.layers.cache import Caches
 
 
 def with_axes(init: nnx.Initializer, *names: str | None) -> nnx.Initializer:
@@ -40,8 +40,10 @@ class CachingDecoder(Decoder, Protocol):
     # goes on from the later half of them.
     slides: bool
 
-    def empty_cache(self, capacity: int) -> Cache:
+    def empty_caches(self, capacity: int) -> Caches:
         """Room for one text of this many tokens."""
 
-    def extend(self, tokens: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
-        """The features of `tokens`, which follow the first `start` tokens in the cache."""
+    def extend(
+        self, tokens: jax.Array, caches: Caches, start: jax.Array
+    ) -> tuple[jax.Array, Caches]:
+        """The features of `tokens`, which follow the first `start` tokens in the caches."""

@@ -22,7 +22,7 @@ from jaxresume.tasks.family import Family
 from jaxresume.tasks.huggingface import gpt2
 from jaxresume.tasks.layers import linear
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
-from jaxresume.tasks.layers.cache import Cache
+from jaxresume.tasks.layers.cache import Cache, Caches
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.training.task import Loss, Task
 
@@ -160,19 +160,22 @@ class GPT(nnx.Module):
     def output_table(self) -> jax.Array:
         return self.tokens.embedding[...]
 
-    def empty_cache(self, capacity: int) -> Cache:
+    def empty_caches(self, capacity: int) -> Caches:
         heads, table = self.blocks[0].heads, self.positions.embedding[...]
-        size = (len(self.blocks), 1, capacity, heads, table.shape[1] // heads)
-        return Cache(jnp.zeros(size, table.dtype), jnp.zeros(size, table.dtype))
+        size = table.shape[1] // heads
+        return [Cache.empty(1, heads, capacity, size, table.dtype) for _ in self.blocks]
 
-    def extend(self, tokens: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
+    def extend(
+        self, tokens: jax.Array, caches: Caches, start: jax.Array
+    ) -> tuple[jax.Array, Caches]:
         # Padding may lie past the last position. Its NaN would spread, since 0 times NaN is NaN.
         positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), self.context - 1)
-        x = self._embed(tokens, positions[None])
-        for number, block in enumerate(self.blocks):
-            attended, cache = cache.attend(number, *block.before_attention(x), start)
+        x, filled = self._embed(tokens, positions[None]), []
+        for block, before in zip(self.blocks, caches, strict=True):
+            attended, cache = before.attend(0, *block.before_attention(x), start)
             x = block.after_attention(x, attended, [None, None])
-        return self.norm(x), cache
+            filled.append(cache)
+        return self.norm(x), filled
 
     def _embed(self, tokens: jax.Array, positions: jax.Array | None) -> jax.Array:
         if self.loss == "whole":

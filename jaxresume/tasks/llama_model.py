@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxresume.tasks.decoder import with_axes
 from jaxresume.tasks.layers import linear, rotary
 from jaxresume.tasks.layers.attention import Kernel, causal_attention
-from jaxresume.tasks.layers.cache import Cache
+from jaxresume.tasks.layers.cache import Cache, Caches
 from jaxresume.tasks.layers.embedding import embed
 from jaxresume.tasks.layers.rotary import Rotation
 from jaxresume.training.axes import LAYERS, constrain
@@ -226,12 +226,13 @@ class Llama(nnx.Module):
             return self.embed_tokens.embedding[...]
         return self.lm_head.kernel[...].T
 
-    def empty_cache(self, capacity: int) -> Cache:
-        size = (self.shape.layers, 1, capacity, self.shape.kv_heads, self.shape.head_size)
-        dtype = self.norm.scale.dtype
-        return Cache(jnp.zeros(size, dtype), jnp.zeros(size, dtype))
+    def empty_caches(self, capacity: int) -> Caches:
+        shape, dtype = self.shape, self.norm.scale.dtype
+        return [Cache.empty(shape.layers, shape.kv_heads, capacity, shape.head_size, dtype)]
 
-    def extend(self, tokens: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
+    def extend(
+        self, tokens: jax.Array, caches: Caches, start: jax.Array
+    ) -> tuple[jax.Array, Caches]:
         rotation = self._rotation(start + jnp.arange(tokens.shape[1])[None])
 
         def one_layer(
@@ -242,8 +243,8 @@ class Llama(nnx.Module):
             return (layer.after_attention(x, attended), cache), None
 
         numbered = (jnp.arange(self.shape.layers), self.layers)
-        (x, cache), _ = jax.lax.scan(one_layer, (self._embed(tokens), cache), numbered)
-        return self.norm(x), cache
+        (x, cache), _ = jax.lax.scan(one_layer, (self._embed(tokens), caches[0]), numbered)
+        return self.norm(x), [cache]
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         return _placed(embed(self.embed_tokens.embedding[...], tokens))

@@ -14,7 +14,7 @@ from jaxresume.checkpoint.leaves import Tree
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.tasks.decoder import CachingDecoder, Decoder
-from jaxresume.tasks.layers.cache import Cache
+from jaxresume.tasks.layers.cache import Caches
 
 # (logits [vocabulary], how many tokens were written before) -> the next token
 Choose = Callable[[jax.Array, int], jax.Array]
@@ -105,15 +105,15 @@ class _Cached:
 
         @functools.partial(jax.jit, donate_argnums=1)
         def read(
-            state: Tree, cache: Cache, tokens: jax.Array, start: int, last: int
-        ) -> tuple[jax.Array, Cache]:
+            state: Tree, caches: Caches, tokens: jax.Array, start: int, last: int
+        ) -> tuple[jax.Array, Caches]:
             model = nnx.merge(graph, state)
-            features, cache = model.extend(tokens, cache, jnp.asarray(start))
-            return model.output_table() @ features[0, last], cache
+            features, caches = model.extend(tokens, caches, jnp.asarray(start))
+            return model.output_table() @ features[0, last], caches
 
         self._read, self._size = functools.partial(read, state), size
         self._window = _Window(model, size) if model.slides else None
-        self._cache = model.empty_cache(self._capacity_for(0))
+        self._caches = model.empty_caches(self._capacity_for(0))
         self._first = self._end = 0  # The cache holds text[first:end].
 
     def next_logits(self, text: list[int]) -> jax.Array:
@@ -122,14 +122,14 @@ class _Cached:
                 return self._window.next_logits(text)
             kept = (self._size + 1) // 2 if self._end else self._size
             self._first = self._end = len(text) - kept
-        if (capacity := self._capacity_for(len(text) - self._first)) > self._cache.capacity:
-            self._cache = self._cache.grown(capacity)
+        if (capacity := self._capacity_for(len(text) - self._first)) > self._caches[0].capacity:
+            self._caches = [cache.grown(capacity) for cache in self._caches]
         logits: jax.Array
         for start in range(self._end, len(text), _PROMPT_PIECE):
             piece = text[start : start + _PROMPT_PIECE]
             tokens = _padded(piece, 1 if len(piece) == 1 else _PROMPT_PIECE)
-            logits, self._cache = self._read(
-                self._cache, tokens, start - self._first, len(piece) - 1
+            logits, self._caches = self._read(
+                self._caches, tokens, start - self._first, len(piece) - 1
             )
         self._end = len(text)
         return logits
