@@ -1,5 +1,6 @@
 """Config keys as the arguments of a function: a task's, or an optimizer's."""
 
+import difflib
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +10,16 @@ from pydantic import TypeAdapter, ValidationError
 from jaxresume.errors import Refused, suggest
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# What other libraries call these keys.
+_USUAL_NAMES = {
+    "lr": ("learning_rate",),
+    "min_lr": ("final_learning_rate",),
+    "wd": ("weight_decay",),
+    "betas": ("b1", "b2"),
+    "beta1": ("b1",),
+    "beta2": ("b2",),
+    "momentum": ("beta",),
+}
 
 
 def defaults(function: Callable[..., object]) -> dict[str, object]:
@@ -31,8 +42,8 @@ def bind(
     named = {n: p for n, p in parameters.items() if p.kind in _BY_NAME and n not in supplied}
     for key in given:
         if key not in named and not takes_any:
-            known = (f"{section}.{name}" for name in (*named, *other_keys))
-            raise Refused(f"Unknown key {section}.{key}. {suggest(f'{section}.{key}', known)}")
+            known = [*named, *other_keys]
+            raise Refused(f"Unknown key {section}.{key}. {_hint(key, known, section)}")
     for key, parameter in named.items():
         if parameter.default is parameter.empty and key not in given:
             raise Refused(f"{section}.{key} is missing from the config.")
@@ -40,6 +51,14 @@ def bind(
         key: _checked(value, named[key], f"{section}.{key}") if key in named else value
         for key, value in given.items()
     }
+
+
+def _hint(key: str, known: list[str], section: str) -> str:
+    """The section is left out of the comparison, or any two short keys would look alike."""
+    usual = [name for name in _USUAL_NAMES.get(key, ()) if name in known]
+    if meant := usual or difflib.get_close_matches(key, known, n=1):
+        return f"Did you mean {' and '.join(f'{section}.{name}' for name in meant)}?"
+    return suggest(key, known)
 
 
 def _checked(value: object, parameter: inspect.Parameter, key: str) -> object:

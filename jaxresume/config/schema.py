@@ -350,6 +350,12 @@ def _groups(value: object) -> object:
     return value or []
 
 
+def _names_a_weight(patterns: list[str]) -> list[str]:
+    if not patterns:
+        raise ValueError("must name a weight")
+    return patterns
+
+
 class CooldownFrom(Section):
     step: Whole
     share: Rate  # of the peak rate
@@ -359,7 +365,7 @@ class GroupConfig(Section):
     """The other keys are the arguments of the group's Optax optimizer."""
 
     model_config = ConfigDict(extra="allow")
-    match: Annotated[Patterns, Field(min_length=1)]
+    match: Annotated[Patterns, AfterValidator(_names_a_weight)]
     name: str | None = None
     learning_rate: Rate | None = None
     decay_only_matrices: bool | None = None

@@ -80,6 +80,7 @@ def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     config = drift.flatten(attempt.config)
     # The stream has the ramp as one value.
     config = {key: x for key, x in config.items() if not drift.covers([drift.BATCH_RAMP], key)}
+    config.pop("optimizer.groups", None)  # The settings have the keys of each group.
     config |= {**now.settings, **now.stream}
     config |= {f"training data ({key})": value for key, value in now.data.items()}
     config["changed at a resume"] = [f"{c['key']} at step {c['step']}" for c in attempt.changes]

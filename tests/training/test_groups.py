@@ -15,6 +15,7 @@ from jaxresume.checkpoint.leaves import named
 from jaxresume.config.schema import LoraConfig, OptimizerConfig
 from jaxresume.job import prepare
 from jaxresume.tasks import gpt, llama_model, mlp, resnet
+from jaxresume.tools.compare import compare
 from jaxresume.tools.export import export
 from jaxresume.training import groups, muon, optimizer, subtrees
 from jaxresume.training.model import ModelDef
@@ -234,6 +235,8 @@ def test_a_run_with_groups_resumes_and_its_rates_may_change(tmp_path, run_dir, c
         with pytest.raises(jr.Refused, match=rf"(?s)groups\.{other[:6]}.*No consent can allow"):
             jr.train(config, [f"optimizer.groups.{other}"], allow_change=["optimizer"])
     assert jr.train(config, slower, allow_change=["optimizer.groups"]).step == 9
+    differing = compare(tmp_path / "baseline", run_dir).config
+    assert [key for key in differing if "groups" in key] == ["optimizer.groups.0.learning_rate"]
 
 
 @full
