@@ -41,7 +41,7 @@ def prepare_loaded(config: Config) -> Job:
     _check_fit(task, config)
     config = with_earlier_values(config, recorded)
     if optimizer_uses("schedule", task.optimizer):
-        config = cooldown.with_its_start(config)
+        config = cooldown.with_its_start(config, task)
     tracker = own_code.load(config.log.tracker, "tracker") if config.log.tracker else None
     defaults = arguments.defaults(family.make_task)
     return Job(config, task, defaults, tracker, init_from.for_run(config, family, task))

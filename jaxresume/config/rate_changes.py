@@ -18,6 +18,7 @@ _OF_THE_COOLDOWN = (
     *("train.steps", "train.epochs", "optimizer.schedule", "optimizer.decay_steps"),
     *("optimizer.cooldown_steps", "optimizer.final_learning_rate"),
 )
+_NOTABLE_SHARE = 0.05  # of a cooldown that is never made
 _OWN_PEAK = re.compile(r"optimizer\.(groups\.\d+\.(adam_)?|adam_)learning_rate")
 
 
@@ -41,7 +42,10 @@ def compare(before: Values, now: Values, timing: Timing) -> RateChange:
             f"The updates after the first {new.end} all get the rate {new.final:.6g}.",
             _why_not_free(old, new, timing),
         ]
-    remarks = [_where_it_cools(new)] if new.kind == "wsd" and new != old and has_steps_left else []
+    remarks = []
+    if new.kind == "wsd" and new != old and has_steps_left:
+        remarks.append(_where_it_cools(new))
+        warnings += _cut_short_by_skips(new, timing)
     change = RateChange(warnings=warnings, remarks=remarks)
     if "wsd" not in (old.kind, new.kind):
         return change
@@ -56,6 +60,8 @@ def compare(before: Values, now: Values, timing: Timing) -> RateChange:
     then = replace(old, peak=old.peak or 1.0)
     ahead = replace(new, peak=then.peak, warmup=then.warmup)
     is_past_kept = same_for(then, replace(ahead, taken_over=old.taken_over)) >= timing.updates
+    if is_past_kept and same_for(then, ahead) < timing.updates:
+        derived = set()  # The user has set it, since the trainer's value changes no past rate.
     if given and not is_past_kept and not jumps:
         change = replace(change, reasons=[_why_not_free(old, new, timing)])
     return replace(
@@ -67,31 +73,42 @@ def compare(before: Values, now: Values, timing: Timing) -> RateChange:
     )
 
 
-def cooldown_from(before: Values, now: Values, timing: Timing) -> dict[str, Any] | None:
-    """The value of `optimizer.cooldown_from` for a launch with `wsd` that goes on from `before`.
+def moves_the_cooldown(before: Values, now: Values) -> bool:
+    """Whether a key has changed that decides where the cooldown of `wsd` lies."""
+    return any(before.get(key) != now.get(key) for key in _OF_THE_COOLDOWN)
 
-    `timing.last_step` is None where it depends on the data. The value may then have no effect.
-    """
+
+def has_the_same_rates(before: Values, now: Values) -> bool:
+    """By the keys that the user sets."""
+    keys = (*_OF_THE_COOLDOWN, "optimizer.learning_rate", "optimizer.warmup_steps")
+    return all(before.get(key) == now.get(key) for key in keys)
+
+
+def taken_over(before: Values, now: Values, timing: Timing) -> tuple[int, float] | None:
+    """The step and the share of `optimizer.cooldown_from`, for a `wsd` that follows `before`."""
     old = Curve.of(before, timing.last_step_before)
-    changed = {one.key for one in drift.changes(before, now)}
-    recorded = old.taken_over and dict(zip(("step", "share"), old.taken_over, strict=True))
-    if changed.isdisjoint(_OF_THE_COOLDOWN):
-        return recorded
-    if old.has_cooled(timing.updates):
-        return recorded if old.cooldown_start == old.taken_over else None
-    if "optimizer.learning_rate" in changed or not timing.updates:
-        return None
-    end = now["optimizer.decay_steps"] or timing.last_step
-    only_epochs = changed & {*_OF_THE_COOLDOWN} == {"train.epochs"}
-    if only_epochs and (now["train.epochs"] or 0) > (before["train.epochs"] or math.inf):
+    new = replace(Curve.of(now, timing.last_step), taken_over=old.taken_over)
+    if new == old or not moves_the_cooldown(before, now):
+        return old.taken_over
+    updates, planned = timing.updates, new.end - new.cooldown
+    in_effect = (
+        old.taken_over if old.cooldown_start == new.cooldown_start == old.taken_over else None
+    )
+    if old.has_cooled(updates):
+        # A run that is extended in its cooldown is meant to train on, so its rate goes back up.
+        is_cut_short = updates < new.end <= old.end and planned <= timing.step
+        if not is_cut_short or new.peak != old.peak or same_for(old, new) >= updates:
+            return in_effect
+    elif old.kind == "wsd" and planned >= old.end - old.cooldown:
+        return in_effect  # It comes no sooner than it did, so nobody has asked for it now.
+    if new.peak != old.peak or not updates or planned > timing.step:
         return None
     shape = old if old.peak else old.with_peak(1.0)
-    share = float(shape.rate(timing.updates - 1)) / shape.peak
-    if end is not None:
-        planned = end - now["optimizer.cooldown_steps"]
-        if planned > timing.step or (planned >= timing.updates and math.isclose(share, 1)):
-            return None
-    return {"step": timing.step, "share": share}
+    share = float(shape.rate(updates - 1)) / shape.peak
+    # A cooldown's first update has the peak rate, so the last update may count as that one.
+    if math.isclose(share, 1) and planned >= updates - 1:
+        return None
+    return max(planned, updates), share
 
 
 def _jumps(before: Values, now: Values, old: Curve, new: Curve, timing: Timing) -> Iterator[str]:
@@ -102,6 +119,10 @@ def _jumps(before: Values, now: Values, old: Curve, new: Curve, timing: Timing) 
     for name, (one, other) in pairs.items():
         last, planned = (float(one.rate(max(0, timing.updates - back))) for back in (1, 0))
         coming = float(other.rate(timing.updates))
+        # The fall after the first update of a cooldown is as large as each later one.
+        has_just_begun = other.kind == "wsd" and other.cooldown_start[0] == timing.updates - 1
+        if has_just_begun and math.isclose(other.rate(timing.updates - 1), last, rel_tol=1e-5):
+            continue
         if not any(math.isclose(coming, rate, rel_tol=1e-5) for rate in (last, planned)):
             factor = f", to {coming / last:.3g} times what it was" if last else ""
             yield f"{name} jumps from {last:.6g} to {coming:.6g} at step {timing.step + 1}{factor}."
@@ -154,6 +175,18 @@ def _why_not_free(old: Curve, new: Curve, timing: Timing) -> str:
         f"checkpoint of step {start} or earlier: `jaxresume fork RUN NEW --step N`. "
         "checkpoint.keep_every_steps keeps such checkpoints."
     )
+
+
+def _cut_short_by_skips(curve: Curve, timing: Timing) -> Iterator[str]:
+    """The limit counts steps and the cooldown counts updates, so the run may end well before it."""
+    skipped, length = timing.step - timing.updates, curve.end - curve.cooldown_start[0]
+    if skipped and curve.end == timing.last_step and skipped >= length * _NOTABLE_SHARE:
+        updates = curve.end - skipped
+        yield (
+            f"Skipped steps made no update ({skipped} so far), so the run ends after {updates} "
+            f"updates, at the rate {float(curve.rate(updates - 1)):.6g}. For the whole cooldown, "
+            f"set optimizer.decay_steps={updates}."
+        )
 
 
 def _where_it_cools(curve: Curve) -> str:

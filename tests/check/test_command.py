@@ -29,6 +29,19 @@ def test_a_new_run_for_a_slice(train, run_dir):
     assert "does not divide among 32 devices" in train("--check", "--devices=32").ends(2).err
 
 
+@pytest.mark.full
+def test_the_changes_leave_out_what_the_trainer_works_out(train, job, run_dir):
+    shutil.copytree(job.baseline, run_dir)
+    cooled = ["optimizer.schedule=wsd", "optimizer.cooldown_steps=7", "train.epochs=4"]
+    process = train(
+        "--check", "--json", *cooled, "--allow-change=optimizer", "--allow-change=train"
+    )
+    changed = {change.split(":")[0] for change in report(process)["changes"]}
+    assert changed == {override.split("=")[0] for override in cooled}
+    assert "over the updates 22 to 28" in process.err
+    assert "jumps" not in process.err
+
+
 def test_a_finished_run_and_its_extension(train, job, run_dir):
     before = on_disk(shutil.copytree(job.baseline, run_dir))
     assert "the run has finished, at step 21" in train("--check").ends(0).out

@@ -132,6 +132,7 @@ def test_a_rate_that_goes_on_as_planned_is_no_jump():
         (f"{WSD} optimizer.cooldown_from.stp=1", "Did you mean step"),
         ("optimizer.groups={match:a}", "must be a list of groups"),
         ("optimizer.groups.0.name=sgd", "optimizer.groups.0.match is missing"),
+        ("optimizer.groups.0.match=[]", "optimizer.groups.0.match must name a weight"),
         ("optimizer.groups.1.match=a", "The number 0 adds a group"),
         ("optimizer.groups.match=a", "Name a group by its number"),
         ("optimizer.groups.0.match=a optimizer.groups.0.learning_rate=-1", "0.learning_rate must"),
@@ -162,9 +163,94 @@ def test_an_override_changes_one_group_and_not_the_callers_config():
     ],
 )
 def test_where_a_cooldown_that_begins_at_a_resume_starts(parent, change, first_rate):
-    old = by_key(load(BASE, parent.split()))
-    new = load(BASE, f"{parent} {WSD} train.steps=70 {change}".split())
-    found = rate_changes.cooldown_from(old, by_key(new), Timing(50, 50, 100, new.train.steps))
-    now = by_key(new) | {f"optimizer.cooldown_from.{key}": x for key, x in (found or {}).items()}
-    assert Curve.of(now, None).rate(50) == pytest.approx(first_rate)
-    assert rate_changes.cooldown_from(now, by_key(new), Timing(60, 60, 70, 70)) == found
+    now, _ = resumed(parent, f"{WSD} train.steps=70 {change}", 50)
+    curve = Curve.of(now, None)
+    assert curve.rate(50) == pytest.approx(first_rate)
+    assert rate_changes.taken_over(now, now, Timing(60, 60, 70, 70)) == curve.taken_over
+
+
+def resumed(before, change, step, skipped=0):
+    """The settings of a launch, with the `cooldown_from` that the trainer gives it."""
+    old, new = (by_key(load(BASE, keys.split())) for keys in (before, f"{before} {change}"))
+    timing = Timing(step, step - skipped, old["train.steps"], new["train.steps"])
+    found = rate_changes.taken_over(old, new, timing) or (None, None)
+    new |= {"optimizer.cooldown_from.step": found[0], "optimizer.cooldown_from.share": found[1]}
+    return new, rate_changes.compare(old, new, timing)
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "step"),
+    [
+        (WSD, "train.steps=69", 50),
+        (WSD, "train.steps=90", 71),
+        (WSD, "optimizer.final_learning_rate=0.001", 81),
+        (f"{WSD} optimizer.decay_steps=100 optimizer.warmup_steps=90", "train.steps=120", 85),
+        (f"{WSD} optimizer.warmup_steps=90", "train.steps=104", 85),
+    ],
+)
+def test_a_free_change_gives_the_schedule_of_a_run_that_began_with_it(before, change, step):
+    now, said = resumed(before, change, step)
+    assert Curve.of(now, None).taken_over is None
+    assert (said.free, said.warnings) == ({change.split("=")[0]}, [])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "train.steps=94 optimizer.cooldown_steps=4",
+        "train.steps=94",
+        "optimizer.final_learning_rate=0.001",
+    ],
+)
+@pytest.mark.parametrize(
+    "start", ["", "optimizer.cooldown_from.step=80 optimizer.cooldown_from.share=0.5"]
+)
+def test_a_cooldown_that_is_cut_short_goes_on_from_its_rate(start, change):
+    now, said = resumed(f"{WSD} {start}", change, 90)
+    assert Curve.of(now, None).rate(90) == pytest.approx(0.003 * 0.55 * (0.5 if start else 1))
+    assert not said.warnings
+    assert said.free == said.derived
+
+
+def test_a_run_that_is_extended_after_its_cooldown_goes_back_to_the_peak():
+    _, said = resumed(WSD, "train.steps=120", 100)
+    assert "jumps from 0.00015 to 0.003" in said.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [(WSD, "train.steps=70"), (f"{WSD} optimizer.decay_steps=70", "train.steps=200")],
+)
+def test_a_cooldown_from_that_changes_past_rates_needs_consent(before, change):
+    typed = "optimizer.cooldown_from.step=50 optimizer.cooldown_from.share=0.1"
+    assert compare(before, f"{change} {typed}", 50).free == {"train.steps"}
+
+
+@pytest.mark.parametrize("parent", ["", "optimizer.schedule=linear"])
+def test_a_cooldown_that_skipped_steps_would_cut_short_says_how_to_get_it_whole(parent):
+    change = "optimizer.schedule=wsd optimizer.cooldown_steps=4 train.steps=54"
+    (warning,) = resumed(parent, change, 50, skipped=3)[1].warnings
+    assert "ends after 51 updates" in warning
+    now, said = resumed(parent, f"{change} {warning.split('set ')[1][:-1]}", 50, skipped=3)
+    first = 0.003 * (0.54 if parent else 1)
+    rates = Curve.of(now, None).rate(np.arange(47, 51))
+    assert rates == pytest.approx(first * np.array([1, 0.75, 0.5, 0.25]))
+    assert not said.warnings
+    assert not resumed(parent, f"{change} train.steps=150 optimizer.cooldown_steps=100", 50, 3)[
+        1
+    ].warnings
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ("lr=1", r"Did you mean optimizer.learning_rate\?"),
+        ("betas=[0.9,0.95]", r"Did you mean optimizer.b1 and optimizer.b2\?"),
+        ("name=muon momentum=0.9", r"Did you mean optimizer.beta\?"),
+        ("momentum=0.9", "Choose from: b1, b2, "),
+    ],
+)
+def test_an_unknown_key_of_the_optimizer_gets_a_hint_that_fits(keys, hint):
+    config = load(BASE, [f"optimizer.{key}" for key in keys.split()]).optimizer
+    with pytest.raises(Refused, match=hint):
+        optimizer.build(config, optimizer.schedule(config, 1))

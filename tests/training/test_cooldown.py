@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxresume as jr
+from jaxresume import job
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.tools.audit.audit import audit
 from jaxresume.tools.fork import fork
@@ -142,3 +143,25 @@ def test_a_recovery_in_an_extended_run_needs_no_consent(run_dir):
     end = jr.train(config, [*WSD, "optimizer.cooldown_steps=5"]).step
     assert end < 30
     assert rates(run_dir)[-6:] == pytest.approx([0.01, 0.01, 0.008, 0.006, 0.004, 0.002])
+
+
+def start_of_the_cooldown(config, *overrides):
+    found = job.prepare(config, overrides).config.optimizer.cooldown_from
+    return found and (found.step, found.share)
+
+
+def test_cooldown_from_is_set_where_it_has_an_effect_and_outlasts_its_checkpoint(
+    config, run_dir, caplog
+):
+    config["train"] = {"epochs": 2}  # 14 steps
+    jr.train(config, ["optimizer.schedule=linear"])
+    lose_checkpoints_after(run_dir, 8)
+    assert start_of_the_cooldown(config, *WSD) is None
+    now = [*WSD, "optimizer.cooldown_steps=6"]
+    assert start_of_the_cooldown(config, *now) == (8, 0.5)
+    assert start_of_the_cooldown(config, *now, "data.batch_size=2") is None
+    assert start_of_the_cooldown(config, *WSD, "train.steps=12") == (8, 0.5)
+
+    jr.train(config, now, allow_change=["optimizer"])
+    lose_checkpoints_after(run_dir, 4)
+    assert start_of_the_cooldown(config, *now) == (8, 0.5)

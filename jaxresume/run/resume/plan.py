@@ -69,6 +69,11 @@ class Launch:
             return RateChange()
         return self.settings.rate_change(before.settings, timing)
 
+    def given_changes(self, before: Conditions, timing: Timing) -> list[Change]:
+        """Without the settings that the trainer has worked out from the others."""
+        derived = self.rate_change(before, timing).derived
+        return [change for change in self.changes_since(before) if change.key not in derived]
+
     def needing_consent(self, before: Conditions, timing: Timing) -> list[Change]:
         free = self.rate_change(before, timing).free
         return [change for change in self.changes_since(before) if change.key not in free]

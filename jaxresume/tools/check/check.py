@@ -75,7 +75,8 @@ def _rehearsed(config: Config, allow_change: Iterable[str], machines: Machines) 
     rehearsal = rehearse(training.run)
     start, plan = rehearsal.found.start, rehearsal.checked.plan
     trainer.warn_of_the_schedule(prepared, plan.last_step)
-    changes = rehearsal.found.launch.changes_since(start.facts.conditions) if start.step else []
+    launch = rehearsal.found.launch
+    changes = launch.given_changes(start.facts.conditions, start.timing) if start.step else []
     weights = leaves.named(training.program.abstract_state["params"])
     return replace(
         _about(config, machines, start.mesh),
