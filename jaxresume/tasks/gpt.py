@@ -163,7 +163,7 @@ class GPT(nnx.Module):
     def empty_caches(self, capacity: int) -> Caches:
         heads, table = self.blocks[0].heads, self.positions.embedding[...]
         size = table.shape[1] // heads
-        return [Cache.empty(1, heads, capacity, size, table.dtype) for _ in self.blocks]
+        return [Cache.empty((heads, capacity, size), table.dtype) for _ in self.blocks]
 
     def extend(
         self, tokens: jax.Array, caches: Caches, start: jax.Array
@@ -172,7 +172,7 @@ class GPT(nnx.Module):
         positions = jnp.minimum(start + jnp.arange(tokens.shape[1]), self.context - 1)
         x, filled = self._embed(tokens, positions[None]), []
         for block, before in zip(self.blocks, caches, strict=True):
-            attended, cache = before.attend(0, *block.before_attention(x), start)
+            attended, cache = before.attend(*block.before_attention(x), start)
             x = block.after_attention(x, attended, [None, None])
             filled.append(cache)
         return self.norm(x), filled

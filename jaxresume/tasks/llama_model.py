@@ -228,22 +228,19 @@ class Llama(nnx.Module):
 
     def empty_caches(self, capacity: int) -> Caches:
         shape, dtype = self.shape, self.norm.scale.dtype
-        return [Cache.empty(shape.layers, shape.kv_heads, capacity, shape.head_size, dtype)]
+        return [Cache.empty((shape.layers, shape.kv_heads, capacity, shape.head_size), dtype)]
 
     def extend(
         self, tokens: jax.Array, caches: Caches, start: jax.Array
     ) -> tuple[jax.Array, Caches]:
         rotation = self._rotation(start + jnp.arange(tokens.shape[1])[None])
 
-        def one_layer(
-            carry: tuple[jax.Array, Cache], own: tuple[jax.Array, Layers]
-        ) -> tuple[tuple[jax.Array, Cache], None]:
-            (x, cache), (number, layer) = carry, own
-            attended, cache = cache.attend(number, *layer.before_attention(x, rotation), start)
-            return (layer.after_attention(x, attended), cache), None
+        def one_layer(x: jax.Array, own: tuple[Layers, Cache]) -> tuple[jax.Array, Cache]:
+            layer, cache = own
+            attended, cache = cache.attend(*layer.before_attention(x, rotation), start)
+            return layer.after_attention(x, attended), cache
 
-        numbered = (jnp.arange(self.shape.layers), self.layers)
-        (x, cache), _ = jax.lax.scan(one_layer, (self._embed(tokens), caches[0]), numbered)
+        x, cache = jax.lax.scan(one_layer, self._embed(tokens), (self.layers, caches[0]))
         return self.norm(x), [cache]
 
     def _embed(self, tokens: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 
 class Cache(NamedTuple):
-    """For a stack of layers and one text. Both are [layers, key heads, capacity, head size].
+    """Both are [key heads, capacity, head size]. Stacked layers add a first axis.
 
     `jax.nn.dot_product_attention` has the heads after the tokens. On a CPU, it would transpose the
     whole cache for each token.
@@ -19,39 +19,32 @@ class Cache(NamedTuple):
     values: jax.Array
 
     @classmethod
-    def empty(cls, layers: int, heads: int, capacity: int, size: int, dtype: DTypeLike) -> "Cache":
-        shape = (layers, heads, capacity, size)
+    def empty(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "Cache":
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     @property
     def capacity(self) -> int:
-        return self.keys.shape[2]
+        return self.keys.shape[-2]
 
     def grown(self, capacity: int) -> "Cache":
-        padding = [(0, 0), (0, 0), (0, capacity - self.capacity), (0, 0)]
+        padding = [(0, 0)] * (self.keys.ndim - 2) + [(0, capacity - self.capacity), (0, 0)]
         return Cache(jnp.pad(self.keys, padding), jnp.pad(self.values, padding))
 
     def attend(
-        self,
-        layer: int | jax.Array,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
-        start: jax.Array,
+        self, query: jax.Array, key: jax.Array, value: jax.Array, start: jax.Array
     ) -> tuple[jax.Array, "Cache"]:
         """Store the tokens from position `start` on, and let each attend to all up to itself.
 
-        The arguments and the result are [1, time, their heads, head size].
+        This is for one layer. The arguments and the result are [1, time, their heads, head size].
         """
-        place = (layer, 0, start, 0)
-        keys = jax.lax.dynamic_update_slice(self.keys, key.swapaxes(1, 2), place)
-        values = jax.lax.dynamic_update_slice(self.values, value.swapaxes(1, 2), place)
-        _, time, key_heads, size = key.shape
-        grouped = query.reshape(time, key_heads, -1, size)
-        scores = jnp.einsum("thgd,hsd->hgts", grouped, keys[layer]).astype(jnp.float32)
+        keys = jax.lax.dynamic_update_slice_in_dim(self.keys, key[0].swapaxes(0, 1), start, 1)
+        values = jax.lax.dynamic_update_slice_in_dim(self.values, value[0].swapaxes(0, 1), start, 1)
+        _, time, heads, size = key.shape
+        grouped = query.reshape(time, heads, -1, size)
+        scores = jnp.einsum("thgd,hsd->hgts", grouped, keys).astype(jnp.float32)
         visible = jnp.arange(self.capacity) <= start + jnp.arange(time)[:, None]
         weights = jax.nn.softmax(scores / math.sqrt(size), where=visible).astype(values.dtype)
-        attended = jnp.einsum("hgts,hsd->thgd", weights, values[layer])
+        attended = jnp.einsum("hgts,hsd->thgd", weights, values)
         return attended.reshape(query.shape), Cache(keys, values)
 
 
