@@ -17,6 +17,7 @@ from jaxresume.storage.files import PathLike
 _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "eval.prompt")
 _LITERAL = frozenset(tuple(key.split(".")) for key in (*_TEXT_KEYS, "eval.sets.*"))
 _GROUPS = ("optimizer", "groups")
+_RAMP = ("data", "batch_ramp")
 _PATTERN_KEYS = ("train.freeze", "train.lora.targets", "train.lora.also_train")
 
 
@@ -77,8 +78,24 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
                 raise Refused(f"Cannot set {dotted}: {part} is a value, not a section.")
             values[part] = {}
         values = values[part]
+    if parts == _RAMP:
+        _set_batch_size(values, key[-1], value)
+        return _RAMP
     values[key[-1]] = value
     return key
+
+
+def _set_batch_size(ramp: dict[Any, object], step: str, size: object) -> None:
+    """A size of None takes the step out. YAML gives the steps as numbers, and JSON as text."""
+    known = {str(key).lstrip("0"): key for key in ramp}
+    if step.lstrip("0") in known:
+        del ramp[known[step.lstrip("0")]]
+    elif size is None:
+        steps = ", ".join(sorted(known, key=lambda text: (len(text), text)))
+        has = f"It has the steps {steps}." if steps else "It is empty."
+        raise Refused(f"command line: data.batch_ramp has no entry for step {step}. {has}")
+    if size is not None:
+        ramp[int(step) if step.isdecimal() else step] = size
 
 
 def _group(values: dict[str, Any], key: Key) -> dict[str, Any]:

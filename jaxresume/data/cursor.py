@@ -103,7 +103,7 @@ class Batching:
         if self.tail not in get_args(Tail):
             raise Refused(f"Unknown tail {self.tail!r}. {suggest(str(self.tail), get_args(Tail))}")
         if self.tail == "drop" and self.size < (largest := max(self.batch_sizes)):
-            what = "batch_size is" if largest == self.batch_size else "batch_ramp reaches"
+            what = "batch_ramp reaches" if self.ramp else "batch_size is"
             raise Refused(
                 f"{what} {largest}, but there are only {self.size} records, and "
                 "tail 'drop' would leave them all out. Use a smaller batch, or tail 'pad'."

@@ -35,6 +35,11 @@ class Ramp:
         index = bisect.bisect(self.steps, step)
         return self.steps[index] if index < len(self.steps) else None
 
+    def largest_in(self, first: int, last: int) -> int:
+        """Of the sizes of these steps, both included. 0 if there are no such steps."""
+        steps = (step for step in (first, *self.steps) if first <= step <= last)
+        return max(map(self.size_at, steps), default=0)
+
     def agrees_with(self, other: "Ramp", through: int) -> bool:
         """Whether both give the same size to each step up to that one."""
         steps = (step for step in (*self.steps, *other.steps) if step <= through)
@@ -63,21 +68,19 @@ def checked(given: object, batch_size: int) -> Ramp | None:
 def sizes_by_step(given: object) -> dict[int, int]:
     """In the order of the steps, which JSON and overrides give as text.
 
-    An override adds its entry to the config's, so the later of two for one step holds, and a size
-    of None takes the step out.
-
     Raises:
         ValueError: Its text says what a ramp must be.
     """
     if not isinstance(given, Mapping):
         raise ValueError(f"must give the batch size from each step on, as in {_EXAMPLE}")
-    entries = {_step(key): size for key, size in given.items()}
-    table = {step: size for step, size in sorted(entries.items()) if size is not None}
+    table = {_step(key): size for key, size in given.items()}
+    if len(table) < len(given):
+        raise ValueError("must name each step only once")
     if not all(map(_is_count, table.values())):
         raise ValueError("must have whole numbers of 1 or more as its batch sizes")
     if table and 1 not in table:
         raise ValueError(f"must also give the batch size from step 1, as in {_EXAMPLE}")
-    return {step: int(size) for step, size in table.items()}
+    return {step: int(table[step]) for step in sorted(table)}
 
 
 def other_end(table: Mapping[int, int], batch_size: int, prefix: str) -> str | None:

@@ -109,7 +109,7 @@ class Loop:
     def _begin_batch_size(self, size: int) -> None:
         log.info(f"the batch size is {size} from step {self.at.step} on")
         self._timer.forget_the_pace()
-        self._context.recorder.speedometer.forget_shapes()
+        self._context.recorder.speedometer.start_anew()
 
     def _record(self, loaded: DeviceBatch) -> None:
         context, step, values = self._context, self.at.step, self._logged

@@ -53,12 +53,18 @@ def test_a_finished_run_and_its_extension(train, job, run_dir):
     assert on_disk(run_dir) == before
 
 
+def test_a_ramp_gets_the_launchs_warning(train):
+    err = train("--check", "data.batch_ramp={1: 8, 900: 16}").ends(0).err
+    assert "before the batch size of 16 begins at step 900" in err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--check --restarts=2", "--restarts cannot be used with --check"),
         ("--check --num-processes=2 --process-id=0", "--num-processes and --process-id cannot"),
         ("--devices=2 --json", "--devices and --json cannot be used without --check"),
+        ("--json", "use `jaxresume status RUN --json`"),
         ("--check --target=v5e-8 --devices=8", "Leave out --devices"),
         ("--check --hosts=2", "--hosts needs --devices"),
         ("--check --devices=8 --hosts=3", "do not divide among 3 hosts"),

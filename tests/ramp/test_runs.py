@@ -104,7 +104,7 @@ def test_a_ramp_that_is_added_ahead_needs_consent_and_gives_the_same_run(baselin
 def test_a_change_to_past_steps_holds_only_from_the_resume_on(run_dir, caplog):
     seen = loop(run_dir, in_order(), stop_at=5).seen
     other = in_order({1: 8, 3: 32, 8: 24})
-    with pytest.raises(Refused, match=r"--allow-change data.batch_ramp"):
+    with pytest.raises(Refused, match=r"adding --allow-change data.batch_ramp \("):
         loop(run_dir, other)
     seen += loop(run_dir, other, allow_change=["data.batch_ramp"], stop_at=8).seen
     assert "Those stay as they were, and it holds from step 6 on" in caplog.text
@@ -113,6 +113,32 @@ def test_a_change_to_past_steps_holds_only_from_the_resume_on(run_dir, caplog):
     assert list(map(len, seen)) == [8, 8, 8, 16, 16, 32, 32, 24, 24, 24, 8]
     assert flat(seen) == list(range(200))
     assert [records(run_dir, step).records for step in range(1, 12)] == seen
+
+
+@pytest.mark.parametrize("ramp", [{1: 8}, {1: 8, 4: 16}], ids=["removed", "shortened"])
+def test_consent_to_the_ramp_is_all_that_a_new_last_size_needs(run_dir, ramp):
+    loop(run_dir, ramped(), stop_at=2)
+    with pytest.raises(Refused, match=r"adding --allow-change data.batch_ramp \("):
+        loop(run_dir, ramped(ramp))
+    run = loop(run_dir, ramped(ramp), allow_change=["data.batch_ramp"], stop_at=3)
+    assert run.step == 3
+
+
+def test_consent_to_the_ramp_is_no_consent_to_another_size_without_one(run_dir):
+    loop(run_dir, ramped({1: 8}), stop_at=2)
+    with pytest.raises(Refused, match=r"adding --allow-change data.batch_size \("):
+        loop(run_dir, ramped({1: 16}), allow_change=["data.batch_ramp"])
+
+
+@pytest.mark.parametrize("before", [RAMP, {1: 8}], ids=["changed", "added"])
+def test_a_ramp_that_changes_further_on_does_not_hide_an_edited_transform(run_dir, before):
+    def edited(record, generator):
+        return {"id": record["id"] + 1}
+
+    loop(run_dir, ramped(before), stop_at=2)
+    stream = ramped({1: 8, 9: 32}, transform=edited)
+    with pytest.raises(Refused, match="The batch of step 3 is not the one that this run had read"):
+        loop(run_dir, stream, allow_change=["data.batch_ramp"])
 
 
 @pytest.mark.process
@@ -176,6 +202,25 @@ def test_a_recovery_leaves_out_the_records_of_its_steps(run_dir, tmp_path):
     assert_same_run(tmp_path / "fork", run_dir)
     with pytest.raises(Refused, match="the fork would leave out other records"):
         fork(run_dir, tmp_path / "skipping", 6, ["8:9"])
+
+
+@pytest.mark.parametrize(("harm", "spikes_at"), [(0, []), (80, [44])])
+def test_the_noise_of_smaller_batches_is_no_spike(run_dir, harm, spikes_at):
+    noise = np.random.default_rng(0).normal(size=40 * 512 + 800)
+    noise[40 * 512 + 3 * 8] += harm  # in step 44
+    stream = jr.Stream({"x": noise}, batch_size=8, batch_ramp={1: 512, 41: 8}, shuffle=False)
+    policy = {"window": 32, "skip_before": 1, "skip_after": 1}
+    with jr.Run(run_dir, {"n": np.int32(0)}, stream, steps=90, on_spike=policy) as run:
+        for batch in run:
+            run.state = {"n": run.state["n"] + 1}
+            run.log(loss=5 + np.asarray(batch["x"]).mean())
+    assert [one.step for one in status(run_dir).recoveries] == spikes_at
+
+
+def test_the_speed_starts_anew_at_each_size(baseline):
+    """Otherwise it would count the time that compiling took, for many steps to come."""
+    unknown = {now.step for now in baseline[2] if now.examples_per_second is None}
+    assert {1, 4, 7} <= unknown <= set(range(1, 8))
 
 
 def test_a_flipped_bit_in_the_format_number_is_damage(baseline, tmp_path):

@@ -82,9 +82,12 @@ def train(
         changes = overrides or [], allow_change or []
         checking.check(config, *changes, **machines, remote=remote, as_json=as_json)
         return
+    way_out = "A launch trains on the devices that it finds."
+    if not (remote or any(machines.values())):
+        way_out = "For a run's progress as JSON, use `jaxresume status RUN --json`."
     checking.refuse_flags(
         {**machines, "remote": remote or None, "json": as_json or None},
-        "without --check. A launch trains on the devices that it finds.",
+        f"without --check. {way_out}",
     )
     signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
     allocator.keep_freed_memory()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxresume.checkpoint.facts import SpikeWatch
+from jaxresume.data.ramp import Ramp
 from jaxresume.run.directory.recoveries import Cause, Spike
 from jaxresume.run.recovery.policy import OnSpike
 
@@ -37,12 +38,18 @@ def ceiling(losses: Sequence[float], policy: OnSpike, noise: float = 1.0) -> flo
 
 
 def after_loss(
-    watch: SpikeWatch, policy: OnSpike, step: int, loss: float | None, examples: int
+    watch: SpikeWatch,
+    policy: OnSpike,
+    step: int,
+    loss: float | None,
+    examples: int,
+    ramp: Ramp | None = None,
 ) -> tuple[SpikeWatch, Spike | None]:
     """For a step that was applied. `loss` is None if it was not finite."""
     losses = watch.losses[-policy.window :]
-    # An epoch's last batch may be short, and the mean of fewer examples varies more.
-    noise = math.sqrt(max(1.0, watch.examples / max(1, examples)))
+    # The mean of fewer examples varies more: in an epoch's last batch, or after a ramp went down.
+    usual = max(watch.examples, ramp.largest_in(step - len(losses), step - 1) if ramp else 0)
+    noise = math.sqrt(max(1.0, usual / max(1, examples)))
     watch = replace(
         watch,
         losses=losses if loss is None else [*losses, loss][-policy.window :],

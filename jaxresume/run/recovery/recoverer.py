@@ -12,6 +12,7 @@ from jaxresume.run.directory.recoveries import Recoveries, Recovery, Spike
 from jaxresume.run.directory.rows import Row
 from jaxresume.run.options import Options
 from jaxresume.run.recovery import decisions, detector, evidence
+from jaxresume.run.resume.drift import ramp_of
 from jaxresume.run.writer import NullWriter, RunWriter
 
 
@@ -38,6 +39,7 @@ class Recoverer:
 
     def __post_init__(self) -> None:
         self.policy = self.options.on_spike
+        self._ramp = ramp_of(self.attempt.conditions.stream)
         self._gaps_ahead = {step for step in self.known.gaps if step > self.attempt.step + 1}
         self._steps_to_save = set()
         if self.policy and self.watch:
@@ -67,7 +69,7 @@ class Recoverer:
             )
         elif has_loss:
             self.watch, self._spike = detector.after_loss(
-                self.watch, self.policy, row.step, row.loss, examples
+                self.watch, self.policy, row.step, row.loss, examples, self._ramp
             )
         elif not (self.watch.losses or self._has_warned):
             self._has_warned = True

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from jaxresume import hosts
-from jaxresume.data.ramp import Ramp
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.resume import drift, environment
@@ -14,21 +13,24 @@ from jaxresume.run.resume.restoring import Start
 def announce(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> None:
     _say_where(start, plan, attempt, launch)
     if (ramp := drift.ramp_of(launch.stream)) and not plan.moment.last:
-        _say_where_in_the_ramp(ramp, start, plan)
+        step = start.step + 1
+        if (change := ramp.change_after(step)) and step not in ramp.steps[1:]:
+            log.info(f"the batch size is {ramp.size_at(step)} through step {change - 1}")
+    warn_of_the_ramp(start, plan, launch)
     if plan.ended_early:
         log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
     environment.warn_of_a_gpu_step(start.mesh, launch.settings)
 
 
-def _say_where_in_the_ramp(ramp: Ramp, start: Start, plan: Plan) -> None:
+def warn_of_the_ramp(start: Start, plan: Plan, launch: Launch) -> None:
+    if (ramp := drift.ramp_of(launch.stream)) is None or plan.moment.last:
+        return
     step, stream = start.step + 1, start.facts.conditions.stream
     if start.step and not ramp.agrees_with(drift.batch_sizes(stream), through=start.step):
         log.warning(
             "The new ramp also gives other batch sizes to steps that are already made. Those "
             f"stay as they were, and it holds from step {step} on."
         )
-    if (change := ramp.change_after(step)) and step not in ramp.steps[1:]:
-        log.info(f"the batch size is {ramp.size_at(step)} through step {change - 1}")
     if plan.last_step and (unreached := ramp.change_after(plan.last_step)):
         log.warning(
             f"The run ends at step {plan.last_step}, before the batch size of "

@@ -109,6 +109,15 @@ def batch_sizes(stream: Document) -> Ramp:
     return ramp_of(stream) or Ramp((1,), (stream[BATCH_SIZE],))
 
 
+def same_next_batch(before: Document, now: Document, step: int) -> bool:
+    """Whether two streams that go on from one place give `step` the same batch."""
+    differing = {change.key for change in changes(before, now)}
+    if not differing:
+        return True
+    only_sizes = differing <= {BATCH_SIZE, BATCH_RAMP}
+    return only_sizes and batch_sizes(before).size_at(step) == batch_sizes(now).size_at(step)
+
+
 def weight_key(source: str) -> str:
     return f"data.train.{source}.weight"
 

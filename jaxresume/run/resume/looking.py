@@ -80,14 +80,11 @@ def _launch(opening: Opening) -> Launch:
         if not any(drift.covers([name], key) for key in known):
             hint = suggest(name, known)
             log.warning(f"allow_change names {name}, which is no setting. {hint}")
-    allowed = list(options.allow_change)
-    if drift.BATCH_RAMP in allowed and drift.BATCH_RAMP in described.stream:
-        allowed.append(drift.BATCH_SIZE)  # It is the ramp's last size.
     return Launch(
         settings,
         described.stream,
         described.data,
-        allowed,
+        options.allow_change,
         computes_records=described.computes_records,
         epochs=described.epochs,
         objects=described.objects,

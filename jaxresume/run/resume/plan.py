@@ -1,5 +1,6 @@
 """What a launch does with a saved run. Pure functions: no file, no clock and no other host."""
 
+import functools
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -182,8 +183,12 @@ def consented_changes(
     recorded = latest.changes if latest else facts.changes
     changes = launch.needing_consent(facts.conditions, timing)
     new = [change for change in changes if not drift.was_consented(change, recorded)]
-    if refused := [c for c in new if not drift.covers(launch.allow_change, c.key)]:
-        flags = " ".join(f"--allow-change {change.key}" for change in refused)
+    asked = {change.key: change.key for change in changes}
+    if drift.BATCH_RAMP in asked:
+        asked[drift.BATCH_SIZE] = drift.BATCH_RAMP  # It is the ramp's last size.
+    allows = functools.partial(drift.covers, launch.allow_change)
+    if refused := [c for c in new if not (allows(c.key) or allows(asked[c.key]))]:
+        flags = " ".join(dict.fromkeys(f"--allow-change {asked[c.key]}" for c in refused))
         rates = launch.rate_change(facts.conditions, timing)
         effects = "".join(f"{line}\n" for line in (*rates.warnings, *rates.reasons))
         raise Refused(
@@ -229,7 +234,8 @@ def check_first_batch(
     """
     before, expected = saved.facts.conditions, saved.facts.next_batch
     consented = any(x["key"] == drift.TRANSFORM for x in changes[len(saved.facts.changes) :])
-    if expected in (None, digest) or before.stream != now.stream or consented:
+    is_comparable = drift.same_next_batch(before.stream, now.stream, saved.step + 1)
+    if expected in (None, digest) or not is_comparable or consented:
         return changes, None
     if launch.transform_may_change:
         return [*changes, Change(drift.TRANSFORM, expected, digest).consented_at(saved.step)], None

@@ -68,6 +68,7 @@ def _tell(rehearsal: Rehearsal) -> None:
         if not plan.moment.last:
             announcements.say_what_has_changed(start, plan, rehearsal.found.launch)
         check.leave_out(f"the values in checkpoint {step}: `jaxresume verify` reads them")
+    announcements.warn_of_the_ramp(start, plan, rehearsal.found.launch)
     record = StepRecord.of(rehearsal.checked.conditions.environment)
     if record and record.check and record.check.verdict == "not compared":
         check.leave_out(f"whether the step's code has changed: {record.check.detail}")

@@ -59,7 +59,9 @@ class Speedometer:
         self._peak = peak and peak * mesh.size
         self._tokens, self._flops = tokens, flops if peak else None
         self._by_shapes: dict[Hashable, _Work] = {}  # for one example
-        self._dispatched: collections.deque[_Work] = collections.deque()
+        # For each step under way: its work, and whether the rates start anew with it.
+        self._dispatched: collections.deque[tuple[_Work, bool]] = collections.deque()
+        self._next_starts_anew = False
         # For each recent step: the monotonic clock when it was finished, and the totals so far.
         self._recent: collections.deque[tuple[float, int, _Work]] = collections.deque(
             maxlen=_STEPS_IN_A_RATE
@@ -80,15 +82,19 @@ class Speedometer:
                     "the step is compiled again for each. Pad them to a few lengths, such as "
                     "powers of two."
                 )
-        self._dispatched.append(self._by_shapes[shapes])
+        self._dispatched.append((self._by_shapes[shapes], self._next_starts_anew))
+        self._next_starts_anew = False
 
-    def forget_shapes(self) -> None:
-        """At a new batch size. The earlier shapes will not come again, so they are no waste."""
-        self._by_shapes.clear()
+    def start_anew(self) -> None:
+        """Before the first batch of a new size, for which the step is compiled again."""
+        self._by_shapes.clear()  # They will not come again, so they are no waste.
+        self._next_starts_anew = True
 
     def after_step(self, examples: int) -> Speed | None:
-        """`examples` is the run's total. An attempt's first step has no speed."""
-        now, each = time.monotonic(), self._dispatched.popleft()
+        """`examples` is the run's total. A step at which the rates start has no speed."""
+        now, (each, starts_anew) = time.monotonic(), self._dispatched.popleft()
+        if starts_anew:
+            self._recent.clear()
         _, examples_before, before = self._recent[-1] if self._recent else (now, examples, _Work())
         new = examples - examples_before
         work = _Work(before.tokens + new * each.tokens, before.flops + new * each.flops)
