@@ -149,4 +149,7 @@ def _hint(wanted: str, names: list[str]) -> str:
         )
     if of_sets := [name for name in names if name.endswith(f"/{wanted}")]:
         return f"With no data.eval, name the set too: {', '.join(of_sets)}."
+    name, slash, _ = wanted.partition("/")
+    if slash and not any(x.startswith(f"{name}/") for x in names):
+        return f"There is no evaluation set {name}. {suggest(wanted, names)}"
     return suggest(wanted, names)

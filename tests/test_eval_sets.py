@@ -174,6 +174,7 @@ def test_a_task_brings_sets_of_its_own_and_asks_for_perplexity(config, tmp_path,
         (["data.eval={a: TMP/web.npz, b: TMP/code.npz}"], r"under eval\.sets"),
         (["data.eval={a: {path: a}}"], r"under eval\.sets"),
         (["eval.patience=1", "checkpoint.best_metric=cod/loss"], "mean code/loss"),
+        (["eval.patience=1", "checkpoint.best_metric=ru/loss"], "no evaluation set ru"),
         (["eval.patience=1", "data.eval=null"], "name the set too: code/loss, web/loss"),
     ],
 )
@@ -185,6 +186,18 @@ def test_a_bad_set_is_refused_before_anything_is_written(
     with pytest.raises(jr.Refused, match=message):
         jr.train(config, [x.replace("TMP", str(tmp_path)) for x in overrides])
     assert not run_dir.exists()
+
+
+def test_a_new_best_metric_does_not_cost_the_best_step_by_the_earlier_one(config, run_dir):
+    rules = ["checkpoint={keep_best: 1, keep_last: 1}", "optimizer.schedule=constant", *STILL]
+    jr.train(config, [*rules, "train.steps=4", "checkpoint.best_metric=web/loss"])
+    assert steps(run_dir) == [2, 4]
+    config["eval"]["sets"]["new"] = config["eval"]["sets"]["code"]
+    jr.train(config, [*rules, "train.steps=8", "checkpoint.best_metric=new/loss"])
+    assert steps(run_dir) == [2, 6, 8]
+    assert (step_of(run_dir, "best"), step_of(run_dir, "min:web/loss")) == (6, 2)
+    jr.train(config, [*rules, "train.steps=10", "checkpoint.keep_best=0"])
+    assert steps(run_dir) == [10]
 
 
 def test_names_and_paths_stay_as_they_are_typed(config):

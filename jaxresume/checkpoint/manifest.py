@@ -68,7 +68,8 @@ class Manifest:
 
     @property
     def stock(self) -> Stock:
-        stock = Stock(frozenset(self.not_finite), "milestone" in self.run.reasons)
+        is_milestone = "milestone" in self.run.reasons
+        stock = Stock(frozenset(self.not_finite), is_milestone, goal=self.run.retention.goal)
         if watch := self.run.watch:
             return replace(stock, earliest=watch.since, reach=tuple(watch.reach))
         return stock

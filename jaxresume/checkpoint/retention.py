@@ -3,11 +3,13 @@
 import bisect
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 SCORE_UNKNOWN = "score unknown"
 ON_SPIKE = "on_spike"
+
+Goal = tuple[str, Literal["min", "max"]]  # a `best_metric` and its `best_mode`
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Stock:
     # With `on_spike`: how many steps a recovery may go back from here, but not past `earliest`.
     reach: tuple[int, ...] = ()
     earliest: int = 0
+    goal: Goal | None = None  # that of `keep_best` when it was saved
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class Retention:
     best_metric: str = "loss"
     best_mode: Literal["min", "max"] = "min"
 
+    @property
+    def goal(self) -> Goal | None:
+        return (self.best_metric, self.best_mode) if self.keep_best else None
+
     def reasons(self, stock: Mapping[int, Stock], scores: Scores) -> dict[int, list[str]]:
         """For each step of `stock`, why it is kept. A step with no reason can go."""
         steps = sorted(stock)
@@ -69,13 +76,15 @@ class Retention:
         good = [step for step in steps if stock[step].not_finite <= stock[steps[0]].not_finite]
         last = len(steps) if self.keep_last is None else self.keep_last
         every = self.keep_every_steps
+        scored = {step: scores[step] for step in good if step in scores}
         groups = {
             # A run that has turned to NaN would otherwise push out each state worth going back to.
             "recent": {*steps[-last:], *good[-last:]},
             "milestone": {
                 step for step in steps if stock[step].milestone or (every and step % every == 0)
             },
-            "best": set(self.best({step: scores[step] for step in good if step in scores})),
+            "best": set(self.best(scored)),
+            "earlier best": self._best_by_earlier_goals(stock, scored),
             SCORE_UNKNOWN: {
                 step for step, score in scores.items() if self.keep_best and score.metrics is None
             },
@@ -84,6 +93,15 @@ class Retention:
             kept = set().union(*groups.values())
             groups[ON_SPIKE] = self._to_go_back_to(stock, scores, kept) - kept
         return {step: [why for why, group in groups.items() if step in group] for step in steps}
+
+    def _best_by_earlier_goals(self, stock: Mapping[int, Stock], scores: Scores) -> set[int]:
+        """The steps that a new metric would have chosen are gone, so the earlier best stay."""
+        kept: set[int] = set()
+        for goal in {stock[step].goal for step in scores}:
+            if goal and goal != self.goal:
+                rivals = {step: x for step, x in scores.items() if stock[step].goal == goal}
+                kept.update(replace(self, best_metric=goal[0], best_mode=goal[1]).best(rivals))
+        return kept
 
     def _to_go_back_to(
         self, stock: Mapping[int, Stock], scores: Scores, kept: set[int]
