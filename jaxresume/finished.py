@@ -10,30 +10,36 @@ from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
 from jaxresume.run.directory.rows import Evaluation
+from jaxresume.storage.documents import Document
 from jaxresume.training.task import Task, held_out
 
 
 def point_to_eval(config: Config, task: Task, step: int) -> None:
     """For a launch that had no step to make. It does not evaluate a step a second time."""
     named = config.evaluation_data
-    if not named or _was_evaluated_on(config, task, step):
+    if not named:
+        return
+    earlier, evaluation = _evaluated_on(RunDirectory(config.run_dir), step)
+    if evaluation and named.items() <= earlier.items() and not _has_other_content(task, evaluation):
         return
     words = [f"{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in named.items()]
+    # `eval` starts from the run's own data, and what the config has dropped may be gone.
+    words += [f"{key}=null" for key in earlier if key not in named]
     if isinstance(config.data.eval, str) and not config.eval.sets:
         words = ["--data", config.data.eval]
     command = shlex.join(["jaxresume", "eval", config.run_dir, *words])
     log.info(f"it was not evaluated on the new evaluation data; to do that: {command}")
 
 
-def _was_evaluated_on(config: Config, task: Task, step: int) -> bool:
-    directory = RunDirectory(config.run_dir)
+def _evaluated_on(directory: RunDirectory, step: int) -> tuple[Document, Evaluation | None]:
+    """The data of the step's evaluation, as `Config.evaluation_data` gives it, and its result."""
     past = next(iter(History(directory).evaluations(step, step)), None)
     if past is None or (attempt := directory.attempt(past.attempt)) is None:
-        return False
+        return {}, None
     main = attempt.config.get("data", {}).get("eval")
     sets = attempt.config.get("eval", {}).get("sets", {})
-    has_the_paths = config.data.eval in (None, main) and config.eval.sets.items() <= sets.items()
-    return has_the_paths and not _has_other_content(task, past.evaluation)
+    named = {f"eval.sets.{name}": source for name, source in sets.items()}
+    return ({"data.eval": main} if main else {}) | named, past.evaluation
 
 
 def _has_other_content(task: Task, evaluation: Evaluation) -> bool:

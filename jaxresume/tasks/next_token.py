@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,11 @@ import numpy as np
 from flax import nnx
 
 from jaxresume.config.schema import Config
+from jaxresume.data.mixture import members_of
+from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import BYTES, Tokenizer
 from jaxresume.errors import Refused
+from jaxresume.messages import log
 from jaxresume.tasks.data import TaskData
 from jaxresume.tasks.decoder import Decoder
 from jaxresume.tasks.layers.attention import Kernel, require_usable
@@ -56,8 +60,31 @@ def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> T
             "model's own tokenizer."
         )
     data.require("tokens", range(vocab_size), f"task.vocab_size is {vocab_size}")
+    _warn_of_text_beside_ids(data, vocab_size)
     tokenizer = tokenizer or (BYTES if vocab_size == BYTES.vocab_size else None)
     return Text(length, context or length, vocab_size, tokenizer)
+
+
+def _warn_of_text_beside_ids(data: TaskData, vocab_size: int) -> None:
+    """Shards and arrays name no tokenizer, so nothing else notices that a text is not theirs."""
+    if vocab_size <= BYTES.vocab_size or any(map(is_bytes, members_of(data.train))):
+        return
+    for source in filter(is_bytes, (data.eval, *data.eval_sets.values())):
+        warn_of_bytes(source, vocab_size)
+
+
+def is_bytes(source: object) -> TypeGuard[Columns]:
+    """Whether this source's tokens are the bytes of a text."""
+    tokenizer = source.tokenizer if isinstance(source, Columns) else None
+    return tokenizer is not None and tokenizer.fingerprint == BYTES.fingerprint
+
+
+def warn_of_bytes(source: Columns, vocab_size: int) -> None:
+    log.warning(
+        f"The tokens of {source.name} are bytes, and the model has {vocab_size:,} tokens. Unless "
+        "it was trained on bytes, the figures for this data mean nothing. Tokenize the text with "
+        "`jaxresume prepare --tokenizer`, as the training data was."
+    )
 
 
 def make_task(

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 
@@ -15,6 +16,7 @@ from tests.support.configs import mlp_config, train_until, write_blobs, write_co
 from tests.support.loops import loop
 from tests.support.pipelines import task_config
 from tests.support.runs import flip_a_bit, history, on_disk, steps
+from tests.tokens.stores import WORDS, make_store, word_tokenizer, write
 
 
 def recorded(run):
@@ -100,6 +102,63 @@ def test_named_sets_are_evaluated_unless_other_data_is_named(tmp_path, caplog):
     (tmp_path / "code").write_text("Other text under the same name. " * 9)
     jr.train(config, [code])
     assert f"jaxresume eval {run} {code}\n" in caplog.text
+
+
+def test_the_printed_command_leaves_out_what_the_config_has_dropped(home, monkeypatch, caplog):
+    monkeypatch.chdir(home)
+    (home / "eval.npz").rename(home / "web.npz")
+    jr.train("config.yaml", ["data.eval=null", "eval.sets.web=web.npz"])
+    _, _, run, *words = shlex.split(caplog.text.partition("to do that: ")[2].splitlines()[0])
+    wanted = {f"web/{name}": x for name, x in recorded(run)[21].items()}
+    assert evaluate(run, overrides=checked_overrides(None, words)).metrics == wanted
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("b.txt", "not key=value. Name data with --data PATH"),
+        ("eval.set.web=b.txt", r"Unknown key eval\.set\. Did you mean eval\.sets"),
+        ("data.batch_size=4", "the run's own settings"),
+    ],
+)
+def test_a_word_that_is_no_override_is_told_from_a_key_that_is_fixed(word, message):
+    with pytest.raises(jr.Refused, match=message):
+        checked_overrides("a.txt", [word])
+
+
+def test_text_is_not_taken_for_the_tokens_of_a_store_that_is_gone(tmp_path):
+    words = word_tokenizer(tmp_path / "words.json", [*WORDS, *map(str, range(300))])
+    config = text_config(tmp_path, {"name": "gpt", "layers": 1, "width": 8, "heads": 1})
+    config["data"]["train"] = make_store(tmp_path, ["the cat sat"] * 20, tokenizer=words)
+    jr.train(config)
+    moved = shutil.move(config["data"]["train"], tmp_path / "moved")
+    with pytest.raises(jr.Refused, match=r"has 309 tokens, but .* with bytes, which has 256"):
+        evaluate(tmp_path / "run", overrides=on(TEXT))
+    assert evaluate(tmp_path / "run", overrides=on(moved)).metrics["loss"] > 0
+
+
+def test_text_that_may_not_be_what_the_model_reads(tmp_path, caplog):
+    np.save(ids := tmp_path / "ids.npy", np.arange(300, dtype="uint16"))
+    text = write(tmp_path / "web.txt", "Some text that was held out. " * 3)
+    task = {"name": "gpt", "layers": 1, "width": 8, "heads": 1, "vocab_size": 300}
+    run, doubt = tmp_path / "run", "web.txt are bytes, and the model has 300 tokens"
+    jr.train(text_config(tmp_path, task), [f"data.train={ids}", f"eval.sets.web={text}"])
+    assert caplog.text.count(doubt) == 1
+    wide = write(tmp_path / "wide.txt", ("As Windows saves it. " * 3).encode("utf-16"))
+    for overrides in (on(wide), [f"eval.sets.wide={wide}"]):
+        with pytest.raises(jr.Refused, match="is UTF-16 text"):
+            evaluate(run, overrides=overrides)
+    ids.unlink()
+    caplog.clear()
+    evaluate(run, overrides=on(text))
+    assert caplog.text.count(doubt) == 1
+
+
+def test_a_changed_argument_of_the_task_is_named(home, caplog):
+    evaluate(home / "run")
+    assert "not as the run had it" not in caplog.text
+    evaluate(home / "run", overrides=["task.dropout=0.75"])
+    assert re.search(r"not as the run had it: task\.dropout \S+ -> 0\.75", caplog.text)
 
 
 def test_bad_input_is_refused_with_the_way_out(home, tmp_path):

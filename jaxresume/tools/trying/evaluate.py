@@ -13,7 +13,7 @@ from jaxresume.run.resume import placement
 from jaxresume.storage.files import PathLike
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.recorded_config import config_of, is_of_the_trainer
-from jaxresume.tools.trying import model, task
+from jaxresume.tools.trying import model, new_data, task
 from jaxresume.tools.trying.kept import KeptStep, is_given, require_allowed
 from jaxresume.tools.trying.model import Built
 from jaxresume.training import compilation_cache
@@ -26,6 +26,10 @@ _READING = ("format", "bad_images", "prefetch", "readers", "reader_processes", "
 _MAY_BE_GIVEN = (
     *("task", "mesh", "data.train", *_DATA, *_ARITHMETIC),
     *(f"data.{key}" for key in _READING),
+)
+_FOR_A_BARE_WORD = (
+    "Name data with --data PATH, and put a glob in quotes. Name several sets as "
+    "eval.sets.NAME=PATH."
 )
 _IF_MEMORY_RUNS_OUT = "Give a smaller train.microbatch_size, or use more devices."
 
@@ -40,7 +44,7 @@ class Evaluated:
 
 def checked_overrides(data: str | None, overrides: Sequence[str]) -> list[str]:
     """With `--data` among them. It takes the place of all the run's evaluation data."""
-    require_allowed(overrides, _MAY_BE_GIVEN)
+    require_allowed(overrides, _MAY_BE_GIVEN, _FOR_A_BARE_WORD)
     if data is None:
         return list(overrides)
     if data in ("", "null"):
@@ -63,6 +67,7 @@ def evaluate(
             built = replace(built, task=replace(built.task, eval_sets=named))
         if not held_out(built.task):
             raise Refused(f"There is no evaluation data for {run}. Name some with --data PATH.")
+        new_data.check(built, overrides)
         return built
 
     with model.memory_explained(_IF_MEMORY_RUNS_OUT):
@@ -108,9 +113,10 @@ def _warnings(
     # A newer version may give more metrics than the history has.
     if not (other := {name: x for name, x in history.items() if metrics.get(name, x) != x}):
         return []
-    cause = (
-        f"Rounding may differ. {doubt}"
-        if doubt
-        else "The evaluation data or the task's code has changed since."
-    )
+    if task.changed_arguments(built.kept, built.config):
+        cause = "The task has other arguments."
+    elif doubt:
+        cause = f"Rounding may differ. {doubt}"
+    else:
+        cause = "The evaluation data or the task's code has changed since."
     return [f"The history has other figures for this step: {messages.metrics(other)}. {cause}"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.reading import locate
-from jaxresume.config.schema import Config
-from jaxresume.errors import Refused
+from jaxresume.config.schema import KEYS, SECTIONS, Config
+from jaxresume.errors import Refused, suggest
 from jaxresume.run.checkpoints import reading
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
 from jaxresume.run.directory.history import History
@@ -58,9 +58,14 @@ def describe(path: Path) -> KeptStep:
     return KeptStep(path, saved, directory, attempt, past.evaluation if past else None)
 
 
-def require_allowed(overrides: Sequence[str], allowed: Sequence[str]) -> None:
+def require_allowed(overrides: Sequence[str], allowed: Sequence[str], for_a_bare_word: str) -> None:
     for override in overrides:
-        if "=" not in override or not is_given([override], *allowed):
+        if "=" not in override:
+            raise Refused(f"Cannot use {override!r}: it is not key=value. {for_a_bare_word}")
+        if not is_given([override], *allowed):
+            key = ".".join(override.partition("=")[0].strip().split(".")[:2])
+            if key not in KEYS and key not in SECTIONS:
+                raise Refused(f"Unknown key {key}. {suggest(key, allowed)}")
             raise Refused(
                 f"Cannot use {override!r}: the model has the run's own settings. This command "
                 f"takes key=value only for these keys, and those under them: {', '.join(allowed)}."

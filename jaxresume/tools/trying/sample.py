@@ -66,7 +66,7 @@ def sample(
     options: Options | None = None,
 ) -> Sample:
     """Let the model at a kept step go on from `prompt`. This runs the task's code."""
-    require_allowed(overrides, _MAY_BE_GIVEN)
+    require_allowed(overrides, _MAY_BE_GIVEN, "Put a prompt of several words in quotes.")
     writers: dict[int, Writer] = {}
 
     def prepare(kept: KeptStep) -> Built:

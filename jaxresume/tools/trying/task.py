@@ -29,6 +29,8 @@ def open_task(kept: KeptStep, config: Config, needs_training_data: bool) -> Task
         raise Refused(
             f"{error} If the task has moved, say where it is now with task.name=FILE:FUNCTION."
         ) from error
+    if changed := changed_arguments(kept, config):
+        log.warning(f"The task is not as the run had it: {', '.join(changed)}.")
     config, stand_in = _with_sizes(config, kept), None
     gone = [path for path in config.data.paths if not recorded_config.is_there(path)]
     reads_data = takes_data(family.make_task)
@@ -53,16 +55,34 @@ def open_task(kept: KeptStep, config: Config, needs_training_data: bool) -> Task
     return task
 
 
+def changed_arguments(kept: KeptStep, config: Config) -> list[str]:
+    """Such as `task.heads 2 -> 4`, which changes the model and none of its shapes."""
+    before, now = kept.attempt.config["task"], config.task.model_dump(mode="json")
+    recorded = kept.attempt.conditions.settings  # It has the defaults as well.
+    return [
+        f"task.{key} {earlier} -> {value}"
+        for key, value in now.items()
+        if key != "name"
+        and (earlier := before.get(key, recorded.get(f"task.{key}"))) not in (None, value)
+    ]
+
+
 def is_there(source: Source) -> bool:
     paths = source.values() if isinstance(source, dict) else [source]
     return all(map(recorded_config.is_there, paths))
 
 
+def sizes_of_weights(config: Config, kept: KeptStep) -> dict[str, int]:
+    """The keys of a built-in task that the checkpoint's shapes show."""
+    shown, leaves = _SHOWN_BY_WEIGHTS.get(config.task.name, {}), kept.saved.leaves
+    return {key: leaves[weight].shape[0] for key, weight in shown.items() if weight in leaves}
+
+
 def _with_sizes(config: Config, kept: KeptStep) -> Config:
-    task, leaves = config.task.model_dump(), kept.saved.leaves
-    for key, weight in _SHOWN_BY_WEIGHTS.get(config.task.name, {}).items():
-        if task.get(key) is None and weight in leaves:
-            task[key] = leaves[weight].shape[0]
+    task = config.task.model_dump()
+    for key, size in sizes_of_weights(config, kept).items():
+        if task.get(key) is None:
+            task[key] = size
     return config.model_copy(update={"task": config.task.model_validate(task)})
 
 
