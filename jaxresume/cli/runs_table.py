@@ -23,7 +23,9 @@ Wrapped = list[list[str]]
 
 def lines(rows: Sequence[RunRow], width: int | None = None) -> Iterator[str]:
     """Columns that do not fit go to another block below. A pipe gets one line for each run."""
-    width = max(_NARROWEST, width or shutil.get_terminal_size((sys.maxsize, 0)).columns)
+    if width is None:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    width = max(_NARROWEST, width)
     names = Column("run", [row.name for row in rows])
     settings = table.settings(rows)
     # The short settings stand beside the best scores, which they explain.

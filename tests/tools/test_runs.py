@@ -255,7 +255,9 @@ def test_the_command_imports_no_jax_and_its_exit_code_tells_of_damage(study, pro
     done = processes.python(*command, "--json").ends(0)
     assert "jax" not in {line.split("|")[-1].strip() for line in done.err.splitlines()}
     assert [row["step"] for row in json.loads(done.out)] == [9, 5, 6, 6, 7, 0, 4, 2]
-    done = processes.python("-m", "jaxresume", "runs", study / "base", study / "typo").ends(1)
+    # The output is a pipe, so the width of the terminal around it does not count.
+    done = processes.jaxresume("runs", study / "base", study / "typo", env={"COLUMNS": "40"})
+    done = done.ends(1)
     assert [line.split()[:2] for line in done.out.splitlines()[1:]] == [
         ["base", "finished"],
         ["typo", "unreadable"],
