@@ -36,10 +36,9 @@ def _evaluated_on(directory: RunDirectory, step: int) -> tuple[Document, Evaluat
     past = next(iter(History(directory).evaluations(step, step)), None)
     if past is None or (attempt := directory.attempt(past.attempt)) is None:
         return {}, None
-    main = attempt.config.get("data", {}).get("eval")
-    sets = attempt.config.get("eval", {}).get("sets", {})
-    named = {f"eval.sets.{name}": source for name, source in sets.items()}
-    return ({"data.eval": main} if main else {}) | named, past.evaluation
+    main = {"data.eval": attempt.eval_data} if attempt.eval_data else {}
+    named = {f"eval.sets.{name}": source for name, source in attempt.eval_sets.items()}
+    return main | named, past.evaluation
 
 
 def _has_other_content(task: Task, evaluation: Evaluation) -> bool:

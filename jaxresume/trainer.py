@@ -1,7 +1,6 @@
 """From a config to a finished run."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -211,17 +210,6 @@ def _require_same_job(config: Config, task: Task) -> None:
     hosts.require_same("the config", shared | evaluated)
 
 
-def _stream(config: Config) -> Callable[..., Stream]:
-    data = config.data
-    return functools.partial(
-        Stream,
-        batch_size=data.batch_size,
-        prefetch=data.prefetch,
-        readers=data.readers,
-        reader_processes=data.reader_processes,
-    )
-
-
 def _with_seed(compared: Settings, seed: int) -> Settings:
     """A `Stream` has the seed among its own settings. With a pipeline it still decides dropout."""
     values = {**compared.values, "seed": seed}
@@ -231,13 +219,17 @@ def _with_seed(compared: Settings, seed: int) -> Settings:
 def training_data(task: Task, config: Config) -> Stream | PipelineDataset:
     if isinstance(task.train, PipelineDataset):
         return task.train
-    return _stream(config)(
+    return Stream(
         task.train,
+        batch_size=config.data.batch_size,
         batch_ramp=config.data.batch_ramp,
         seed=config.seed,
         epochs=config.train.epochs,
         shuffle=config.data.shuffle,
         tail=config.data.tail,
+        prefetch=config.data.prefetch,
+        readers=config.data.readers,
+        reader_processes=config.data.reader_processes,
         transform=task.transform,
         collate=task.collate,
     )

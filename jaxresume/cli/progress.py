@@ -69,9 +69,8 @@ class _Paced:
 
     def __call__(self, now: "Progress") -> None:
         clock = time.monotonic()
-        if now.step <= self._last_step:  # A recovery has gone back.
-            self._first, self._next = None, 0.0
-        if now.batch_size != self._batch_size:  # Steps now take another time.
+        # A recovery has gone back, or steps now take another time.
+        if now.step <= self._last_step or now.batch_size != self._batch_size:
             self._first, self._next = None, 0.0
         self._last_step, self._batch_size = now.step, now.batch_size
         if clock < self._next and now.step != now.last_step:

@@ -43,6 +43,11 @@ def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ())
         raise Refused("\n".join(_explain(error, places))) from None
 
 
+def key_of(override: str) -> str:
+    """The dotted key that a `key=value` override sets."""
+    return override.partition("=")[0].strip()
+
+
 def _read(name: str) -> str:
     try:
         return yaml_text.decode(inputs.head(name, yaml_text.MAX_BYTES + 1), name)
@@ -125,7 +130,7 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
     problems = error.errors()
     # A mistyped key also leaves the right one missing, which need not be said as well.
     unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-    for path, problem in {_key_of(p["loc"]): p for p in reversed(unknown or problems)}.items():
+    for path, problem in {_key_at(p["loc"]): p for p in reversed(unknown or problems)}.items():
         dotted = ".".join(path)
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if unknown:
@@ -141,7 +146,7 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
         yield f"{place}: {message}" if place and path else message
 
 
-def _key_of(place: tuple[int | str, ...]) -> Key:
+def _key_at(place: tuple[int | str, ...]) -> Key:
     """Pydantic also names the branch of a union that it tried."""
     if place[:2] in (_GROUPS, ("optimizer", "cooldown_from")):
         return tuple(map(str, place[:4]))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.config import arguments
-from jaxresume.config.load import load
+from jaxresume.config.load import key_of, load
 from jaxresume.config.schema import KEYS, Config
 from jaxresume.config.settings import BEFORE_THE_KEY
 from jaxresume.errors import Refused
@@ -42,11 +42,6 @@ def is_of_the_trainer(attempt: Attempt) -> bool:
     return "task" in attempt.config
 
 
-def sets_of(attempt: Attempt) -> Document:
-    """Its `eval.sets`. An attempt from before that key had none."""
-    return dict(attempt.config.get("eval", {}).get("sets", {}))
-
-
 def config_of(directory: RunDirectory, attempt: Attempt, overrides: Sequence[str] = ()) -> Config:
     """The attempt's config, with its paths as they are found from here. No task is run.
 
@@ -58,7 +53,7 @@ def config_of(directory: RunDirectory, attempt: Attempt, overrides: Sequence[str
             f"{directory.path} is missing or damaged. Choose steps that another attempt made."
         )
     values = load(_as_written(attempt), overrides).model_dump(mode="json", exclude_unset=True)
-    given = [override.partition("=")[0].strip() for override in overrides]
+    given = [*map(key_of, overrides)]
     for key, name in _paths(values).items():
         if covers(given, ".".join(key)):
             found = _find(name, os.getcwd())

@@ -39,6 +39,16 @@ class Attempt:
     config: Document
     cursor: Document | None = None  # where in the data it started
 
+    @property
+    def eval_data(self) -> object:
+        """The config's `data.eval`. A loop of one's own records none."""
+        return self.config.get("data", {}).get("eval")
+
+    @property
+    def eval_sets(self) -> Document:
+        """The config's `eval.sets`. An attempt from before that key had none."""
+        return dict(self.config.get("eval", {}).get("sets", {}))
+
 
 @dataclass(frozen=True)
 class InferredAttempt(Attempt):

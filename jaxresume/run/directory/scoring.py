@@ -7,10 +7,9 @@ from jaxresume.run.set_names import metric_of
 
 
 def new_score(attempt: Attempt | None, evaluation: Evaluation) -> Score:
-    config = attempt.config if attempt else {}
-    paths = config.get("eval", {}).get("sets", {})
+    main, paths = (attempt.eval_data, attempt.eval_sets) if attempt else (None, {})
     sets = {
         metric_of(name, ""): (evaluation.sets.get(name, ""), str(paths.get(name)))
         for name in {*evaluation.sets, *paths}
     }
-    return Score(evaluation.metrics, evaluation.data, str(config.get("data", {}).get("eval")), sets)
+    return Score(evaluation.metrics, evaluation.data, str(main), sets)

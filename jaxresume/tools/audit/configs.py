@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import locate
+from jaxresume.config.load import key_of
 from jaxresume.config.schema import Config
 from jaxresume.errors import Refused
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
@@ -21,7 +22,7 @@ _MAY_BE_GIVEN = (
 
 def require_allowed(overrides: Sequence[str]) -> None:
     for override in overrides:
-        key = _key_of(override)
+        key = key_of(override)
         if not drift.covers(_MAY_BE_GIVEN, key) or re.fullmatch(r"data\.train\..+\.weight", key):
             raise Refused(
                 f"Cannot use {override!r}: an audit trains with the run's own settings. It takes "
@@ -51,7 +52,7 @@ def of_attempts(
                 "now with data.train.NAME.path=PATH."
             )
         configs.append(_with_own_sets(config, attempt, overrides))
-    known = {name for attempt in attempts for name in recorded_config.sets_of(attempt)}
+    known = {name for attempt in attempts for name in attempt.eval_sets}
     for name in recorded_config.config_of(directory, attempts[-1], _of_sets(overrides)).eval.sets:
         if name not in known:
             raise Refused(f"Cannot use eval.sets.{name}: these steps had no set of that name.")
@@ -59,19 +60,19 @@ def of_attempts(
 
 
 def _of_sets(overrides: Sequence[str]) -> list[str]:
-    return [override for override in overrides if drift.covers(["eval.sets"], _key_of(override))]
+    return [override for override in overrides if drift.covers(["eval.sets"], key_of(override))]
 
 
 def _with_own_sets(config: Config, attempt: Attempt, overrides: Sequence[str]) -> Config:
     """Without the sets that only other attempts had, and without those that are left out."""
-    own = {} if leave_out_evaluations(config, overrides) else recorded_config.sets_of(attempt)
+    own = {} if leave_out_evaluations(config, overrides) else attempt.eval_sets
     sets = {name: data for name, data in config.eval.sets.items() if name in own}
     return config.with_evaluation_on(config.data.eval, sets)
 
 
 def leave_out_evaluations(config: Config, overrides: Sequence[str]) -> bool:
     """With no such override, a config without `data.eval` may have a task that brings its own."""
-    return config.data.eval is None and "data.eval" in map(_key_of, overrides)
+    return config.data.eval is None and "data.eval" in map(key_of, overrides)
 
 
 def with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
@@ -97,7 +98,3 @@ def with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
 
 def _weights(config: Config) -> dict[str, float]:
     return {name: member.weight for name, member in config.data.mixture.items()}
-
-
-def _key_of(override: str) -> str:
-    return override.partition("=")[0].strip()

@@ -19,7 +19,7 @@ from jaxresume.storage import files, transfer
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 from jaxresume.tools.audit.differences import Difference
-from jaxresume.tools.recorded_config import attempt_of, sets_of
+from jaxresume.tools.recorded_config import attempt_of
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ def _could_evaluate(directory: RunDirectory, stretch: Stretch, attempts: list[At
         return True
     heirs = (other for other in attempts if (other.origin, other.step) == (own.number, step))
     return all(
-        (heir.conditions.settings, heir.config.get("data"), sets_of(heir))
-        == (own.conditions.settings, own.config.get("data"), sets_of(own))
+        (heir.conditions.settings, heir.config.get("data"), heir.eval_sets)
+        == (own.conditions.settings, own.config.get("data"), own.eval_sets)
         and are_alike(heir.conditions.environment, own.conditions.environment)
         for heir in heirs
     )

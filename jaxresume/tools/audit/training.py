@@ -34,7 +34,7 @@ from jaxresume.tasks import init_from
 from jaxresume.tasks.language_metrics import BITS_PER_BYTE, PERPLEXITY
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.audit.leg import Order
-from jaxresume.tools.recorded_config import open_task, sets_of
+from jaxresume.tools.recorded_config import open_task
 from jaxresume.training import optimizer
 from jaxresume.training.program import Program
 from jaxresume.training.step import State
@@ -161,7 +161,7 @@ class Training:
         self, recorded: Metrics, made: Metrics, attempt: Attempt
     ) -> tuple[Metrics, Metrics]:
         """Both evaluations, without the metrics that only one of them is meant to have."""
-        sets = self._held_out.data.keys() | sets_of(attempt)
+        sets = self._held_out.data.keys() | attempt.eval_sets
         left_out = sets - self._held_out.data.keys()
         # An override may name a data.eval that only a later attempt had.
         had_main = any(not set_of(name, sets) for name in recorded)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxresume.config.load import load
+from jaxresume.config.load import key_of, load
 from jaxresume.data.ramp import Ramp
 from jaxresume.errors import Refused, whole_number
 from jaxresume.messages import log
@@ -45,7 +45,7 @@ _SHORT_RUN = (
     "eval.patience=null",
     "log={}",
 )
-_OWN_KEYS = ("run_dir", "checkpoint.every_steps", *(each.partition("=")[0] for each in _SHORT_RUN))
+_OWN_KEYS = ("run_dir", "checkpoint.every_steps", *map(key_of, _SHORT_RUN))
 _EXITS = {None: 0, "SIGTERM": 75, "SIGKILL": -signal.SIGKILL}
 
 
@@ -93,7 +93,7 @@ def drill(
 
 def _warn_of_replaced(overrides: Sequence[str]) -> None:
     for override in overrides:
-        key = override.partition("=")[0].strip()
+        key = key_of(override)
         if key in _OWN_KEYS or key.partition(".")[0] in _OWN_KEYS:
             hint = " --scratch says where it works." if key == "run_dir" else ""
             log.warning(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.manifest import Manifest
 from jaxresume.checkpoint.reading import locate
+from jaxresume.config.load import key_of
 from jaxresume.config.schema import KEYS, SECTIONS, Config
 from jaxresume.errors import Refused, suggest
 from jaxresume.run.checkpoints import reading
@@ -63,7 +64,7 @@ def require_allowed(overrides: Sequence[str], allowed: Sequence[str], for_a_bare
         if "=" not in override:
             raise Refused(f"Cannot use {override!r}: it is not key=value. {for_a_bare_word}")
         if not is_given([override], *allowed):
-            key = ".".join(override.partition("=")[0].strip().split(".")[:2])
+            key = ".".join(key_of(override).split(".")[:2])
             if key not in KEYS and key not in SECTIONS:
                 raise Refused(f"Unknown key {key}. {suggest(key, allowed)}")
             raise Refused(
@@ -74,4 +75,4 @@ def require_allowed(overrides: Sequence[str], allowed: Sequence[str], for_a_bare
 
 def is_given(overrides: Sequence[str], *keys: str) -> bool:
     """Whether an override sets one of these keys, or a key under one."""
-    return any(drift.covers(keys, override.partition("=")[0].strip()) for override in overrides)
+    return any(drift.covers(keys, key_of(override)) for override in overrides)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxresume.config.load import key_of
 from jaxresume.data import formats
 from jaxresume.data.sources import Columns
 from jaxresume.data.tokens.tokenizer import BYTES
@@ -17,7 +18,7 @@ from jaxresume.training.task import held_out
 
 def check(built: Built, overrides: Sequence[str]) -> None:
     """As strict as a new run is. This reads no weight."""
-    config, given = built.config, [x.partition("=")[0].strip() for x in overrides]
+    config, given = built.config, [*map(key_of, overrides)]
     with built.at_home():
         has_training_data = all(map(recorded_config.is_there, config.data.paths))
     for name, source in held_out(built.task).items():
