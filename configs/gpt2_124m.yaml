@@ -1,4 +1,4 @@
-# GPT-2's 124M model on a v5e-16: 10 billion tokens, half a million a step. See docs/tpu.md.
+# GPT-2's 124M model on a v5e-16: 10 billion tokens, half a million a step. See docs/reference/tpu.md.
 #   jaxresume prepare 'corpus/*.jsonl.zst' --out tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
 run_dir: gs://your-bucket/runs/gpt2_124m
 task: {name: gpt, layers: 12, heads: 12, width: 768, vocab_size: 50304}

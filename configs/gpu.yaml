@@ -1,4 +1,4 @@
-# A GPT of 30M parameters on one GPU. See docs/gpu.md.
+# A GPT of 30M parameters on one GPU. See docs/reference/gpu.md.
 #   jaxresume prepare 'corpus/*.jsonl' --out data/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.01
 run_dir: runs/gpu
 task: {name: gpt, layers: 6, heads: 6, width: 384, vocab_size: 50304}

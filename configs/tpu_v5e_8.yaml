@@ -1,4 +1,4 @@
-# A GPT of 51M parameters on a v5e-8. See docs/tpu.md.
+# A GPT of 51M parameters on a v5e-8. See docs/reference/tpu.md.
 #   jaxresume prepare 'corpus/*.jsonl.zst' --out tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
 run_dir: gs://your-bucket/runs/gpt_51m
 task: {name: gpt, layers: 8, heads: 8, width: 512, vocab_size: 50304}

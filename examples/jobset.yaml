@@ -3,7 +3,7 @@
 #
 #   kubectl apply -f examples/jobset.yaml
 #
-# docs/schedulers.md has the rest.
+# docs/reference/preemption.md has the rest.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

@@ -2,7 +2,7 @@
 #
 #   sky jobs launch examples/skypilot.yaml --env CONFIG=my.yaml --env RUN=gs://my-bucket/runs/a
 #
-# For more machines, add --num-nodes 4. docs/schedulers.md has the rest.
+# For more machines, add --num-nodes 4. docs/reference/preemption.md has the rest.
 name: jaxresume
 num_nodes: 1
 workdir: .

@@ -207,7 +207,7 @@ class DataConfig(Section):
     reader_processes: Annotated[bool, FREE] = False
     """Makes the [readers](data.md#readers) processes."""
     cache_limit: Annotated[int | None, BeforeValidator(_size), FREE] = None
-    """The most local disk that [copies of bucket data](large-data.md#copies) may take, such as
+    """The most local disk that [copies of bucket data](data.md#copies) may take, such as
     `20GB`; by default half of what is free. `0` reads in place."""
 
     @model_validator(mode="before")
@@ -265,7 +265,7 @@ class LoraConfig(Section):
     alpha: Annotated[Rate, Field(gt=0), NEVER] = 16.0
     """An adapter's product is multiplied by `alpha / rank`."""
     targets: Annotated[Annotated[Patterns, AfterValidator(_not_empty)] | None, NEVER] = None
-    """[Patterns](finetuning.md#patterns) for the weights that get adapters; by default every
+    """[Patterns](pretrained.md#patterns) for the weights that get adapters; by default every
     projection."""
     also_train: Annotated[Patterns, NEVER] = []
     """Patterns for weights that are trained whole beside the adapters, such as a new head."""
@@ -307,13 +307,13 @@ class TrainConfig(Section):
     """Refuse a resume that is [found not to be exact](guarantees.md#strict-runs), such as one with
     an edited model. By default that is a warning."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None
-    """Keep [an average of the weights](tracking.md#an-average-of-the-weights), and evaluate
+    """Keep [an average of the weights](monitoring.md#an-average-of-the-weights), and evaluate
     that."""
     lora: Annotated[LoraConfig | None, NEVER] = None
-    """Train [low-rank adapters](finetuning.md#lora), and freeze the rest. `{}` takes the
+    """Train [low-rank adapters](pretrained.md#lora), and freeze the rest. `{}` takes the
     defaults."""
     freeze: Annotated[Patterns, NEVER] = []
-    """[Patterns](finetuning.md#patterns) for the weights that are not trained."""
+    """[Patterns](pretrained.md#patterns) for the weights that are not trained."""
     max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
     """So many steps in a row that are not finite end the run as diverged."""
     on_spike: Annotated[OnSpikeConfig | None, FREE, ToRun()] = None
@@ -499,14 +499,14 @@ class EvalConfig(Section):
 
 class LogConfig(Section):
     tensorboard: Annotated[bool, FREE, ToRun()] = False
-    """Write [event files](tracking.md#tensorboard) to `RUN/tensorboard`."""
+    """Write [event files](monitoring.md#tensorboard) to `RUN/tensorboard`."""
     tracker: Annotated[PathText | None, FREE] = None
-    """`my_file.py:function`, for [another tracker](tracking.md#other-trackers)."""
+    """`my_file.py:function`, for [another tracker](monitoring.md#other-trackers)."""
     peak_flops: Annotated[Annotated[Rate, Field(gt=0)] | None, FREE, ToRun()] = None
-    """One device's operations a second, for [the MFU](tracking.md#speed) on a device whose peak is
-    not known."""
+    """One device's operations a second, for [the MFU](monitoring.md#speed) on a device whose peak
+    is not known."""
     profile_at: Annotated[Count | None, FREE] = None
-    """[Profile](tracking.md#profiling) from this step on."""
+    """[Profile](monitoring.md#profiling) from this step on."""
     profile_steps: Annotated[Count, FREE] = 5
     """How many steps to profile."""
 
@@ -514,7 +514,7 @@ class LogConfig(Section):
 class Config(Section):
     run_dir: Annotated[PathText, FREE]
     """Where the run is kept: a folder, [`gs://bucket/path`](buckets.md) or
-    [`s3://bucket/path`](s3.md)."""
+    [`s3://bucket/path`](buckets.md#s3)."""
     seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric, NEVER, IN_STREAM] = 0
     """Decides the initial weights, the order, dropout and transforms."""
     init_from: Annotated[PathText | None, FREE] = None

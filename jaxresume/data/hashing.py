@@ -1,6 +1,6 @@
 """The two hash functions that order, transforms and batch digests are built from.
 
-Both are part of the stored format: see docs/formats.md.
+Both are part of the stored format: see docs/reference/formats.md.
 """
 
 import hashlib

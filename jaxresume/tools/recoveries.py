@@ -20,7 +20,7 @@ _SECOND_TIME = {
 
 @dataclass(frozen=True)
 class RecoveryReport:
-    """docs/spikes.md describes each field. Scripts rely on their names."""
+    """docs/reference/spikes.md describes each field. Scripts rely on their names."""
 
     step: int
     cause: str

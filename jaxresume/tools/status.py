@@ -31,7 +31,7 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Status:
-    """docs/running.md describes each field. Scripts rely on their names."""
+    """docs/reference/monitoring.md describes each field. Scripts rely on their names."""
 
     run: str
     state: RunState

@@ -86,7 +86,7 @@ def _changes():
         yield kind, f"{', '.join(dict.fromkeys(_with_rule(rule)))}; {'; '.join(more)}", result
 
 
-TABLES = {ROOT / "docs/config.md": _keys, ROOT / "docs/guarantees.md": _changes}
+TABLES = {ROOT / "docs/reference/config.md": _keys, ROOT / "docs/reference/guarantees.md": _changes}
 
 
 def up_to_date(page):

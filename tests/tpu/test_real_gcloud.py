@@ -66,8 +66,10 @@ def test_every_command_line_is_accepted(cloud, offline):
 
 
 def test_the_bucket_commands_in_the_docs_are_accepted(offline):
-    (create,) = re.findall(r"gcloud storage buckets create .*", (ROOT / "docs/tpu.md").read_text())
-    flags = re.findall(r"\| `(--\S+)` \|", (ROOT / "docs/buckets.md").read_text())
+    (create,) = re.findall(
+        r"gcloud storage buckets create .*", (ROOT / "docs/reference/tpu.md").read_text()
+    )
+    flags = re.findall(r"\| `(--\S+)` \|", (ROOT / "docs/reference/buckets.md").read_text())
     assert "--soft-delete-duration=0" in create
     assert "--clear-soft-delete" in flags
     for command in (create, f"gcloud storage buckets update gs://my-bucket {' '.join(flags)}"):

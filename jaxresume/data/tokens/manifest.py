@@ -1,4 +1,4 @@
-"""The files of a token store, and the manifest that lists them. See docs/tokens.md."""
+"""The files of a token store, and the manifest that lists them. See docs/reference/tokens.md."""
 
 import dataclasses
 import hashlib

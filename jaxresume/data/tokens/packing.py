@@ -1,4 +1,4 @@
-"""Which documents share a record. The plan is a stored format: see docs/tokens.md.
+"""Which documents share a record. The plan is a stored format: see docs/reference/tokens.md.
 
 Documents that fit a record are packed by their lengths alone. A pattern is a list of lengths that
 fills a record well, and it is repeated for as long as there are documents of those lengths, so the

@@ -1,4 +1,4 @@
-"""A token store in parts, which `prepare --shard` makes independently. See docs/tokens.md.
+"""A token store in parts, which `prepare --shard` makes independently: docs/reference/tokens.md.
 
 A part is a row of segments, since an object in a bucket cannot grow. Each segment has its own
 tokens.bin, ends.bin and mask.bin, and counts its ends from its own first token.

@@ -31,7 +31,7 @@ class SaveCost:
 
 @dataclass(frozen=True)
 class Interval:
-    """docs/running.md describes each field. Scripts rely on their names."""
+    """docs/reference/monitoring.md describes each field. Scripts rely on their names."""
 
     seconds: float
     why: str

@@ -31,7 +31,7 @@ class Best(Evaluated):
 
 @dataclass(frozen=True)
 class RunRow:
-    """docs/running.md describes each field. Scripts rely on their names."""
+    """docs/reference/monitoring.md describes each field. Scripts rely on their names."""
 
     run: str
     name: str
