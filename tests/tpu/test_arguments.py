@@ -49,7 +49,7 @@ def test_the_workers_get_the_checkout_and_the_files_that_git_sees(cloud):
     after = dict(itertools.pairwise(install))
     checkout = cloud.root / after["--directory"]
     declared = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
-    not_for_a_tpu = {"cuda12", "cuda13", "tokamax", "dev", "full"}
+    not_for_a_tpu = {"cuda12", "cuda13", "tokamax", "bench", "dev", "full"}
     for_runs = set(declared["optional-dependencies"]) - not_for_a_tpu
     (package,) = (word for word in install if word.startswith(".["))
     assert set(package[2:-1].split(",")) == for_runs
