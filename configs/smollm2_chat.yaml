@@ -1,4 +1,4 @@
-# Teach SmolLM2 to answer like a pirate, with LoRA, on a CPU. See docs/reference/pretrained.md.
+# Teach SmolLM2 to answer like a pirate, with LoRA, on a CPU. See docs/guides/fine-tune.md.
 # The conversations are model-written.
 #   jaxresume prepare examples/pirate_chats.jsonl --chat --out data/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --eval-fraction 0.1
 #   jaxresume train configs/smollm2_chat.yaml
