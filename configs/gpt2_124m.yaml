@@ -1,5 +1,6 @@
-# GPT-2's 124M model on a v5e-16: 10 billion tokens, half a million a step. See docs/reference/tpu.md.
-#   jaxresume prepare 'corpus/*.jsonl.zst' --out tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
+# Pretrains GPT-2's 124M model on a v5e-16. It reads 10 billion tokens, half a million in each step.
+# Put your own bucket in place of your-bucket. docs/guides/tpus.md shows every step. To make the data:
+#   jaxresume prepare '/data/corpus/*.jsonl.zst' --out gs://your-bucket/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
 run_dir: gs://your-bucket/runs/gpt2_124m
 task: {name: gpt, layers: 12, heads: 12, width: 768, vocab_size: 50304}
 data:

@@ -1,4 +1,5 @@
-# Fine-tune a pretrained GPT-2 on your own text. See docs/reference/pretrained.md.
+# Fine-tunes a pretrained GPT-2 on your own text. See docs/reference/pretrained.md.
+# To make the data:
 #   jaxresume prepare 'corpus/*.txt' --out data/tokens --tokenizer distilbert/distilgpt2 --eval-fraction 0.02
 run_dir: runs/gpt2_finetune
 init_from: distilbert/distilgpt2

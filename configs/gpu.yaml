@@ -1,4 +1,5 @@
-# A GPT of 30M parameters on one GPU. See docs/reference/gpu.md.
+# Pretrains a GPT of 30M parameters on one GPU. For spot machines, see docs/guides/spot-gpus.md.
+# To make the data:
 #   jaxresume prepare 'corpus/*.jsonl' --out data/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.01
 run_dir: runs/gpu
 task: {name: gpt, layers: 6, heads: 6, width: 384, vocab_size: 50304}

@@ -1,7 +1,8 @@
-# Pretrains a model of Llama 3.2 1B's shape. See docs/performance.md for the memory that it takes.
+# Pretrains a model with the shape of Llama 3.2 1B. docs/performance.md says how much memory it needs.
+# To make the data, and to see whether the step fits:
 #   jaxresume prepare 'corpus/*.jsonl.zst' --out data/tokens --tokenizer TOKENIZER --eval-fraction 0.001
 #   jaxresume plan configs/llama_1b.yaml --target v5e-8    # or h100-1
-# TOKENIZER may have at most task.vocab_size tokens. Llama 3's has exactly so many.
+# The vocabulary of TOKENIZER must not be larger than task.vocab_size. Llama 3's is exactly that size.
 run_dir: runs/llama_1b
 task:
   name: llama

@@ -1,3 +1,4 @@
+# Trains the model, the loss and the data that examples/own_task.py defines.
 run_dir: runs/own_task
 task: {name: examples/own_task.py:make_task, width: 64}
 data: {batch_size: 64}

@@ -1,5 +1,5 @@
-# Teach SmolLM2 to answer like a pirate, with LoRA, on a CPU. See docs/guides/fine-tune.md.
-# The conversations are model-written.
+# Teaches SmolLM2 to answer like a pirate, with LoRA, on a CPU. See docs/guides/fine-tune.md.
+# The example conversations are model-written. To make the data, train and export:
 #   jaxresume prepare examples/pirate_chats.jsonl --chat --out data/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --eval-fraction 0.1
 #   jaxresume train configs/smollm2_chat.yaml
 #   jaxresume restore runs/smollm2_chat --out models/pirate --transformers

@@ -1,5 +1,6 @@
-# A GPT of 51M parameters on a v5e-8. See docs/reference/tpu.md.
-#   jaxresume prepare 'corpus/*.jsonl.zst' --out tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
+# Pretrains a GPT of 51M parameters on a v5e-8.
+# Put your own bucket in place of your-bucket. docs/guides/tpus.md shows every step. To make the data:
+#   jaxresume prepare '/data/corpus/*.jsonl.zst' --out gs://your-bucket/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
 run_dir: gs://your-bucket/runs/gpt_51m
 task: {name: gpt, layers: 8, heads: 8, width: 512, vocab_size: 50304}
 data:

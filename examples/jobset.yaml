@@ -3,7 +3,7 @@
 #
 #   kubectl apply -f examples/jobset.yaml
 #
-# docs/reference/preemption.md has the rest.
+# See docs/reference/preemption.md for the details.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -17,9 +17,10 @@ spec:
     jobIndex: 0
     podIndex: 0
   failurePolicy:
-    # For failures that outlast `--restarts`. Another node may mend those.
+    # Applies when training has used up its `--restarts`. It may still work on another node.
     maxRestarts: 2
-    # A new pod would find the run in use by an old one that is still saving, and exit 2.
+    # Wait until the old pods are gone. If an old pod were still saving, a new pod would find the
+    # run in use, and exit with code 2.
     restartStrategy: BlockingRecreate
     rules:
       - name: refusedOrStopped
@@ -38,7 +39,7 @@ spec:
           completions: 1
           parallelism: 1
           backoffLimit: 0
-          # Each of these fails the Job with the reason PodFailurePolicy, for the rules above.
+          # Both rules fail the Job with the reason PodFailurePolicy, which the rules above match.
           podFailurePolicy:
             rules:
               - action: FailJob
@@ -48,20 +49,20 @@ spec:
           template:
             spec:
               restartPolicy: Never
-              # From SIGTERM to SIGKILL. It must cover three steps and a save.
+              # The time from SIGTERM to SIGKILL. It must be enough for three steps and a save.
               terminationGracePeriodSeconds: 120
               containers:
                 - name: train
-                  image: my-registry/my-image # with jaxresume, bash and the config
+                  image: my-registry/my-image # It must contain jaxresume, bash and the config.
                   resources:
                     limits: {nvidia.com/gpu: "1"}
                   env:
                     - {name: CONFIG, value: config.yaml}
-                    # In a bucket, or on a volume that all pods mount.
+                    # The run directory: in a bucket, or on a volume that all pods mount.
                     - {name: RUN, value: "gs://my-bucket/runs/a"}
-                    # The cloud whose preemption notice to hear: gce, aws, azure, or "" for none.
+                    # Which cloud's preemption notice to listen for: gce, aws, azure, or "" for none.
                     - {name: NOTICE, value: gce}
-                    # key=value words and flags for `jaxresume train`. They replace those below.
+                    # More key=value words and flags for `jaxresume train`. They override those below.
                     - {name: OVERRIDES, value: ""}
                     - name: COORDINATOR
                       valueFrom:
@@ -78,7 +79,8 @@ spec:
                   command:
                     - bash
                     - -c
-                    # With exec, SIGTERM reaches jaxresume. With -f, so does a glob in an override.
+                    # `exec` lets SIGTERM reach jaxresume. `set -f` keeps bash from expanding a glob
+                    # in OVERRIDES.
                     - |
                       set -f
                       export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR-${RUN%/}/compilation-cache}

@@ -2,7 +2,8 @@
 #
 #   sky jobs launch examples/skypilot.yaml --env CONFIG=my.yaml --env RUN=gs://my-bucket/runs/a
 #
-# For more machines, add --num-nodes 4. docs/reference/preemption.md has the rest.
+# For more machines, add --num-nodes 4. See docs/guides/spot-gpus.md for a first run, and
+# docs/reference/preemption.md for the details.
 name: jaxresume
 num_nodes: 1
 workdir: .
@@ -11,16 +12,18 @@ resources:
   accelerators: L4:1
   use_spot: true
   job_recovery:
-    # SkyPilot replaces lost machines by itself. 75 says that the run has saved and wants to go on.
-    # Do not add 137: SkyPilot reports it for the nodes that it ends when another exits 2 or 3.
+    # SkyPilot replaces lost machines by itself. Exit code 75 means that the run was interrupted
+    # and should resume. Do not add 137: when one node exits with 2 or 3, SkyPilot kills the other
+    # nodes and reports 137 for them.
     recover_on_exit_codes: [75]
-    # This would retry after 2 and 3 as well. `--restarts` below knows which failures to retry.
+    # Keep this at 0, or SkyPilot would also restart a run that was refused (2) or stopped (3).
+    # `--restarts`, below, retries only the failures that a retry can help.
     max_restarts_on_errors: 0
 
 envs:
   CONFIG: null
-  RUN: null # in a bucket: a machine's own disk is lost with it
-  OVERRIDES: "" # key=value words and flags for `jaxresume train`; they replace those below
+  RUN: null # The run directory. It must be in a bucket, because a machine's disk is lost with it.
+  OVERRIDES: "" # More key=value words and flags for `jaxresume train`. They override those below.
 
 setup: |
   set -e
@@ -30,7 +33,7 @@ setup: |
     '.[cuda12,text,datasets,images]'
 
 run: |
-  set -f # An override may hold a glob that is meant for jaxresume.
+  set -f # Do not expand a glob in OVERRIDES: it is meant for jaxresume.
   export PATH=~/jaxresume-venv/bin:$PATH
   export JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR-${RUN%/}/compilation-cache}
   case $SKYPILOT_CLUSTER_INFO in

@@ -67,7 +67,7 @@ def test_every_command_line_is_accepted(cloud, offline):
 
 def test_the_bucket_commands_in_the_docs_are_accepted(offline):
     (create,) = re.findall(
-        r"gcloud storage buckets create .*", (ROOT / "docs/reference/tpu.md").read_text()
+        r"gcloud storage buckets create .*", (ROOT / "docs/guides/tpus.md").read_text()
     )
     flags = re.findall(r"\| `(--\S+)` \|", (ROOT / "docs/reference/buckets.md").read_text())
     assert "--soft-delete-duration=0" in create
