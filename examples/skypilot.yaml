@@ -1,4 +1,5 @@
-# Trains on spot machines until the run has finished. From the root of a checkout:
+# Trains on spot machines until the run has finished. Run this from the root of a checkout, or from
+# a folder that `jaxresume examples` has filled:
 #
 #   sky jobs launch examples/skypilot.yaml --env CONFIG=my.yaml --env RUN=gs://my-bucket/runs/a
 #
@@ -27,6 +28,12 @@ envs:
 
 setup: |
   set -e
+  # Outside a checkout, the source of jaxresume is in this archive.
+  if [ -f tpu_scripts/jaxresume-source.tar.gz ]; then
+    source=$(mktemp -d)
+    tar -xzf tpu_scripts/jaxresume-source.tar.gz -C "$source"
+    cd "$source"
+  fi
   pip install uv
   uv venv --clear --python 3.12 ~/jaxresume-venv
   uv pip install --python ~/jaxresume-venv --constraint constraints.txt \

@@ -24,6 +24,7 @@ set -euo pipefail
 scripts=$(cd "$(dirname "$0")" && pwd)
 source "$scripts/lib/common.sh"
 source "$scripts/lib/cloud.sh"
+source "$scripts/lib/source.sh"
 source "$scripts/lib/pack.sh"
 source "$scripts/lib/launch_options.sh"
 source "$scripts/lib/check.sh"
@@ -43,7 +44,8 @@ main() {
     folder=$(mktemp -d)
     trap leave EXIT
     trap 'exit 75' INT TERM HUP
-    pack "$scripts" "$folder" "$config" "$requirements" ${includes[@]+"${includes[@]}"}
+    find_source "$folder/source"
+    pack "$checkout" "$folder" "$config" "$requirements" ${includes[@]+"${includes[@]}"}
     [[ -z $dry_run ]] || require_check
     saved=$(newest_checkpoint) || die 1 "Cannot list $run_dir. Check the bucket and your login."
     [[ -z $dry_run ]] || { rehearse && exit; }

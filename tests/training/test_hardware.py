@@ -54,7 +54,7 @@ def test_an_unused_gpu_is_pointed_out(tmp_path, monkeypatch, caplog, driver, pla
         hardware.warn_of_an_unused_gpu()
     finally:
         jax.config.update("jax_platforms", "cpu")
-    assert (f"pip install '.[{extra}]'" in caplog.text) if extra else not caplog.text
+    assert (f"pip install -e '.[{extra}]'" in caplog.text) if extra else not caplog.text
 
 
 def test_out_of_memory_suggests_a_microbatch_size(tmp_path):

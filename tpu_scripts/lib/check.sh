@@ -40,9 +40,9 @@ check_for() {
     esac
 }
 
-# The workers run this checkout, whichever version is installed here.
+# Runs a command with the source that the workers get, whichever version is installed here.
 as_a_worker() {
-    (cd "$folder/work" && PYTHONPATH=${scripts%/*}${PYTHONPATH:+:$PYTHONPATH} "$@" </dev/null)
+    (cd "$folder/work" && PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH} "$@" </dev/null)
 }
 
 require_check() {

@@ -4,16 +4,16 @@
 
 readonly MOST_MEGABYTES=100
 
-# pack SCRIPTS FOLDER CONFIG REQUIREMENTS [PATH]... writes FOLDER/jaxresume-job.tar.gz.
+# pack CHECKOUT FOLDER CONFIG REQUIREMENTS [PATH]... writes FOLDER/jaxresume-job.tar.gz.
 pack() {
-    local scripts=$1 folder=$2 config=$3 requirements=$4 job=$2/jaxresume-job path
+    local checkout=$1 folder=$2 config=$3 requirements=$4 job=$2/jaxresume-job path
     shift 4
     export COPYFILE_DISABLE=1 # The tar of macOS would add a ._ file for each file.
     mkdir "$job"
-    cp "$scripts/lib/worker.sh" "$job"
+    cp "$checkout/tpu_scripts/lib/worker.sh" "$job"
     [[ $config == gs://* ]] || cp -- "$config" "$job/config.yaml"
     [[ -z $requirements ]] || cp -- "$requirements" "$job/requirements.txt"
-    tar -cf "$job/checkout.tar" --exclude=__pycache__ -C "$scripts/.." \
+    tar -cf "$job/checkout.tar" --exclude=__pycache__ -C "$checkout" \
         pyproject.toml README.md constraints.txt jaxresume tpu_scripts
 
     working_files >"$folder/files"

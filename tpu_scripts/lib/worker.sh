@@ -24,7 +24,8 @@ start() {
         flock --wait 60 9
     fi
     rm -rf exit-code checkout work
-    mkdir checkout work
+    # Building jaxresume needs these two folders. Training does not need their files.
+    mkdir -p checkout/configs checkout/examples work
     tar -xf checkout.tar -C checkout
     tar -xf work.tar -C work
     echo "$1" >attempt

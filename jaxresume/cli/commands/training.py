@@ -8,11 +8,12 @@ import typer
 
 from jaxresume import allocator, messages
 from jaxresume.cli import check as checking
-from jaxresume.cli.options import ConfigPath, Json, Overrides, show
+from jaxresume.cli.options import ConfigPath, Json, Overrides, printable, show
 from jaxresume.restarts.supervisor import supervise
 from jaxresume.run.control import signals
 
 if TYPE_CHECKING:
+    from jaxresume.tools.examples import Copied
     from jaxresume.tools.plan.plan import Plan
 
 app = typer.Typer()
@@ -132,3 +133,23 @@ def _plan(plan: "Plan") -> Iterator[str]:
         yield f"The batch or the mesh does not divide. {plan.problem}"
     else:
         yield "It divides, and it fits." if plan.fits else f"It does not fit. {plan.problem}"
+
+
+@app.command()
+def examples(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="It is created if it is missing.")],
+    as_json: Json = False,
+) -> None:
+    """Copy the configs, examples and TPU scripts to DIR. No file is overwritten."""
+    from jaxresume.tools.examples import copy_examples
+
+    show(copy_examples(folder), as_json, _copied)
+
+
+def _copied(copied: "Copied") -> Iterator[str]:
+    count = len(copied.written)
+    yield printable(f"wrote {count} file{'s' * (count != 1)} to {copied.folder}")
+    if copied.identical:
+        yield f"already there, and identical: {len(copied.identical)}"
+    for name in copied.different:
+        yield f"kept your {name}, which differs from the installed one"
