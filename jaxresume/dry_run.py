@@ -1,7 +1,8 @@
-"""A launch that is only checked: it writes nothing, reads no weights, and stands in for others.
+"""The state of `train --check`, during which nothing is written and no weights are read.
 
-The check takes the launch's own path, which leads through the user's task and back into this
-package, also on other threads. So the few places that must act otherwise ask `current()`.
+A check runs the same code as a launch. That code calls the user's task, which calls back into this
+package, also on other threads. No argument could be passed along that path, so the few places that
+must behave differently in a check ask `current()`.
 """
 
 import contextlib
@@ -14,17 +15,17 @@ from pathlib import Path
 from jaxresume import messages
 from jaxresume.errors import Error
 
-# The most that a check downloads of data that can only be read whole.
+# The largest download that a check makes for data that can only be read whole.
 _MOST_BYTES = 256 * 2**20
 
 
 class CannotCheck(Error):
-    """The launch would go on from here, and a check cannot. The message says why."""
+    """A check has to stop here, although a launch would continue. The message says why."""
 
 
 @dataclass(frozen=True)
 class Machines:
-    """Those that the launch is for."""
+    """The machines on which the launch would run."""
 
     platform: str  # cpu, gpu or tpu
     devices: int
@@ -40,7 +41,7 @@ class DryRun:
     unchecked: list[str] = field(default_factory=list)
 
     def leave_out(self, what: str) -> None:
-        """Note something that only the launch can tell."""
+        """Add a line `not checked` to the summary."""
         if what not in self.unchecked:
             self.unchecked.append(what)
 
@@ -64,19 +65,19 @@ def active(machines: Machines) -> Iterator[DryRun]:
 
 
 def stop_before_weights() -> None:
-    """Call it where weights have been found to fit, and would now be read."""
+    """In a check, stop. Call it after the weights' shapes are checked, before they are read."""
     if _current:
         raise CannotCheck("their names and shapes fit, but their values are not read")
 
 
 def require_small(name: str, size: int) -> None:
-    """Call it before data in a bucket is downloaded whole."""
+    """In a check, stop if `size` is too large. Call it before a whole file is downloaded."""
     if _current and size > _MOST_BYTES:
         raise CannotCheck(f"{name} can only be read whole, and has {messages.size(size)}")
 
 
 def require_at_hand(name: str) -> None:
-    """Remote machines get the working directory. Any other local path means a file of theirs."""
+    """With `--remote`, stop at a local path outside the working directory, which is not sent."""
     if _current and _current.machines.is_remote and "://" not in name:
         first = os.path.normpath(name).split(os.sep)[0]
         if first in ("", os.pardir) or first.startswith(("~", "${")):

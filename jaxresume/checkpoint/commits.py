@@ -1,7 +1,7 @@
-"""The two ways in which a step comes and goes whole, wherever the process dies.
+"""Two ways to create and delete a step atomically, so that a kill never leaves half of one.
 
-A disk renames a folder into place. A bucket cannot, so there a step is written and deleted where
-it stands, while a marker beside it says that it does not count.
+On a disk, a finished folder is renamed into place. A bucket cannot rename, so there a step is
+written and deleted under its final name, while a marker file beside it says that it is unfinished.
 """
 
 import errno
@@ -13,7 +13,7 @@ from jaxresume.storage import documents, files, mounts
 from jaxresume.storage.files import Path
 
 MARKER = ".unfinished"
-# What makes a step look whole to stock Orbax, and to a reader who is handed the step alone.
+# These files make a step look complete to stock Orbax, and to a reader that ignores the marker.
 _SEALS = ("commit_success.txt", manifest.NAME)
 # How file systems say that they do not rename folders. The first is gcsfuse's.
 _CANNOT_RENAME = (
@@ -66,9 +66,9 @@ class ByRenaming:
         files.move(self.draft(step), step)
 
     def delete(self, step: Path) -> None:
-        doomed = step.parent / f"{step.name}.deleting"
-        files.move(step, doomed)
-        files.remove(doomed)
+        renamed = step.parent / f"{step.name}.deleting"
+        files.move(step, renamed)
+        files.remove(renamed)
 
     def move(self, step: Path, target: Path) -> None:
         files.move(step, target)
@@ -91,7 +91,8 @@ class ByMarking:
         elif step.name in names:
             raise SaveFailed(
                 f"Could not save step {step.name}: {step} is there already, and this attempt did "
-                "not write it. Run the same command again, which checks it or sets it aside."
+                "not write it. Run the same command again. It will resume from that checkpoint, "
+                "or set it aside."
             )
         else:
             _mark(step)
@@ -122,7 +123,8 @@ def _mark(step: Path) -> None:
 
 
 def empty(step: Path) -> None:
-    # Not through a link, whose target is not ours.
+    """Delete a step, beginning with the files that make it look complete. Its marker stays."""
+    # The target of a link does not belong to the run, so nothing is deleted through one.
     for name in () if os.path.islink(step) or os.path.isfile(step) else _SEALS:
         files.remove(step / name)
     files.remove(step)

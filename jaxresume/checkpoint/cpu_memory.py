@@ -1,7 +1,7 @@
 """Large arrays on a CPU device that are filled in place, before anything else sees them.
 
 `device_put` either copies into fresh pages, or borrows NumPy's memory. A step cannot donate
-borrowed memory, so then the first step pays for fresh pages. Those cost more than the reading.
+borrowed memory, so then the first step pays for fresh pages. Fresh pages cost more than the read.
 """
 
 import ctypes

@@ -33,9 +33,10 @@ class Digest:
 
 
 def begin(leaf: object) -> Callable[[], Digest]:
-    """Start the work on the devices. The result launches none, so any thread may call it.
+    """Start hashing on the devices, and return a function that waits for the digest.
 
-    Until it has been called, `leaf` must not be donated or changed.
+    Any thread may call that function. Until it has been called, `leaf` must not be donated or
+    changed.
     """
     with jax.set_mesh(None):  # The caller's mesh would refuse a computation on one shard.
         return _begin(leaf)
@@ -58,7 +59,7 @@ def _begin(leaf: Any) -> Callable[[], Digest]:
 
 
 def needs_collectives(leaf: object) -> bool:
-    """If not, any thread may begin its digest."""
+    """Whether its digest needs other hosts. If it does not, any thread may begin the digest."""
     return isinstance(leaf, jax.Array) and (is_key(leaf) or not leaf.is_fully_replicated)
 
 
@@ -73,7 +74,7 @@ def of_pieces(shape: tuple[int, ...], pieces: Iterable[Piece]) -> Sums:
 
 
 def of_whole(header: str, values: np.ndarray) -> Digest:
-    """Several times faster than `Running` for a large array, but it starts JAX's devices."""
+    """The digest of a NumPy array. Faster than `Running`, but it initialises JAX's devices."""
     return joined(header, [of_pieces(values.shape, [((0,) * values.ndim, values)])])
 
 

@@ -1,4 +1,4 @@
-"""Open a draft as a restore would, before it is committed. Orbax's word is not enough.
+"""Open a draft as a restore would, before it is committed.
 
 Nothing here needs an accelerator or another host, so it can run on the saving thread.
 """
@@ -49,8 +49,8 @@ def check(
     except Exception as error:
         what = error if isinstance(error, Damaged) else orbax_io.cause(error)
         raise SaveFailed(
-            f"Could not save {subject(described.step)}: what was written to {path} does not open "
-            f"again: {what}. It was not committed, and earlier checkpoints are untouched. Check "
+            f"Could not save {subject(described.step)}: what was written to {path} cannot be read "
+            f"back: {what}. It was not committed, and earlier checkpoints are untouched. Check "
             "the storage, and run the same command again."
         ) from error
 
@@ -61,7 +61,7 @@ def subject(step: int) -> str:
 
 
 def _require_chunks(found: Contents, described: Manifest) -> None:
-    """By the index and the files' sizes. Asking for each chunk would cost a request for each."""
+    """Check from the index and the file sizes that every chunk is there. No chunk is read."""
     listed = index.read(found.path / orbax_io.STATE)
     for name in found.stored:
         for key in _chunk_keys(found, name):

@@ -87,7 +87,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class EarlyStoppingState:
-    """It is stored with each checkpoint and each evaluation, so a resume goes on counting."""
+    """The count for early stopping. Checkpoints and evaluations store it, so it survives a stop."""
 
     goal: str = ""
     best: float | None = None
@@ -123,7 +123,7 @@ class RunFacts:
     time: float = 0.0
     epoch: int = 0
     evaluated: bool = False
-    finished: bool = False  # early, and for good
+    finished: bool = False  # It stopped early, and will not train on.
     standing: EarlyStoppingState = field(default_factory=EarlyStoppingState)
     next_batch: str | None = None  # its digest
     totals: Totals = field(default_factory=Totals)

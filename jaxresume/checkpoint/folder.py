@@ -1,7 +1,7 @@
 """A folder of steps. A step is there whole or not at all, wherever the process dies.
 
-`commits` has the two ways to achieve that. Markers are heeded on a disk too, since a run may have
-been copied out of a bucket at any moment.
+`commits` has the two ways to achieve that. Markers count on a disk too, because a run may have been
+copied out of a bucket in the middle of a save.
 """
 
 import itertools
@@ -40,7 +40,7 @@ class Folder:
         return self.path / str(step)
 
     def draft(self, step: Name) -> Path:
-        """Where Orbax writes. Its own commit is not durable, and lacks the manifest.
+        """The folder that Orbax writes to. Orbax's own commit is not durable and has no manifest.
 
         Steps count from 1. The draft of 0 is for trying the storage, and never looks like a step.
         """
@@ -57,7 +57,7 @@ class Folder:
         self._being_written = step
 
     def commit(self, described: Manifest, digest: str | None = None) -> None:
-        """Under its step's number, unless it has a `digest`."""
+        """Make the draft a finished checkpoint, named by its step or else by `digest`."""
         name = digest or described.step
         manifest.write(self.draft(name), described)
         self._commits.commit(self.of(name))
@@ -77,7 +77,7 @@ class Folder:
         return target
 
     def clear_leftovers(self) -> None:
-        """For the lock's holder only: to anyone else, a live save looks like a dead one."""
+        """Delete unfinished steps. Only the lock's holder knows that no save is in progress."""
         names = files.names(self.path)
         for name in filter(_LEFTOVER.fullmatch, names):
             files.remove(self.path / name)

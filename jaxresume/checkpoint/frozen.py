@@ -21,7 +21,7 @@ _MOST_LINKS = 40  # Linux follows no more.
 
 
 class CopyDamaged(Damaged):
-    """A step's frozen copy is damaged or missing. The step itself may be sound."""
+    """A step's frozen copy is damaged or missing. The step itself may be intact."""
 
 
 def digest_of(digests: Mapping[str, str]) -> str:
@@ -55,7 +55,7 @@ def damage_in(copy: Path, damage: Damaged | str) -> CopyDamaged:
 
 def explain(step: Path, damage: CopyDamaged) -> str:
     """The whole message for a reader of `step`."""
-    return f"{step} is not whole: {damage}. {way_out(step)}"
+    return f"{step} is incomplete: {damage}. {way_out(step)}"
 
 
 def way_out(step: Path) -> str:
@@ -72,7 +72,7 @@ def way_out(step: Path) -> str:
 
 
 def _folders_around(step: Path) -> Iterator[Path]:
-    """A step may be a link to a run's step, and a run's step may be a link to another disk."""
+    """The folders that may hold `frozen/`: those around `step`, and around each link's target."""
     for _ in range(_MOST_LINKS):
         yield from _homes_of(step)
         step = paths.real(step.parent) / step.name

@@ -53,7 +53,7 @@ def to_host(state: Tree) -> Tree:
 
 
 def _viewed(slices: ReplicaSlices) -> ReplicaSlices:
-    """A CPU's memory needs no copy. XLA does not reuse a donated array while it has a view."""
+    """Views of CPU arrays, with no copy. XLA does not reuse a donated array that has a view."""
 
     def view(each: ReplicaSlice) -> ReplicaSlice:
         values = np.asarray(each.unsliced_data)

@@ -119,14 +119,17 @@ def dtype_of(leaf: Leaf) -> Any:
 
 
 def for_saving(leaf: ArrayLike) -> ArrayLike | None:
-    """Orbax takes no NumPy scalars, and no empty arrays: their shapes are in the manifest."""
+    """The leaf as Orbax accepts it. An empty array becomes None; the manifest has its shape."""
     if 0 in np.shape(leaf):
         return None
     return np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
 
 
 def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None, like: Any) -> Any:
-    """`loaded` is None for an empty array. `like` is the leaf that the caller passed."""
+    """Give a loaded array the type, weakness and layout that it had when it was saved.
+
+    `loaded` is None for an empty array. `like` is the leaf that the caller passed.
+    """
     if leaf.kind not in ("array", "weak"):
         array = np.zeros(leaf.shape, leaf.dtype) if loaded is None else np.asarray(loaded)
         return (
@@ -151,5 +154,5 @@ def as_it_was(leaf: Leaf, loaded: Any, sharding: jax.sharding.Sharding | None, l
 
 
 def same_shard_shape(one: jax.Array | jax.ShapeDtypeStruct, other: jax.Array) -> bool:
-    """Layouts compare only then, since a TPU picks its default layout by that shape."""
+    """Whether two layouts can be compared. A TPU picks its default layout by the shard shape."""
     return bool(one.sharding.shard_shape(one.shape) == other.sharding.shard_shape(other.shape))

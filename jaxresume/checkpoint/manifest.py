@@ -13,7 +13,7 @@ from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
 NAME = "manifest.json"
-# A checkpoint has the lowest format that holds it. Each may have what the earlier ones add.
+# A checkpoint gets the lowest format that can describe it. Each format includes the earlier ones.
 _WHOLE, _WITH_FROZEN, _WITH_PIPELINE, _WITH_ON_SPIKE, _WITH_RAMP = _FORMATS = 1, 2, 4, 8, 16
 
 # How a leaf was held in memory, so that it comes back the same: Orbax forgets weak types.
@@ -102,7 +102,7 @@ def read(path: Path) -> Manifest:
 
 
 def list_files(path: Path) -> dict[str, Document]:
-    """Each file's size and, unless it holds arrays, which the leaves' digests cover, its hash."""
+    """Each file's size and hash. Files of arrays get no hash: the leaves' digests cover them."""
     listed: dict[str, Document] = {}
     for name, size in files.sizes(path).items():
         listed[name] = {"size": size}
@@ -155,12 +155,14 @@ def _checked(content: bytes, file: Path) -> Document:
 
 
 def _one_bit_apart(one: int, other: int) -> bool:
-    """As they are written in the file."""
+    """Whether the two numbers differ in one bit when they are written as text."""
     first, second = (int.from_bytes(str(number).encode()) for number in (one, other))
     return (first ^ second).bit_count() == 1
 
 
 def _digest(body: Document, version: int) -> str:
-    """From format 2 on it covers the number, so that no older reader takes that for damage."""
+    """The manifest's own digest."""
+    # From format 2 on it covers the format's number. Otherwise an older jaxresume would take a
+    # newer number for a flipped bit.
     covered = body if version == _WHOLE else {**body, "format": version}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()

@@ -16,11 +16,11 @@ _LONGEST_WAIT_SECONDS = 1200  # as in Orbax. A host that fails or is lost is not
 
 
 class FailedElsewhere(SaveFailed):
-    """Another host could not do its part of a save, and has an error of its own to show for it."""
+    """Another host could not do its part of a save, and reports the error itself."""
 
 
 class Meetings:
-    """Those of one save. `number` is the same on every host, and new for each save."""
+    """The exchanges of one save. `number` is the same on every host, and new for each save."""
 
     def __init__(self, number: int) -> None:
         self._number = number

@@ -1,4 +1,4 @@
-"""Have Orbax write one folder; what is believed is decided elsewhere."""
+"""Write one folder with Orbax. Other modules check it and commit it."""
 
 import contextvars
 import os
@@ -42,7 +42,7 @@ _SMALLEST_FILE_BYTES = 8 * 2**20
 _MOST_FILES_A_HOST = 64
 _TURN_SECONDS = 1200
 
-# TensorStore's verdicts on bytes that it did read. Any other failure may pass.
+# TensorStore's errors for bytes that it read and found wrong. Other errors may be temporary.
 _BAD_BYTES = re.compile(
     r"DATA_LOSS|FAILED_PRECONDITION|INVALID_ARGUMENT|OUT_OF_RANGE|NOT_FOUND|"
     r"Error decoding|ZSTD_decompress"  # These come with no status.
@@ -139,9 +139,9 @@ def _context() -> ocp.Context:
 
 
 def begin_save(path: Path, state: Tree, data: Mapping[str, object]) -> Callable[[], None]:
-    """Write `state` in the background, and change none of it meanwhile. Call the result to wait.
+    """Start writing `state` in the background, and return a function that waits for the end.
 
-    It launches no collective, so any thread may call it.
+    `state` must not change until then. This launches no collective, so any thread may call it.
     """
     paths.require_fit_for_arrays(path)
     if not lock.works_in(path):
@@ -191,7 +191,7 @@ def _wait_within_limits(path: Path, response: ocp.AsyncResponse) -> None:
 
 
 def _write_without_file_locks() -> None:
-    """Orbax has no option for this, so it holds for the rest of the process."""
+    # Orbax has no option for this, so the change holds for the rest of the process.
     tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT.update(NO_FILE_LOCKS)
 
 

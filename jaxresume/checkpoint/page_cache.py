@@ -1,4 +1,4 @@
-"""Lets a save fill the pages of the page cache that held the checkpoint before it.
+"""Lets a save reuse the pages of the page cache that held the previous checkpoint.
 
 A virtual machine may give free pages back to its host, and then they cost three times as much to
 fill. Linux does that after two seconds, so the old pages are freed at the last moment.

@@ -1,4 +1,4 @@
-"""Which checkpoints stay, and why. A pure function of what there is."""
+"""Which checkpoints stay, and why. A pure function of the checkpoints and their scores."""
 
 import bisect
 import math
@@ -50,7 +50,7 @@ class Stock:
     """What retention knows of a checkpoint."""
 
     not_finite: frozenset[str] = frozenset()
-    milestone: bool = False  # It was saved as one, which outlasts the setting that made it so.
+    milestone: bool = False  # Saved as a milestone. It stays one if the setting changes.
     # With `on_spike`: how many steps a recovery may go back from here, but not past `earliest`.
     reach: tuple[int, ...] = ()
     earliest: int = 0
@@ -95,7 +95,7 @@ class Retention:
         return {step: [why for why, group in groups.items() if step in group] for step in steps}
 
     def _best_by_earlier_goals(self, stock: Mapping[int, Stock], scores: Scores) -> set[int]:
-        """The steps that a new metric would have chosen are gone, so the earlier best stay."""
+        """The best steps by each earlier `best_metric`. They stay when the metric is changed."""
         kept: set[int] = set()
         for goal in {stock[step].goal for step in scores}:
             if goal and goal != self.goal:
@@ -122,7 +122,7 @@ class Retention:
         return needed
 
     def best(self, scores: Scores) -> list[int]:
-        """The `keep_best` best steps on each evaluation data. Other data is no yardstick."""
+        """The `keep_best` best steps. Scores on different evaluation data are ranked separately."""
         kept: list[int] = []
         for step in self.ranked(scores):
             rivals = [x for x in kept if scores[step].compares_with(scores[x], self.best_metric)]

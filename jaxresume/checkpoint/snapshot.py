@@ -82,16 +82,16 @@ def bytes_on_accelerators(tree: Tree) -> Counter[jax.Device]:
     if not _has_accelerator():
         return sizes
     for leaf in jax.tree.leaves(tree):
-        if isinstance(
-            leaf, jax.Array
-        ):  # One in host memory too: its copy may pass through the device.
+        # An array in host memory counts too, because its copy may pass through the device.
+        if isinstance(leaf, jax.Array):
             size = math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
             sizes.update(dict.fromkeys(leaf.sharding.addressable_devices, size))
     return Counter({device: size for device, size in sizes.items() if _is_accelerator(device)})
 
 
 def as_spare(snapshot: Tree) -> Tree:
-    """An accelerator keeps freed memory at hand. A CPU would fault each page in anew."""
+    """The snapshot, if the next one should reuse its memory, or else None."""
+    # An accelerator reuses freed memory by itself. A CPU would have a fault for each new page.
     if _has_accelerator():
         return None
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(snapshot) if isinstance(leaf, jax.Array))

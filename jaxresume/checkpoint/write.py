@@ -33,10 +33,11 @@ _numbers = itertools.count()
 
 
 class Write:
-    """Begun on the loop's thread, after which the state may be donated; finished on any other.
+    """One save. The loop's thread calls `begin`, and any other thread may then call `wait`.
 
-    The copy is a snapshot on the devices if every host has room for one, and else goes to the
-    hosts' memory. `prepare` is called before any host writes.
+    `begin` copies the state, so the loop may donate it afterwards. The copy is a snapshot on the
+    devices if every host has room for one. Otherwise it goes to the hosts' memory. `prepare` is
+    called before any host writes.
     """
 
     def __init__(self, path: Path, step: int, data: Document, prepare: Callable[[], None]) -> None:
@@ -168,7 +169,7 @@ class Write:
                 raise
             raise SaveFailed(
                 f"Could not save {draft_check.subject(self._step)}: {orbax_io.cause(error)}. "
-                "Earlier checkpoints are untouched; mend the cause and run the same command again."
+                "Earlier checkpoints are untouched. Fix the cause, and run the same command again."
             ) from error
 
 

@@ -87,8 +87,9 @@ def open_all(
     every_chunk: bool,
     unmerged: Sequence[str] = (),
 ) -> dict[str, Stored]:
-    """Unless `every_chunk` was written, one that is absent stands for zeros.
+    """Start opening these arrays of the pytree at `path`.
 
+    With `every_chunk`, a missing chunk is damage. Without it, a missing chunk stands for zeros.
     `unmerged` names the stores of the processes, where Orbax left them with no common index.
     """
     spec = {

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def refuse_flags(given: Mapping[str, object], why: str) -> None:
-    """`given` has the value of each flag by its argument's name, and None if it is absent."""
+    """Refuse the flags that were given. `given` maps each flag's name to its value, or None."""
     if flags := [f"--{name.replace('_', '-')}" for name, x in given.items() if x is not None]:
         raise Refused(f"{' and '.join(flags)} cannot be used {why}")
 
@@ -38,7 +38,7 @@ def check(
         if remote:
             raise Error(f"Nothing is checked, since the config cannot be read. {error}") from None
         raise
-    gc.disable()  # The imports make objects that last, and searching them costs a second.
+    gc.disable()  # Garbage collection during the imports costs a second and frees little.
     from jaxresume.tools.check import machines
 
     simulated = machines.simulate(target, devices, hosts, remote)
@@ -46,7 +46,7 @@ def check(
 
     gc.freeze()
     gc.enable()
-    sys.dont_write_bytecode = True  # beside the modules that the task imports
+    sys.dont_write_bytecode = True  # No __pycache__ beside the modules that the task imports.
     messages.show_by_default(first_host=True)
     show(check(loaded, simulated, allow_change), as_json, _summary)
 
@@ -61,7 +61,7 @@ def _summary(report: "Report") -> Iterator[str]:
         yield f"damaged      checkpoint {step}, which the launch would set aside"
     if report.in_use_by:
         yield f"in use       by {printable(report.in_use_by)}; a launch is refused until that ends"
-    hosts = f" on {report.hosts} hosts" * (report.hosts > 1)
+    hosts = f" on {report.hosts} hosts" if report.hosts > 1 else ""
     mesh = ", ".join(f"{axis} {size}" for axis, size in report.mesh.items())
     yield f"devices      {report.devices} x {report.platform}{hosts}: {mesh}"
     if report.parameters is not None:

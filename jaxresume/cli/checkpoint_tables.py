@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxresume.tools.inspect import Inspection
     from jaxresume.tools.verify import Verification
 
-_NO_DIGESTS = "It has no digests, so that is all that can be told: a flipped bit may not show."
+_NO_DIGESTS = "It has no digests, so changed values cannot be detected."
 
 
 def checkpoints(found: list[Checkpoint]) -> Iterator[str]:
@@ -71,7 +71,7 @@ def verification(result: Verification) -> Iterator[str]:
             yield f"{path}: DAMAGED"
             yield from (f"  {printable(problem.what)}" for problem in verdict.problems)
         elif verdict.checked == "digests":
-            yield f"{path}: sound, by the digests of its files and of {count}"
+            yield f"{path}: OK, its files and {count} match their digests"
         else:
             yield f"{path}: {count} read. {_NO_DIGESTS}"
 
@@ -90,7 +90,7 @@ def export(result: Export) -> Iterator[str]:
     what = f"{_leaves(result.leaves)} ({size(result.bytes)})"
     yield printable(f"wrote {what} of {result.path} to {result.out}")
     if result.checked != "digests":
-        yield f"The checkpoint reads. {_NO_DIGESTS}"
+        yield f"The checkpoint was readable. {_NO_DIGESTS}"
 
 
 def _difference(leaf: Difference) -> list[object]:

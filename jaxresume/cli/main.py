@@ -27,8 +27,8 @@ def _about() -> None:
     """Training that resumes exactly, however it was stopped."""
 
 
-def _unless_late_for_orbax(what: "sys.UnraisableHookArgs") -> None:
-    """After a save has failed, TensorStore's other writes report to an event loop that is gone."""
+def _report_unraisable(what: "sys.UnraisableHookArgs") -> None:
+    # After a failed save, TensorStore's other writes report to an event loop that is closed.
     if str(what.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(what)
 
@@ -38,7 +38,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     library_logs.show_warnings()
-    sys.unraisablehook = _unless_late_for_orbax
+    sys.unraisablehook = _report_unraisable
     try:
         app(prog_name="jaxresume")
     except Error as error:

@@ -13,7 +13,8 @@ from rich.console import Console
 from jaxresume import messages
 from jaxresume.messages import log
 
-if TYPE_CHECKING:  # It imports JAX, which `prepare` does not need.
+if TYPE_CHECKING:  # Neither command should wait for the other's imports.
+    from jaxresume.data.prepare.tokenizing import PrepareProgress
     from jaxresume.run.options import Progress
 
 _LINE_EVERY_SECONDS = 10
@@ -22,22 +23,56 @@ _BAR_EVERY_SECONDS = 0.2
 
 @contextlib.contextmanager
 def show_progress(first_host: bool) -> Iterator[Callable[["Progress"], None]]:
-    console = Console(file=cast(TextIO, _Terminal(sys.stderr)), highlight=False, markup=False)
-    if not (first_host and sys.stderr.isatty() and console.is_interactive):
+    """Yields the `on_step` of a training run."""
+    if not (first_host and (console := _interactive_console())):
         yield _Paced(_LINE_EVERY_SECONDS, lambda _, text: log.info(text))
         return
+    with _bar(console, "starting") as update:
+        yield _Paced(_BAR_EVERY_SECONDS, lambda now, text: update(now.step, now.last_step, text))
+
+
+@contextlib.contextmanager
+def show_prepare_progress() -> Iterator[Callable[["PrepareProgress"], None]]:
+    """Yields the `on_progress` of `prepare`."""
+    if not (console := _interactive_console()):
+        due = 0.0
+
+        def say(now: "PrepareProgress") -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _LINE_EVERY_SECONDS
+                log.info(_prepared_so_far(now))
+
+        yield say
+        return
+    with _bar(console, "checking the input", progress.TimeRemainingColumn()) as update:
+        yield lambda now: update(now.bytes_read, now.bytes_in_all, _prepared_so_far(now))
+
+
+def _prepared_so_far(now: "PrepareProgress") -> str:
+    read = f"{messages.size(now.bytes_read)} of {messages.size(now.bytes_in_all)}"
+    return f"{read}  {now.documents:,} documents  {now.tokens:,} tokens"
+
+
+def _interactive_console() -> Console | None:
+    console = Console(file=cast(TextIO, _Terminal(sys.stderr)), highlight=False, markup=False)
+    return console if sys.stderr.isatty() and console.is_interactive else None
+
+
+@contextlib.contextmanager
+def _bar(
+    console: Console, first_text: str, *more: progress.ProgressColumn
+) -> Iterator[Callable[[int, int | None, str], None]]:
+    """Yields a function that takes the amount done, the total and the text beside the bar."""
     columns = (progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}"))
-    bar = progress.Progress(*columns, console=console, expand=True, transient=True)
-    task = bar.add_task("starting", total=None)
-
-    def draw(now: "Progress", text: str) -> None:
-        bar.update(task, completed=now.step, total=now.last_step, description=text)
-
+    bar = progress.Progress(*columns, *more, console=console, expand=True, transient=True)
+    task = bar.add_task(first_text, total=None)
     with bar:
-        # A second Ctrl-C ends the process with no chance to bring a hidden cursor back.
-        console.show_cursor()
-        messages.show_with(AboveTheBar(console))
-        yield _Paced(_BAR_EVERY_SECONDS, draw)
+        console.show_cursor()  # A killed process has no chance to bring a hidden cursor back.
+        messages.show_with(_AboveTheBar(console))
+        yield lambda done, total, text: bar.update(
+            task, completed=done, total=total, description=text
+        )
 
 
 class _Terminal:
@@ -69,7 +104,7 @@ class _Paced:
 
     def __call__(self, now: "Progress") -> None:
         clock = time.monotonic()
-        # A recovery has gone back, or steps now take another time.
+        # Measure the speed anew after a recovery has gone back, or the batch size has changed.
         if now.step <= self._last_step or now.batch_size != self._batch_size:
             self._first, self._next = None, 0.0
         self._last_step, self._batch_size = now.step, now.batch_size
@@ -96,7 +131,7 @@ class _Paced:
         self._show(now, "  ".join(parts))
 
 
-class AboveTheBar(logging.Handler):
+class _AboveTheBar(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console

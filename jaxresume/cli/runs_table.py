@@ -44,7 +44,8 @@ def lines(rows: Sequence[RunRow], width: int | None = None) -> Iterator[str]:
                 blocks.append([first])
             blocks[-1].append(column)
         for index, block in enumerate(blocks):
-            yield from [""] * bool(index)
+            if index:
+                yield ""
             yield from _block(block)
     if notes := [line for note in table.notes(rows) for line in _wrap(note, width)]:
         yield from ["", *notes]

@@ -1,4 +1,4 @@
-"""Reports as plain columns."""
+"""What `status`, `history`, `save` and `stop` print."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ from jaxresume.tools.status import Status
 def history(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
     yield f"{'step':>8} {'epoch':>5} {'examples':>11}  {'batch':16} {'loss':>11}"
     for row in rows:
-        notes = ["skipped"] * row["skipped"]
+        notes = ["skipped"] if row["skipped"] else []
         if "speed" in row:
             notes.append(messages.speed(**row["speed"]))
         if "epoch_loss" in row:

@@ -1,4 +1,4 @@
-"""The `train` command, and how its process leaves when it is one of several."""
+"""The `train` command, and how its process exits when there are several hosts."""
 
 import contextlib
 import importlib
@@ -60,7 +60,7 @@ def _train(config: str, overrides: list[str], allow_change: list[str]) -> None:
 
 
 def _silence_gloo() -> None:
-    """It greets each new group of devices on standard output, from C++. Python's prints stay."""
+    """Hide the lines that Gloo prints to standard output from C++. Python's prints stay."""
     sys.stdout = open(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)  # noqa: SIM115
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)

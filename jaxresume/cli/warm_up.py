@@ -1,6 +1,6 @@
-"""What the `train` command begins on other cores while it imports the trainer.
+"""Work that the `train` command starts on other cores while it imports the trainer.
 
-Nothing here decides anything. What is wrong with the config or the run is reported later.
+This only saves time. Errors in the config or the run are ignored here, and reported later.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ from jaxresume.errors import Error
 from jaxresume.storage import files, inputs
 from jaxresume.storage.files import Path
 
-# A host of many may have room for its share of the state, and not for the whole.
+# With several hosts, each may have memory only for its own share of the state.
 _FIRST_HOSTS_ARRAYS = "state/ocdbt.process_0"
 
 
 def find_run(config: str, overrides: list[str]) -> Path | None:
-    """The run's directory, if the config can be read now and again later."""
+    """The run's directory. None if the config is invalid, or can be read only once (a pipe)."""
     with contextlib.suppress(Error):
         if inputs.can_be_read_twice(os.path.expanduser(config)):
             return files.resolve(load(config, overrides).run_dir)
@@ -29,8 +29,8 @@ def find_run(config: str, overrides: list[str]) -> Path | None:
 
 @contextlib.contextmanager
 def importing(run: Path | None) -> Iterator[None]:
-    """Inside, memory is made ready for the state that will be restored, and for its step."""
-    gc.disable()  # The imports make objects that last, and searching them costs a second.
+    """While the block runs, prepare memory for the restored state and for the first step."""
+    gc.disable()  # Garbage collection during the imports costs a second and frees little.
     try:
         with allocator.touching_ahead(_checkpoint_bytes(run)):
             yield
@@ -40,7 +40,7 @@ def importing(run: Path | None) -> Iterator[None]:
 
 
 def _checkpoint_bytes(run: Path | None) -> int:
-    """One host's share of the newest checkpoint. To ask a bucket would cost more than it gains."""
+    """One host's share of the newest checkpoint. 0 in a bucket, where a listing is too slow."""
     with contextlib.suppress(Error):
         if run and os.path.isdir(run):
             folder = Folder(run / "checkpoints")

@@ -51,7 +51,7 @@ def restore(
     def attempt() -> Tree:
         source = choose(path, step)
         with reading(source):
-            found = contents.sound(source)
+            found = contents.read_checked(source)
             chosen = select(found, only, dtype)
             if chosen.for_inference().averaged:
                 log.warning(

@@ -54,7 +54,9 @@ def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
 def _has_adapters(path: Path) -> bool:
     """Of stock Orbax's checkpoint, which does not say what their alpha was."""
     with init_from.damage_refused(path):
-        names = hosts.together("look for adapters", lambda: [*contents.sound(path).layout.arrays])
+        names = hosts.together(
+            "look for adapters", lambda: [*contents.read_checked(path).layout.arrays]
+        )
     return bool(lora.adapters_among([name.removesuffix("/value") for name in names]))
 
 

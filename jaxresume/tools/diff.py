@@ -47,6 +47,7 @@ def diff(
     *,
     only: Only = None,
 ) -> Diff:
+    """Compare two checkpoints leaf by leaf, bit for bit. JSON items are not compared."""
     return despite_pruning(lambda: _diff(choose(a, step_a), choose(b, step_b), only))
 
 
@@ -70,7 +71,7 @@ def _diff(first: Path, second: Path, only: Only) -> Diff:
 
 def _open(step: Path) -> Contents:
     with reading(step):
-        return contents.sound(step)
+        return contents.read_checked(step)
 
 
 def _pieces(found: Contents, name: str) -> Iterator[Array]:
@@ -94,7 +95,7 @@ def _distance(first: Iterator[Array], second: Iterator[Array]) -> Distance:
             gaps = np.abs(x[differs] - y[differs])
             changed, elements = changed + gaps.size, elements + a.size
             largest = np.maximum(largest, gaps.max(initial=0))
-            # A mask is infinite on purpose, and would make any change look like none.
+            # Infinite values, as in a mask, would make every relative difference 0.
             parts = (gaps, x[np.isfinite(x)], y[np.isfinite(y)])
             squares += [np.vdot(part, part).real for part in parts]
         relative = np.sqrt(squares[0] / squares[1:].max()) if squares[0] else 0
@@ -106,7 +107,7 @@ def _widened(piece: Array) -> Array:
 
 
 def _bits_differ(a: Array, b: Array) -> Any:
-    """So a NaN equals itself, and -0.0 is not 0.0."""
+    """Which elements differ in their bits. A NaN equals itself, and -0.0 differs from 0.0."""
     if a.dtype != b.dtype:
         return a != b
     word = f"u{min(a.itemsize, 8)}"

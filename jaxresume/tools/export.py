@@ -52,8 +52,9 @@ def export(
     peft: bool = False,
     task: str | None = None,
 ) -> Export:
-    """`out` appears only once every leaf in it has been checked. Its suffix gives the format.
+    """Write a checkpoint to `out`, in the format of its suffix.
 
+    `out` appears only after every leaf in it has been checked.
     `transformers` writes a whole Hugging Face model, and `peft` a run's adapters alone. With
     either, `task` names a `Family` of your own, whose code is then run to export.
     """
@@ -68,7 +69,9 @@ def export(
     if form == "orbax":
         paths.require_fit_for_checkpoints(target)
         if locate.is_draft_name(target.name):
-            raise Refused(f"{target} would be taken for a half-written checkpoint. Name another.")
+            raise Refused(
+                f"{target} has the name of a half-written checkpoint. Choose another name."
+            )
     cast = None if dtype is None else float_type(dtype)
     if form == "npz" and cast is not None and writers.npz_type(cast) != cast:
         raise Refused(f"A .npz file cannot hold {cast}. Write a .safetensors file.")
@@ -77,7 +80,7 @@ def export(
         source = choose(path, step)
         _require_harmless(source, target, form)
         with reading(source):
-            found = contents.sound(source)
+            found = contents.read_checked(source)
             if form in _FOLDERS:
                 chosen = model_weights(found, only)  # It is cast after the adapters are added.
             else:
@@ -89,7 +92,9 @@ def export(
                 )
             layout = chosen.layout
             if not layout.arrays:
-                raise Refused(f"What was chosen of {source} holds no arrays.")
+                raise Refused(
+                    f"There are no arrays to export in this part of {source}. Check --only."
+                )
             with publish.publishing(target, overwrite) as draft:
                 if form in _FOLDERS:
                     trained = Trained(chosen, cast)
@@ -111,7 +116,7 @@ def _write_model(folder: Path, trained: Trained, task: str | None, peft: bool) -
         raise Refused(f"This checkpoint is not of the task {task}: its task.name is {name!r}.")
     if peft and not (trained.lora and trained.lora.adapters):
         raise Refused(
-            "--peft writes the adapters of a run with train.lora, and what was chosen of this "
+            "--peft writes the adapters of a run with train.lora, and the chosen part of this "
             "checkpoint has none. Write the whole model with --transformers."
         )
     # The name in a checkpoint is never imported: reading one runs no code unless the user asks.
@@ -120,8 +125,10 @@ def _write_model(folder: Path, trained: Trained, task: str | None, peft: bool) -
     if write is None:
         able = " or ".join(key for key, one in BUILT_IN.items() if one.export)
         hook, what = ("export_adapters", "peft") if peft else ("export", "transformers")
-        own = f" For {name}, name a jr.Family that has an {hook} with --task." * (":" in name)
-        raise Refused(f"Only the params or the ema of the task {able} make a {what} model.{own}")
+        message = f"Only the params or the ema of the task {able} make a {what} model."
+        if ":" in name:
+            message += f" For {name}, name a jr.Family that has an {hook} with --task."
+        raise Refused(message)
     files.make_folder(folder)
     write(folder, trained)
 
@@ -139,9 +146,9 @@ def _format_of(target: Path) -> str:
 
 
 def _require_harmless(source: Path, target: Path, form: str) -> None:
-    """Even with leave to overwrite, a slip of the hand must not cost a run or a folder of files."""
+    """Refuse a target that is a run's checkpoint or an unrelated folder, even with `overwrite`."""
     if paths.lies_in(target, source) or paths.lies_in(source, target):
-        raise Refused(f"{target} overlaps the checkpoint that is being read. Name another.")
+        raise Refused(f"{target} overlaps the checkpoint that is being read. Choose another path.")
     if locate.is_kept_by_a_run(target):
         raise Refused(f"{target} is among a run's own checkpoints. Name a place outside them.")
     inside = files.names(target)

@@ -1,4 +1,4 @@
-"""The tree of one checkpoint, and on request what its values are like."""
+"""The tree of one checkpoint, and on request the statistics of its values."""
 
 import math
 from collections.abc import Iterable
@@ -50,19 +50,19 @@ class Inspection:
 def inspect(
     path: PathLike, step: StepChoice = "latest", *, only: Only = None, statistics: bool = False
 ) -> Inspection:
-    """Without `statistics`, only metadata is read."""
+    """Describe a checkpoint's leaves and JSON items. Only `statistics` reads the values."""
     return despite_pruning(lambda: _inspect(choose(path, step), only, statistics))
 
 
 def _inspect(step: Path, only: Only, statistics: bool) -> Inspection:
     with reading(step):
-        found = contents.sound(step)
+        found = contents.read_checked(step)
         chosen = under(found.layout.paths(), names_in(only))
         layout = found.layout.moved({keys: keys for keys in chosen})
         found.require(layout.arrays)
         leaves = []
         for name, entry in layout.arrays.items():
-            values = _summed_up(found.pieces(name)) if statistics and not entry.key_impl else None
+            values = _statistics(found.pieces(name)) if statistics and not entry.key_impl else None
             is_frozen = name in found.frozen_leaves
             leaves.append(Leaf(name, *entry.as_seen(), entry.nbytes, values, is_frozen))
         others, iterator = dict(found.items.documents), None
@@ -72,7 +72,7 @@ def _inspect(step: Path, only: Only, statistics: bool) -> Inspection:
     return Inspection(str(step), layout.nbytes, elements, leaves, layout.texts, iterator, others)
 
 
-def _summed_up(pieces: Iterable[Array]) -> Statistics:
+def _statistics(pieces: Iterable[Array]) -> Statistics:
     parts, not_finite = [], 0
     with np.errstate(over="ignore", invalid="ignore"):
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""Whether checkpoints are what was written, as far as can be told."""
+"""Check checkpoints for damage."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,13 +33,14 @@ class Verdict:
 class Verification:
     ok: bool
     checkpoints: list[Verdict]
-    frozen: list[Verdict] = field(default_factory=list)  # the copies that those refer to
+    frozen: list[Verdict] = field(default_factory=list)  # the checkpoints' frozen copies
 
 
 def verify(path: PathLike, step: StepChoice | None = None) -> Verification:
-    """Read every array of `step`, or of all steps. A read that fails raises: it is no damage.
+    """Read every array of `step`, or of all steps, and report the damage.
 
-    A frozen copy is read once, however many of the steps refer to it.
+    A frozen copy is read once, however many of the steps refer to it. A storage error is not
+    damage, so it is raised as `ReadFailed`.
     """
 
     def attempt() -> Verification:
@@ -52,7 +53,7 @@ def verify(path: PathLike, step: StepChoice | None = None) -> Verification:
 
 
 class _Findings:
-    """What is wrong with a step or its frozen copy. Once the step is pruned, nothing counts."""
+    """Collects the damage in a step or its frozen copy, unless the step has been pruned."""
 
     def __init__(self, step: Path) -> None:
         self._step = step
@@ -69,7 +70,7 @@ class _Findings:
                 self.problems.append(problem)
 
     def check_leaves(self, found: Contents) -> int:
-        """Read those in the checkpoint's own files. Returns the number of all its leaves."""
+        """Read the leaves that are not frozen. Returns the number of all leaves."""
         for name, what in found.unreadable.items():
             with self.noting(name):
                 raise Damaged(what)
@@ -86,18 +87,18 @@ def _all(path: PathLike, copies: dict[Path, Verdict]) -> list[Verdict]:
         try:
             verdicts.append(_one(step, copies))
         except Pruned:
-            log.info(f"{step} was pruned meanwhile, and is left out.")
+            log.info(f"{step} was pruned while it was being read, so it is left out.")
     return verdicts or [_one(choose(path), copies)]
 
 
 def _one(step: Path, copies: dict[Path, Verdict]) -> Verdict:
-    """`copies` holds the verdicts on frozen copies so far, and gets that on this step's."""
+    """Verify one step. The verdict on its frozen copy is added to `copies`, if it is new."""
     findings = _Findings(step)
     with reading(step):
         ours, count = locate.is_ours(step), 0
         if ours:
             with findings.noting():
-                # A resume goes by the folder's name, and would set the step aside.
+                # A resume rejects a step whose number differs from its folder's name.
                 in_run = step.name.isdecimal() and locate.run_of(step)
                 read.check(step, int(step.name) if in_run else None)
         with findings.noting():

@@ -122,7 +122,9 @@ def test_adapters_that_went_on_from_another_run_name_its_base_model(tuned, tmp_p
     ],
 )
 def test_what_peft_cannot_hold_is_refused(tuned, tmp_path, change, words):
-    trained = Trained(model_weights(contents.sound(Path(tuned[0], "run/checkpoints/3")), None))
+    trained = Trained(
+        model_weights(contents.read_checked(Path(tuned[0], "run/checkpoints/3")), None)
+    )
     trained.lora = replace(trained.lora, **change)
     with pytest.raises(jr.Refused, match=f"{words}.*--transformers"):
         llama.export_adapters(tmp_path, trained)

@@ -85,7 +85,7 @@ def test_any_stock_checkpoint_is_described_and_restored(stock, layout, small_pie
     assert seen["keys/1"] == ("key<rbg>", [2], 32)
     code, said = command("verify", stock / layout)
     assert code == 0
-    assert "all that can be told" in said
+    assert "changed values cannot be detected" in said
     assert diff(stock / layout, stock / "v1").differences == []
 
 
@@ -305,7 +305,7 @@ def test_nothing_is_overwritten_unasked_and_some_things_never(run, tmp_path):
         ("inspect RUN --step best", "No step has a value for 'loss'"),
         ("inspect RUN --only cont", "Did you mean count?"),
         ("restore RUN --out RUN/w.pt", "Cannot write a .pt file"),
-        ("restore RUN --out RUN/w.npz --dtype int8", "no floating-point dtype"),
+        ("restore RUN --out RUN/w.npz --dtype int8", "not a floating-point dtype"),
         ("restore RUN --out RUN/w.npz --dtype bfloat16", "cannot hold bfloat16"),
     ],
 )

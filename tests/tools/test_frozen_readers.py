@@ -93,7 +93,7 @@ def test_verify_reads_the_copy_once_and_holds_its_damage_against_each_step(run, 
     result = verify(run)
     assert sorted(path.parent.name for path in read) == sorted(["4", "5", copy.name, copy.name])
     assert (result.ok, [x.leaves for x in result.checkpoints]) == (True, [3, 3])
-    assert f"{copy}: sound" in next(tables.verification(result))
+    assert f"{copy}: OK, its files and " in next(tables.verification(result))
     flip_a_bit(largest_file(copy))
     result = verify(run)
     assert [problem.leaf for problem in result.frozen[0].problems] == ["base/rows"]

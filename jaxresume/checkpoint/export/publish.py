@@ -11,7 +11,7 @@ from jaxresume.errors import Refused
 from jaxresume.storage import files, transfer
 from jaxresume.storage.files import Path
 
-# Those of an Orbax checkpoint, a Hugging Face model and PEFT's adapters.
+# The files that make an Orbax checkpoint, a Hugging Face model or PEFT's adapters look complete.
 _SEALS = (items.COMMITTED, "config.json", "adapter_config.json")
 
 
@@ -43,7 +43,7 @@ def _plain_name(target: Path) -> str:
 
 def _require_room(target: Path, overwrite: bool) -> None:
     if not overwrite and files.exists(target):
-        raise Refused(f"{target} exists already. Name another, or give --overwrite.")
+        raise Refused(f"{target} exists already. Choose another name, or give --overwrite.")
 
 
 def _swap(draft: Path, target: Path) -> None:
@@ -63,7 +63,7 @@ def _upload(draft: Path, target: Path) -> None:
     if not os.path.isdir(draft):
         transfer.copy_file(draft, target)
         return
-    # A bucket has no rename, so the file that makes the folder usable goes first and comes last.
+    # A bucket has no rename, so the file that marks it complete is deleted first, written last.
     for seal in _SEALS:
         files.remove(target / seal)
     files.remove(target)

@@ -78,7 +78,10 @@ def split_safetensors(
 def npz(path: Path, layout: Layout, pieces: Pieces) -> None:
     types = {name: npz_type(entry.dtype) for name, entry in layout.arrays.items()}
     for narrow in {entry.dtype for entry in layout.arrays.values()} - set(types.values()):
-        log.warning(f"A .npz file cannot hold {narrow}, so it gets {npz_type(narrow)}, exactly.")
+        log.warning(
+            f"A .npz file cannot hold {narrow}, so those arrays are written as "
+            f"{npz_type(narrow)}. No value changes."
+        )
     with zipfile.ZipFile(path, "x") as archive:
         filled = ((name, piece) for name, piece in pieces if piece.size)
         for name, group in itertools.groupby(filled, key=lambda pair: pair[0]):
@@ -95,7 +98,7 @@ def npz(path: Path, layout: Layout, pieces: Pieces) -> None:
 
 
 def npz_type(dtype: np.dtype) -> np.dtype:
-    """NumPy would store a type that is not its own, such as bfloat16, as nameless bytes."""
+    """The type to write. NumPy would store a foreign type, such as bfloat16, as raw bytes."""
     if dtype.type.__module__ == "numpy":
         return dtype
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int8)

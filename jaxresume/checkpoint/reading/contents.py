@@ -34,7 +34,7 @@ class Contents:
     frozen_damage: str | None = None  # why the copy does not open. The other leaves still do.
 
     def pieces(self, name: str) -> Iterator[Array]:
-        """Damage may show only after the last piece, so believe none of them until then."""
+        """A leaf's values, piece by piece. The digest is checked only after the last piece."""
         self.require([name])
         running = digest.Running(str(self.manifest.leaves[name])) if self.manifest else None
         try:
@@ -88,8 +88,8 @@ class Contents:
             yield from (np.asarray(array[region]) for region in entries.regions(array.shape))
 
 
-def sound(path: Path) -> Contents:
-    """The contents, once all but the arrays' values has been checked.
+def read_checked(path: Path) -> Contents:
+    """The contents, after a check of the files and the metadata. Values are checked when read.
 
     Damage to a frozen copy is raised only when one of its leaves is asked for.
     """
@@ -102,9 +102,9 @@ def sound(path: Path) -> Contents:
 
 
 def of_copy(path: Path, digest: str) -> Contents:
-    """Like `sound`, for the frozen copy that has this digest."""
+    """Like `read_checked`, for the frozen copy that has this digest."""
     frozen.require_digest(manifest.read(path), digest)
-    return sound(path)
+    return read_checked(path)
 
 
 def read(path: Path, saved: Manifest | None = None) -> Contents:
@@ -116,7 +116,7 @@ def read(path: Path, saved: Manifest | None = None) -> Contents:
 
 
 def without_frozen_values(path: Path, saved: Manifest | None = None) -> Contents:
-    """It opens no frozen copy. The leaves in one are in the layout, but cannot be read."""
+    """Like `read`, but the frozen copy is not opened. Its leaves are listed, and unreadable."""
     if saved is None and locate.is_ours(path):
         saved = manifest.read(path)
     listed = items.read(path)
@@ -166,7 +166,7 @@ def _with_frozen_values(own: Contents, reference: Frozen) -> Contents:
 
 
 def _nodes(path: Path, listed: Items) -> dict[str, Node]:
-    """Of several pytrees, each goes under its item's name."""
+    """The leaves by name. With several pytrees, each name starts with that of its item."""
     named: dict[str, Node] = {}
     for tree in listed.trees:
         try:

@@ -55,9 +55,8 @@ class Entry:
 @dataclass(frozen=True)
 class Layout:
     arrays: dict[str, Entry]  # by name
-    constants: dict[Keys, object] = field(
-        default_factory=dict
-    )  # strings, None and empty containers
+    # Strings, None and empty containers.
+    constants: dict[Keys, object] = field(default_factory=dict)
 
     @property
     def texts(self) -> dict[str, str]:
@@ -99,7 +98,7 @@ def _with_lists(node: Tree) -> Tree:
 
 
 def piece_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """It follows from the shape alone, so the pieces of two arrays pair up."""
+    """The shape of an array's pieces. Arrays of the same shape are cut in the same way."""
     inner = (math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
     return tuple(max(1, min(n, _PIECE_ELEMENTS // m)) for n, m in zip(shape, inner, strict=True))
 

@@ -1,4 +1,4 @@
-"""From a path that a user gives, which may be a run, a folder of steps or one step, to a step."""
+"""Find the steps at a path, which may be a run, a folder of steps or one step."""
 
 import re
 from collections.abc import Iterable
@@ -67,7 +67,8 @@ def run_of(step: Path) -> Path | None:
 
 
 def is_ours(step: Path) -> bool:
-    """A step of a run is, even without its manifest: losing that must not switch the checks off."""
+    """Whether jaxresume wrote this step."""
+    # A run's step counts even without a manifest, so that losing it does not turn the checks off.
     has_manifest = files.read(step / manifest.NAME) is not None
     return has_manifest or run_of(step) is not None or _is_frozen_copy(step)
 
@@ -132,7 +133,7 @@ def _prefix(name: str) -> str:
 
 
 def _number(step: Path) -> int | None:
-    """Of a checkpoint that was named by itself. The 2 of gpt2 is no step."""
+    """The step in a single checkpoint's name, if any. The 2 in gpt2 is not a step."""
     match = _STEP_NAME.fullmatch(step.name)
     return int(match["number"]) if match and match["prefix"][-1:] in ("", "_", "-") else None
 
@@ -177,6 +178,6 @@ def _has_items(place: Path, inside: list[str]) -> bool:
 
 
 def _uncommitted(place: Path, inside: list[str]) -> bool:
-    """In a bucket, stock Orbax writes a step where it stands and then seals it."""
+    """Whether stock Orbax has begun this step in a bucket, and not yet marked it complete."""
     sealed = items.COMMITTED in inside or manifest.NAME in inside
     return not files.store_for(place).renames and items.STEP_METADATA in inside and not sealed

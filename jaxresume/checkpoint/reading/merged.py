@@ -45,7 +45,7 @@ def scale_of(found: Contents) -> float | None:
 
 
 def merged(chosen: Selection, ema: bool) -> Selection:
-    """Without the adapters: each is added to its weight. `ema` takes averages where there are."""
+    """Add each adapter to its weight, and drop it. With `ema`, use averages where they exist."""
     stored, scale = chosen.contents.layout.arrays, scale_of(chosen.contents)
     adapters = lora.adapters_among(stored)
     if adapters and scale is None:

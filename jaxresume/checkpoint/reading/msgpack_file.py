@@ -81,7 +81,7 @@ def _unpack(path: Path) -> object:
         )
         tree = unpacker.unpack()
         if unpacker.tell() != size:
-            raise ValueError("it goes on after its end")
+            raise ValueError("there are extra bytes after its end")
     return tree
 
 
@@ -112,7 +112,9 @@ def _leaves(path: Path, keys: Keys, node: object) -> Iterator[tuple[Keys, object
     elif isinstance(node, str) and (found := _PLACEHOLDER.fullmatch(node)):
         yield keys, Placeholder(found[1])
     elif isinstance(node, bytes | msgpack.Timestamp):
-        raise Refused(f"{name_of(keys)} in {path} is no array, number or text. Load it with Flax.")
+        raise Refused(
+            f"{name_of(keys)} in {path} is not an array, number or text. Load it with Flax."
+        )
     else:
         yield keys, node
 

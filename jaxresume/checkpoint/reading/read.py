@@ -1,4 +1,4 @@
-"""Read a checkpoint, and believe it only once it has been checked."""
+"""Restore a run's checkpoint onto the devices, and check it against its manifest."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _READ_AHEAD_BYTES = 2**30
 
 
 def check(path: Path, step: int | None = None) -> Manifest:
-    """The manifest, once the step's own files have been checked against it, but for the values."""
+    """Check the step's files against its manifest, and return that. No array is read."""
     described = manifest.read(path)
     if step is not None and described.step != step:
         raise Damaged(f"it holds step {described.step}")

@@ -41,7 +41,7 @@ class Blend:
 
 
 def blends(contents: Contents, names: list[str]) -> dict[str, Blend]:
-    """For those of `names` that are blends. There are none if the optimizer is among them too."""
+    """The blends among `names`. Empty if `names` includes the optimizer's state."""
     arrays = contents.layout.arrays
     candidates = (name.removesuffix("b1") for name in arrays if name.endswith("/b1"))
     found = {}

@@ -45,7 +45,7 @@ class Selection:
 
 
 def select(contents: Contents, only: Only = None, dtype: DTypeLike | None = None) -> Selection:
-    """One subtree becomes the root. Several keep their places."""
+    """Choose subtrees. A single subtree becomes the root, and several keep their full names."""
     wanted = names_in(only)
     depths = under(contents.layout.paths(), wanted)
     is_leaf = len(wanted) == 1 and all(len(keys) == depth for keys, depth in depths.items())
@@ -54,7 +54,7 @@ def select(contents: Contents, only: Only = None, dtype: DTypeLike | None = None
     elif len(wanted) == 1:
         moves = {keys: keys[depth:] for keys, depth in depths.items()}
     else:
-        # A list with gaps is no list.
+        # A list from which items are left out becomes a dict.
         moves = {keys: (*map(str, keys[:n]), *keys[n:]) for keys, n in depths.items()}
     layout = contents.layout.moved(moves)
     if dtype is not None:
@@ -72,7 +72,7 @@ def names_in(only: Only) -> list[str]:
 
 
 def under(paths: Sequence[Keys], subtrees: Sequence[str]) -> dict[Keys, int]:
-    """The paths in any of the subtrees, each with that subtree's depth. None means all."""
+    """The paths in any of the subtrees, each with that subtree's depth. No subtrees means all."""
     depths = {} if subtrees else dict.fromkeys(paths, 0)
     starts = {keys: {name_of(keys[:n]): n for n in range(1, len(keys) + 1)} for keys in paths}
     for subtree in subtrees:
@@ -92,7 +92,7 @@ def float_type(dtype: DTypeLike) -> np.dtype:
             return found
     except TypeError:
         pass
-    raise Refused(f"{dtype!r} is no floating-point dtype. Give one such as bfloat16 or float32.")
+    raise Refused(f"{dtype!r} is not a floating-point dtype. Give one such as bfloat16 or float32.")
 
 
 def cast_to(name: str, piece: Array, dtype: np.dtype) -> Array:
@@ -102,7 +102,7 @@ def cast_to(name: str, piece: Array, dtype: np.dtype) -> Array:
         lost = np.isfinite(piece) & ~np.isfinite(cast)
     if lost.any():
         raise Refused(
-            f"{name} holds {float(piece[lost][0]):.4g}, which {dtype} cannot. Choose a dtype "
+            f"{name} holds {float(piece[lost][0]):.4g}, which overflows {dtype}. Choose a dtype "
             "with a wider range, or leave that leaf out."
         )
     return cast

@@ -13,15 +13,16 @@ app = typer.Typer()
 _PATH = "A run, a folder of steps or one step."
 _STEP = "A number, latest, best, min:METRIC or max:METRIC."
 
-Place = Annotated[str, typer.Argument(metavar="PATH", help=_PATH)]
+CheckpointPath = Annotated[str, typer.Argument(metavar="PATH", help=_PATH)]
 StepOption = Annotated[str, typer.Option("--step", metavar="STEP", help=_STEP)]
 Only = Annotated[
-    list[str] | None, typer.Option(metavar="SUBTREE", help="Such as params. May be repeated.")
+    list[str] | None,
+    typer.Option(metavar="SUBTREE", help="Use only this subtree, such as params. Repeatable."),
 ]
 
 
 @app.command()
-def checkpoints(path: Place, as_json: Json = False) -> None:
+def checkpoints(path: CheckpointPath, as_json: Json = False) -> None:
     """List checkpoints, with why each was saved and is kept."""
     stay_on_cpu()
     from jaxresume.run.checkpoints import checkpoints
@@ -31,10 +32,12 @@ def checkpoints(path: Place, as_json: Json = False) -> None:
 
 @app.command()
 def inspect(
-    path: Place,
+    path: CheckpointPath,
     step: StepOption = "latest",
     only: Only = None,
-    stats: Annotated[bool, typer.Option("--stats", help="Also read the values.")] = False,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Read the values, and show their statistics.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show a checkpoint's tree and its iterator state."""
@@ -46,9 +49,9 @@ def inspect(
 
 @app.command()
 def verify(
-    path: Place,
+    path: CheckpointPath,
     step: Annotated[
-        str | None, typer.Option("--step", metavar="STEP", help=f"{_STEP} By default, all.")
+        str | None, typer.Option("--step", metavar="STEP", help=f"{_STEP} By default, all steps.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -64,10 +67,14 @@ def verify(
 @app.command()
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help=_PATH)],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another, or the same.")],
+    b: Annotated[
+        str, typer.Argument(metavar="B", help="The path to compare with. It may be A again.")
+    ],
     step: Annotated[
         list[str] | None,
-        typer.Option("--step", metavar="STEP", help=f"{_STEP} Once for both, or once for each."),
+        typer.Option(
+            "--step", metavar="STEP", help=f"{_STEP} Give it twice for different steps of A and B."
+        ),
     ] = None,
     only: Only = None,
     as_json: Json = False,
@@ -86,16 +93,21 @@ def diff(
 
 @app.command()
 def restore(
-    path: Place,
+    path: CheckpointPath,
     out: Annotated[
         str, typer.Option(metavar="FILE", help="A .safetensors or .npz file, or an Orbax folder.")
     ],
     step: StepOption = "latest",
     only: Only = None,
     dtype: Annotated[
-        str | None, typer.Option("--dtype", metavar="DTYPE", help="Cast floats, say to bfloat16.")
+        str | None,
+        typer.Option(
+            "--dtype", metavar="DTYPE", help="Cast floats to this type, such as bfloat16."
+        ),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace FILE if it exists.")
+    ] = False,
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Write a gpt or a llama as a Hugging Face model.")
     ] = False,
@@ -104,7 +116,11 @@ def restore(
     ] = False,
     task: Annotated[
         str | None,
-        typer.Option("--task", metavar="FILE:NAME", help="Run your own task's export for either."),
+        typer.Option(
+            "--task",
+            metavar="FILE:NAME",
+            help="Your jr.Family, whose code writes --transformers or --peft.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,11 +1,8 @@
-"""Commands that get data ready."""
+"""The `prepare` command."""
 
-import contextlib
 import datetime
 import enum
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,11 +12,8 @@ from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
     from jaxresume.data.prepare.summary import Part, Prepared, Side
-    from jaxresume.data.prepare.tokenizing import PrepareProgress
 
 app = typer.Typer()
-
-_LINE_EVERY_SECONDS = 10
 
 
 class Unit(enum.Enum):
@@ -44,7 +38,8 @@ def prepare(
         str, typer.Option(metavar="NAME", help="A Hugging Face model, folder or tokenizer.json.")
     ] = "bytes",
     end_of_text: Annotated[
-        str | None, typer.Option(metavar="TOKEN", help="For a tokenizer that names none.")
+        str | None,
+        typer.Option(metavar="TOKEN", help="The end-of-text token, if the tokenizer has none."),
     ] = None,
     add_bos: Annotated[
         bool, typer.Option("--add-bos", help="Begin each document with the tokenizer's BOS token.")
@@ -53,7 +48,7 @@ def prepare(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="The field or column to read: text, or messages with --chat.",
+            help="The field or column to read; by default text, or messages with --chat.",
         ),
     ] = None,
     document: Annotated[
@@ -70,30 +65,37 @@ def prepare(
     ] = False,
     chat_template: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Another template: a Jinja file, or a model's own."),
+        typer.Option(
+            metavar="FILE", help="Use this chat template: a Jinja file, or that of another model."
+        ),
     ] = None,
     chat_date: Annotated[
         datetime.datetime | None,
         typer.Option(
-            formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="For a template that writes the date."
+            formats=["%Y-%m-%d"],
+            metavar="YYYY-MM-DD",
+            help="Today's date, for a chat template that prints it.",
         ),
     ] = None,
     workers: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Processes that tokenize; by default one a core."),
+        typer.Option(metavar="N", help="Processes that tokenize; by default one per core."),
     ] = None,
     shard: Annotated[
         str | None,
-        typer.Option(metavar="I/N", help="Make only part I of N, from 0. All go into one --out."),
+        typer.Option(
+            metavar="I/N", help="Make only part I of N, from 0. Give all parts the same --out."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Turn text or conversations into tokens to train on. If it is stopped, run it again."""
+    from jaxresume.cli.progress import show_prepare_progress
     from jaxresume.data.prepare.prepare import prepare
     from jaxresume.data.prepare.workers import usable_cores
 
     messages.show_by_default(first_host=True)
-    with _show_progress() as on_progress:
+    with show_prepare_progress() as on_progress:
         prepared = prepare(
             inputs,
             out,
@@ -156,39 +158,3 @@ def _side(side: "Side") -> Iterator[str]:
         f"tokens in a conversation: median {chat.median:,}, 90% up to {chat.p90:,}, "
         f"99% up to {chat.p99:,}, longest {chat.longest:,}"
     )
-
-
-@contextlib.contextmanager
-def _show_progress() -> Iterator[Callable[["PrepareProgress"], None]]:
-    """A bar on a terminal, and a plain line now and then elsewhere."""
-    from rich import progress
-    from rich.console import Console
-
-    from jaxresume.cli.progress import AboveTheBar
-
-    console = Console(file=sys.stderr, highlight=False, markup=False)
-    if not (sys.stderr.isatty() and console.is_interactive):
-        due = 0.0
-
-        def say(now: "PrepareProgress") -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _LINE_EVERY_SECONDS
-                messages.log.info(_so_far(now))
-
-        yield say
-        return
-    text = progress.TextColumn("{task.description}")
-    columns = (progress.BarColumn(bar_width=None), text, progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console, expand=True, transient=True) as bar:
-        console.show_cursor()  # A kill gives no chance to bring it back.
-        messages.show_with(AboveTheBar(console))
-        task = bar.add_task("checking the input", total=None)
-        yield lambda now: bar.update(
-            task, completed=now.bytes_read, total=now.bytes_in_all, description=_so_far(now)
-        )
-
-
-def _so_far(now: "PrepareProgress") -> str:
-    read = f"{messages.size(now.bytes_read)} of {messages.size(now.bytes_in_all)}"
-    return f"{read}  {now.documents:,} documents  {now.tokens:,} tokens"

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxresume.cli.options import ConfigPath, Json, Overrides, RunPath, printable, show, stay_on_cpu
+from jaxresume.cli.options import (
+    ConfigPath,
+    Json,
+    MovedPaths,
+    Overrides,
+    RunPath,
+    printable,
+    show,
+    stay_on_cpu,
+)
 from jaxresume.errors import Refused
 from jaxresume.messages import log, show_by_default
 
@@ -26,7 +35,8 @@ _MOST_LEAVES = 20
 
 StepNumber = Annotated[int, typer.Option(metavar="N", help="Which step.")]
 Scratch = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Where to work; by default in TMPDIR.")
+    str | None,
+    typer.Option(metavar="DIR", help="The folder for temporary files; by default TMPDIR."),
 ]
 
 
@@ -35,9 +45,10 @@ def drill(
     config: ConfigPath,
     overrides: Overrides = None,
     devices: Annotated[
-        str, typer.Option(metavar="1,4,2", help="Also move between simulated CPU device counts.")
+        str,
+        typer.Option(metavar="1,4,2", help="Also resume on these numbers of simulated devices."),
     ] = "",
-    seed: Annotated[int, typer.Option(metavar="N", help="Decides where the stops fall.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses the steps to stop at.")] = 0,
     scratch: Scratch = None,
     as_json: Json = False,
 ) -> None:
@@ -80,25 +91,24 @@ def _verdict(verdict: "Verdict") -> Iterator[str]:
 @app.command()
 def audit(
     run: RunPath,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="What has moved, such as data.train=PATH."),
-    ] = None,
+    overrides: MovedPaths = None,
     from_step: Annotated[
         str | None,
-        typer.Option("--from", metavar="A", help="A kept step, or 0; by default the one before B."),
+        typer.Option(
+            "--from", metavar="A", help="A checkpoint's step, or 0; by default the last before B."
+        ),
     ] = None,
     to_step: Annotated[
-        str, typer.Option("--to", metavar="B", help="A kept step, latest or best.")
+        str, typer.Option("--to", metavar="B", help="A checkpoint's step, latest or best.")
     ] = "latest",
     scratch: Scratch = None,
     as_json: Json = False,
 ) -> None:
-    """Prove that one checkpoint leads to another. This runs the task's code."""
+    """Retrain from one checkpoint to another, and compare. This runs the task's code."""
     from jaxresume.tools.audit.audit import audit
 
     show_by_default(first_host=True)
-    # As an exception, it ends the training and removes the scratch folder.
+    # Turn SIGTERM into an exception, which ends the training and removes the scratch folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     verdict = audit(run, from_step, to_step, overrides or [], scratch=scratch)
     show(verdict, as_json, _audit)
@@ -118,17 +128,18 @@ def _audit(verdict: "Audit") -> Iterator[str]:
     if verdict.leaves:
         yield f"Leaves of checkpoint {end} that differ: {len(verdict.leaves)}"
         yield from (printable(f"  {name}") for name in verdict.leaves[:_MOST_LEAVES])
-        yield from ["  (--json lists all)"] * (len(verdict.leaves) > _MOST_LEAVES)
+        if len(verdict.leaves) > _MOST_LEAVES:
+            yield "  (--json lists all)"
     yield from map(printable, verdict.notes)
 
 
 @app.command()
 def compare(
     a: Annotated[str, typer.Argument(metavar="RUN_A", help="A run directory.")],
-    b: Annotated[str, typer.Argument(metavar="RUN_B", help="Another.")],
+    b: Annotated[str, typer.Argument(metavar="RUN_B", help="The run to compare with.")],
     as_json: Json = False,
 ) -> None:
-    """Find the first step at which two runs part."""
+    """Find the first step at which two runs differ."""
     from jaxresume.tools.compare import compare
 
     found = compare(a, b)
@@ -148,7 +159,8 @@ def _comparison(found: "Comparison") -> Iterator[str]:
     if found.steps[0] != found.steps[1]:
         yield "The first has come to step {}, the second to step {}.".format(*found.steps)
     for title, pairs in (("Config", found.config), ("Environment", found.environment)):
-        yield from [f"{title}:"] * bool(pairs)
+        if pairs:
+            yield f"{title}:"
         for key, pair in pairs.items():
             one, other = (json.dumps(value, ensure_ascii=False) for value in pair)
             yield printable(f"  {key}: {one} against {other}")
@@ -159,7 +171,8 @@ def records(
     run: RunPath,
     step: StepNumber,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="[NAME=]PATH", help="The data, if it has moved.")
+        list[str] | None,
+        typer.Option(metavar="[NAME=]PATH", help="The data's new path, if it has moved."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Commands that watch a run, or ask something of it."""
+"""Commands that show a run's state, or send it a request."""
 
 import itertools
 import json
@@ -14,13 +14,13 @@ app = typer.Typer()
 RunPaths = Annotated[
     list[str], typer.Argument(metavar="PATH...", help="Runs, or folders that hold runs.")
 ]
-Wait = Annotated[bool, typer.Option(help="Wait for the answer.")]
+Wait = Annotated[bool, typer.Option(help="Wait until the run has answered.")]
 Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
 
 
 @app.command()
 def status(run: RunPath, as_json: Json = False) -> None:
-    """Say how a run stands, and where its time went."""
+    """Show a run's state, its progress and how its time was spent."""
     from jaxresume.cli import tables
     from jaxresume.tools.status import status
 
@@ -42,7 +42,7 @@ def runs(paths: RunPaths, as_json: Json = False) -> None:
 def history(
     run: RunPath,
     as_json: Json = False,
-    speed: Annotated[bool, typer.Option("--speed", help="Add tokens a second and MFU.")] = False,
+    speed: Annotated[bool, typer.Option("--speed", help="Add throughput and MFU.")] = False,
 ) -> None:
     """Print one line for each step of a run."""
     from jaxresume.cli import tables
@@ -72,7 +72,7 @@ def report(
 
 @app.command()
 def save(run: RunPath, wait: Wait = True, timeout: Timeout = "10m", as_json: Json = False) -> None:
-    """Ask a live run to save and go on."""
+    """Ask a live run to save and continue."""
     from jaxresume.cli import tables
     from jaxresume.tools.requests import save
 

@@ -1,4 +1,4 @@
-"""Commands that train, and that get ready to."""
+"""The commands `train`, `plan` and `examples`."""
 
 import gc
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def _seconds(text: str) -> object:
     return typer.Option(metavar="SECONDS", help=text)
 
 
-def _of_check(metavar: str, text: str, min: int | None = None) -> object:
+def _check_option(metavar: str, text: str, min: int | None = None) -> object:
     return typer.Option(metavar=metavar, min=min, help=f"With --check: {text}")
 
 
@@ -32,34 +32,47 @@ def train(
     config: ConfigPath,
     overrides: Overrides = None,
     allow_change: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Consent to a changed setting.")
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Resume although this setting has changed."),
     ] = None,
     restarts: Annotated[
         int,
         typer.Option(
             metavar="N",
             min=0,
-            help="After a crash, start again: at most N times in a row with no new checkpoint.",
+            help="Restart after a crash. Give up after N restarts with no new checkpoint.",
         ),
     ] = 0,
     coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Process 0's address, on many hosts.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="With several hosts: the address of process 0."),
     ] = None,
-    num_processes: Annotated[int | None, typer.Option(metavar="N", help="How many hosts.")] = None,
-    process_id: Annotated[int | None, typer.Option(metavar="I", help="This one, from 0.")] = None,
-    join_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to start.")] = None,
-    heartbeat_timeout: Annotated[int | None, _seconds("A host silent so long is dead.")] = None,
-    exit_timeout: Annotated[int | None, _seconds("Wait so long for all hosts to end.")] = None,
+    num_processes: Annotated[
+        int | None, typer.Option(metavar="N", help="The number of processes.")
+    ] = None,
+    process_id: Annotated[
+        int | None, typer.Option(metavar="I", help="This process's number, from 0.")
+    ] = None,
+    join_timeout: Annotated[
+        int | None, _seconds("How long to wait for all hosts to start.")
+    ] = None,
+    heartbeat_timeout: Annotated[
+        int | None, _seconds("How long a host may be silent before it counts as lost.")
+    ] = None,
+    exit_timeout: Annotated[int | None, _seconds("How long to wait for all hosts to exit.")] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Only find what would be refused. Write nothing.")
+        bool, typer.Option("--check", help="Check the launch for mistakes. Do not train or write.")
     ] = False,
-    target: Annotated[str | None, _of_check("NAME", "for these devices, such as v5e-16.")] = None,
-    devices: Annotated[int | None, _of_check("N", "for so many devices in all.", min=1)] = None,
-    hosts: Annotated[int | None, _of_check("N", "for so many processes.", min=1)] = None,
+    target: Annotated[str | None, _check_option("NAME", "the hardware, such as v5e-16.")] = None,
+    devices: Annotated[
+        int | None, _check_option("N", "the total number of devices.", min=1)
+    ] = None,
+    hosts: Annotated[int | None, _check_option("N", "the number of processes.", min=1)] = None,
     remote: Annotated[
         bool,
         typer.Option(
-            "--remote", help="With --check: leave out what only the run's machines may have."
+            "--remote",
+            help="With --check: accept files, packages and credentials that are missing here.",
         ),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --check: print JSON.")] = False,
@@ -90,12 +103,12 @@ def train(
         {**machines, "remote": remote or None, "json": as_json or None},
         f"without --check. {way_out}",
     )
-    signals.exit_on_stop(75)  # Until the run takes the signals over, there is nothing to save.
+    signals.exit_on_stop(75)  # There is nothing to save until the run handles the signals.
     allocator.keep_freed_memory()
     if restarts:
-        supervise(config, overrides or [], restarts)  # Only its children get past this line.
+        supervise(config, overrides or [], restarts)  # It returns only in the child processes.
 
-    gc.disable()  # The imports make objects that last, and searching them costs a second.
+    gc.disable()  # Garbage collection during the imports costs a second and frees little.
     from jaxresume.cli.train import train
 
     gc.freeze()
@@ -106,7 +119,9 @@ def train(
 @app.command()
 def plan(
     config: ConfigPath,
-    target: Annotated[str, typer.Option(metavar="NAME", help="Such as v5e-16 or h100-8.")],
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="The hardware, such as v5e-16 or h100-8.")
+    ],
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Commands that try the model at a kept step. They run the task's code."""
+"""Commands that run the model of a checkpoint. They run the task's code."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jaxresume.cli.commands.checkpoints import StepOption
-from jaxresume.cli.options import Json, RunPath, printable, show
+from jaxresume.cli.options import Json, MovedPaths, RunPath, printable, show
 from jaxresume.messages import log, show_by_default
 
 if TYPE_CHECKING:
@@ -18,24 +18,20 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Moved = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="What has moved, such as data.train=PATH."),
-]
-
 
 @app.command("eval")
 def evaluate(
     run: RunPath,
-    overrides: Moved = None,
+    overrides: MovedPaths = None,
     step: StepOption = "latest",
     data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="In place of the run's evaluation data.")
+        str | None,
+        typer.Option(metavar="PATH", help="Use this data, not the run's evaluation data."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate a kept step. This runs the task's code."""
-    # As an exception, it ends the processes that stand for a run's hosts.
+    """Evaluate a checkpoint. This runs the task's code."""
+    # Turn SIGTERM into an exception, so that the processes that simulate hosts are ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with _running_the_task():
         from jaxresume.tools.trying.like_the_run import evaluate_like_the_run
@@ -55,29 +51,32 @@ def _evaluated(result: "Evaluated") -> Iterator[str]:
 @app.command()
 def sample(
     run: RunPath,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to go on from.")],
-    overrides: Moved = None,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
+    overrides: MovedPaths = None,
     step: StepOption = "latest",
     chat: Annotated[
-        bool, typer.Option("--chat", help="The prompt is a user's turn in the chat template.")
+        bool,
+        typer.Option("--chat", help="Put the prompt in the chat template, as a user's message."),
     ] = False,
     temperature: Annotated[
         float | None,
         typer.Option(metavar="T", help="0 is greedy. By default 0.8, or 0 with --chat."),
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help="The most new tokens; by default 256.")
+        int | None, typer.Option(metavar="N", help="The limit on new tokens; by default 256.")
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(metavar="N", help="Decides the draws; by default 0.")
+        int | None, typer.Option(metavar="N", help="The random seed; by default 0.")
     ] = None,
     tokenizer: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="If the run's data has none, or no chat template."),
+        typer.Option(
+            metavar="NAME", help="Needed if the run's data has no tokenizer or no chat template."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Let a kept step write text. This runs the task's code."""
+    """Generate text from a checkpoint. This runs the task's code."""
     with _running_the_task():
         from jaxresume.tools.trying.sample import Options, sample
 

@@ -59,7 +59,9 @@ def read_into(state: Tree, path: Path, saved: Manifest | None) -> Tree:
     with damage_refused(path):
         if saved is None:
             state = hosts.together(
-                "read init_from", lambda: foreign.read(contents.sound(path), state), least=Damaged
+                "read init_from",
+                lambda: foreign.read(contents.read_checked(path), state),
+                least=Damaged,
             )
         else:
             state = _from_our_own(state, path, saved)

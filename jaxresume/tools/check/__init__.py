@@ -1,1 +1,1 @@
-"""`train --check`: all that a launch could refuse, with no step made and nothing written."""
+"""`train --check`: find what a launch would refuse, without training or writing anything."""

@@ -1,4 +1,4 @@
-"""Take a launch as far as this machine can, and say what it would do."""
+"""Run a launch up to its first write, and report what it would do."""
 
 import time
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ from jaxresume.tools.check import without_data
 
 @dataclass(frozen=True)
 class Report:
-    """Nothing was refused. What could not be found out is None, and `unchecked` says why."""
+    """The result of a check that passed. An unknown field is None, and `unchecked` says why."""
 
     run_dir: str
     platform: str
@@ -42,25 +42,25 @@ def check(config: Config, machines: Machines, allow_change: Iterable[str] = ()) 
     """Raises what the launch would raise. JAX must have as many devices as `machines`."""
     with dry_run.active(machines) as dry:
         try:
-            report = _as_far_as_the_run_is_known(config, allow_change, dry)
+            report = _check_with_data(config, allow_change, dry)
         except (Error, ImportError) as error:
-            if not _is_no_verdict(error, machines):
+            if not _is_inconclusive(error, machines):
                 raise
             dry.leave_out(f"the data, the model and the saved run: {error}")
             report = _about(config, machines, without_data.check(config))
         if machines.hosts > 1:
             dry.leave_out("whether all hosts have the same files, and share the run's directory")
-        dry.leave_out("whether the step fits the devices' memory: `jaxresume plan` tells")
+        dry.leave_out("whether the step fits the devices' memory: use `jaxresume plan`")
     return replace(report, unchecked=dry.unchecked)
 
 
-def _as_far_as_the_run_is_known(config: Config, allow_change: Iterable[str], dry: DryRun) -> Report:
+def _check_with_data(config: Config, allow_change: Iterable[str], dry: DryRun) -> Report:
     try:
         dry_run.require_at_hand(config.run_dir)
         holder = lock.holder(RunDirectory(config.run_dir).path)
     except Error as error:
-        # Whether init_from counts depends on whether the run has begun.
-        if config.init_from or not _is_no_verdict(error, dry.machines):
+        # Only a new run reads init_from, and it is unknown here whether this run is new.
+        if config.init_from or not _is_inconclusive(error, dry.machines):
             raise
         dry.leave_out(f"the saved run, if there is one: {error}")
         as_new = config.model_copy(update={"run_dir": str(dry.scratch / "run")})
@@ -94,7 +94,7 @@ def _about(config: Config, machines: Machines, mesh: Mesh) -> Report:
     return Report(config.run_dir, machines.platform, jax.device_count(), machines.hosts, sizes)
 
 
-def _is_no_verdict(error: Exception, machines: Machines) -> bool:
-    """Whether the launch may well get past what has stopped the check."""
+def _is_inconclusive(error: Exception, machines: Machines) -> bool:
+    """Whether this error stops only the check, and the real launch might not have it."""
     is_of_this_machine = isinstance(error, MissingHere | ReadFailed | ImportError)
     return isinstance(error, CannotCheck) or (machines.is_remote and is_of_this_machine)

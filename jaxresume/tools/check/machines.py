@@ -1,4 +1,4 @@
-"""The machines that a check is for, and the simulated devices that stand in for theirs."""
+"""The machines that a check is for, and the CPU devices that simulate their accelerators."""
 
 import importlib.metadata
 import os
@@ -18,7 +18,7 @@ _MOST_DEVICES = 8192
 
 
 def simulate(target: str | None, devices: int | None, hosts: int | None, remote: bool) -> Machines:
-    """Call it before JAX starts. No accelerator is opened: a live run may hold it."""
+    """Make JAX simulate the devices on the CPU. Call it before JAX has opened any device."""
     if target and devices:
         raise Refused(f"--target {target} says how many devices there are. Leave out --devices.")
     is_this_one = not (target or devices or hosts or remote)
@@ -31,8 +31,8 @@ def simulate(target: str | None, devices: int | None, hosts: int | None, remote:
             raise Refused("--hosts needs --devices, the number on all hosts together, or --target.")
         if platform == "tpu" and not devices:
             raise Refused(
-                "A check does not ask the cloud which slice this host belongs to. Name it, as in "
-                "--target v5e-16."
+                "On a TPU VM, --check needs the slice's type, because it does not ask the cloud. "
+                "Give it, as in --target v5e-16."
             )
         devices, hosts = devices or own, hosts or 1
     if devices and devices % hosts:

@@ -14,7 +14,7 @@ from jaxresume.training import groups, mesh, program
 
 def check(config: Config) -> Mesh:
     """The task's and the optimizer's arguments, the mesh and the batch. Returns the mesh."""
-    # If the task's own code is what is out of reach, that has been noted already.
+    # If the task's own code cannot be loaded here, the caller has already reported that.
     with contextlib.suppress(CannotCheck, MissingHere, ImportError):
         find.task_arguments(config, find.find_family(config.task.name))
     grid = mesh.build(config.mesh, jax.devices())
