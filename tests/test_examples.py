@@ -2,6 +2,7 @@
 
 import ast
 import glob
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 
 import jaxresume as jr
 from jaxresume.config.load import load
+from jaxresume.tools.examples import copy_examples
 from tests.support.runs import ROOT, history
 
 pytestmark = pytest.mark.process
@@ -76,7 +78,14 @@ def test_a_wheel_trains_from_outside_the_checkout(processes, tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     env = {"PYTHONPATH": str(tmp_path / "site")}
-    arguments = (ROOT / "configs/demo.yaml", "train.steps=2", "data.eval=null", "eval.prompt=null")
+    processes.jaxresume("examples", ".", cwd=tmp_path, env=env).ends(0)
+    assert os.access(tmp_path / "tpu_scripts/launch.sh", os.X_OK)
+    assert copy_examples(str(tmp_path)).written == []
+    advice = "from jaxresume import extras; print(extras.install_command('tpu'))"
+    said = processes.python("-c", advice, cwd=tmp_path, env=env).ends(0).out
+    assert said == "pip install 'jax[tpu]' to get the extra [tpu]\n"
+
+    arguments = ("configs/demo.yaml", "train.steps=2", "data.eval=null", "eval.prompt=null")
     train = ["-v", "-m", "jaxresume", "train", *arguments]
     err = processes.python(*train, cwd=tmp_path, env=env).ends(0).err
     assert f"{tmp_path}/site/jaxresume/trainer.py" in err

@@ -107,7 +107,7 @@ def _archive(contents: dict[str, bytes]) -> bytes:
             member = tarfile.TarInfo(name)
             member.size, member.mode, member.mtime = len(content), _mode(name), _ARCHIVE_DATE
             archive.addfile(member, io.BytesIO(content))
-    return gzip.compress(buffer.getvalue(), mtime=_ARCHIVE_DATE)
+    return gzip.compress(buffer.getvalue(), compresslevel=6, mtime=_ARCHIVE_DATE)
 
 
 def _create(path: Path, content: bytes, mode: int) -> None:

@@ -9,14 +9,13 @@ import itertools
 import os
 import re
 import shlex
-import shutil
 import sys
 import textwrap
 
 from ruamel.yaml import YAML
 
+from jaxresume.tools.examples import copy_examples
 from tests.docs import markdown
-from tests.docs.markdown import ROOT
 
 _BASH = "import os, sys; os.execvp('bash', ['bash', '-euo', 'pipefail', '-c', sys.argv[1]])"
 _NEEDS_A_SHELL = re.compile(r"[$|&;<>*`]")
@@ -29,8 +28,7 @@ class Reader:
     def __init__(self, page, folder, processes):
         self.page, self.folder, self._processes = page, folder, processes
         self._scripts = itertools.count()
-        for name in ("configs", "examples", "tpu_scripts"):
-            shutil.copytree(ROOT / name, folder / name)
+        copy_examples(str(folder))
 
     def text(self, words, replace=None):
         text = markdown.block_with(self.page, words).text

@@ -101,7 +101,7 @@ def test_verify_reads_the_copy_once_and_holds_its_damage_against_each_step(run, 
     assert not verify(copy).ok
     with pytest.raises(Damaged, match=f"frozen copy {copy}, base/rows does not match.*init_from"):
         jr.restore(run)
-    with pytest.raises(jr.Refused, match=r"not whole.*base/rows"):
+    with pytest.raises(jr.Refused, match=r"is incomplete.*base/rows"):
         fork(run, run.parent / "fork", 5)
     assert not (run.parent / "fork").exists()
 
