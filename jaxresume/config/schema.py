@@ -3,12 +3,10 @@
 After a change here, `python -m tests.config.tables` writes the tables in the docs again.
 """
 
-import os
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,17 +16,38 @@ from pydantic import (
     model_validator,
 )
 
+from jaxresume.config.value_types import (
+    Axis,
+    BatchRamp,
+    ByteSize,
+    Count,
+    EvalSource,
+    Format,
+    GroupPatterns,
+    ImageSize,
+    Interval,
+    LoraTargets,
+    NamedSets,
+    Notice,
+    PathText,
+    Patterns,
+    Positive,
+    Rate,
+    Seconds,
+    Seed,
+    Source,
+    Whole,
+    kind_of_data,
+    list_of_groups,
+    not_a_list_of_paths,
+)
 from jaxresume.data import ramp
-from jaxresume.errors import Refused
-from jaxresume.run import durations, set_names
-from jaxresume.run.control.notices import names as notices
 from jaxresume.run.recovery.policy import OnSpike
-from jaxresume.storage import cache
 
 
 @dataclass(frozen=True)
 class AtResume:
-    """Whether a key may change once the run has a checkpoint. Every key has one of these."""
+    """Whether a key may change once the run has a checkpoint. Every key has this mark."""
 
     rule: Literal["free", "consent", "never"]
     note: str = ""  # for the docs
@@ -36,7 +55,7 @@ class AtResume:
 
 @dataclass(frozen=True)
 class ToRun:
-    """The trainer hands this key to `Run`, as `keyword` or else under its own name."""
+    """The trainer passes this key to `Run`: as `keyword` if that is set, or under its own name."""
 
     keyword: str = ""
 
@@ -46,62 +65,8 @@ _LIMIT = AtResume("consent", "free with `constant`, with `decay_steps`, or befor
 _AHEAD = AtResume("consent", "free before the cooldown of `wsd`")
 _CONTENT = AtResume("never", "its content; the path is free")
 _SAME_RECORDS = AtResume("free", "if the records stay the same")
-# `Run` checks the rule of a key with this mark on the stream, so it is not among the settings.
+# Marks a key of the `Stream`. `Run` compares these itself, so they are not among the settings.
 IN_STREAM = "in the stream"
-
-
-def _not_a_truth_value(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _seconds(value: durations.Duration) -> float:
-    try:
-        return durations.seconds(value, "it")
-    except Refused:
-        raise ValueError("must be a duration such as 30s, 10m or 1h30m") from None
-
-
-def _interval(value: durations.Duration | None) -> float | str | None:
-    try:
-        return None if value is None else durations.seconds_or_auto(value, "it")
-    except Refused:
-        raise ValueError("must be a duration such as 30s, 10m or 1h30m, or auto") from None
-
-
-def _notice(value: object) -> object:
-    if value is not None and not notices.is_notice(value):
-        raise ValueError(f"must be {notices.CHOICES}")
-    return value
-
-
-def _size(value: object) -> int | None:
-    try:
-        return cache.parse_limit(value, "it")
-    except Refused:
-        raise ValueError("must be a size such as 20GB or 500MiB, or 0") from None
-
-
-def _axis(value: object) -> object:
-    if isinstance(value, int | float) and value < 1 and value != -1:
-        raise ValueError("must be a number of devices, or -1 for all that are left")
-    return -1 if value is None else value
-
-
-def _path(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-_Numeric = BeforeValidator(_not_a_truth_value)
-Count = Annotated[int, Field(ge=1, lt=2**31), _Numeric]
-Whole = Annotated[int, Field(ge=0, lt=2**31), _Numeric]
-Axis = Annotated[int, BeforeValidator(_axis), _Numeric]
-Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Numeric]
-Seconds = Annotated[float, BeforeValidator(_seconds)]
-PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-Source = PathText | dict[str, PathText]
-Format = Literal["auto", "bytes", "uint16", "uint32", "images"]
 
 
 class Section(BaseModel):
@@ -114,101 +79,73 @@ class TaskConfig(Section):
 
     model_config = ConfigDict(extra="allow")
     name: Annotated[PathText, CONSENT]
-    """[`mlp`, `resnet`, `gpt`, `llama`](models.md), `my_file.py:function` or
-    `package.module:function`. Other keys under `task` are its arguments."""
+    """The model and its loss: [`mlp`, `resnet`, `gpt`, `llama`](models.md), `my_file.py:function`
+    or `package.module:function`. All other keys under `task` are passed to the task as
+    arguments."""
 
 
 class Member(Section):
     """One source of a mixture."""
 
     path: Annotated[Source, _CONTENT, IN_STREAM]
-    """The data of one source of a mixture."""
+    """The data of the source `NAME`, in a mixture of sources."""
     weight: Annotated[Rate, CONSENT, IN_STREAM] = 1.0
-    """That source's share of the examples, relative to the other weights."""
+    """The source's share of the examples, relative to the weights of the other sources."""
     format: Annotated[Format | None, _SAME_RECORDS] = None
-    """That source's format; by default `data.format`."""
-
-
-def _kind_of_data(value: object) -> str:
-    members = value.values() if isinstance(value, dict) else ()
-    return "mixture" if any(isinstance(x, dict | Member) for x in members) else "source"
+    """The source's format. The default is `data.format`."""
 
 
 TrainingData = Annotated[
     Annotated[Source, Tag("source")] | Annotated[dict[str, Member], Tag("mixture")],
-    Discriminator(_kind_of_data),
+    Discriminator(kind_of_data),
 ]
 
 
-def _no_list(value: object) -> object:
-    if isinstance(value, list | tuple):
-        raise ValueError(
-            "must be one path (for several files, their folder or a glob: train_*.bin)"
-        )
-    return value
-
-
-def _one_set(value: object) -> object:
-    if isinstance(value, list) or _kind_of_data(value) == "mixture":
-        raise ValueError(
-            "must be one set of records (several go under eval.sets, each with its name): a path, "
-            "a glob, or its columns as {x: ..., y: ...}"
-        )
-    return value
-
-
-def _sides(value: object) -> object:
-    sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
-    if value is not None and not all(type(side) is int and side > 0 for side in sides):
-        raise ValueError("must be a side in pixels, such as 64, or [height, width]")
-    return value
-
-
-def _sizes_by_step(value: object) -> dict[int, int] | None:
-    return None if value is None else ramp.sizes_by_step(value) or None
-
-
 class DataConfig(Section):
-    train: Annotated[TrainingData | None, BeforeValidator(_no_list), _CONTENT, IN_STREAM] = None
+    train: Annotated[
+        TrainingData | None, BeforeValidator(not_a_list_of_paths), _CONTENT, IN_STREAM
+    ] = None
     """The training [data](data.md)."""
-    eval: Annotated[Source | None, BeforeValidator(_one_set), FREE] = None
+    eval: Annotated[EvalSource, FREE] = None
     """The evaluation [data](data.md)."""
     batch_size: Annotated[Count, CONSENT, IN_STREAM]
-    """Examples in a step, over all devices."""
-    batch_ramp: Annotated[
-        dict[int, int] | None, BeforeValidator(_sizes_by_step), CONSENT, IN_STREAM
-    ] = None
-    """[The batch size from each step on](batches.md#a-batch-ramp), such as `{1: 64, 1001: 128}`.
-    `data.batch_size` is the last size, and may then be left out."""
+    """The number of examples in one step, over all devices."""
+    batch_ramp: Annotated[BatchRamp, CONSENT, IN_STREAM] = None
+    """[A batch size that changes during the run](batches.md#a-batch-ramp). `{1: 64, 1001: 128}`
+    means 64 from step 1, and 128 from step 1001. `data.batch_size` must be the last size, or be
+    left out."""
     shuffle: Annotated[bool, NEVER, IN_STREAM] = True
     """Read each epoch in a new order."""
     tail: Annotated[Literal["pad", "drop", "carry"], NEVER, IN_STREAM] = "pad"
-    """An epoch's last short batch: `pad` fills it with masked records, `drop` leaves it out,
-    `carry` fills it from the next epoch."""
+    """What to do when an epoch's last batch is short. `pad` fills it with masked records, `drop`
+    leaves it out, and `carry` fills it from the next epoch."""
     sequence_length: Annotated[Count, NEVER] = 128
-    """Inputs in a record cut from text or flat tokens."""
+    """The number of input tokens in one record, when records are cut from text or from a flat array
+    of tokens."""
     packing: Annotated[Literal["windows", "masked_windows", "documents"], NEVER] = "windows"
-    """For data with documents: or `masked_windows`, in which attention stops at document ends, or
-    whole [`documents`](tokens.md#packing). A chat store needs none."""
+    """[How documents become records](tokens.md#packing). `windows` cuts across documents.
+    `masked_windows` does too, but attention stops at each document's end. `documents` packs whole
+    documents. A chat store does not need this key."""
     format: Annotated[Format, _SAME_RECORDS] = "auto"
-    """What files without a header hold: `bytes`, token ids as `uint16` or `uint32`, or `images`.
-    `auto` knows [most files](data.md#formats) by their content. A mixture's source may have its own
-    `format`."""
-    image_size: Annotated[int | tuple[int, int] | None, BeforeValidator(_sides), _SAME_RECORDS] = (
-        None
-    )
-    """A side, or `[height, width]`, to which [images](data.md#images) are scaled and cropped."""
+    """What files without a header contain: `bytes`, token ids as `uint16` or `uint32`, or `images`.
+    `auto` recognises [most files](data.md#formats) by their content."""
+    image_size: Annotated[ImageSize, _SAME_RECORDS] = None
+    """Scale and crop [images](data.md#images) to this size in pixels: one number for a square, or
+    `[height, width]`."""
     bad_images: Annotated[Literal["stop", "blank"], FREE] = "stop"
-    """An image that cannot be decoded ends the run, or with `blank` is read as a black one."""
+    """What to do with an image that cannot be decoded. `stop` ends the run, and `blank` uses a
+    black image instead."""
     prefetch: Annotated[Whole, FREE] = 2
-    """Batches read ahead."""
+    """The number of batches to read ahead."""
     readers: Annotated[Count, FREE] = 1
-    """Threads that share the records of a batch, for slow sources and transforms."""
+    """The number of threads that read the records of one batch. Raise it for a slow source or
+    transform."""
     reader_processes: Annotated[bool, FREE] = False
-    """Makes the [readers](data.md#readers) processes."""
-    cache_limit: Annotated[int | None, BeforeValidator(_size), FREE] = None
-    """The most local disk that [copies of bucket data](data.md#copies) may take, such as
-    `20GB`; by default half of what is free. `0` reads in place."""
+    """Run the [readers](data.md#readers) as processes instead of threads."""
+    cache_limit: Annotated[ByteSize, FREE] = None
+    """The most disk space that [local copies of bucket data](data.md#copies) may use, such as
+    `20GB`. The default is half of the free space. With `0`, data is read from the bucket without a
+    copy."""
 
     @model_validator(mode="before")
     @classmethod
@@ -223,12 +160,12 @@ class DataConfig(Section):
 
     @property
     def batch_sizes(self) -> list[int]:
-        """All that training uses, in their order."""
+        """Every batch size that training uses, in order."""
         return list(self.batch_ramp.values()) if self.batch_ramp else [self.batch_size]
 
     @property
     def paths(self) -> list[str]:
-        """Those of the training data."""
+        """The paths of the training data."""
         return _paths(self.train)
 
     @property
@@ -243,117 +180,94 @@ def _paths(data: object) -> list[str]:
     return _paths(data.path) if isinstance(data, Member) else [str(data)] if data else []
 
 
-def _patterns(value: object) -> object:
-    listed = [value] if isinstance(value, str) else [] if value is None else value
-    if not isinstance(listed, list | tuple) or not all(isinstance(x, str) for x in listed):
-        raise ValueError("must be a pattern over the names of weights, or a list of them")
-    return listed
-
-
-def _not_empty(patterns: list[str]) -> list[str]:
-    if not patterns:
-        raise ValueError("must name a weight, or be left out for every projection")
-    return patterns
-
-
-Patterns = Annotated[list[str], BeforeValidator(_patterns)]
-
-
 class LoraConfig(Section):
     rank: Annotated[Count, NEVER] = 8
     """The rank of each adapter."""
-    alpha: Annotated[Rate, Field(gt=0), NEVER] = 16.0
-    """An adapter's product is multiplied by `alpha / rank`."""
-    targets: Annotated[Annotated[Patterns, AfterValidator(_not_empty)] | None, NEVER] = None
-    """[Patterns](pretrained.md#patterns) for the weights that get adapters; by default every
-    projection."""
+    alpha: Annotated[Positive, NEVER] = 16.0
+    """Each adapter's output is multiplied by `alpha / rank`."""
+    targets: Annotated[LoraTargets | None, NEVER] = None
+    """[Patterns](pretrained.md#patterns) for the weights that get adapters. By default, every
+    projection gets one."""
     also_train: Annotated[Patterns, NEVER] = []
-    """Patterns for weights that are trained whole beside the adapters, such as a new head."""
+    """Patterns for weights to train in full along with the adapters, such as a new head."""
 
 
 class OnSpikeConfig(Section):
-    threshold: Annotated[Rate, Field(gt=0), FREE] = OnSpike.threshold
-    """A loss is a spike if it lies more than so many robust deviations above the recent median."""
+    threshold: Annotated[Positive, FREE] = OnSpike.threshold
+    """A loss is a spike if it is more than this many deviations above the median of the recent
+    losses."""
     window: Annotated[Count, Field(ge=2), FREE] = OnSpike.window
-    """How many losses give that median and that deviation."""
+    """The number of recent losses from which the median and the deviation are computed."""
     skip_before: Annotated[Whole, FREE] = OnSpike.skip_before
-    """How many batches before the spike's own are left out."""
+    """The number of batches to leave out before the batch of the spike."""
     skip_after: Annotated[Whole, FREE] = OnSpike.skip_after
-    """How many batches after it are left out."""
+    """The number of batches to leave out after the batch of the spike."""
     limit: Annotated[Whole, FREE] = OnSpike.limit
-    """After so many recoveries, the next spike ends the run as diverged."""
+    """The most recoveries in one run. After that many, the next spike ends the run as diverged."""
 
 
 class TrainConfig(Section):
     epochs: Annotated[Count | None, _LIMIT] = None
-    """The limit in epochs."""
+    """End the run after this many epochs."""
     steps: Annotated[Count | None, _LIMIT, ToRun()] = None
-    """The limit in steps. With both limits, whichever comes first."""
+    """End the run after this many steps. If both limits are set, the run ends at whichever comes
+    first."""
     microbatch_size: Annotated[Count | None, CONSENT] = None
-    """Examples in one forward pass, over all devices; by default the batch. Gradients are
-    accumulated inside the step."""
+    """The number of examples in one forward pass, over all devices. Gradients are accumulated
+    within each step. The default is the whole batch."""
     precision: Annotated[Literal["float32", "bfloat16", "float16"], CONSENT] = "float32"
-    """`bfloat16`, or `float16` with a dynamic loss scale. Weights stay float32. By default, matrix
-    products in `float32` round their inputs on a [GPU](gpu.md) and on a [TPU](tpu.md#precision)."""
+    """The type to compute in: `float32`, `bfloat16`, or `float16` with dynamic loss scaling. The
+    weights are always stored as float32. On a [GPU](gpu.md) and on a [TPU](tpu.md#precision),
+    matrix products round their `float32` inputs by default."""
     fixed_reduction: Annotated[bool, CONSENT] = False
-    """[The same bits on any number of
+    """Add up gradients in a fixed order, to get [the same bits on any number of
     devices](scaling.md#the-same-bits-on-any-number-of-devices)."""
     reduction_version: Annotated[Literal[1, 2], CONSENT] = 2
-    """Of `fixed_reduction`. A run that began before this key existed keeps 1, which may round
-    otherwise when each device has a single microbatch."""
+    """The version of `fixed_reduction`. A run that began before this key existed stays on version
+    1, which may round differently when each device has only one microbatch."""
     deterministic: Annotated[bool, FREE] = True
-    """On a GPU, [false gives up bits for speed](gpu.md#deterministic-mode)."""
+    """Use [deterministic kernels on a GPU](gpu.md#deterministic-mode). `false` may be faster, but
+    results then differ from one launch to the next."""
     strict: Annotated[bool, FREE, ToRun()] = False
-    """Refuse a resume that is [found not to be exact](guarantees.md#strict-runs), such as one with
-    an edited model. By default that is a warning."""
+    """Refuse a resume that is [found not to be exact](guarantees.md#strict-runs), for example
+    because the model was edited. By default, such a resume only gets a warning."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0, lt=1)] | None, CONSENT] = None
-    """Keep [an average of the weights](monitoring.md#an-average-of-the-weights), and evaluate
-    that."""
+    """Keep [an exponential moving average of the weights](monitoring.md#an-average-of-the-weights)
+    with this decay. Evaluations then use the average."""
     lora: Annotated[LoraConfig | None, NEVER] = None
-    """Train [low-rank adapters](pretrained.md#lora), and freeze the rest. `{}` takes the
+    """Train [low-rank adapters](pretrained.md#lora), and freeze all other weights. `{}` uses the
     defaults."""
     freeze: Annotated[Patterns, NEVER] = []
     """[Patterns](pretrained.md#patterns) for the weights that are not trained."""
     max_skipped_steps: Annotated[Count | None, FREE, ToRun()] = 20
-    """So many steps in a row that are not finite end the run as diverged."""
+    """End the run as diverged after this many [skipped steps](#skipped-steps) in a row."""
     on_spike: Annotated[OnSpikeConfig | None, FREE, ToRun()] = None
-    """[Recover from a loss spike or a divergence](spikes.md). `{}` takes the defaults."""
+    """[Recover automatically from a loss spike or a divergence](spikes.md). `{}` uses the
+    defaults."""
     max_time: Annotated[Seconds | None, FREE] = None
-    """Save and exit 75 this long after the trainer starts, but not before one step is made. Leave
-    room for the imports, three steps and a save."""
+    """Save and exit with code 75 when this much time has passed since the trainer started. At least
+    one step is always made. Leave room for the imports, three steps and one save."""
     hang_timeout: Annotated[Seconds | None, FREE, ToRun()] = None
-    """With no progress for this long, print every thread's stack and exit 1. Compiling and waiting
-    for a save do not count."""
-    notice: Annotated[str | None, BeforeValidator(_notice), FREE, ToRun()] = None
-    """Save and exit 75 at a [preemption notice](preemption.md#notices): `gce`, `aws`, `azure`, or
-    `file:PATH`."""
+    """If there is no progress for this long, print the stack of every thread and exit with code 1.
+    Time spent compiling or waiting for a save does not count."""
+    notice: Annotated[Notice, FREE, ToRun()] = None
+    """Listen for a [preemption notice](preemption.md#notices) from `gce`, `aws`, `azure` or
+    `file:PATH`. When one arrives, save and exit with code 75."""
     notice_time: Annotated[Seconds | None, FREE, ToRun()] = None
-    """How long the machine has after a notice, or after SIGTERM. A save that [may not
-    fit](preemption.md#when-a-save-does-not-fit) gets a warning. By default the cloud's least."""
+    """How long the machine keeps running after a notice or SIGTERM. You get a warning if a save
+    [may take longer](preemption.md#when-a-save-does-not-fit). The default is the shortest time that
+    the cloud gives."""
 
 
 class MeshConfig(Section):
-    """-1 takes all the devices that the other axes leave."""
-
     data: Annotated[Axis, FREE] = -1
-    """Devices that each get a part of the batch: see [the mesh](scaling.md#the-mesh)."""
+    """The number of devices for data parallelism: each gets a part of the batch. On any axis of
+    [the mesh](scaling.md#the-mesh), -1 means all the devices that are left."""
     fsdp: Annotated[Axis, FREE] = 1
-    """Devices that each get a part of the batch and of the state."""
+    """The number of devices for FSDP: each gets a part of the batch and a part of the state."""
     tensor: Annotated[Axis, FREE] = 1
-    """Devices that share the same examples, and each get a part of every layer: see [tensor
-    parallelism](scaling.md#tensor-parallelism)."""
-
-
-def _groups(value: object) -> object:
-    if not isinstance(value, list | tuple | None):
-        raise ValueError("must be a list of groups, such as [{match: bias, weight_decay: 0}]")
-    return value or []
-
-
-def _names_a_weight(patterns: list[str]) -> list[str]:
-    if not patterns:
-        raise ValueError("must name a weight")
-    return patterns
+    """The number of devices for [tensor parallelism](scaling.md#tensor-parallelism): they get the
+    same examples, and each gets a part of every layer."""
 
 
 class CooldownFrom(Section):
@@ -365,7 +279,7 @@ class GroupConfig(Section):
     """The other keys are the arguments of the group's Optax optimizer."""
 
     model_config = ConfigDict(extra="allow")
-    match: Annotated[Patterns, AfterValidator(_names_a_weight)]
+    match: GroupPatterns
     name: str | None = None
     learning_rate: Rate | None = None
     decay_only_matrices: bool | None = None
@@ -377,42 +291,44 @@ class OptimizerConfig(Section):
 
     model_config = ConfigDict(extra="allow")
     name: Annotated[str, CONSENT] = "adamw"
-    """Any optimizer of `optax` or `optax.contrib` that needs only gradients. Other keys under
-    `optimizer`, such as `weight_decay`, are its arguments."""
+    """Any [optimizer](optimizers.md) of `optax` or `optax.contrib` that needs only gradients. Keys
+    under `optimizer` that are not in this table, such as `weight_decay`, are passed to it as
+    arguments."""
     learning_rate: Annotated[Rate, CONSENT] = 1e-3
-    """The peak rate."""
+    """The peak learning rate."""
     schedule: Annotated[Literal["constant", "cosine", "linear", "wsd"], _AHEAD] = "constant"
-    """After the warm-up: `cosine` or `linear` decay, or [`wsd`](optimizers.md#schedules), which
-    holds the peak until its cooldown."""
+    """[What the rate does after the warm-up](optimizers.md#schedules). `constant` stays at the
+    peak, `cosine` and `linear` decay, and `wsd` stays at the peak until its cooldown."""
     warmup_steps: Annotated[Whole, CONSENT] = 0
-    """Updates over which the rate rises in a straight line."""
+    """The number of updates over which the rate rises linearly to the peak."""
     cooldown_steps: Annotated[Count | None, _AHEAD] = None
-    """With `wsd`, the last updates, over which the rate falls in a straight line."""
+    """For `wsd`: the number of updates at the end over which the rate falls linearly."""
     cooldown_from: Annotated[CooldownFrom | None, _AHEAD] = None
-    """The trainer sets this when [a cooldown begins at a
-    resume](optimizers.md#a-cooldown-from-a-fork): that `step`, and the `share` of the peak that the
-    rate had there."""
+    """Set by the trainer when [a cooldown begins at a
+    resume](optimizers.md#a-cooldown-from-a-fork). It holds the `step` of that resume, and the rate
+    at that step as a `share` of the peak."""
     decay_steps: Annotated[Count | None, _AHEAD] = None
-    """Updates until the decay ends, warm-up included; by default the run's length. Set it if you
-    may extend a run with `cosine` or `linear`."""
+    """The number of updates until the decay ends, including the warm-up. The default is the length
+    of the run. Set it if you may later extend a run that uses `cosine` or `linear`."""
     final_learning_rate: Annotated[Rate, _AHEAD] = 0.0
-    """Where the decay ends."""
-    clip_norm: Annotated[Annotated[Rate, Field(gt=0)] | None, CONSENT] = None
-    """The largest global gradient norm."""
+    """The rate at the end of the decay or the cooldown."""
+    clip_norm: Annotated[Positive | None, CONSENT] = None
+    """Clip the gradients to this global norm."""
     decay_only_matrices: Annotated[bool, CONSENT] = False
-    """Spare biases and norm scales from weight decay."""
+    """Apply weight decay only to matrices, and not to biases or norm scales."""
     layer_by_layer: Annotated[bool, CONSENT] = True
-    """Treat a weight of [stacked layers](optimizers.md#stacked-layers) as one weight for each
-    layer. A run that began before this key existed keeps false."""
+    """Update each layer of a weight of [stacked layers](optimizers.md#stacked-layers) as if it were
+    a separate weight. A run that began before this key existed stays on `false`."""
     muon_hidden_only: Annotated[bool, CONSENT] = True
-    """[`muon`](optimizers.md#muon) gives embeddings and the output layer to Adam. A run that began
-    before this key existed keeps false."""
-    groups: Annotated[list[GroupConfig], BeforeValidator(_groups), CONSENT] = []
-    """[Groups of weights](optimizers.md#parameter-groups) with their own optimizer, rate or decay:
-    `[{match: PATTERN, ...}]`."""
+    """With [`muon`](optimizers.md#muon), update the embeddings and the output layer with Adam. A
+    run that began before this key existed stays on `false`."""
+    groups: Annotated[list[GroupConfig], BeforeValidator(list_of_groups), CONSENT] = []
+    """[Groups of weights](optimizers.md#parameter-groups) that have their own optimizer, learning
+    rate or weight decay: `[{match: PATTERN, ...}]`."""
 
     @property
     def follows_the_limit(self) -> bool:
+        """Whether the learning rate depends on `train.steps` or `train.epochs`."""
         return self.schedule != "constant" and self.decay_steps is None
 
     def require_fit(self) -> None:
@@ -437,89 +353,70 @@ class OptimizerConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: Annotated[Count | None, FREE, ToRun()] = None
-    """Save at each multiple of this step."""
-    every: Annotated[float | Literal["auto"] | None, BeforeValidator(_interval), FREE, ToRun()] = (
-        None
-    )
-    """Save when this long has passed since the last save began. `auto` chooses [the interval that
-    loses least](preemption.md#the-interval)."""
+    """Save at every step that is a multiple of this number."""
+    every: Annotated[Interval, FREE, ToRun()] = None
+    """Save when this much time has passed since the last save began. `auto` chooses [the interval
+    that loses the least time](preemption.md#the-interval)."""
     every_epochs: Annotated[Count | None, FREE, ToRun()] = 1
-    """Save after so many epochs; `null` turns it off. The last step is always saved."""
+    """Save each time this many epochs have ended. `null` turns that off. The last step of a run is
+    always saved."""
     keep_last: Annotated[Count | None, FREE, ToRun()] = 2
-    """How many of the newest checkpoints to keep; `null` keeps all."""
+    """Keep this many of the newest checkpoints. `null` keeps all of them."""
     keep_every_steps: Annotated[Count | None, FREE, ToRun()] = None
-    """Milestones: multiples of this are saved, and kept for good, also if this setting changes."""
+    """Save a milestone at every step that is a multiple of this number. Milestones are never
+    pruned, even if you change this key later."""
     keep_best: Annotated[Whole, FREE, ToRun()] = 0
-    """How many of the best evaluated steps to keep. A new best is saved even if no save was due.
-    Scores compare only on the same evaluation data, so the best on earlier data stay as well. So
-    does a checkpoint whose score was lost from the history."""
+    """Keep this many of [the best evaluated steps](evaluation.md#the-best-checkpoint). A new best
+    step is saved even if no save was due."""
     best_metric: Annotated[str, FREE, ToRun()] = "loss"
-    """The [metric](evaluation.md#metrics) that says which step is the best, such as `code/loss`."""
+    """The [metric](evaluation.md#metrics) that decides which step is the best, such as
+    `code/loss`."""
     best_mode: Annotated[Literal["min", "max"] | None, FREE, ToRun()] = None
-    """`min` or `max`; needed for metrics other than a set's `loss`, `accuracy`, `perplexity` and
-    `bits_per_byte`."""
-
-
-def _set_name(value: object) -> object:
-    name = str(value) if type(value) is int else value
-    if not set_names.is_name(name):
-        raise ValueError(f"must have {set_names.RULE}")
-    return name
-
-
-def _named_sets(value: object) -> object:
-    """Null takes a set away, so that an override can."""
-    if value is not None and not isinstance(value, dict):
-        raise ValueError("must give each set a name, as in {code: PATH, web: PATH}")
-    return {name: data for name, data in (value or {}).items() if data is not None}
-
-
-NamedSets = Annotated[
-    dict[Annotated[str, BeforeValidator(_set_name)], Annotated[Source, BeforeValidator(_one_set)]],
-    BeforeValidator(_named_sets),
-]
+    """`min` if a lower `best_metric` is better, and `max` if a higher one is. Not needed for a
+    set's `loss`, `accuracy`, `perplexity` or `bits_per_byte`."""
 
 
 class EvalConfig(Section):
     sets: Annotated[NamedSets, FREE] = {}
-    """[More evaluation data](evaluation.md#several-sets), by name: `{code: PATH}` gives the metric
-    `code/loss`."""
+    """[More evaluation sets](evaluation.md#several-sets), each with a name. `{code: PATH}` gives
+    metrics such as `code/loss`."""
     every_steps: Annotated[Count | None, FREE, ToRun("eval_every_steps")] = None
-    """Evaluate at each multiple of this step; by default at each epoch's end. The last step is
-    always evaluated."""
+    """Evaluate at every step that is a multiple of this number. The default is to evaluate at the
+    end of each epoch. The last step of a run is always evaluated."""
     prompt: Annotated[str | None, FREE] = None
-    """When the run ends, print the task's [continuation of this text](models.md#writing-text), or
-    its answer if the data is a chat."""
+    """When the run ends, print the model's [continuation of this text](models.md#writing-text). If
+    the data is a chat store, print the model's answer to it."""
     patience: Annotated[Count | None, FREE, ToRun()] = None
-    """[Stop early](evaluation.md#early-stopping) after so many evaluations with no gain in
-    `checkpoint.best_metric`."""
+    """[Stop early](evaluation.md#early-stopping) after this many evaluations in a row that do not
+    improve `checkpoint.best_metric`."""
     min_delta: Annotated[Rate, FREE, ToRun()] = 0.0
-    """A gain counts for `eval.patience` only if it is larger than this."""
+    """For `eval.patience`, an improvement counts only if it is larger than this."""
 
 
 class LogConfig(Section):
     tensorboard: Annotated[bool, FREE, ToRun()] = False
-    """Write [event files](monitoring.md#tensorboard) to `RUN/tensorboard`."""
+    """Write [TensorBoard event files](monitoring.md#tensorboard) to `RUN/tensorboard`."""
     tracker: Annotated[PathText | None, FREE] = None
-    """`my_file.py:function`, for [another tracker](monitoring.md#other-trackers)."""
-    peak_flops: Annotated[Annotated[Rate, Field(gt=0)] | None, FREE, ToRun()] = None
-    """One device's operations a second, for [the MFU](monitoring.md#speed) on a device whose peak
-    is not known."""
+    """`my_file.py:function`, to send the metrics to [another
+    tracker](monitoring.md#other-trackers)."""
+    peak_flops: Annotated[Positive | None, FREE, ToRun()] = None
+    """The peak FLOP/s of one device. Set it to get [the MFU](monitoring.md#speed) on a device that
+    jaxresume does not know."""
     profile_at: Annotated[Count | None, FREE] = None
-    """[Profile](monitoring.md#profiling) from this step on."""
+    """Start the [profiler](monitoring.md#profiling) at this step."""
     profile_steps: Annotated[Count, FREE] = 5
-    """How many steps to profile."""
+    """The number of steps to profile."""
 
 
 class Config(Section):
     run_dir: Annotated[PathText, FREE]
-    """Where the run is kept: a folder, [`gs://bucket/path`](buckets.md) or
+    """The run's directory: a local folder, [`gs://bucket/path`](buckets.md) or
     [`s3://bucket/path`](buckets.md#s3)."""
-    seed: Annotated[int, Field(ge=0, lt=2**32), _Numeric, NEVER, IN_STREAM] = 0
-    """Decides the initial weights, the order, dropout and transforms."""
+    seed: Annotated[Seed, NEVER, IN_STREAM] = 0
+    """The seed of the initial weights, the data order, dropout and random transforms."""
     init_from: Annotated[PathText | None, FREE] = None
-    """[Where a new run's weights come from](pretrained.md): a Hugging Face model, a run (its newest
-    step), one checkpoint, or a checkpoint of stock Orbax. A resume ignores it."""
+    """[The initial weights of a new run](pretrained.md): a Hugging Face model, another run (its
+    newest step), one checkpoint of a run, or any Orbax checkpoint. A resume ignores this key."""
     task: TaskConfig
     data: DataConfig
     train: TrainConfig = TrainConfig()
@@ -540,8 +437,8 @@ class Config(Section):
         self._check_batch_sizes()
         if self.train.fixed_reduction and self.train.microbatch_size is None:
             raise ValueError(
-                "train.fixed_reduction needs train.microbatch_size: the batch divided by the most "
-                "devices that the run may use"
+                "train.fixed_reduction needs train.microbatch_size. Set it to the batch size "
+                "divided by the largest number of devices that the run may use"
             )
         self.optimizer.require_fit()
         end, warmup = self.optimizer.decay_steps, self.optimizer.warmup_steps
@@ -569,7 +466,7 @@ class Config(Section):
 
     @property
     def microbatch_size(self) -> int:
-        """Examples in the largest pass."""
+        """The number of examples in the largest forward pass."""
         return self.train.microbatch_size or max(self.data.batch_sizes)
 
     @property
@@ -579,7 +476,7 @@ class Config(Section):
         return main | {f"eval.sets.{name}": source for name, source in self.eval.sets.items()}
 
     def with_evaluation_on(self, data: Source | None, sets: dict[str, Source]) -> Self:
-        """With these as `data.eval` and `eval.sets`."""
+        """A copy with `data` as `data.eval`, and `sets` as `eval.sets`."""
         return self.model_copy(
             update={
                 "data": self.data.model_copy(update={"eval": data}),

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from pydantic import Field
 
-from jaxresume.config.schema import Count
+from jaxresume.config.value_types import Count
 from jaxresume.data.tokens.source import Conversations
 from jaxresume.errors import Refused
 from jaxresume.messages import log

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
-from jaxresume.config.schema import Count
+from jaxresume.config.value_types import Count
 from jaxresume.errors import Refused
 from jaxresume.tasks import next_token
 from jaxresume.tasks.data import TaskData

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from pydantic import Field
 
-from jaxresume.config.schema import Count
+from jaxresume.config.value_types import Count
 from jaxresume.tasks import classifier
 from jaxresume.tasks.data import TaskData
 from jaxresume.training.task import Task

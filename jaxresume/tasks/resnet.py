@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxresume.config.schema import Count, Whole
+from jaxresume.config.value_types import Count, Whole
 from jaxresume.data.sources import HostBatch
 from jaxresume.errors import Refused
 from jaxresume.tasks import classifier

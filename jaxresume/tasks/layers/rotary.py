@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from jaxresume.config import arguments
-from jaxresume.config.schema import Count, Rate
+from jaxresume.config.value_types import Count, Rate
 from jaxresume.errors import Refused
 
 Positive = Annotated[Rate, Field(gt=0)]
