@@ -9,18 +9,21 @@ NOTICE = "notice"  # the reason of a stop at a preemption notice: the machine is
 
 
 class Error(Exception):
-    """A failure whose message says all there is to say, so it is shown without a traceback."""
+    """A failure that its message fully explains. The command line shows it with no traceback."""
 
     exit_code = 1
 
     def full_text(self) -> str:
+        """The message, followed by the notes that were added to it."""
         return "\n".join([str(self), *getattr(self, "__notes__", ())])
 
 
 class Refused(Error, ValueError):
-    """A rerun cannot help: bad config or data, a change without consent, a run in use.
+    """Something must be fixed first. Running the same command again will not help.
 
-    The message names the cause and the way out. The command line exits with code 2.
+    Usual causes are a mistake in the config or the data, a changed setting that `allow_change` does
+    not name, and a run that another process is using. The message says what is wrong and how to fix
+    it. The command line exits with code 2.
 
     Example:
         >>> try:
@@ -33,15 +36,15 @@ class Refused(Error, ValueError):
 
 
 class MissingHere(Refused):
-    """This machine lacks a package or credentials, which another may have."""
+    """This machine lacks a package or credentials. Another machine may have them."""
 
 
 class Diverged(Refused):
-    """Too many steps in a row were not finite."""
+    """Too many steps in a row were not finite, or `on_spike` has used up its recoveries."""
 
 
 class SaveFailed(Error):
-    """A checkpoint or the history could not be written. Older checkpoints are whole.
+    """A checkpoint or the history could not be written. Older checkpoints are intact.
 
     Example:
         >>> try:
@@ -52,7 +55,7 @@ class SaveFailed(Error):
 
 
 class ReadFailed(Error):
-    """Storage did not answer. That says nothing about what is stored, so a retry may work.
+    """A file could not be read. This does not mean that it is damaged, and a retry may work.
 
     Example:
         >>> try:
@@ -63,7 +66,7 @@ class ReadFailed(Error):
 
 
 class EarlyExit(SystemExit):
-    """Nothing is wrong, but the code after the loop must not take the run for finished."""
+    """The run stopped before its end, with no error. The code after its loop must not run."""
 
     def __init__(self, exit_code: int, reason: str) -> None:
         super().__init__(exit_code)
@@ -88,9 +91,9 @@ class Preempted(EarlyExit):
 
 
 class Stopped(EarlyExit):
-    """The run was asked to stop, and saved. Exits with code 3: only a person restarts it.
+    """The run obeyed `jaxresume stop`, and saved. Exits with code 3.
 
-    It is a `SystemExit`, and no `Preempted`. `jaxresume stop` brings it about.
+    It is a `SystemExit`, but not a `Preempted`, because a scheduler should not restart the run.
 
     Example:
         >>> with contextlib.suppress(jr.Stopped):
@@ -129,7 +132,7 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows 'unknown ...': the nearest right word, or else all of them."""
+    """A hint for an unknown word: the closest of `choices`, or all of them if none is close."""
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]}?"

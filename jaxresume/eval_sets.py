@@ -29,7 +29,7 @@ Data = Stream | PipelineDataset
 
 @dataclass(frozen=True)
 class EvalSets:
-    """What a job evaluates on, by name; that of `data.eval` is "". It is false if it has no set."""
+    """A job's evaluation sets by name. The name of `data.eval` is "". False if there are none."""
 
     task: Task
     config: Config
@@ -76,7 +76,7 @@ def evaluate(sets: EvalSets, program: Program, state: State) -> Metrics:
 def measure(
     sets: EvalSets, program: Program, state: State, batches: Callable[[Data, str], Iterable[Batch]]
 ) -> dict[str, float]:
-    """As `evaluate`, for a `Run`: its `batches` hear a stop, and it makes the history's values."""
+    """The metrics of all sets, as plain floats. `batches` gives the batches of one set."""
     metrics: dict[str, float] = {}
     for name, data in sets.data.items():
         one_pass = sets.language[name].evaluate if sets.language else evaluation.evaluate
@@ -84,7 +84,7 @@ def measure(
         for metric, value in means.items():
             if not name and (other := set_of(metric, sets.data)):
                 raise Refused(
-                    f"The task's metric {metric} would be taken for one of the evaluation set "
+                    f"The task's metric {metric} would be taken for a metric of the evaluation set "
                     f"{other}. Give the set another name."
                 )
             metrics[metric_of(name, metric)] = value
@@ -101,12 +101,12 @@ def _batches(sets: EvalSets, program: Program, data: Data, name: str) -> Iterato
 def try_out(sets: EvalSets, program: Program) -> str:
     """Read a batch of each set, and refuse a `checkpoint.best_metric` that none of them gives.
 
-    What is wrong with this data should not wait until the first epoch has ended. Returns what early
-    stopping knows the data of that metric by. Every host must call it.
+    This finds bad evaluation data before the first step, and not after the first epoch. Every host
+    must call it. Returns a fingerprint of that metric's data, if early stopping needs one.
     """
     config, wanted = sets.config, sets.config.checkpoint.best_metric
     if any(isinstance(data, PipelineDataset) for data in sets.data.values()):
-        # Its loader compiles an exchange, which would hang without what a `Run` does first.
+        # A pipeline's loader compiles a collective, which hangs without the setup that `Run` does.
         hosts.compile_alike()
         compiled.use_one_cache_or_none()
     first = {name: _first_batch(data, program) for name, data in sets.data.items()}
@@ -144,8 +144,8 @@ def _first_batch(data: Data, program: Program) -> tuple[Batch, str]:
 def _hint(wanted: str, names: list[str]) -> str:
     if wanted.endswith(BITS_PER_BYTE) and wanted.replace(BITS_PER_BYTE, PERPLEXITY) in names:
         return (
-            "The bytes of that data are not known. They are for text, and for a token store whose "
-            "tokenizer is byte-level or has byte fallback. Use its loss instead."
+            "The bytes of that data are not known. They are known only for text, and for a token "
+            "store whose tokenizer is byte-level or has byte fallback. Use its loss instead."
         )
     if of_sets := [name for name in names if name.endswith(f"/{wanted}")]:
         return f"With no data.eval, name the set too: {', '.join(of_sets)}."

@@ -15,7 +15,10 @@ from jaxresume.training.task import Task, held_out
 
 
 def point_to_eval(config: Config, task: Task, step: int) -> None:
-    """For a launch that had no step to make. It does not evaluate a step a second time."""
+    """Log the `eval` command to type, if `step` was not evaluated on the config's data.
+
+    A launch of a finished run calls this, since it does not evaluate the last step again.
+    """
     named = config.evaluation_data
     if not named:
         return
@@ -23,12 +26,12 @@ def point_to_eval(config: Config, task: Task, step: int) -> None:
     if evaluation and named.items() <= earlier.items() and not _has_other_content(task, evaluation):
         return
     words = [f"{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in named.items()]
-    # `eval` starts from the run's own data, and what the config has dropped may be gone.
+    # `eval` would also read the sets that the config no longer has, and their files may be gone.
     words += [f"{key}=null" for key in earlier if key not in named]
     if isinstance(config.data.eval, str) and not config.eval.sets:
         words = ["--data", config.data.eval]
     command = shlex.join(["jaxresume", "eval", config.run_dir, *words])
-    log.info(f"it was not evaluated on the new evaluation data; to do that: {command}")
+    log.info(f"the run was not evaluated on the new evaluation data; to do that: {command}")
 
 
 def _evaluated_on(directory: RunDirectory, step: int) -> tuple[Document, Evaluation | None]:
@@ -42,7 +45,8 @@ def _evaluated_on(directory: RunDirectory, step: int) -> tuple[Document, Evaluat
 
 
 def _has_other_content(task: Task, evaluation: Evaluation) -> bool:
-    """Only a run that keeps its best steps records a digest of what it evaluates on."""
+    """Whether the content of a set has changed since `evaluation`."""
+    # Only a run with `keep_best` records these digests.
     recorded = {"": evaluation.data, **evaluation.sets}
     return any(
         recorded[name] != fingerprint.digest(source)

@@ -30,10 +30,12 @@ class Job:
 
 
 def prepare(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> Job:
+    """Load a config, and prepare its job."""
     return prepare_loaded(load(source, overrides))
 
 
 def prepare_loaded(config: Config) -> Job:
+    """Open the task, and fill in the keys that come from the saved run or from `init_from`."""
     family = find_family(config.task.name)
     recorded = look_up(config)
     config = with_defaults(init_from.with_shape(config, family), family, recorded)
@@ -57,8 +59,8 @@ def _check_fit(task: Task, config: Config) -> None:
     if config.optimizer.groups and task.optimizer is not None:
         raise Refused(
             f"optimizer.groups cannot apply, because the task {config.task.name} brings its own "
-            "optimizer. Leave out one of the two, or make the groups in the task with "
-            "optax.partition."
+            "optimizer. Remove optimizer.groups or the task's optimizer, or make the groups in the "
+            "task with optax.partition."
         )
     given = sorted(config.optimizer.model_fields_set)
     if unused := [f"optimizer.{key}" for key in given if not optimizer_uses(key, task.optimizer)]:

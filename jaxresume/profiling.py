@@ -12,12 +12,15 @@ from jaxresume.storage.files import Path
 
 
 class Window:
+    """Profiles the given `steps`, and copies the trace to `folder`, which may be in a bucket."""
+
     def __init__(self, steps: range, folder: Path) -> None:
         self._steps, self._folder = steps, folder
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._traced = (0, 0)
 
     def before(self, step: int, state: object) -> None:
+        """Call this before each step. It starts or stops the profiler when that is due."""
         if self._scratch and step not in self._steps:
             jax.block_until_ready(state)
             self.close()

@@ -68,8 +68,8 @@ def train(
 
     Args:
         config: The path of a YAML file, or a mapping with the same keys.
-        overrides: Texts such as `"train.epochs=5"`, which go before the config.
-        allow_change: Keys that may differ from those that the run was begun with.
+        overrides: Texts such as `"train.epochs=5"`, which take precedence over the config.
+        allow_change: Keys whose values may differ from those in the saved run.
         on_step: Called with the `Progress` of each step, once the device has finished it.
 
     Returns:
@@ -111,7 +111,7 @@ def train(
 
 @dataclass(frozen=True)
 class Training:
-    """A job's compiled program and its `Run`, which has yet to be entered. `set_up` makes one."""
+    """A job's compiled program and its `Run`, which is not entered yet. `set_up` makes one."""
 
     config: Config
     program: Program
@@ -123,8 +123,8 @@ class Training:
         with contextlib.closing(_profile_window(self.config)) as profile:
             for batch in run:
                 profile.before(run.step, run.state)
-                # With a pipeline the last step may be unknown, and then the schedule does not need
-                # it. It comes nearer when a recovery leaves out batches.
+                # The last step is read at every step, because a recovery can make the run shorter.
+                # With a pipeline it may be unknown, but then the schedule does not depend on it.
                 train_step = self.program.train_step(run.last_step or 1)
                 run.state, metrics = train_step(run.state, batch)
                 log_as_they_are(run, metrics)
@@ -137,7 +137,7 @@ def set_up(
     allow_change: Iterable[str] = (),
     on_step: Callable[[Progress], None] | None = None,
 ) -> Training:
-    """Build the job's program and its `Run`. Every host must call it, since it makes exchanges."""
+    """Build the job's program and its `Run`. This is a collective: every host must call it."""
     config, task, limit = job.config, job.task, job.config.train.max_time
     if hosts.count() > 1:
         _require_same_job(config, task)
@@ -178,7 +178,9 @@ def set_up(
 
 
 def warn_of_the_schedule(job: Job, last_step: int | None) -> None:
+    """Warn of a schedule that works, but is probably not what the user meant."""
     if optimizer_uses("schedule", job.task.optimizer):
+        optimizer.warn_of_a_rising_decay(job.config.optimizer)
         optimizer.warn_of_a_short_cooldown(job.config.optimizer, last_step)
 
 
@@ -189,8 +191,8 @@ def _profile_window(config: Config) -> profiling.Window:
 
 
 def _require_same_job(config: Config, task: Task) -> None:
-    """Compare what `Run` does not. Each host may keep its copy of the data where it likes."""
-    own: dict[str, IncEx | bool] = {
+    """Refuse hosts whose configs or evaluation data differ. `Run` compares the rest."""
+    may_differ: dict[str, IncEx | bool] = {
         "run_dir": True,
         "task": {"name"},
         "train": {"notice", "notice_time"},
@@ -206,12 +208,13 @@ def _require_same_job(config: Config, task: Task) -> None:
             for name, data in held_out(task).items()
         },
     )
-    shared = flatten(config.model_dump(exclude=own))
+    shared = flatten(config.model_dump(exclude=may_differ))
     hosts.require_same("the config", shared | evaluated)
 
 
 def _with_seed(compared: Settings, seed: int) -> Settings:
-    """A `Stream` has the seed among its own settings. With a pipeline it still decides dropout."""
+    """Add the seed to the settings that may never change, for a run on a pipeline."""
+    # A `Stream` compares the seed itself. A pipeline does not, yet the seed decides dropout.
     values = {**compared.values, "seed": seed}
     return replace(compared, values=values, fixed=[*compared.fixed, "seed"])
 

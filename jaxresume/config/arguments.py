@@ -23,7 +23,7 @@ _USUAL_NAMES = {
 
 
 def defaults(function: Callable[..., object]) -> dict[str, object]:
-    """The defaults that a config could have spelled out."""
+    """The default arguments of `function`, as far as they are values that a config can hold."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.kind in _BY_NAME and _is_plain(p.default)}
 
@@ -54,7 +54,7 @@ def bind(
 
 
 def _hint(key: str, known: list[str], section: str) -> str:
-    """The section is left out of the comparison, or any two short keys would look alike."""
+    # Keys are compared without their section. With it, any two short keys would look alike.
     usual = [name for name in _USUAL_NAMES.get(key, ()) if name in known]
     if meant := usual or difflib.get_close_matches(key, known, n=1):
         return f"Did you mean {' and '.join(f'{section}.{name}' for name in meant)}?"

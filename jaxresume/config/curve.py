@@ -1,4 +1,4 @@
-"""The learning rate as a function of the updates made. The step and a resume both compute it."""
+"""The learning rate as a function of the number of updates. The step and a resume both use it."""
 
 import math
 from collections.abc import Mapping
@@ -37,29 +37,29 @@ class Curve:
         )
 
     def with_peak(self, peak: float) -> Self:
-        """The same shape at another height."""
+        """The same schedule, scaled to another peak rate."""
         return replace(self, peak=peak, final=self.final * peak / self.peak if self.peak else 0.0)
 
     @property
     def cooldown_start(self) -> tuple[int, float]:
-        """The updates before the line of `wsd` begins, and the share of the peak it begins at."""
+        """The number of updates before the cooldown, and its first rate as a share of the peak."""
         planned = self.end - self.cooldown
         if self.taken_over and planned <= self.taken_over[0]:
             return self.taken_over
         return max(planned, self.warmup), 1.0
 
     def has_cooled(self, updates: int) -> bool:
-        """Whether this is a `wsd` whose cooldown has begun within so many updates."""
+        """Whether the schedule is `wsd`, and its cooldown has begun in the first `updates`."""
         return self.kind == "wsd" and updates > self.cooldown_start[0]
 
     def rate(self, updates: Any, xp: ModuleType = np) -> Any:
-        """Of the update that follows so many. `xp` is `numpy` or `jax.numpy`.
+        """The rate of the next update, after `updates` were made. `xp` is `numpy` or `jax.numpy`.
 
-        The warm-up's first update is not wasted on a rate of zero.
+        The warm-up starts above zero, so that its first update is not wasted.
         """
         if self.kind == "wsd":
             return self._wsd(updates, xp)
-        # Runs in progress know their step by these operations, in this order.
+        # Keep these operations and their order: the digest of a saved run's step includes them.
         done = xp.clip((updates - self.warmup) / max(1, self.end - self.warmup), 0, 1)
         share = {
             "constant": xp.ones_like(done),
@@ -83,7 +83,7 @@ class Curve:
 
 def same_for(one: Curve, other: Curve) -> float:
     """For how many updates two curves of the kinds `constant` and `wsd` give the same rates."""
-    # They consist of straight pieces, so they can first differ only next to a corner.
+    # Both curves are piecewise linear, so their first difference is next to a corner.
     corners = {0}
     for curve in (one, other):
         start, share = curve.cooldown_start

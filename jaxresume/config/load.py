@@ -11,6 +11,7 @@ from jaxresume.config import yaml_text
 from jaxresume.config.schema import SECTIONS, Config, CooldownFrom, LoraConfig, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
+from jaxresume.messages import log
 from jaxresume.storage import inputs
 from jaxresume.storage.files import PathLike
 
@@ -18,10 +19,12 @@ _TEXT_KEYS = ("run_dir", "init_from", "task.name", "data.train", "data.eval", "e
 _LITERAL = frozenset(tuple(key.split(".")) for key in (*_TEXT_KEYS, "eval.sets.*"))
 _GROUPS = ("optimizer", "groups")
 _RAMP = ("data", "batch_ramp")
+_SETS = ("eval", "sets")
 _PATTERN_KEYS = ("train.freeze", "train.lora.targets", "train.lora.also_train")
 
 
 def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ()) -> Config:
+    """Read a config, apply the overrides in order, and check the result."""
     places: dict[Key, str] = {}
     if isinstance(source, Mapping):
         values = _copied(source)
@@ -32,7 +35,7 @@ def load(source: PathLike | Mapping[str, object], overrides: Sequence[str] = ())
         if not isinstance(values, dict):
             found = "is empty" if values is None else "does not consist of `key: value` lines"
             raise Refused(f"{name} {found}. A config needs run_dir, task, data and train.")
-        values = _copied(values)  # Aliases share their values, and an override must not.
+        values = _copied(values)  # Otherwise an override would also change a value's aliases.
     for override in overrides:
         places[_apply(override, values)] = "command line"
     # A section whose lines are all commented out is empty, not null.
@@ -86,12 +89,27 @@ def _apply(override: str, values: dict[str, Any]) -> Key:
     if parts == _RAMP:
         _set_batch_size(values, key[-1], value)
         return _RAMP
-    values[key[-1]] = value
+    if parts == _SETS and value is None:
+        _remove_set(values, key[-1])
+    else:
+        values[key[-1]] = value
     return key
 
 
+def _remove_set(sets: dict[Any, object], name: str) -> None:
+    """Apply `eval.sets.NAME=null`."""
+    known = {str(key): key for key in sets}  # YAML reads a name such as 2024 as a number.
+    if name in known:
+        del sets[known[name]]
+        return
+    # Not a refusal, because the launch command of a run in progress may contain this override.
+    hint = f" {suggest(name, known)}" if known else ""
+    log.warning(f"eval.sets.{name}=null has no effect: the config has no set of that name.{hint}")
+
+
 def _set_batch_size(ramp: dict[Any, object], step: str, size: object) -> None:
-    """A size of None takes the step out. YAML gives the steps as numbers, and JSON as text."""
+    """Apply `data.batch_ramp.STEP=SIZE`. A size of None removes the step from the ramp."""
+    # The steps are numbers in YAML, and text in JSON.
     known = {str(key).lstrip("0"): key for key in ramp}
     if step.lstrip("0") in known:
         del ramp[known[step.lstrip("0")]]
@@ -128,7 +146,7 @@ _KEYS = [
 
 def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]:
     problems = error.errors()
-    # A mistyped key also leaves the right one missing, which need not be said as well.
+    # A mistyped key also makes the right key missing. Only the mistyped key is reported.
     unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
     for path, problem in {_key_at(p["loc"]): p for p in reversed(unknown or problems)}.items():
         dotted = ".".join(path)
@@ -147,7 +165,7 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
 
 
 def _key_at(place: tuple[int | str, ...]) -> Key:
-    """Pydantic also names the branch of a union that it tried."""
+    """The config key in an error's location, without the union branches that Pydantic adds."""
     if place[:2] in (_GROUPS, ("optimizer", "cooldown_from")):
         return tuple(map(str, place[:4]))
     if place[:2] in (("train", "lora"), ("eval", "sets")):

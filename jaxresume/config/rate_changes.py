@@ -12,24 +12,27 @@ from jaxresume.run.resume.drift import RateChange, Timing
 
 Values = Mapping[str, Any]
 
-_TAKEN_OVER = "optimizer.cooldown_from"
-# These decide where the cooldown of `wsd` lies, and nothing before it.
+_COOLDOWN_FROM = "optimizer.cooldown_from"
+# These keys decide the cooldown of `wsd`, and change no rate before it.
 _OF_THE_COOLDOWN = (
     *("train.steps", "train.epochs", "optimizer.schedule", "optimizer.decay_steps"),
     *("optimizer.cooldown_steps", "optimizer.final_learning_rate"),
 )
-_NOTABLE_SHARE = 0.05  # of a cooldown that is never made
+_NOTABLE_SHARE = 0.05  # Warn if skipped steps cut off at least this share of a cooldown.
 _OWN_PEAK = re.compile(r"optimizer\.(groups\.\d+\.(adam_)?|adam_)learning_rate")
 
 
 def has_a_schedule(settings: Values) -> bool:
-    """A loop of one's own stores whatever settings it likes."""
+    """Whether the settings describe a schedule. Those of a user's own loop may be anything."""
     keys = ("schedule", "learning_rate", "final_learning_rate", "warmup_steps", "decay_steps")
     return all(f"optimizer.{key}" in settings for key in keys)
 
 
 def compare(before: Values, now: Values, timing: Timing) -> RateChange:
-    """`before` and `now` are a run's settings, by dotted key."""
+    """Which changed keys need no `--allow-change`, and what to tell the user about the rate.
+
+    `before` and `now` are a run's settings, by dotted key.
+    """
     if not has_a_schedule(before):
         return RateChange()
     old, new = Curve.of(before, timing.last_step_before), Curve.of(now, timing.last_step)
@@ -51,17 +54,17 @@ def compare(before: Values, now: Values, timing: Timing) -> RateChange:
         return change
     changed = [one.key for one in drift.changes(before, now)]
     given = {key for key in changed if key in _OF_THE_COOLDOWN}
-    # The trainer sets that key, along with a change of the others.
-    derived = {key for key in changed if given and drift.covers([_TAKEN_OVER], key)}
+    # The trainer itself sets `cooldown_from` when the user changes one of the other keys.
+    derived = {key for key in changed if given and drift.covers([_COOLDOWN_FROM], key)}
     if not {old.kind, new.kind} <= {"constant", "wsd"}:
         return replace(change, free=derived, derived=derived)
 
-    # Another peak or warm-up needs consent under its own name.
+    # A changed peak or warm-up is refused under its own key, so the comparison ignores both.
     then = replace(old, peak=old.peak or 1.0)
     ahead = replace(new, peak=then.peak, warmup=then.warmup)
     is_past_kept = same_for(then, replace(ahead, taken_over=old.taken_over)) >= timing.updates
     if is_past_kept and same_for(then, ahead) < timing.updates:
-        derived = set()  # The user has set it, since the trainer's value changes no past rate.
+        derived = set()  # The user set `cooldown_from`: the trainer's value changes no past rate.
     if given and not is_past_kept and not jumps:
         change = replace(change, reasons=[_why_not_free(old, new, timing)])
     return replace(
@@ -79,7 +82,7 @@ def moves_the_cooldown(before: Values, now: Values) -> bool:
 
 
 def has_the_same_rates(before: Values, now: Values) -> bool:
-    """By the keys that the user sets."""
+    """Whether the schedule's keys are the same, apart from `optimizer.cooldown_from`."""
     keys = (*_OF_THE_COOLDOWN, "optimizer.learning_rate", "optimizer.warmup_steps")
     return all(before.get(key) == now.get(key) for key in keys)
 
@@ -100,12 +103,12 @@ def taken_over(before: Values, now: Values, timing: Timing) -> tuple[int, float]
         if not is_cut_short or new.peak != old.peak or same_for(old, new) >= updates:
             return in_effect
     elif old.kind == "wsd" and planned >= old.end - old.cooldown:
-        return in_effect  # It comes no sooner than it did, so nobody has asked for it now.
+        return in_effect  # The cooldown was not moved earlier, so it is not meant to begin now.
     if new.peak != old.peak or not updates or planned > timing.step:
         return None
     shape = old if old.peak else old.with_peak(1.0)
     share = float(shape.rate(updates - 1)) / shape.peak
-    # A cooldown's first update has the peak rate, so the last update may count as that one.
+    # A cooldown's first update has the peak rate, so the update just made can count as its first.
     if math.isclose(share, 1) and planned >= updates - 1:
         return None
     return max(planned, updates), share
@@ -129,7 +132,7 @@ def _jumps(before: Values, now: Values, old: Curve, new: Curve, timing: Timing) 
 
 
 def _curve_of(key: str, values: Values, main: Curve) -> Curve:
-    """Of a group, or of Muon's Adam. Where `key` is not set, the rate is inherited."""
+    """The schedule of a group, or of Muon's Adam. If `key` is not set, its rate is inherited."""
     inherited = [key.replace("adam_", "")]
     if "adam_" in key:
         if not values.get("optimizer.muon_hidden_only") and values.get(key) is not None:
@@ -166,19 +169,19 @@ def _why_not_free(old: Curve, new: Curve, timing: Timing) -> str:
     if not old.has_cooled(timing.updates):
         return (
             f"The new cooldown would have begun already, after {new.end - new.cooldown} updates. "
-            f"The longest one that lies ahead is optimizer.cooldown_steps="
+            f"The longest cooldown that still fits is optimizer.cooldown_steps="
             f"{max(1, new.end - timing.updates)}."
         )
     start = old.cooldown_start[0]
     return (
-        f"This run's cooldown began after {start} updates. To go on as if it had not, fork from a "
-        f"checkpoint of step {start} or earlier: `jaxresume fork RUN NEW --step N`. "
+        f"This run's cooldown began after {start} updates. To continue from before the cooldown, "
+        f"fork from a checkpoint of step {start} or earlier: `jaxresume fork RUN NEW --step N`. "
         "checkpoint.keep_every_steps keeps such checkpoints."
     )
 
 
 def _cut_short_by_skips(curve: Curve, timing: Timing) -> Iterator[str]:
-    """The limit counts steps and the cooldown counts updates, so the run may end well before it."""
+    """A warning if the run ends well before its cooldown does, because steps were skipped."""
     skipped, length = timing.step - timing.updates, curve.end - curve.cooldown_start[0]
     if skipped and curve.end == timing.last_step and skipped >= length * _NOTABLE_SHARE:
         updates = curve.end - skipped

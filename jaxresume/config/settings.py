@@ -11,7 +11,7 @@ from jaxresume.config.schema import CONSENT, IN_STREAM, KEYS, AtResume, Config, 
 from jaxresume.run.resume.drift import Settings, as_json, flatten
 from jaxresume.storage.documents import Document
 
-# What runs did before these keys existed, and go on doing. New runs get a better default.
+# A run that began before one of these keys existed keeps this value. New runs get a better default.
 BEFORE_THE_KEY = {
     "optimizer.layer_by_layer": False,
     "optimizer.muon_hidden_only": False,
@@ -30,7 +30,7 @@ _SCHEDULE = (
 
 
 def run_keywords(config: Config) -> dict[str, Any]:
-    """The keys that `Run` takes as they are."""
+    """The keyword arguments of `Run` that come straight from config keys."""
     plain = config.model_dump()
     return {
         mark.keyword or key.split(".")[-1]: functools.reduce(
@@ -51,7 +51,7 @@ def _stored_rule(key: str) -> str | None:
 
 
 def without_effect(recorded: Mapping[str, Any]) -> set[str]:
-    """The keys of `BEFORE_THE_KEY` whose value means nothing for the run that recorded these."""
+    """The keys of `BEFORE_THE_KEY` that have no effect on a run with the `recorded` settings."""
     names = [recorded.get("optimizer.name")]
     names += [group.get("name") for group in recorded.get("optimizer.groups") or ()]
     # No task had stacked layers before that key existed.
@@ -85,7 +85,10 @@ def settings(
     evaluation_data: str = "",
     own_optimizer: object = None,
 ) -> Settings:
-    """`defaults` holds those of the task's and the optimizer's own arguments, by section."""
+    """The settings that a resume compares.
+
+    `defaults` has the default arguments of the task and of the optimizer, by section.
+    """
     written = by_key(config)
     implied = flatten(defaults)
     values = {key: v for key, v in {**implied, **written}.items() if _stored_rule(key)}

@@ -33,7 +33,11 @@ def decode(content: bytes, name: str) -> str:
 def parse(
     text: str, name: str, literal: frozenset[Key], at: Key = ()
 ) -> tuple[Any, dict[Key, int]]:
-    """The value and its keys' lines. Values at `literal` keys stay as typed: `007` is no number."""
+    """The parsed value, and the line of each key.
+
+    Values at the `literal` keys stay text as typed, so a path `007` does not become a number. `at`
+    is the key under which the text belongs, for an override.
+    """
     yaml = YAML(typ="safe", pure=True)
     lines: dict[Key, int] = {}
     try:
@@ -62,12 +66,12 @@ def parse(
 
 
 def is_among(key: Key, keys: frozenset[Key]) -> bool:
-    """A last part `*` in `keys` stands for any name."""
+    """Whether `key` is in `keys`, where `*` as a last part matches any name."""
     return key in keys or (*key[:-1], "*") in keys
 
 
 def _require_small(text: str, name: str) -> None:
-    """Count values as if each alias were written out, from the events alone."""
+    """Refuse too many values or levels. Aliases count in full, but are never expanded."""
     count = 0
     open_at: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}

@@ -21,7 +21,7 @@ from jaxresume.training import lora
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Factors:
-    """A frozen kernel and its adapter, if it has one. A loop over layers slices them alike."""
+    """A frozen kernel and its adapter, if it has one. A loop over layers slices both."""
 
     base: jax.Array
     adapter: tuple[jax.Array, jax.Array] | None
@@ -82,9 +82,9 @@ class AdaptedLinear(nnx.Linear):
 
 
 def adapt(layer: object) -> bool:
-    """Make a layer ready for an `AdaptedKernel`, if calling it does what `nnx.Linear` does.
+    """Make a layer ready for an `AdaptedKernel`, if it computes as `nnx.Linear` does.
 
-    Returns whether it did so. The layer stays an instance of its class.
+    Returns whether the layer was changed. The layer stays an instance of its class.
     """
     if not isinstance(layer, nnx.Linear) or type(layer.kernel) is not nnx.Param:
         return False

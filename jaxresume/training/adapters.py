@@ -13,7 +13,7 @@ from jaxresume.checkpoint.leaves import Tree
 from jaxresume.training import lora
 from jaxresume.training.axes import LAYERS, Names
 
-# Flax folds small counts into the model's key, so the adapters' keys are apart from the weights'.
+# Flax folds small numbers into the model's key. This large one keeps the adapters' keys distinct.
 _ADAPTERS = 2**32 - 1
 
 
@@ -39,7 +39,7 @@ class Matrix:
         return is_kernel and "lm_head" not in self.path and "vocab" not in self.axes
 
     def adapter_axes(self) -> dict[str, Names]:
-        """Named as the weight's are, so that the same devices hold the same inputs and outputs."""
+        """The names of the adapter's axes. They follow the weight's, so both are sharded alike."""
         if len(self.axes) != len(self.shape):
             return {}
         stack, (a, b) = self.axes[: self.first_input], lora.adapter_names(self.name)
@@ -47,7 +47,7 @@ class Matrix:
         return {a: (*stack, inputs, None), b: (*stack, None, outputs)}
 
     def initial_adapter(self, rank: int, key: jax.Array) -> Tree:
-        """As in `peft`: `b` is zero, so training starts from the base model exactly.
+        """Initialise as `peft` does: `b` is zero, so training starts from the base model.
 
         The values depend on the weight's name, and not on which other weights have adapters.
         """
@@ -66,10 +66,10 @@ class Matrix:
 
 
 def as_matrix(path: PathParts, weight: object, axes: Names, layer: object) -> Matrix | None:
-    """None if the weight cannot take an adapter. `layer` is the module that holds it."""
+    """The weight as a `Matrix`, or None if it cannot take an adapter. `layer` is its module."""
     if not isinstance(weight, jax.Array | jax.ShapeDtypeStruct) or not weight.size:
         return None
-    # A stack of biases has two axes too. An item of a list has no place for siblings.
+    # A stack of biases has two axes too. A list has no place for an item's adapter.
     is_vector, is_item = path[-1] in ("bias", "scale"), isinstance(path[-1], int)
     if is_vector or is_item or not jnp.issubdtype(weight.dtype, jnp.floating):
         return None

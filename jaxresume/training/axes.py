@@ -1,7 +1,7 @@
-"""Names for the axes of weights and activations, and which devices cut each of them.
+"""Names for the axes of weights and activations, and which mesh axes shard each of them.
 
-A model says what its axes are. The mesh of the run decides what becomes of that, so the same model
-runs on any mesh, and with none.
+A model only names its axes. The run's mesh decides how they are sharded, so the same model runs on
+any mesh, and without one.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ _Arrays = TypeVar("_Arrays")  # one array, or several whose axes have the same n
 
 BATCH = ("data", "fsdp")
 TENSOR = "tensor"
-# The axis of a weight along which layers are stacked. A loop takes them in turn, so it is not cut.
+# The axis of a weight along which layers are stacked. A loop runs over it, so it is not sharded.
 LAYERS = "layers"
 CUT_BY_TENSOR = ("heads", "mlp", "vocab", TENSOR)
 
-# JAX's caches know of this, so a function that was traced for one mesh is not used on another.
+# This is part of JAX's cache keys, so a function traced for one mesh is not reused on another.
 _mesh = jax.make_user_context(None)
 
 
@@ -41,19 +41,19 @@ def current_mesh() -> Mesh | None:
 
 
 def platform() -> str:
-    """`cpu`, `gpu` or `tpu`: what the model is being traced for, which need not be at hand."""
+    """`cpu`, `gpu` or `tpu`: the platform being traced for. This machine need not have it."""
     mesh = current_mesh()
     return str(mesh.devices.flat[0].platform) if mesh else jax.default_backend()
 
 
 def constrain(array: jax.Array, *names: str | None) -> jax.Array:
-    """Say how an activation of a task's model lies on the trainer's mesh.
+    """Shard an activation of a task's model on the trainer's mesh, by the names of its axes.
 
     Args:
         array: The activation.
-        *names: One for each axis. "batch" is cut by `mesh.data` and `mesh.fsdp`; "heads", "mlp",
-            "vocab" and "tensor" are cut by `mesh.tensor`. Other axes are whole on each device, and
-            so are those that the devices do not divide.
+        *names: One for each axis. "batch" is sharded over `mesh.data` and `mesh.fsdp`. "heads",
+            "mlp", "vocab" and "tensor" are sharded over `mesh.tensor`. Any other axis is not
+            sharded, and neither is an axis whose size is not a multiple of the device count.
 
     Returns:
         The same values. Outside the trainer's steps, the array itself.
@@ -104,7 +104,7 @@ def batch_parts(mesh: Mesh) -> int:
 
 
 def _mesh_to_cut_by() -> Mesh | None:
-    """None also inside a `shard_map`, where each device holds its own arrays already."""
+    """The current mesh. None on one device, and inside a `shard_map`, where arrays are local."""
     mesh = current_mesh()
     is_inside = bool(jax.sharding.get_abstract_mesh().manual_axes)
     return None if mesh is None or mesh.size == 1 or is_inside else mesh
@@ -113,7 +113,7 @@ def _mesh_to_cut_by() -> Mesh | None:
 def _cuts(
     mesh: Mesh, arrays: Sequence[tuple[Names, tuple[int, ...]]]
 ) -> dict[str | None, tuple[str, ...]]:
-    """The mesh axes for each name. A name is cut only if they divide every axis of that name."""
+    """The mesh axes for each name. A name gets none unless they divide every axis of that name."""
     cuts: dict[str | None, tuple[str, ...]] = {"batch": BATCH}
     if TENSOR in mesh.shape:
         cuts |= dict.fromkeys(CUT_BY_TENSOR, (TENSOR,))

@@ -15,7 +15,7 @@ from jaxresume.storage import files
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
-    """A cache that the user has set up stays where it is."""
+    """Use the cache that the user has set up, or else one in the user's cache folder."""
     if jax.config.values["jax_compilation_cache_dir"] is None and not is_checked():
         _switch_on(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxresume" / "xla")
     with checked_cache():

@@ -45,7 +45,7 @@ def evaluate(step: Callable[..., Sums], state: State, batches: Iterable[Batch]) 
 
 
 def _one_behind(results: Iterable[Sums]) -> Iterator[Sums]:
-    """So that the device has the next batch to work on while a result is fetched."""
+    """Yield each result after the next one is started, so the device is busy during the fetch."""
     held: list[Sums] = []
     for result in results:
         yield from held

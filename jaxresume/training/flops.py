@@ -29,7 +29,7 @@ def _of(equation: Any) -> int:
 
 
 def _repeats(name: str, params: dict[str, Any]) -> int:
-    """How often an operation runs its body. What only its values decide counts as once."""
+    """How often an operation runs its body. A count that depends on values is taken as 1."""
     if name == "scan":
         return int(params["length"])
     if name == "shard_map":

@@ -15,7 +15,7 @@ from jaxresume.training.model import ModelDef
 from jaxresume.training.optimizer import Optimizer, Schedule
 from jaxresume.training.patterns import Spellings
 
-# The names of a checkpoint's leaves have these in them.
+# These labels are part of the names of a checkpoint's leaves, so they must not change.
 _REST, _GROUP = "rest", "group_{}"
 
 
@@ -43,7 +43,7 @@ class Groups:
                 config, own, None, trial, self.layer_axes, self.matrices, section
             )
 
-        # Also if the groups leave it no weight, so that its keys are checked under their own names.
+        # Built even if the groups take every weight, so that errors name the main optimizer's keys.
         main = build(self.main, "optimizer")
         if not self.main.groups:
             return main
@@ -74,7 +74,7 @@ class Groups:
 
 
 def divide(config: OptimizerConfig, model_def: ModelDef) -> Groups:
-    """A weight belongs to the first group that matches it."""
+    """Assign each trained weight to the first group that matches it."""
     if not (config.groups or muon.is_used(config)):
         return Groups(config, {}, model_def.layer_axes, {})
     names = tuning.with_adapters(model_def.look_at(_spellings), model_def.tuning.targets)
@@ -97,14 +97,14 @@ def divide(config: OptimizerConfig, model_def: ModelDef) -> Groups:
 
 
 def check_keys(config: OptimizerConfig) -> None:
-    """Refuse what is wrong with these optimizers for any model."""
+    """Check the keys of the optimizer and of its groups, as far as that needs no model."""
     sections = {f"optimizer.groups.{number}": x for number, x in enumerate(config.groups)}
     groups = {name: Group(name, _inherited(x, config), []) for name, x in sections.items()}
     Groups(config, groups, {}, {}).optimizer(optimizer.schedule(config, 1), trial=True)
 
 
 def _require_decay_to_apply(given: GroupConfig, group: Group, matrices: muon.Matrices) -> None:
-    """Muon's `weight_decay` does not reach the weights that it leaves to Adam."""
+    """Refuse a `weight_decay` in a Muon group whose weights all go to Adam, which ignores it."""
     if not muon.is_used(group.config) or any(map(matrices.get, group.names)):
         return
     of_adam = (group.config.model_extra or {}).get("adam_weight_decay", 0)
@@ -123,7 +123,7 @@ def _spellings(model: nnx.Module) -> Spellings:
 def _find(
     key: str, pattern: str, names: Spellings, left: list[str], model_def: ModelDef
 ) -> set[str]:
-    """Those weights that the pattern matches and that are `left`. There must be one."""
+    """The weights among `left` that the pattern matches. It is refused if there are none."""
     found = patterns.find(key, pattern, names, model_def.layer_axes)
     if own := {*found} & {*left}:
         return own
@@ -135,7 +135,7 @@ def _find(
         )
     raise Refused(
         f"{key}: {pattern!r} matches only weights that train.freeze or train.lora freezes: "
-        f"{patterns.listed(found)}. Take the pattern out, or train those weights."
+        f"{patterns.listed(found)}. Remove the pattern, or train those weights."
     )
 
 
@@ -151,7 +151,8 @@ def _inherited(group: GroupConfig, main: OptimizerConfig) -> OptimizerConfig:
 
 
 def _joined(parts: Mapping[str, Optimizer], names: Mapping[str, set[str]]) -> Optimizer:
-    """Unlike `optax.partition`, this shows each optimizer plain dicts of only its own weights."""
+    """One optimizer that applies each of `parts` to the weights in its `names`."""
+    # Unlike `optax.partition`, this gives each optimizer plain dicts of only its own weights.
 
     def own(label: str, weights: Tree) -> Tree:
         return subtrees.select(weights, names[label].__contains__)

@@ -24,17 +24,17 @@ _FIRST_DRIVER_FOR_CUDA_13 = 580
 
 
 def is_deterministic(config: Config, platform: str) -> bool:
-    """The user's own XLA_FLAGS go before the config."""
+    """Whether the step is deterministic. The user's XLA_FLAGS take precedence over the config."""
     given = re.findall(rf"--{_DETERMINISTIC}(?:=(\w+))?", os.environ.get("XLA_FLAGS", ""))
     wanted = given[-1].lower() not in ("false", "0") if given else config.train.deterministic
     return wanted or platform != "gpu"
 
 
 def compiler_options(config: Config, platform: str) -> dict[str, bool | str]:
-    """Given for each function, so that XLA_FLAGS and the rest of the process are left alone."""
+    """XLA's options for the trainer's functions. XLA_FLAGS and other code are not affected."""
     options: dict[str, bool | str] = {}
     if platform == "gpu":
-        # Or a host would wait for the share of another, which found the program in its cache.
+        # Otherwise a host waits for the autotuning of another host that had the program cached.
         options["xla_gpu_shard_autotuning"] = False
     if platform == "gpu" and is_deterministic(config, platform):
         # Otherwise atomic additions and timed autotuning make each launch round differently.
@@ -47,14 +47,14 @@ def compiler_options(config: Config, platform: str) -> dict[str, bool | str]:
 
 
 def pin_cpu_threads(source: PathLike | Mapping[str, object], overrides: Sequence[str]) -> None:
-    """Before JAX starts, under `fixed_reduction`.
+    """With `fixed_reduction`, fix the number of XLA's CPU threads. Call this before JAX starts.
 
-    XLA divides a sum among its threads, and has one for each core or each simulated device,
-    whichever are more. So the count is raised to what eight devices would make it.
+    XLA divides a sum among its threads. It has one thread for each core or each simulated device,
+    whichever is more. With at least eight threads, up to eight devices all round alike.
     """
     if xla_bridge.backends_are_initialized() or "PJRT_NPROC" in os.environ:
         return
-    # What is wrong with a config is reported when it is prepared.
+    # An error in the config is reported later, when the job is prepared.
     if isinstance(source, Mapping) or inputs.can_be_read_twice(os.path.expanduser(source)):
         with contextlib.suppress(Error):
             if load(source, overrides).train.fixed_reduction:
@@ -70,7 +70,7 @@ def warn_of_an_unused_gpu() -> None:
         extra = "cuda13" if driver >= _FIRST_DRIVER_FOR_CUDA_13 else "cuda12"
         log.warning(
             f"This machine has a GPU ({name}), but JAX is using the CPU. Run "
-            f"{extras.install_command(extra)}, or set JAX_PLATFORMS=cpu if you mean it."
+            f"{extras.install_command(extra)}, or set JAX_PLATFORMS=cpu to use the CPU."
         )
 
 
@@ -104,6 +104,7 @@ def memory_explained(advice: str) -> Iterator[None]:
 
 
 def memory_advice(config: Config, devices: int, from_task: Sequence[str]) -> str:
+    """The overrides to try when a device runs out of memory, as a sentence."""
     size, batch = config.microbatch_size, math.gcd(*config.data.batch_sizes)
     # The devices of one tensor group share their examples.
     is_tensor_only = config.mesh.tensor == -1

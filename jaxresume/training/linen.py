@@ -20,8 +20,9 @@ _MODES = {"train": True, "training": True, "is_training": True, "deterministic":
 def linen(module: "nn.Module", *example: Tree) -> Callable[[nnx.Rngs], nnx.Module]:
     """Make a Flax Linen module a task's model.
 
-    The loss calls the model as it would the module. Keys, mutable collections, and an argument
-    named `train`, `training`, `is_training` or `deterministic` are taken care of.
+    The loss calls the model with the arguments of the module's `__call__`. The trainer supplies the
+    random keys, the mutable collections, and any argument named `train`, `training`, `is_training`
+    or `deterministic`.
 
     Args:
         module: An instance of a `flax.linen.Module`.

@@ -1,4 +1,4 @@
-"""The devices as a (data, fsdp, tensor) grid, and how the state and the batch lie on it."""
+"""The devices as a (data, fsdp, tensor) grid, and how the state and the batch are sharded."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from jaxresume.training.axes import BATCH, CUT_BY_TENSOR, LAYERS, TENSOR, Names
 
 def build(config: MeshConfig, devices: list[jax.Device]) -> Mesh:
     sizes = _sizes(config, len(devices))
-    # A run records its mesh, and one that does not use this axis has always had only the others.
+    # Saved runs record their mesh without this axis when its size is 1.
     if sizes[TENSOR] == 1:
         del sizes[TENSOR]
     shape = tuple(sizes.values())
@@ -29,7 +29,7 @@ def build(config: MeshConfig, devices: list[jax.Device]) -> Mesh:
 
 
 def _sizes(config: MeshConfig, devices: int) -> dict[str, int]:
-    """Of the axes that are -1, the last takes the devices that are left, and the others one."""
+    """The size of each axis. The last axis of -1 gets the devices left, and any other gets 1."""
     given: dict[str, int] = config.model_dump()
     sizes = {axis: abs(size) for axis, size in given.items()}
     if open_axes := [axis for axis, size in given.items() if size == -1]:
@@ -48,7 +48,7 @@ def for_batch(mesh: Mesh) -> NamedSharding:
 
 
 def for_state(state: Tree, mesh: Mesh, axes: Mapping[str, Names], smallest_shard: int) -> Tree:
-    """`axes` names the axes of the weights. Their moments and averages are cut as they are."""
+    """The state's shardings, by the weights' `axes`. Moments and averages follow their weights."""
     weights = leaves.named(state["params"])
 
     def sharding(name: str, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
@@ -62,9 +62,10 @@ def for_state(state: Tree, mesh: Mesh, axes: Mapping[str, Names], smallest_shard
     shardings = leaves.map_named(sharding, state)
     if TENSOR in mesh.shape and not any(TENSOR in x.spec for x in jax.tree.leaves(shardings)):
         raise Refused(
-            f"mesh.tensor {mesh.shape[TENSOR]} would cut none of this model's weights. It cuts "
-            f"axes that are named {', '.join(CUT_BY_TENSOR)}, and whose size it divides. Name them "
-            "with nnx.with_partitioning, or use mesh.fsdp, which needs no names."
+            f"mesh.tensor {mesh.shape[TENSOR]} would cut none of this model's weights. It shards "
+            f"only axes that are named {', '.join(CUT_BY_TENSOR)}, and whose size is a multiple of "
+            f"{mesh.shape[TENSOR]}. Name the axes with nnx.with_partitioning, or use mesh.fsdp, "
+            "which needs no names."
         )
     return shardings
 

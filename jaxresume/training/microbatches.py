@@ -37,7 +37,7 @@ def count_passes(batch: Batch, size: int | None) -> int:
 
 
 def padded(batch: Batch, length: int) -> Batch:
-    """With `length` rows and a mask. Padding is the first rows again, as in a `Stream`."""
+    """Pad the batch to `length` rows, with a mask. Padding repeats the first rows."""
     rows, mask = pytrees.count_rows(batch), pytrees.mask_of(batch)
     for name, leaf in pytrees.named(batch):
         if leaf.ndim and len(leaf) != rows:
@@ -55,7 +55,7 @@ def padded(batch: Batch, length: int) -> Batch:
 
 
 def cut(batch: Batch, size: int) -> Batch:
-    """With a new first axis, of microbatches. A scalar stays as it is, and goes to each of them."""
+    """Reshape the batch to have a first axis of microbatches. Scalars stay as they are."""
     return jax.tree.map(
         lambda x: x.reshape(len(x) // size, size, *x.shape[1:]) if x.ndim else x, batch
     )

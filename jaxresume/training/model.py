@@ -18,7 +18,7 @@ from jaxresume.training.axes import LAYERS, Names
 T = TypeVar("T")
 _Weights = nnx.State[str, nnx.Variable[jax.Array]]
 
-# The state of the model's own `Rngs` is split off and never stored: each pass derives it anew.
+# The state of the model's own `Rngs` is split off and never stored: each pass derives new keys.
 _KINDS = (nnx.Param, nnx.RngState, ...)
 
 # Models are built under `jit`, where Flax would take a plain array attribute for static data.
@@ -52,7 +52,7 @@ class ModelDef:
         try:
             jax.eval_shape(self._study)
         except jax.errors.JAXTypeError:
-            # It computes with arrays as it is built, as in `float(jnp.linspace(0, 1)[3])`.
+            # The model's constructor needs real values, as in `float(jnp.linspace(0, 1)[3])`.
             self._build = jax.ensure_compile_time_eval()(build)
             jax.eval_shape(self._study)
 
@@ -74,7 +74,7 @@ class ModelDef:
         self._graphs[False] = nnx.graphdef(model)
 
     def look_at(self, question: Callable[[nnx.Module], T]) -> T:
-        """What `question` says of the model, which is built for it without values or adapters."""
+        """Call `question` on the model, built with only shapes and without adapters."""
         answers: list[T] = []
 
         def ask() -> None:
@@ -200,7 +200,7 @@ def _rng_leaf(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.A
 
 
 def _compute_in(model: nnx.Module, dtype: DTypeLike) -> None:
-    """Set the layers' own `dtype` where it is open, so that they cast their inputs themselves.
+    """Set the `dtype` of each layer that has none, so that the layers cast their own inputs.
 
     Casting the batch instead would also round targets and weights.
     """

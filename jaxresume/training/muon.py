@@ -31,7 +31,7 @@ def is_used(config: OptimizerConfig) -> bool:
 
 
 def hidden_matrices(model_def: ModelDef) -> Matrices:
-    """An adapter goes where its weight would go."""
+    """Decide for each weight whether Muon updates it. An adapter follows its weight."""
     found = model_def.look_at(lambda model: _hidden(model, model_def))
     for target in model_def.tuning.targets:
         found |= dict.fromkeys(lora.adapter_names(target), (1, 1) if found.get(target) else None)
@@ -41,7 +41,7 @@ def hidden_matrices(model_def: ModelDef) -> Matrices:
 def options(
     given: Mapping[str, object], matrices: Matrices, stacks: Mapping[str, int], section: str
 ) -> dict[str, object]:
-    """For `optax.contrib.muon`. `stacks` has the axis of layers of the weights that come whole."""
+    """More arguments for `optax.contrib.muon`. `stacks` gives each stacked weight's layer axis."""
     if given.get(_DIMENSIONS) is not None:
         raise Refused(
             f"{section}.{_DIMENSIONS} cannot be set in a config. Choose weights with "
@@ -59,7 +59,7 @@ def options(
 
 
 def adam_peak(given: Mapping[str, object], section: str) -> float | None:
-    """Optax would hold this rate all through the run. Here it is a peak, as every other rate is."""
+    """The checked `adam_learning_rate`. In Optax it is constant, but here it is a peak rate."""
     peak = given.get("adam_learning_rate")
     if peak is None:
         return None
@@ -71,7 +71,8 @@ def adam_peak(given: Mapping[str, object], section: str) -> float | None:
 def decaying_only(
     is_decayed: Callable[[str, jax.Array], bool], muon: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    """Optax gives Muon's Adam no mask. It reads weights only to decay them, so it gets zeros."""
+    """Apply weight decay only to the weights for which `is_decayed` is true."""
+    # Optax gives Muon's Adam no mask. It reads weights only to decay them, so zeros turn that off.
 
     def update(gradients: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         shown = map_named(lambda name, x: x if is_decayed(name, x) else jnp.zeros_like(x), params)
@@ -120,7 +121,7 @@ def _hidden(model: nnx.Module, model_def: ModelDef) -> dict[str, tuple[int, int]
 
 
 def _may_be_the_output(last: Matrix, tables: list[Matrix]) -> bool:
-    """For the model's last layer. A model with embeddings may use those as its output layer."""
+    """Whether the last layer may be the output layer. Tied embeddings may be that instead."""
     outputs = math.prod(last.shape[last.first_output :])
     if not tables:
         return True

@@ -24,7 +24,7 @@ OwnOptimizer: TypeAlias = Optimizer | Callable[[Schedule], Optimizer]
 
 # These want the loss or a line search at each update, which a step over batches cannot give.
 _UNFIT = {"lbfgs", "polyak_sgd", "momo", "momo_adam", "dpsgd", "scale_by_learning_rate"}
-# These go by the shape or the norm of each weight, so a stack of layers must not count as one.
+# These use the shape or the norm of each weight, so a stack of layers must not count as one.
 _BY_WEIGHT = {"adafactor", "fromage", "galore", "lamb", "lars", "muon", "novograd"}
 
 
@@ -55,8 +55,17 @@ def warn_of_a_short_cooldown(config: OptimizerConfig, last_step: int | None) -> 
     if curve.kind == "wsd" and not curve.taken_over and start > curve.end - curve.cooldown:
         log.warning(
             f"optimizer.warmup_steps {curve.warmup} and optimizer.cooldown_steps {curve.cooldown} "
-            f"do not both fit in {curve.end} updates. The cooldown gets the "
-            f"{max(0, curve.end - start)} that the warm-up leaves."
+            f"do not both fit in {curve.end} updates. The cooldown is shortened to "
+            f"{max(0, curve.end - start)} updates."
+        )
+
+
+def warn_of_a_rising_decay(config: OptimizerConfig) -> None:
+    if config.schedule != "constant" and config.final_learning_rate > config.learning_rate:
+        log.warning(
+            f"optimizer.final_learning_rate {config.final_learning_rate:g} is above "
+            f"optimizer.learning_rate {config.learning_rate:g}, so the {config.schedule} schedule "
+            "raises the rate instead of lowering it. Set a lower final_learning_rate."
         )
 
 
@@ -141,7 +150,8 @@ def with_every_layer(own: Optimizer, layers: Tree) -> Optimizer:
 
 
 def defaults(config: OptimizerConfig) -> dict[str, object]:
-    """Optax's defaults are settings too: a release that changes one would change the run."""
+    """Optax's default arguments for the optimizer and for its groups."""
+    # They count as settings, because a release of Optax that changes one would change the run.
     of_groups = {}
     for number, group in enumerate(config.groups):
         if group.name and not inherits(group, config):
@@ -151,7 +161,7 @@ def defaults(config: OptimizerConfig) -> dict[str, object]:
 
 
 def inherits(group: GroupConfig, config: OptimizerConfig) -> bool:
-    """Whether a group takes over the main optimizer's arguments. Another optimizer's may differ."""
+    """Whether a group inherits the main optimizer's arguments: only if it has the same name."""
     return (group.name or config.name).lower() == config.name.lower()
 
 

@@ -69,19 +69,21 @@ def _sums(loss: Loss, mask: jax.Array | None) -> Sums:
 
 
 def _or_all_rows(mask: jax.Array | None, values: jax.Array) -> jax.Array:
-    """With no padding, values need not go by the batch's rows: they may be a graph's nodes."""
+    """The mask, or else ones. With no mask, `values` may have any rows, such as a graph's nodes."""
     if mask is not None:
         return mask
     if values.ndim == 0:
         raise Refused(
             "The task's loss is a single number. Give one value for each example or token, not "
-            "their mean. If it does, and the data is a pipeline: did you forget .batch(n)?"
+            "their mean. If the loss does that and the data is a pipeline, did you forget "
+            ".batch(n)?"
         )
     return jnp.ones(len(values), bool)
 
 
 def _spread(weights: jax.Array, values: jax.Array, what: str) -> jax.Array:
-    """Weights match the leading axes. NumPy's rule, from the end, would match the wrong ones."""
+    """Broadcast `weights` to the shape of `values`, matching the leading axes."""
+    # NumPy's broadcasting matches the trailing axes, which would be the wrong ones.
     leading = values.shape[: weights.ndim]
     pairs = zip(weights.shape[1:], leading[1:], strict=False)
     if (

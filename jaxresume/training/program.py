@@ -37,7 +37,10 @@ def reduction_for(config: Config, grid: Mesh) -> Reduction:
 
 
 class Program:
-    """`frozen` has the names of the state's leaves that no step changes, such as `params/w`."""
+    """A run's compiled functions: the initial state, the train step and the evaluation step.
+
+    `frozen` has the names of the state's leaves that no step changes, such as `params/w`.
+    """
 
     def __init__(self, task: Task, config: Config, devices: list[jax.Device]) -> None:
         self._task, self._config, self._platform = task, config, devices[0].platform
@@ -72,7 +75,7 @@ class Program:
         return self._train_steps[last_step]
 
     def compile_train_step(self, state: State, batch: Batch, last_step: int | None) -> None:
-        """So that its first call does not wait. `state` needs only shapes and shardings."""
+        """Compile the step ahead of its first call. `state` needs only shapes and shardings."""
         self.train_step(last_step or 1).trace(state, batch).lower().compile()
 
     def _new_train_step(self, last_step: int) -> jax.stages.Wrapped:
@@ -88,19 +91,20 @@ class Program:
         return self._jit(step, (self._shardings, self._everywhere), donate=(0,))
 
     def with_new_optimizer(self, state: State) -> State:
-        """For weights that were loaded. Some optimizers keep a copy of those they began with."""
+        """Initialise the optimizer again, after weights were loaded."""
+        # Some optimizers keep a copy of the weights that they began with.
         jax.tree.map(lambda leaf: leaf.delete(), state["optimizer"])
         trained = self.forward.model_def.tuning.trained(state["params"])
         init = self.optimizer_for(optimizer.schedule(self._config.optimizer, 1), trial=False).init
         return {**state, "optimizer": self._jit(init, self._shardings["optimizer"])(trained)}
 
     def metrics(self, batch: Batch) -> list[str]:
-        """The names of what an evaluation gives."""
+        """The names of the metrics that an evaluation gives."""
         weights = jax.eval_shape(weights_to_use, self.abstract_state)
         return list(self.eval_step.trace(*weights, batch, np.int32(0)).out_info)
 
     def flops_per_example(self, batch: Batch) -> float:
-        """The operations that training on one example takes, without those that are repeated."""
+        """The FLOPs of training on one example, not counting rematerialisation."""
         forward = self._task.flops_per_example
         if forward is None:
             weights = jax.eval_shape(weights_to_use, self.abstract_state)

@@ -18,7 +18,7 @@ def for_evaluation(seed: int, batch: jax.Array, microbatch: jax.Array) -> jax.Ar
 
 
 def _derive(seed: int, *path: int | jax.Array) -> jax.Array:
-    # Named, since the others give other bits on another number of devices.
+    # Always threefry: JAX's other generators give other bits on another number of devices.
     key = jax.random.key(0, impl="threefry2x32")
     for number in (seed, *path):
         key = jax.random.fold_in(key, jax.numpy.uint32(number))

@@ -46,14 +46,14 @@ class Accumulate:
         if size and size % parts:
             raise Refused(
                 f"A pass of {size} examples (train.microbatch_size, or else data.batch_size) "
-                f"does not divide among {parts} devices. Use a multiple of that."
+                f"does not divide among {parts} devices. Use a multiple of {parts}."
             )
 
     def __call__(self, one: Pass, model_state: Tree, batch: Batch) -> tuple[Tree, Tree]:
         count = count_passes(batch, self.size)
         if count == 1 or self.size is None:
             if count_rows(batch) % batch_parts(self.mesh):
-                # It came whole to every device. Inside a step, XLA can cut it unevenly.
+                # Every device got the whole batch. Inside a step, XLA can cut it unevenly.
                 batch = self._spread(batch, PartitionSpec(BATCH))
             return one(model_state, batch, jnp.int32(0))
         microbatches = cut(padded(batch, count * self.size), self.size)
@@ -94,7 +94,7 @@ class TreeReduce:
     mesh: Mesh
     size: int
     version: int  # train.reduction_version
-    # XLA compiles the update of a few values in another way than a loop, and it rounds otherwise.
+    # XLA compiles the update of a very small shard without a loop, and that rounds differently.
     smallest_shard: ClassVar[int] = 256
 
     def require_fit(self, batch_size: int | None) -> None:
@@ -178,8 +178,8 @@ class TreeReduce:
     def _local_sum(self, one: Pass, model_state: Tree, microbatches: Batch, count: int) -> Tree:
         first = jax.lax.axis_index(BATCH) * count
         if count == 1 and self.version > 1:
-            # Of a single microbatch XLA knows the index. It then moves the pass out of the loop,
-            # where it is simplified with its neighbours, and may round otherwise.
+            # With a single microbatch, XLA knows its index and moves the pass out of the loop.
+            # There it is fused with other operations, and may round differently.
             microbatches = jax.tree.map(lambda x: x.repeat(2, 0) if x.ndim else x, microbatches)
 
         def term(index: jax.Array) -> Tree:
@@ -223,10 +223,10 @@ def _has_sums(jaxpr: Jaxpr) -> bool:
 
 
 def _sealed_loop(length: int, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
-    """A loop that stays one even at length 1, since XLA is not told its length.
+    """A loop that XLA cannot remove even at length 1, because it is not told the length.
 
-    What XLA fuses it rounds differently, and on CPU it fuses across a barrier, but never across a
-    loop. So the passes and the update compile alike, whatever the device count puts between them.
+    Fused operations round differently. On a CPU, XLA fuses across a barrier, but never across a
+    loop. So with this loop, the passes and the update compile the same on any number of devices.
     """
     return jax.lax.fori_loop(jnp.int32(0), optimization_barrier(jnp.int32(length)), body, start)
 
@@ -240,7 +240,7 @@ def _change(old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _applied(old: jax.Array, change: jax.Array, passes: jax.Array) -> jax.Array:
-    """Passes run side by side from the same state: statistics take their mean, counts their sum."""
+    """Apply the summed `change` of all passes: its mean to a float, and its sum to an integer."""
     if jnp.issubdtype(old.dtype, jnp.inexact):
         return old + (change / passes).astype(old.dtype)
     return old + change if jnp.issubdtype(old.dtype, jnp.number) else old
@@ -255,5 +255,5 @@ def _add(one: Tree, other: Tree) -> Tree:
 
 
 def _zero(like: Tree) -> Tree:
-    """Negative zero, which alone leaves every bit of what is added to it as it was."""
+    """Arrays of -0.0, the only value for which `zero + x` has the same bits as every `x`."""
     return jax.tree.map(lambda x: jnp.full(x.shape, -0.0, x.dtype), like)

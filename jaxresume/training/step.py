@@ -51,7 +51,7 @@ class TrainStep:
     reduce: Reduction
 
     def __call__(self, state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
-        """Frozen weights take no part in the update: they are handed back as they came."""
+        """The new state and the step's metrics. Frozen weights are returned unchanged."""
         params = state["params"]
         trained = self.forward.model_def.tuning.trained(params)
         new_state, metrics = self._update({**state, "params": trained}, params, batch)
@@ -94,7 +94,7 @@ class TrainStep:
     def _gradients(
         self, state: State, all_params: Tree, batch: Batch, step: jax.Array, scale: jax.Array
     ) -> tuple[Tree, Sums, Tree]:
-        """Of the weighted mean over the whole batch, whose weight is known only at the end."""
+        """The gradients of the batch's weighted mean loss, the sums, and the new model state."""
         passes = count_passes(batch, self.config.train.microbatch_size)
 
         def objective(
@@ -123,7 +123,7 @@ class TrainStep:
 
 
 def _averaged(ema: Tree, params: Tree, decay: float, updates: jax.Array) -> Tree:
-    """Corrected for its start, as Adam's moments are: after one update it is the weights."""
+    """The next moving average, with Adam's bias correction: after one update it is `params`."""
     rate = (1 - decay) / -jnp.expm1(updates * math.log(decay))
     return jax.tree.map(
         lambda mean, new: (mean + rate * (new - mean)).astype(new.dtype), ema, params
@@ -131,7 +131,7 @@ def _averaged(ema: Tree, params: Tree, decay: float, updates: jax.Array) -> Tree
 
 
 def _stays_finite(before: Tree, after: Tree) -> jax.Array:
-    """A variable may hold infinities on purpose, as a mask does. It may not gain any."""
+    """Whether every finite value stays finite. A mask, say, may hold infinities on purpose."""
     pairs = zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)
     checks = [
         jnp.all(jnp.isfinite(new) | ~jnp.isfinite(old))

@@ -69,13 +69,13 @@ class TrainerCode:
 
 
 def _any_rate(updates: jax.Array) -> jax.Array:
-    """In place of the config's schedule, so that a new rate or limit does not hide an edit."""
+    """A fixed schedule for the trace, so that a changed rate or limit does not hide an edit."""
     return 1e-3 / (1 + jax.numpy.asarray(updates))
 
 
 @functools.cache
 def _digest_of_the_trainer() -> str:
-    """Of this package's source. Two checkouts of jaxresume may have the same version number."""
+    """A digest of this package's source, since two checkouts may have one version number."""
     found = importlib.resources.files(__package__).iterdir()
     sources = sorted(file.read_bytes() for file in found if file.name.endswith(".py"))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -44,20 +44,22 @@ class Task:
         loss: `(model, batch, rngs) -> Loss`. It may change the model's own variables.
         train: The training data, for a config without `data.train`: whatever `Stream` takes, or a
             pipeline of this host's batches, as `Run` takes it. A Grain `MapDataset` counts as
-            records unless it was batched to `data.batch_size`; `.to_iter_dataset()` settles it.
-        eval: Likewise, for `data.eval`. A pipeline must end.
+            records unless it was batched to `data.batch_size`. To make it a pipeline in any case,
+            call `.to_iter_dataset()`.
+        eval: The evaluation data, for a config without `data.eval`. A pipeline must be finite.
         optimizer: An Optax optimizer, or a function from the config's schedule to one.
         transform: `(record, generator) -> record`, for training records only.
-        sample: `(model, prompt) -> text`, which `eval.prompt` calls for when the run ends.
+        sample: `(model, prompt) -> text`, for `eval.prompt` and `jaxresume sample`.
         eval_transform: Like `transform`, for evaluation records.
         check: `(config) -> None`, called before the run begins. It raises `Refused` if the task
-            cannot work with the config, whose keys it reads as `config.train.precision`.
+            cannot work with the config. Keys are attributes, such as `config.train.precision`.
         memory_advice: Overrides to suggest when memory runs out, such as `task.width=64`.
-        tokens_per_example: For the tokens a second. By default, a column `tokens` gives it.
-        flops_per_example: Of one forward pass, for the MFU. By default, the trainer counts those
-            of the matrix products and convolutions in `loss`.
-        collate: `(records) -> batch`, in place of stacking them: to pad each batch to its longest
-            record, say.
+        tokens_per_example: For the speed in tokens a second. By default it comes from the batch's
+            column `tokens`.
+        flops_per_example: The FLOPs of one forward pass, for the MFU. By default, the trainer
+            counts the matrix products and convolutions in `loss`.
+        collate: `(records) -> batch`, used instead of stacking the records. It can, for example,
+            pad each batch to its longest record.
         eval_sets: Named sets, each like `eval`. One in the config's `eval.sets` replaces that of
             the same name.
         perplexity: Whether the loss is each next token's cross-entropy, in nats. Evaluations then
@@ -88,6 +90,6 @@ class Task:
 
 
 def held_out(task: Task) -> dict[str, Any]:
-    """All its evaluation data by name, in the same order on every host. That of `eval` is ""."""
+    """A task's evaluation data by name, in the same order on every host. `eval` is named ""."""
     main = {} if task.eval is None else {"": task.eval}
     return main | {name: task.eval_sets[name] for name in sorted(task.eval_sets)}

@@ -54,7 +54,7 @@ def choose(
     if freeze and frozen.issuperset(names):
         with_lora = " train.lora freezes the base model already." if config else ""
         raise Refused(
-            f"train.freeze {list(freeze)} leaves nothing to train.{with_lora} Take a pattern out, "
+            f"train.freeze {list(freeze)} leaves nothing to train.{with_lora} Remove a pattern, "
             "or make it narrower."
         )
     if config is None:
@@ -113,7 +113,7 @@ def _targets(
 def _takes_no_adapter(pattern: str, found: list[str], weights: Mapping[str, Matrix | None]) -> str:
     what = f"train.lora.targets: {pattern!r} matches only {patterns.listed(found)}"
     if any(weights[name] for name in found):
-        return f"{what}, which train.lora.also_train trains whole. Name a weight in only one."
+        return f"{what}, which train.lora.also_train trains whole. List it under only one key."
     return (
         f"{what}, which cannot take an adapter. That needs a matrix of floats with a name of its "
         "own: not a bias, a norm's scale or an item of a list. To train these weights whole, move "

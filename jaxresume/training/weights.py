@@ -12,13 +12,13 @@ def weights_to_use(state: State) -> tuple[Tree, Tree]:
     """The parameters and the model's other variables. Averaged ones, where there are any."""
     if "ema" in state:  # It has no copy of the frozen weights.
         return subtrees.overlay(state["params"], state["ema"]), state["model_state"]
-    return _as_the_optimizer_means(state), state["model_state"]
+    return _with_schedule_free_averages(state), state["model_state"]
 
 
-def _as_the_optimizer_means(state: State) -> Tree:
-    """A schedule-free optimizer trains on a blend of two sequences, and means their average.
+def _with_schedule_free_averages(state: State) -> Tree:
+    """The parameters, with a schedule-free optimizer's averages in place of its training weights.
 
-    It may lie inside a chain, or look after only some of the parameters.
+    That optimizer may be part of a chain, or update only some of the parameters.
     """
     averages: dict[str, jax.Array] = {}
     params = named(state["params"])

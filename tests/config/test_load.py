@@ -64,6 +64,15 @@ def test_overrides(read):
     assert config.optimizer.model_extra == {"eps": 1e-6}
 
 
+def test_null_removes_an_evaluation_set_and_an_unknown_name_gets_a_warning(read, caplog):
+    text = CLEAN + "eval: {sets: {web: web.txt, 2024: old.txt}}"
+    assert read(text, "eval.sets.web=null", "eval.sets.2024=null").eval.sets == {}
+    assert not caplog.text
+    assert set(read(text, "eval.sets.wbe=null").eval.sets) == {"web", "2024"}
+    assert "eval.sets.wbe=null has no effect" in caplog.text
+    assert "Did you mean web?" in caplog.text
+
+
 def test_a_mapping_is_left_as_it_was(read):
     mapping = read(CLEAN).model_dump()
     assert load(mapping, ["train.steps=1"]).train.steps == 1

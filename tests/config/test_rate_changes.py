@@ -45,7 +45,18 @@ def test_a_cooldown_that_does_not_fit_leaves_the_warm_up_whole(caplog):
     optimizer.warn_of_a_short_cooldown(config, 22)
     assert not caplog.text
     optimizer.warn_of_a_short_cooldown(config, 4)
-    assert "The cooldown gets the 2 that the warm-up leaves" in caplog.text
+    assert "The cooldown is shortened to 2 updates" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("schedule", "final", "warns"),
+    [("cosine", 0.03, True), ("cosine", 0.003, False), ("constant", 0.03, False)],
+)
+def test_a_final_rate_above_the_peak_gets_a_warning(schedule, final, warns, caplog):
+    keys = [f"optimizer.schedule={schedule}", f"optimizer.final_learning_rate={final}"]
+    optimizer.warn_of_a_rising_decay(load(BASE, keys).optimizer)
+    assert ("0.03 is above optimizer.learning_rate 0.003" in caplog.text) == warns
+    assert bool(caplog.text) == warns
 
 
 def test_same_for_is_the_first_update_whose_rate_differs():

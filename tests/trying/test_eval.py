@@ -156,9 +156,9 @@ def test_text_that_may_not_be_what_the_model_reads(tmp_path, caplog):
 
 def test_a_changed_argument_of_the_task_is_named(home, caplog):
     evaluate(home / "run")
-    assert "not as the run had it" not in caplog.text
+    assert "arguments differ from the run" not in caplog.text
     evaluate(home / "run", overrides=["task.dropout=0.75"])
-    assert re.search(r"not as the run had it: task\.dropout \S+ -> 0\.75", caplog.text)
+    assert re.search(r"arguments differ from the run's: task\.dropout \S+ -> 0\.75", caplog.text)
 
 
 def test_bad_input_is_refused_with_the_way_out(home, tmp_path):
@@ -176,11 +176,22 @@ def test_bad_input_is_refused_with_the_way_out(home, tmp_path):
     for data, overrides in [("", []), ("a", ["data.eval=b"]), (None, ["seed=1"]), (None, ["mesh"])]:
         with pytest.raises(jr.Refused):
             checked_overrides(data, overrides)
-    with pytest.raises(jr.Refused, match="lies in no run"):
+    with pytest.raises(jr.Refused, match="is not inside a run"):
         evaluate(shutil.copytree(run / "checkpoints/7", tmp_path / "7"))
     loop(tmp_path / "own")
     with pytest.raises(jr.Refused, match=r"a loop of your own.*jr\.restore"):
         evaluate(tmp_path / "own")
+
+
+def test_advice_for_a_key_that_eval_does_not_take_is_corrected(home, tmp_path):
+    with pytest.raises(jr.Refused, match="does not divide among 4 devices") as refusal:
+        evaluate(home / "run", overrides=["train.microbatch_size=2"])
+    (note,) = refusal.value.__notes__
+    assert note.startswith("This command cannot change data.batch_size:")
+
+    jr.train(text_config(tmp_path, {"name": "gpt", "layers": 1, "width": 8, "heads": 1}))
+    with pytest.raises(jr.Refused, match=r"cannot change data\.sequence_length:"):
+        evaluate(tmp_path / "run", overrides=on(write(tmp_path / "short.txt", "ab")))
 
 
 def test_data_that_is_gone_or_has_changed(home, caplog):

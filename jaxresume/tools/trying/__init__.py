@@ -1,1 +1,1 @@
-"""Try the model at a kept step: evaluate it, or let it write. This runs the task's code."""
+"""Try the model at a kept step: evaluate it, or generate text. This runs the task's code."""

@@ -1,4 +1,4 @@
-"""The evaluation of a kept step, as the trainer makes it."""
+"""Evaluate a kept step in the same way as the trainer does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from jaxresume.storage.files import PathLike
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.recorded_config import config_of, is_of_the_trainer
 from jaxresume.tools.trying import model, new_data, task
-from jaxresume.tools.trying.kept import KeptStep, is_given, require_allowed
+from jaxresume.tools.trying.kept import KeptStep, fixed_keys_explained, is_given, require_allowed
 from jaxresume.tools.trying.model import Built
 from jaxresume.training import compilation_cache
 from jaxresume.training.task import held_out
@@ -38,12 +38,12 @@ _IF_MEMORY_RUNS_OUT = "Give a smaller train.microbatch_size, or use more devices
 class Evaluated:
     step: int
     metrics: Metrics
-    history: Metrics | None = None  # that of this step, if it has any and no other data was named
+    history: Metrics | None = None  # this step's recorded metrics, unless other data was named
     warnings: list[str] = field(default_factory=list)
 
 
 def checked_overrides(data: str | None, overrides: Sequence[str]) -> list[str]:
-    """With `--data` among them. It takes the place of all the run's evaluation data."""
+    """Check the overrides, and add those for `--data`, which replaces all evaluation data."""
     require_allowed(overrides, _MAY_BE_GIVEN, _FOR_A_BARE_WORD)
     if data is None:
         return list(overrides)
@@ -58,7 +58,7 @@ def checked_overrides(data: str | None, overrides: Sequence[str]) -> list[str]:
 def evaluate(
     run: PathLike, step: StepChoice = "latest", overrides: Sequence[str] = ()
 ) -> Evaluated:
-    """On the devices that JAX has. This runs the task's code. Every host must call it."""
+    """Evaluate on the devices that JAX has. This runs the task's code. Every host must call it."""
 
     def prepare(kept: KeptStep) -> Built:
         built = model.build(kept, _config(kept, overrides), overrides)
@@ -70,9 +70,9 @@ def evaluate(
         new_data.check(built, overrides)
         return built
 
-    with model.memory_explained(_IF_MEMORY_RUNS_OUT):
+    with fixed_keys_explained(_MAY_BE_GIVEN), model.memory_explained(_IF_MEMORY_RUNS_OUT):
         built, state = model.load(run, step, prepare)
-        with built.at_home():
+        with built.in_launch_folder():
             sets = eval_sets.open_sets(built.task, built.config)
             metrics = eval_sets.evaluate(sets, built.program, state)
     recorded = built.kept.evaluation
@@ -103,11 +103,11 @@ def _config(kept: KeptStep, overrides: Sequence[str]) -> Config:
 def _warnings(
     built: Built, overrides: Sequence[str], metrics: Metrics, history: Metrics | None
 ) -> list[str]:
-    """Why these figures are not, or may not be, those that the run would record."""
+    """Why these metrics differ, or may differ, from those that the run would record."""
     attempt, mesh = built.kept.attempt, placement.mesh_of(built.program.batch_sharding)
     doubt, _ = surroundings.doubt(attempt, built.config, mesh, built.task.train)
     if is_given(overrides, *_ARITHMETIC):
-        doubt = f"{doubt} The microbatch size or the precision was set anew.".lstrip()
+        doubt = f"{doubt} The microbatch size or the precision was overridden.".lstrip()
     if history is None:
         return [f"Rounding may differ from the run's. {doubt}"] if doubt else []
     # A newer version may give more metrics than the history has.
@@ -118,5 +118,5 @@ def _warnings(
     elif doubt:
         cause = f"Rounding may differ. {doubt}"
     else:
-        cause = "The evaluation data or the task's code has changed since."
+        cause = "The evaluation data or the task's code has changed since then."
     return [f"The history has other figures for this step: {messages.metrics(other)}. {cause}"]

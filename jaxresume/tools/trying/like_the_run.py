@@ -33,7 +33,10 @@ _ORDER = "order.json"
 def evaluate_like_the_run(
     run: PathLike, step: StepChoice, data: str | None, overrides: Sequence[str]
 ) -> Evaluated:
-    """This sets up the whole process, unless JAX has started or the user names another mesh."""
+    """Set this process up like the attempt that evaluated the step, and evaluate.
+
+    The setup is left out if JAX has started already, or if the overrides give another mesh.
+    """
     overrides = checked_overrides(data, overrides)
     if xla_bridge.backends_are_initialized() or is_given(overrides, "mesh"):
         return evaluate(run, step, overrides)
@@ -65,7 +68,8 @@ def _imitate(recorded: Document, config: Document) -> None:
 
 
 def _on_hosts(kept: KeptStep, arguments: Document) -> Evaluated:
-    """Hosts add in another order than the devices of one host do, so each gets a process."""
+    """Evaluate with one local process for each host of the run."""
+    # One process with as many devices would add up in another order, and round differently.
     recorded = kept.attempt.conditions.environment
     count = recorded["hosts"]
     with scratch_folder("eval", None) as folder:
@@ -79,9 +83,9 @@ def _on_hosts(kept: KeptStep, arguments: Document) -> Evaluated:
             raise (Refused if outcome["is_refusal"] else Error)(outcome["error"])
     if code or not outcomes[0]:
         raise Error(
-            f"One of the {count} processes that stand for the run's hosts ended with code {code}. "
-            "If the task's code has failed, its traceback is above. With mesh.data=-1, one process "
-            "evaluates."
+            f"One of the {count} processes that simulate the run's hosts ended with code {code}. "
+            "If the task's code has failed, its traceback is above. To evaluate in one process, "
+            "add mesh.data=-1."
         )
     return Evaluated(**outcomes[0])
 

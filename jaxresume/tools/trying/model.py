@@ -37,14 +37,17 @@ class Built:
     program: Program
 
     @contextlib.contextmanager
-    def at_home(self) -> Iterator[None]:
-        """For the task's code, which may have relative paths of its own."""
+    def in_launch_folder(self) -> Iterator[None]:
+        """Change to the folder where the run was launched, for the task's own relative paths."""
         with _in_working_directory(self.kept):
             yield
 
 
 def build(kept: KeptStep, config: Config, overrides: Sequence[str], replicas: bool = True) -> Built:
-    """`config` is the step's, with `overrides`. Without `replicas`, each weight is held once."""
+    """Open the task and build its program. `config` already has the `overrides` applied.
+
+    With `replicas=False` the mesh has no data axis, so each weight is in memory only once.
+    """
     devices = jax.devices()
     if not is_given(overrides, "mesh"):
         recorded = kept.attempt.conditions.environment["mesh"]
@@ -57,9 +60,10 @@ def build(kept: KeptStep, config: Config, overrides: Sequence[str], replicas: bo
 
 
 def fitted_mesh(recorded: dict[str, int], devices: int) -> dict[str, int]:
-    """The run's mesh, or a part of it. A divisor of an axis divides all that the axis did."""
+    """The largest part of the run's mesh that fits on this many devices."""
+    # Each new size divides the old size, so it divides every batch and weight that the old one did.
     sizes = {}
-    for axis in ("tensor", "fsdp", "data"):  # Those that save memory come first.
+    for axis in ("tensor", "fsdp", "data"):  # The axes that save memory come first.
         size = recorded.get(axis, 1)
         sizes[axis] = max(part for part in range(1, devices + 1) if size % part == 0)
         devices //= sizes[axis]
@@ -69,9 +73,10 @@ def fitted_mesh(recorded: dict[str, int], devices: int) -> dict[str, int]:
 def load(
     run: PathLike, step: StepChoice, prepare: Callable[[KeptStep], Built]
 ) -> tuple[Built, State]:
-    """The state has the verified weights for inference. Its other leaves are only shapes.
+    """Build a step's model, and read and verify the weights that inference needs.
 
-    `prepare` calls `build`, and refuses what it can before a weight is read.
+    The state's other leaves are only shapes. `prepare` calls `build`, and makes its own checks
+    before any weight is read.
     """
     by_attempt: dict[int, tuple[Built, list[str]]] = {}
 
@@ -80,7 +85,7 @@ def load(
         return describe(files.resolve(path))
 
     def attempt() -> tuple[Built, State]:
-        # To build takes seconds, in which a live run may prune the step. So it is chosen again.
+        # Building takes seconds, and a live run may prune the step meanwhile. So choose it again.
         while (kept := chosen()).attempt.number not in by_attempt:
             built = prepare(kept)
             by_attempt[kept.attempt.number] = built, _needed(built.program.abstract_state)
@@ -124,9 +129,10 @@ def _require_fit(
         there = list(stored[name].shape) if name in stored else "missing"
         if here != there:
             raise Refused(
-                f"The task does not build the model of {kept.path}: {name} is {there} there, and "
-                f"{here} here. Name the code and the data that the run had, with "
-                "task.name=FILE:FUNCTION and data.train=PATH, or give the size as task.KEY=VALUE."
+                f"The task does not build the model of {kept.path}: {name} is {there} in the "
+                f"checkpoint, and {here} in the model. Name the code and the data that the run "
+                "had, with task.name=FILE:FUNCTION and data.train=PATH, or give the size as "
+                "task.KEY=VALUE."
             )
 
 

@@ -17,9 +17,9 @@ from jaxresume.training.task import held_out
 
 
 def check(built: Built, overrides: Sequence[str]) -> None:
-    """As strict as a new run is. This reads no weight."""
+    """Check the newly named data as strictly as a new run would. This reads no weight."""
     config, given = built.config, [*map(key_of, overrides)]
-    with built.at_home():
+    with built.in_launch_folder():
         has_training_data = all(map(recorded_config.is_there, config.data.paths))
     for name, source in held_out(built.task).items():
         key = f"eval.sets.{name}" if name else "data.eval"
@@ -30,18 +30,18 @@ def check(built: Built, overrides: Sequence[str]) -> None:
 
 
 def _check_tokenizer(built: Built, source: Columns) -> None:
-    """Without the training data, only the size of the vocabulary tells of the run's tokenizer."""
+    """Refuse a tokenizer of another size. Without the training data, no more can be checked."""
     size = sizes_of_weights(built.config, built.kept).get("vocab_size")
     if size is None or source.tokenizer is None or size == source.tokenizer.vocab_size:
         return
-    # Data with no tokenizer gets the size of bytes too.
+    # A vocabulary of 256 proves nothing: a run on data with no tokenizer gets that size too.
     if built.kept.attempt.config["task"].get("vocab_size") is None and size != BYTES.vocab_size:
         raise Refused(
             f"The run's tokenizer has {size:,} tokens, but {source.name} was tokenized with "
             f"{source.tokenizer.name}, which has {source.tokenizer.vocab_size:,}. Tokenize the "
             "text with `jaxresume prepare --tokenizer`, as the training data was."
         )
-    # Beside other data that stands in for the training data, the task has warned already.
+    # If the data that replaces the training data is not bytes, the task has warned already.
     if (
         size > BYTES.vocab_size
         and next_token.is_bytes(source)

@@ -15,11 +15,12 @@ from jaxresume.tasks import sampling
 from jaxresume.tasks.decoder import Decoder
 from jaxresume.tasks.sampling import Sampler
 from jaxresume.tools.trying import model, task, tokenizer
-from jaxresume.tools.trying.kept import KeptStep, require_allowed
+from jaxresume.tools.trying.kept import KeptStep, fixed_keys_explained, require_allowed
 from jaxresume.tools.trying.model import Built
 from jaxresume.training import compilation_cache
 
 _MAY_BE_GIVEN = ("task", "mesh", "data.train", "data.format", "data.cache_limit")
+_IF_MEMORY_RUNS_OUT = "Use more devices, with mesh.fsdp=-1."
 _DECODERS = ("gpt", "llama")
 
 
@@ -48,13 +49,13 @@ class Options:
 class Sample:
     step: int
     text: str  # without the prompt, and without the stop token
-    # The rest is None for a task's own `sample`.
+    # The other fields are None if the task has its own `sample` function.
     tokens: list[int] | None = None  # the new ones, with the stop token if one came
     prompt_tokens: list[int] | None = None
     stopped: bool | None = None  # by a stop token, and not by the limit
 
 
-Writer = Callable[[Any, int], Sample]  # of the model and its step
+Writer = Callable[[Any, int], Sample]  # called with the model and its step
 
 
 @compilation_cache.enabled()
@@ -65,7 +66,7 @@ def sample(
     overrides: Sequence[str] = (),
     options: Options | None = None,
 ) -> Sample:
-    """Let the model at a kept step go on from `prompt`. This runs the task's code."""
+    """Let the model at a kept step continue `prompt`. This runs the task's code."""
     require_allowed(overrides, _MAY_BE_GIVEN, "Put a prompt of several words in quotes.")
     writers: dict[int, Writer] = {}
 
@@ -75,15 +76,15 @@ def sample(
         writers[kept.attempt.number] = _writer(built, prompt, options or Options())
         return built
 
-    with model.memory_explained("Use more devices, with mesh.fsdp=-1."):
+    with fixed_keys_explained(_MAY_BE_GIVEN), model.memory_explained(_IF_MEMORY_RUNS_OUT):
         built, state = model.load(run, step, prepare)
-        with built.at_home():
+        with built.in_launch_folder():
             write = writers[built.kept.attempt.number]
             return write(built.program.model(state), built.kept.saved.step)
 
 
 def _without_evaluation(config: Config) -> Config:
-    """`data.eval` stays if it is still there, since it may be what names the tokenizer."""
+    """Drop the evaluation sets. `data.eval` stays if it exists, since it may give the tokenizer."""
     main = config.data.eval
     return config.with_evaluation_on(main if main and task.is_there(main) else None, {})
 
@@ -147,7 +148,8 @@ def _decoder_writer(built: Built, own: Sampler | None, prompt: str, options: Opt
         if len(text) + len(tokens) - 1 > model.context:
             log.warning(
                 f"The prompt and the new text have {len(text) + len(tokens)} tokens, and the "
-                f"model's context holds {model.context}. Past that, it did not see the beginning."
+                f"model's context holds {model.context}. For the later tokens, the model did not "
+                "see the beginning."
             )
         stopped = tokens[-1] in stops
         return Sample(

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxresume.config.schema import Config, Source
+from jaxresume.config.schema import Config
+from jaxresume.config.value_types import Source
 from jaxresume.data import fingerprint
 from jaxresume.data.mixture import Mixture
 from jaxresume.errors import Refused
@@ -13,7 +14,7 @@ from jaxresume.tools import recorded_config
 from jaxresume.tools.trying.kept import KeptStep
 from jaxresume.training.task import Task
 
-# Keys that the training data decides if the config omits them. A weight's first axis shows each.
+# Keys that the training data decides if the config omits them. Each is a weight's first axis.
 _SHOWN_BY_WEIGHTS = {
     "gpt": {"vocab_size": "params/tokens/embedding", "context": "params/positions/embedding"},
     "llama": {"vocab_size": "params/embed_tokens/embedding"},
@@ -22,7 +23,7 @@ _SAY_WHERE = "If it has moved, say where it is now with data.train=PATH."
 
 
 def open_task(kept: KeptStep, config: Config, needs_training_data: bool) -> Task:
-    """This runs the task's code."""
+    """Open the task, with other data in place of training data that is gone. This runs its code."""
     try:
         family = find_family(config.task.name)
     except Refused as error:
@@ -30,7 +31,7 @@ def open_task(kept: KeptStep, config: Config, needs_training_data: bool) -> Task
             f"{error} If the task has moved, say where it is now with task.name=FILE:FUNCTION."
         ) from error
     if changed := changed_arguments(kept, config):
-        log.warning(f"The task is not as the run had it: {', '.join(changed)}.")
+        log.warning(f"The task's arguments differ from the run's: {', '.join(changed)}.")
     config, stand_in = _with_sizes(config, kept), None
     gone = [path for path in config.data.paths if not recorded_config.is_there(path)]
     reads_data = takes_data(family.make_task)
@@ -56,7 +57,7 @@ def open_task(kept: KeptStep, config: Config, needs_training_data: bool) -> Task
 
 
 def changed_arguments(kept: KeptStep, config: Config) -> list[str]:
-    """Such as `task.heads 2 -> 4`, which changes the model and none of its shapes."""
+    """The task's arguments that differ from the run's, each in the form `task.heads 2 -> 4`."""
     before, now = kept.attempt.config["task"], config.task.model_dump(mode="json")
     recorded = kept.attempt.conditions.settings  # It has the defaults as well.
     return [
@@ -87,7 +88,7 @@ def _with_sizes(config: Config, kept: KeptStep) -> Config:
 
 
 def _other_data(kept: KeptStep, config: Config) -> object:
-    """Data with the form of the training data. The run has checked its own against that."""
+    """Data that can replace the training data: what is left of a mixture, or evaluation data."""
     if left := {name: x for name, x in config.data.mixture.items() if is_there(x.path)}:
         formats = {name: x.format for name, x in left.items() if x.format}
         return Mixture({name: x.path for name, x in left.items()}, dict.fromkeys(left, 1), formats)

@@ -24,10 +24,10 @@ _NAME_ONE = "Name one with --tokenizer: a model on the Hub, a folder or a tokeni
 def choose(
     kept: KeptStep, of_data: Tokenizer | None, given: str | None, chat: bool
 ) -> tuple[Tokenizer, set[int]]:
-    """The tokenizer, which has a template only for a `chat`, and the tokens that end a text.
+    """Choose the tokenizer and the stop tokens. The tokenizer has a template only for a `chat`.
 
-    It is the one that is `given`, or else the data's, or else that of the model that the run began
-    with. The stop tokens are those of an export.
+    The first choice is `given`, then the data's tokenizer, then that of the model that the run
+    began with. The stop tokens are the same that an export to Hugging Face gets.
     """
     if of_data and of_data.chat and given is None:
         stops = {*of_data.stop_tokens}
@@ -59,7 +59,7 @@ def choose(
 
 
 def _with_usual_begin(tokenizer: Tokenizer, is_pretrained: bool) -> Tokenizer:
-    """`transformers` adds a BOS token even if the data had none. A pretrained model knows it."""
+    """Add the BOS token that `transformers` would add, if the model was ever trained with it."""
     usual = tokenizer.begin or load_begin_of_text(tokenizer, required=False)
     if is_pretrained or usual == tokenizer.begin:
         return replace(tokenizer, begin=usual)
@@ -68,7 +68,7 @@ def _with_usual_begin(tokenizer: Tokenizer, is_pretrained: bool) -> Tokenizer:
 
 
 def _first_model(kept: KeptStep) -> hub.ModelFiles | None:
-    """The Hugging Face model that the run began with, also by way of other runs."""
+    """The Hugging Face model that the run began with, directly or through other runs."""
     starts = origins.starts(kept.path, kept.saved)
     name = next((name for name, earlier in starts if earlier is None), None)
     try:
@@ -84,7 +84,8 @@ def _first_model(kept: KeptStep) -> hub.ModelFiles | None:
 
 
 def _of_model(model: hub.ModelFiles, chat: bool) -> Tokenizer:
-    """By way of a local copy, since the model may lie in a bucket or be pinned to a commit."""
+    """The tokenizer of a Hugging Face model."""
+    # It is loaded from a local copy, since the model may be in a bucket or pinned to a commit.
     with tempfile.TemporaryDirectory() as folder:
         for name in _FILES:
             if file := model.find(name):
@@ -109,7 +110,7 @@ def _named(name: str, chat: bool) -> Tokenizer:
 
 
 def _require_same_ids(tokenizer: Tokenizer, of_data: Tokenizer) -> None:
-    """Either may have tokens that were added to the other."""
+    """Refuse another vocabulary. One of the two tokenizers may have added tokens."""
     one, other = (vocabulary(x.name, x.json) if x.json else None for x in (tokenizer, of_data))
     if one and other and (one.items() <= other.items() or other.items() <= one.items()):
         return
