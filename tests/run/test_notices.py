@@ -27,6 +27,7 @@ def until_notice(run_dir, file, at_step):
 
     def each(run):
         if run.step == at_step:
+            file.parent.mkdir(exist_ok=True)
             file.write_text("")
         if run.step >= at_step:
             time.sleep(0.02)
@@ -104,6 +105,14 @@ def test_a_notice_outranks_the_sigterm_that_follows_it(run_dir, file, caplog):
 
     loop(run_dir, each=each, stop_at=1, notice=f"file:{file}")
     assert ending(run_dir, 1)["reason"] == "notice"
+
+
+def test_a_file_in_a_missing_folder_gives_a_warning_and_still_stops_the_run(run_dir, file, caplog):
+    loop(run_dir, notice=f"file:{run_dir}/notice", steps=1)  # The run creates this folder.
+    assert "does not exist" not in caplog.text
+
+    until_notice(run_dir.parent / "other", file / "notice", at_step=1)
+    assert caplog.text.count(f"notice file does not exist: {file}.") == 1
 
 
 def test_a_file_that_cannot_be_looked_at_gives_a_warning(run_dir, file, caplog):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from jaxresume.run.control.notices.source import NoAnswer
 
-# No spot machine outlasts its notice by more than this.
+# No spot machine lives longer than this after its notice, so an older file is left over.
 _FRESH_SECONDS = 120
 
 
@@ -19,7 +19,7 @@ class NoticeFile:
         """`run_last_seen` gives the time of the last thing that an earlier attempt wrote."""
         self.path = os.path.abspath(os.path.expanduser(path))
         self._left_over: tuple[int, int] | None = None
-        with contextlib.suppress(NoAnswer):  # The listener meets that too, and warns of it.
+        with contextlib.suppress(NoAnswer):  # The listener gets the same error, and warns.
             if (found := self._version()) is not None:
                 written = found[1] / 1e9
                 if abs(time.time() - written) > _FRESH_SECONDS or written <= run_last_seen():
@@ -42,7 +42,7 @@ class NoticeFile:
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise NoAnswer(f"{self.path} cannot be looked at ({error.strerror})") from error
+            raise NoAnswer(f"{self.path} cannot be checked ({error.strerror})") from error
         if stat.S_ISDIR(found.st_mode):  # Its time changes with every file that is made in it.
             raise NoAnswer(f"{self.path} is a folder, not a file")
         return found.st_ino, found.st_mtime_ns

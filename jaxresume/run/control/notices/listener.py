@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 
@@ -27,6 +28,8 @@ def listening(
         return
     with contextlib.closing(_Listener(on_notice, warns=True)) as listener:
         listener.start(notice, lambda: lives.last_seen(directory))
+        if notice.startswith(names.FILE):
+            _warn_of_a_missing_folder(notice.removeprefix(names.FILE), directory)
         yield
 
 
@@ -34,8 +37,8 @@ def listening(
 def before_the_run(notice: str | None) -> Iterator[None]:
     """Inside, a notice raises `Preempted` at once. There is nothing to save yet.
 
-    The run's own listener gives the warnings, and judges a notice file that is there already. It
-    also does all the work on many hosts, of which none may leave alone.
+    This gives no warnings and ignores a notice file that already exists: `listening` handles both
+    later. On many hosts it does nothing, because the hosts must exit together.
     """
     if notice is None or hosts.count() > 1 or threading.current_thread() != threading.main_thread():
         yield
@@ -49,11 +52,27 @@ def before_the_run(notice: str | None) -> Iterator[None]:
         yield
 
 
+def _warn_of_a_missing_folder(file: str, directory: RunDirectory) -> None:
+    folder = os.path.realpath(os.path.dirname(os.path.abspath(os.path.expanduser(file))))
+    # A new run is about to create its own directory, and the folders above it.
+    will_exist = f"{os.path.realpath(directory.path)}/".startswith(f"{folder}/")
+    if not (will_exist or os.path.exists(folder)):
+        log.log(
+            _level(),
+            f"The folder of the notice file does not exist: {folder}. Create it, or correct "
+            "train.notice (notice=). Training continues, and stops if the file appears.",
+        )
+
+
+def _level() -> int:
+    # Each host has its own notices to report, and all hosts but the first show only errors.
+    return logging.WARNING if hosts.is_first() else logging.ERROR
+
+
 class _Listener:
     def __init__(self, on_notice: Callable[[], None], warns: bool) -> None:
         self._on_notice, self._warns = on_notice, warns
-        # The other hosts show only errors, and each has its own notices to tell of.
-        self._level = logging.WARNING if hosts.is_first() else logging.ERROR
+        self._level = _level()
         self._lock = threading.Lock()
         self._done = threading.Event()
 
@@ -70,7 +89,7 @@ class _Listener:
                 f"The notice file {file.path} is left from an earlier time, so it is ignored "
                 "until it is written again.",
             )
-        self._look(file)  # If it is there already, no step is begun.
+        self._poll(file)  # If it is there already, no step is begun.
         self._watch_in_background(file)
 
     def close(self) -> None:
@@ -80,12 +99,12 @@ class _Listener:
     def _watch_in_background(self, source: Source) -> None:
         def watch() -> None:
             while not self._done.is_set():
-                self._look(source)
+                self._poll(source)
                 self._done.wait(source.poll_seconds)
 
         threading.Thread(target=watch, name="jaxresume-notice", daemon=True).start()
 
-    def _look(self, source: Source) -> None:
+    def _poll(self, source: Source) -> None:
         try:
             what = source.look()
         except NoAnswer as error:
@@ -94,9 +113,9 @@ class _Listener:
                     self._warns = False
                     log.log(
                         self._level,
-                        f"A preemption notice may go unheard: {error}. Training goes on, and so "
-                        "do the tries. If this machine has no such notices, unset train.notice "
-                        "(notice=).",
+                        f"A preemption notice may go unheard: {error}. Training continues, and "
+                        "jaxresume keeps retrying. If this machine has no such notices, unset "
+                        "train.notice (notice=).",
                     )
             return
         with self._lock:

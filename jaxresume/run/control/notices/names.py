@@ -5,7 +5,7 @@ from jaxresume.errors import Refused
 FILE = "file:"
 CHOICES = "gce, aws, azure, or file:PATH with a path on a disk"
 
-# The least that each cloud leaves between its notice and the end of a spot machine.
+# The shortest time that each cloud leaves between its notice and the end of a spot machine.
 _CLOUD_SECONDS = {"gce": 30.0, "aws": 120.0, "azure": 30.0}
 
 
