@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 
 from jaxresume.data.ramp import Ramp
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
@@ -52,14 +51,23 @@ class Reporter:
         if self._sinks:
             self._tell(row.step, row.time, _of_step(row))
         if on_step := self._options.on_step:
-            known = (row.epoch, row.examples, row.loss, skipped_steps, row.metrics or {})
-            on_step(self._with_sizes(Progress(row.step, last_step, *known, *(row.speed or ()))))
+            on_step(self._progress(row, skipped_steps, last_step))
 
-    def _with_sizes(self, now: Progress) -> Progress:
-        if (sizes := self._sizes) is None:
-            return now
-        left = now.last_step and sizes.rows_through(now.last_step) - sizes.rows_through(now.step)
-        return replace(now, batch_size=sizes.size_at(now.step), examples_left=left)
+    def _progress(self, row: Row, skipped_steps: int, last_step: int | None) -> Progress:
+        sizes = self._sizes
+        batch_size = sizes.size_at(row.step) if sizes else None
+        return Progress(
+            step=row.step,
+            last_step=last_step,
+            epoch=row.epoch,
+            examples=row.examples,
+            loss=row.loss,
+            skipped_steps=skipped_steps,
+            metrics=row.metrics or {},
+            batch_size=batch_size,
+            examples_left=_rows_after(sizes, row.step, last_step) if sizes and last_step else None,
+            **(row.speed._asdict() if row.speed else {}),
+        )
 
     def evaluation(self, step: int, metrics: Mapping[str, float | None]) -> None:
         self._tell(step, time.time(), _named("eval", metrics))
@@ -67,6 +75,13 @@ class Reporter:
     def _tell(self, step: int, when: float, values: dict[str, float]) -> None:
         for sink in self._sinks:
             sink({"step": step, "time": when, "values": values})
+
+
+def _rows_after(sizes: Ramp, step: int, last_step: int) -> int:
+    """How many rows the batches after `step` have, up to `last_step`."""
+    if step + 1 >= sizes.steps[-1]:  # The size no longer changes, as in any run without a ramp.
+        return (last_step - step) * sizes.sizes[-1]
+    return sizes.rows_through(last_step) - sizes.rows_through(step)
 
 
 def _of_step(row: Row) -> dict[str, float]:
