@@ -51,8 +51,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use: JAX and its friends take seconds, which `jaxresume --help` must not.
-_HOMES = {
+# Each is imported on first use. Importing JAX takes seconds, and `jaxresume --help` must be quick.
+_MODULES = {
     "Epochs": "data.pipelines.epochs",
     "Family": "tasks.family",
     "ImageFolder": "data.images.folder",
@@ -76,9 +76,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'jaxresume' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxresume.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"jaxresume.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

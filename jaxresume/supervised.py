@@ -1,6 +1,6 @@
 """What training and the supervisor of `train --restarts` tell each other.
 
-An exit code does not say all that the supervisor needs. Without a supervisor, nothing is told.
+The exit code alone does not tell the supervisor enough. Without a supervisor, no event is sent.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ class Event(enum.Enum):
     LOST_PEER = b"L"
     JOIN_TIMED_OUT = b"J"
     STOP_REQUEST = b"R"  # The hosts have begun to obey `jaxresume stop`.
-    STOP_SIGNAL = b"S"  # They have begun to stop for a signal or a notice, on any of them.
+    STOP_SIGNAL = b"S"  # The hosts have begun to stop, for a signal or a notice on any host.
 
 
 _pipe: int | None = None
@@ -28,7 +28,7 @@ def attach(pipe: int, first_start: float) -> None:
 
 
 def tell(event: Event) -> None:
-    # Each only once: the pipe is not read until this process has ended, so it must not fill.
+    # Send each event only once. The pipe is read only after this process ends, so it must not fill.
     if _pipe is not None and event not in _told:
         _told.add(event)
         with contextlib.suppress(BrokenPipeError):  # This process is about to be killed too.

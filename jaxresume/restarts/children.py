@@ -28,8 +28,8 @@ class Children:
         self.told_to_stop = False
         self._child: int | None = None
         self._last_child: int | None = None
-        # What is ignored stays so, as SIGHUP is under nohup. SIGUSR1 is ignored only until a run
-        # is there to be saved.
+        # An ignored signal stays ignored, as SIGHUP is under nohup. SIGUSR1 is always passed on:
+        # the command ignores it only until there is a run to save.
         heard = [n for n in (*_STOPS, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN]
         handlers = dict.fromkeys([*heard, signal.SIGUSR1], self._pass_on)
         self._previous = {n: signal.signal(n, handler) for n, handler in handlers.items()}
@@ -44,10 +44,10 @@ class Children:
         try:
             if child := os.fork():
                 self._child = child
-                if self.told_to_stop:  # It came just before the fork.
+                if self.told_to_stop:  # The stop signal came just before the fork.
                     os.kill(child, signal.SIGTERM)
                 return False
-            # In our process group it would get a Ctrl-C twice, and the second means not to save.
+            # In our process group the child would get each Ctrl-C twice, and would not save.
             os.setsid()
             _die_with(parent)
             for number, handler in self._previous.items():
@@ -65,7 +65,7 @@ class Children:
         return os.waitstatus_to_exitcode(ended[1])
 
     def kill_leftovers(self) -> None:
-        """A child that crashed has not ended its workers, which may hold memory or a device."""
+        """Kill the workers that a crashed child has left. They may hold memory or a device."""
         if self._last_child:
             _signal_group(self._last_child, signal.SIGKILL)
 
@@ -83,7 +83,8 @@ class Children:
                 os.kill(self._child, number)
 
     def _suspend(self) -> None:
-        """Ctrl-Z. The kernel drops SIGTSTP for a child in a session of its own, so it gets STOP."""
+        """Handle Ctrl-Z: suspend the child and this process, and continue both at `fg`."""
+        # The kernel drops SIGTSTP for a child in its own session, so the child gets SIGSTOP.
         if self._child:
             _signal_group(self._child, signal.SIGSTOP)
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
@@ -94,12 +95,13 @@ class Children:
 
 
 def _signal_group(leader: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # Nothing is left of it.
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty.
         os.killpg(leader, number)
 
 
 def _die_with(parent: int) -> None:
-    """With SIGKILL: a child that took time to save would make the next launch find it in use."""
+    """Make this process get SIGKILL when its parent dies."""
+    # Not SIGTERM: while the child was saving, the next launch would find the run in use.
 
     def die_if_orphaned() -> None:
         if os.getppid() != parent:
@@ -110,7 +112,7 @@ def _die_with(parent: int) -> None:
             time.sleep(_POLL_SECONDS)
             die_if_orphaned()
 
-    # The kernel does it even for a process that hangs.
+    # On Linux the kernel sends the signal, which works even if this process hangs.
     if sys.platform != "linux" or ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL) != 0:
         threading.Thread(target=watch, name="jaxresume-parent", daemon=True).start()
     die_if_orphaned()

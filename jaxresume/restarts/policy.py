@@ -36,8 +36,8 @@ class Exit:
     def is_crash(self) -> bool:
         """Whether a rerun on this same machine may help.
 
-        Code 1 counts. A bug cannot be told from a passing fault in the user's own code, and of
-        many hosts only one knows which it was. The limit ends the restarts after a real bug.
+        Exit code 1 counts as a crash. In the user's code a bug and a temporary fault look the same,
+        and only one of the hosts sees the error. After a real bug, the limit ends the restarts.
         """
         if self.code == RUN_AGAIN:
             # A signal, a notice and `max_time` all mean that the machine is to be given back.
@@ -76,12 +76,12 @@ def decide(exits: Sequence[Exit], limit: int) -> Restart | End:
         )
     used = _restarts_since_a_new_checkpoint(exits)
     if used >= limit:
-        # Not the last code: after 75 or a kill, a scheduler would start it again without end.
+        # Always exit with 1. After 75 or a kill, a scheduler would restart the job forever.
         # tpu_scripts/lib/worker.sh looks for the first two words.
         return End(
             Error.exit_code,
             f"Giving up: {last.cause}, after {used} restart{'s' * (used != 1)} in a row with no "
-            "new checkpoint. Mend the cause, or raise --restarts.",
+            "new checkpoint. Fix the cause, or raise --restarts.",
         )
     pause = min(2**used, _LONGEST_PAUSE_SECONDS)
     return Restart(

@@ -23,13 +23,13 @@ from jaxresume.restarts.children import Children
 from jaxresume.run.control import signals
 from jaxresume.supervised import Event
 
-# At a restart no host waits for a machine or an installation. One that is this late is gone.
+# At a restart no host has to boot or install anything, so a host that is this late is lost.
 _REJOIN_SECONDS = 600
 _LISTING_SECONDS = 60
 
 
 def supervise(config: str, overrides: Sequence[str], limit: int) -> None:
-    """Returns in each child, which is to train. In the supervisor, it ends with `SystemExit`."""
+    """Fork and restart training. Returns in each child, and raises `SystemExit` in the parent."""
     _require_rereadable(config)
     children, first_start = Children(), time.monotonic()
     exits: list[policy.Exit] = []
@@ -101,7 +101,7 @@ def _find_checkpoints(children: Children, config: str, overrides: Sequence[str])
         listed = file.read()
     code = children.wait()
     if code == -signal.SIGALRM:
-        log.warning("Listing the checkpoints took too long, so none counts as new.")
+        log.warning("Listing the checkpoints took too long, so none counts as new for --restarts.")
     return frozenset(map(int, listed.split()) if code == 0 else ())
 
 

@@ -1,4 +1,4 @@
-"""The attempts of one `with Run(...)` block: one, and another each time that the run goes back."""
+"""The attempts of one `with Run(...)` block. Each time a recovery goes back, a new one begins."""
 
 import contextlib
 import time
@@ -45,8 +45,8 @@ class Attempts:
         self._lock: Lock | None = None
         self._inbox: Inbox | None = None  # on host 0
         self._between_attempts = False
-        self._of_the_block = cleanup.enter_context(contextlib.ExitStack())
-        self._of_the_attempt = cleanup.enter_context(contextlib.ExitStack())
+        self._block_cleanup = cleanup.enter_context(contextlib.ExitStack())
+        self._attempt_cleanup = cleanup.enter_context(contextlib.ExitStack())
         self._begin(directory, state)
         cleanup.enter_context(peers.needed(self._abandon))
         cleanup.push(self._close)
@@ -62,16 +62,16 @@ class Attempts:
             with contextlib.suppress(NewAttemptNeeded):
                 yield from self.loop.steps()
                 return
-            self.loop.make_way()
+            self.loop.end_for_recovery()
             self._between_attempts = True
-            self._of_the_attempt.close()
+            self._attempt_cleanup.close()
             self.state.tree = None  # The devices may have no room for two states.
             self._options = replace(self._options, launched=time.time())
             self._begin(RunDirectory(self._path), like)
             self.state.has_gone_back, self._between_attempts = True, False
 
     def _begin(self, directory: RunDirectory, state: Tree) -> None:
-        options, cleanup = self._options, self._of_the_attempt
+        options, cleanup = self._options, self._attempt_cleanup
         opening = Opening(
             directory, self._dataset, options, cleanup, self._watched, self._take_lock
         )
@@ -86,12 +86,12 @@ class Attempts:
     def _take_lock(self) -> Lock:
         if self._lock is None:
             self._lock = Lock(self._path, RunDirectory(self._path).has_ended)
-            self._of_the_block.callback(self._lock.release)
+            self._block_cleanup.callback(self._lock.release)
         return self._lock
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        # Of many hosts, none may leave alone.
+        # Only a single host may exit at once on a stop signal. Many hosts must exit together.
         alone = self._signals.nothing_to_save if hosts.count() == 1 else contextlib.nullcontext
         with Watchdog(self._options.hang_timeout, lambda _: None).watching(), alone():
             yield
@@ -106,7 +106,7 @@ class Attempts:
             self.loop.close(kind, error, traceback)
 
     def _abandon(self, error: Error) -> None:
-        with self._of_the_block:
+        with self._block_cleanup:
             if not self._between_attempts:
-                self._of_the_attempt.callback(self.loop.abandon, error)
-            self._of_the_attempt.__exit__(type(error), error, None)
+                self._attempt_cleanup.callback(self.loop.abandon, error)
+            self._attempt_cleanup.__exit__(type(error), error, None)

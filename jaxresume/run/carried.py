@@ -48,14 +48,14 @@ def describe(tree: Tree) -> dict[str, Any]:
         except Exception as error:
             raise Refused(
                 f"{what}, which cannot be saved, and a change in it could not be noticed "
-                f"({error}). If no step changes it, keep it outside the state. Otherwise hold "
-                "what changes in arrays or numbers."
+                f"({error}). If no step changes it, keep it outside the state. Otherwise store "
+                "the parts that change as arrays or numbers."
             ) from error
     return described
 
 
 def require_unchanged(before: dict[str, Any], tree: Tree, when: str) -> None:
-    """`before` is from `describe`. `when` ends the words "has changed ..."."""
+    """Refuse if a leaf differs from `before`, which `describe` made. `when` is for the message."""
     now = describe(tree)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise Refused(
@@ -99,7 +99,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), cells]
     if type(value).__module__.startswith("jax") and hasattr(value, "__wrapped__"):
         return [value.__wrapped__]  # What `jax.jit` and the like add to a function is a cache.
-    # An object says what it consists of in the way that `copy.copy` asks for.
+    # Ask the object for its parts with the protocol that `copy.copy` uses.
     reduce = copyreg.dispatch_table.get(type(value))
     parts = reduce(value) if reduce else value.__reduce_ex__(4)
     if isinstance(parts, str):

@@ -1,4 +1,4 @@
-"""The checkpoints at a path, and the choice of one of them while a live run may be pruning."""
+"""List the checkpoints at a path and choose one, even while a live run is deleting old ones."""
 
 import contextlib
 import functools
@@ -42,14 +42,14 @@ class Checkpoint:
     saved_for: list[str] | None = None
     kept_for: list[str] | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None  # with its metadata; the arrays are not looked at
+    problem: str | None = None  # damage to its metadata; the arrays are not checked
     frozen: str | None = None  # the path of the frozen copy, which it shares with other steps
     frozen_bytes: int | None = None
 
 
 def checkpoints(path: PathLike) -> list[Checkpoint]:
     """The finished steps at `path`, oldest first. Only metadata is read."""
-    return _survey(locate.steps(path))[0]
+    return _read_steps(locate.steps(path))[0]
 
 
 def choose(path: PathLike, step: StepChoice = "latest") -> Path:
@@ -63,7 +63,7 @@ def choose(path: PathLike, step: StepChoice = "latest") -> Path:
         return _best(found, word)
     if not word.isdecimal():
         raise Refused(
-            f"{step!r} is no step. Give a number, latest, best, min:METRIC or max:METRIC."
+            f"{step!r} is not a step. Give a number, latest, best, min:METRIC or max:METRIC."
         )
     if None in found:
         raise Refused(f"{found[None]} is one checkpoint with no step number. Leave out the step.")
@@ -74,7 +74,7 @@ def choose(path: PathLike, step: StepChoice = "latest") -> Path:
 
 @contextlib.contextmanager
 def reading(step: Path) -> Iterator[None]:
-    """Tell a step that was pruned under the reader from one that is damaged."""
+    """Inside, a failed read raises `Pruned` if the step has been deleted in the meantime."""
     try:
         yield
     except (Damaged, ReadFailed) as error:
@@ -91,7 +91,10 @@ def reading(step: Path) -> Iterator[None]:
 
 
 def despite_pruning(work: Callable[[], T]) -> T:
-    """`work` chooses its steps anew each time, so `latest` moves on and a number is refused."""
+    """Call `work`, and retry if a step is pruned while `work` reads it.
+
+    Each try chooses its steps again: `latest` finds a newer step, and a pruned number is refused.
+    """
     for _ in range(_TRIES - 1):
         try:
             return work()
@@ -101,7 +104,7 @@ def despite_pruning(work: Callable[[], T]) -> T:
 
 
 def _best(found: dict[int | None, Path], word: str) -> Path:
-    rows, retention, recorded = _survey(found)
+    rows, retention, recorded = _read_steps(found)
     if word != "best":
         mode, _, metric = word.partition(":")
         retention = Retention(best_metric=metric, best_mode="min" if mode == "min" else "max")
@@ -122,8 +125,10 @@ def _best(found: dict[int | None, Path], word: str) -> Path:
     raise Refused(f"No step has a value for {retention.best_metric!r}, so none is best. {way_out}.")
 
 
-def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention, dict[int, Score]]:
-    """Also the rules of the newest step, which are those that pruned last, and a run's scores."""
+def _read_steps(
+    found: dict[int | None, Path],
+) -> tuple[list[Checkpoint], Retention, dict[int, Score]]:
+    """A row for each step, the retention rules of the newest step, and the run's scores."""
     rows, ours = [], {}
     scores: dict[int, Score] = {}
     run = locate.run_of(next(iter(found.values()))) if found else None
@@ -135,13 +140,13 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
             if locate.is_ours(path):
                 saved = manifest.read(path)
                 score = score_of(directory, history, saved) if directory and history else None
-                row, ours[saved.step] = _ours(path, saved, score), saved
+                row, ours[saved.step] = _row_of_our_step(path, saved, score), saved
                 row = _with_frozen_copy(row, path, saved, read_copy)
                 scores |= {saved.step: score} if score else {}
             else:
-                row = _stock(number, path)
+                row = _row_of_stock_orbax(number, path)
         except Damaged as damage:
-            # It may still be the best, and then no other step must be taken for that.
+            # A damaged step may still be the best. Keep its score, or "best" would pick another.
             metrics = {}
             if directory and history and number and (evaluation := history.evaluation(number)):
                 metrics = dict(evaluation.metrics)
@@ -158,7 +163,7 @@ def _survey(found: dict[int | None, Path]) -> tuple[list[Checkpoint], Retention,
     return rows, retention, scores
 
 
-def _ours(path: Path, saved: Manifest, score: Score | None) -> Checkpoint:
+def _row_of_our_step(path: Path, saved: Manifest, score: Score | None) -> Checkpoint:
     cursor = items.read_object(path, orbax_io.DATA_FILE)
     return Checkpoint(
         saved.step,
@@ -187,7 +192,7 @@ def _with_frozen_copy(
         return replace(row, frozen=str(copy), problem=str(frozen.damage_in(copy, damage)))
 
 
-def _stock(number: int | None, path: Path) -> Checkpoint:
+def _row_of_stock_orbax(number: int | None, path: Path) -> Checkpoint:
     listed = items.read(path)
     size = sum(listed.sizes.values())
     return Checkpoint(number, str(path), bytes=size, time=listed.time, metrics=listed.metrics)

@@ -22,7 +22,10 @@ from jaxresume.storage.lock import Lock
 
 @dataclass(frozen=True)
 class Opening:
-    """What has to be closed is left with `cleanup`. Reads of the data happen inside `watched`."""
+    """The inputs for opening an attempt.
+
+    Register anything that must be closed with `cleanup`. Read data only inside `watched()`.
+    """
 
     directory: RunDirectory
     dataset: Dataset

@@ -28,18 +28,22 @@ class Ending:
         finish_called: bool,
         settle: Callable[[], None],
     ) -> None:
-        """`error` is what left the block. Raises another error if that one says more."""
+        """Finish the pending work, and record the ending.
+
+        `error` is the exception that ended the `with` block, if any. If another error explains the
+        failure better, that error is raised.
+        """
         failure = peers.explain(error)
         peers.report(failure)
-        chores: list[Callable[[], None]] = [self._writer.conclude_replay]
+        actions: list[Callable[[], None]] = [self._writer.conclude_replay]
         # A save cannot complete without every host, and would be waited for in vain.
         if failure is error and not (hosts.count() > 1 and isinstance(error, SaveFailed)):
             # A spike that was not acted on is not saved, so a resume meets it again.
             drop = self._recorder.drop_steps_past_a_spike
-            chores = [settle, drop, self._saver.wait, self._voter.raise_own_failure, *chores]
+            actions = [settle, drop, self._saver.wait, self._voter.raise_own_failure, *actions]
         else:
             peers.leave_at_exit_if(lambda: self._saver.busy, getattr(failure, "exit_code", 1))
-        failure = _do_all([*chores, self._writer.close], failure)
+        failure = _do_all([*actions, self._writer.close], failure)
         if failure is None and not finished and self._signals.stop:
             failure = Preempted(self._signals.stop)
         if self._saver.committed < step:
@@ -55,8 +59,8 @@ class Ending:
         if failure is not None and failure is not error:
             raise failure
 
-    def make_way(self, step: int, reason: str) -> None:
-        """For the next attempt of this process. No save is in flight."""
+    def end_for_recovery(self, step: int, reason: str) -> None:
+        """End this attempt so that the process can begin the next. No save may be running."""
         self._writer.conclude_replay()
         self._writer.close()
         self._writer.end(step, "recovering", reason)
@@ -73,12 +77,12 @@ class Ending:
 
 
 def _do_all(
-    chores: list[Callable[[], None]], failure: BaseException | None
+    actions: list[Callable[[], None]], failure: BaseException | None
 ) -> BaseException | None:
-    """Returns the first real failure. Later ones are logged."""
-    for chore in chores:
+    """Call every function, even if some fail. Returns the first failure, and logs later ones."""
+    for action in actions:
         try:
-            chore()
+            action()
         except Exception as late:
             if failure is None or isinstance(failure, EarlyExit):
                 failure = peers.explain(late)

@@ -1,4 +1,4 @@
-"""Evaluations, and the early stopping that goes by them."""
+"""Evaluations, and early stopping."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _FIRST_REMINDER_SECONDS = 30
 
 
 class Reminder:
-    """Says, ever more rarely, that an evaluation on data of unknown length is still running."""
+    """Logs, at doubling intervals, that an evaluation on data of unknown length still runs."""
 
     def __init__(self) -> None:
         self._began, self._batches = time.monotonic(), 0
@@ -44,12 +44,12 @@ class EarlyStopping:
     min_delta: float
     metric: str
     mode: str
-    data: str = ""  # what is evaluated on: a score on other data is no yardstick
+    data: str = ""  # identifies the evaluation data: scores on other data are not compared
 
     def after(self, state: EarlyStoppingState, metrics: Metrics) -> EarlyStoppingState:
         if self.patience and self.metric not in metrics:
             raise Refused(
-                f"patience goes by {self.metric!r}, but the evaluation gives only "
+                f"patience needs the metric {self.metric!r}, but the evaluation gives only "
                 f"{', '.join(metrics)}. Set best_metric to one of those."
             )
         goal, value = f"{self.mode}:{self.metric}:{self.data}", metrics.get(self.metric)
@@ -71,7 +71,7 @@ class Evaluator:
     triggers: Triggers
     rule: EarlyStopping
     early_stopping: EarlyStoppingState
-    notes_data: bool  # whether to find out what is evaluated on
+    notes_data: bool  # whether to record a digest of the evaluation data
     last_step: int = 0  # of the last evaluation that this attempt has completed
     has_changed_state: Callable[[], bool] = lambda: False  # asked while an evaluation runs
     _data: dict[str, str] = field(default_factory=dict)  # digests, by the set's name
@@ -86,19 +86,19 @@ class Evaluator:
             metrics = as_numbers(scalars(self.evaluate(state.tree)))
             changed = self.has_changed_state()
         finally:
-            self.has_changed_state = lambda: False  # The other holds a reference to the state.
+            self.has_changed_state = lambda: False  # The watcher would keep the old state alive.
         self.last_step = step
         log.info(f"evaluation at step {step}: {messages.metrics(metrics)}")
         sets = {name: digest for name, digest in self._data.items() if name}
         return Evaluation(metrics, data=self._data.get("", ""), changed_state=changed, sets=sets)
 
     def note_data(self, name: str, identity: Callable[[str], str]) -> None:
-        """The data that an attempt's first evaluation reads stands for that of all."""
+        """Record a set's digest, in the attempt's first evaluation. Later ones reuse it."""
         if self.notes_data and not self.last_step:
             self._data[name] = identity(self._data.get(name, ""))
 
     def stops_early(self, at: Moment, metrics: Metrics) -> bool:
-        # An evaluation that only the limit brought about would not be there in a longer run.
+        # Ignore an evaluation that runs only because this step is the last. A longer run lacks it.
         if not self.triggers.evaluates(replace(at, last=False)):
             return False
         self.early_stopping = now = self.rule.after(self.early_stopping, metrics)

@@ -29,7 +29,7 @@ _ALL_ROWS = object()  # stands for the mask of a full batch until it is handed o
 class DeviceBatch:
     batch: Batch
     span: Span
-    digest: int  # of the rows that this host answers for
+    digest: int  # of the rows for which this host is the first holder
     share: int | jax.Array  # the same, as `Agreement.vote` takes it
     records: str
 
@@ -83,7 +83,8 @@ class DeviceLoader:
             return self._coming[0] if self._coming else None
 
     def close(self) -> None:
-        """Grain waits for the read in progress, which nobody needs now, and which may hang."""
+        """Close the iterator, but wait for that only briefly."""
+        # Grain waits for the read in progress, which nobody needs now, and which may hang.
         closing = threading.Thread(target=self._iterator.close, daemon=True)
         closing.start()
         closing.join(_CLOSING_SECONDS)

@@ -41,7 +41,10 @@ class Phase(enum.Enum):
 
 
 class Loop:
-    """Each decision rests on the step and on `Agreement.known`, so all hosts take it alike."""
+    """Runs one attempt's steps.
+
+    Each decision depends only on the step and on `Agreement.known`, so all hosts decide the same.
+    """
 
     def __init__(self, options: Options, context: AttemptContext, signals: Signals) -> None:
         plan = context.plan
@@ -89,11 +92,11 @@ class Loop:
         self._phase = Phase.FINISHED
 
     def _begin_frozen_copy(self) -> None:
-        """Now, and not at the first save, which may be one that a preemption gives seconds for."""
+        """Start to write the frozen leaves. A first save at a preemption would have no time to."""
         saver, state = self._context.saver, self._context.state.tree
         will_step = not (self.at.last or self._context.agreement.known.stop)
         if will_step and saver.frozen and saver.frozen.are_in(state):
-            with self._watchdog.excused():
+            with self._watchdog.paused():
                 saver.check_frozen(state)
 
     def _begin_step(self) -> DeviceBatch:
@@ -137,7 +140,11 @@ class Loop:
         return self._finish_called and self._phase is not Phase.IN_EVALUATION
 
     def _finish_if_told(self) -> None:
-        """A host that did not call finish() hears of it a step later, unless it waits anyway."""
+        """End the run at this step if a host has called finish().
+
+        The other hosts learn of the call one step later, unless a save or an evaluation makes them
+        wait for this step's vote.
+        """
         agreement = self._context.agreement
         waits = self._triggers.saves(self.at) or self._evaluator.is_due(self.at)
         if (
@@ -148,7 +155,7 @@ class Loop:
             self._finish()
 
     def _end_with_the_data(self) -> None:
-        """Where only reading tells the data's length, this finds out that a step was the last."""
+        """For data of unknown length: mark this step as the last if no batch follows it."""
         loader = self._context.loader
         if self.at.last or not loader.may_end:
             return
@@ -170,12 +177,17 @@ class Loop:
         return ahead
 
     def _next_step_finishes(self) -> bool:
-        """Then nothing may be saved before it: a resume would not know of the call to finish()."""
+        """Whether a host has called finish(), and the hosts have not yet agreed on that.
+
+        Nothing may be saved until they have, or a resume would not know of the call.
+        """
         return not self._finish_agreed and self._context.agreement.votes_to_finish() > 0
 
     def _save_if_due(self) -> None:
         reasons, known = self._triggers.saves(self.at), self._context.agreement.known
-        if reasons or not known.saving:  # These two wait their turn.
+        if (
+            reasons or not known.saving
+        ):  # Timed and requested saves let a running save finish first.
             if known.timer:
                 reasons.append("time")
             if known.request:
@@ -186,7 +198,8 @@ class Loop:
             self._context.saver.warn_if_unprotected(self._triggers)
 
     def _save_for_a_recovery(self) -> None:
-        """Batches are passed over only as an attempt begins, so this one ends before a gap."""
+        """Save a step that a recovery needs, and end the attempt if a gap in the data follows."""
+        # Batches can be left out only at the start of an attempt.
         recoverer, step = self._context.recoverer, self.at.step
         gap_follows = recoverer.gap_follows(step) and not self.at.last
         if gap_follows or (recoverer.needs_checkpoint(step) and not self._next_step_finishes()):
@@ -201,7 +214,7 @@ class Loop:
             return
         if context.saver.frozen or context.recoverer.policy:
             # The check of frozen leaves waits for this step anyway, and a spike must not be saved.
-            # While the device works, nothing is paused.
+            # This wait does not count as the save's pause, because the device is still working.
             self._settle(at.step)
             since = time.monotonic()
         self._wait_for_save()
@@ -220,11 +233,11 @@ class Loop:
             watch=context.recoverer.watch,
         )
         state = hosts.together("check the state", context.state.for_saving)
-        with self._watchdog.excused():
+        with self._watchdog.paused():
             frozen = context.saver.check_frozen(state)
         if frozen:
             self._wait_for_save()  # of the frozen copy, if it had to be written
-        with self._watchdog.excused():
+        with self._watchdog.paused():
             context.saver.begin(
                 at.step,
                 state,
@@ -236,11 +249,11 @@ class Loop:
         self._voter.ask()  # What was known is out of date: this save answers timer and request.
 
     def _wait_for_save(self) -> None:
-        # A device that hangs is no slow save, so the step itself is awaited under the watchdog.
+        # Wait for the step with the watchdog on, so that a hung device does not pass as a save.
         self._settle(self._context.saver.begun)
-        with self._watchdog.excused():
+        with self._watchdog.paused():
             while self._voter.ask().saving:
-                # Not for good: after another host's failure, Orbax would wait twenty minutes.
+                # Poll, because after another host's failure Orbax would wait for twenty minutes.
                 self._context.saver.wait(_POLL_SECONDS)
 
     def _drain(self) -> None:
@@ -307,7 +320,8 @@ class Loop:
         if (reason := agreement.known.stop) and not self._next_step_finishes():
             again = "; press it again to leave at once" if reason == "Ctrl-C" else ""
             log.info(f"{reason}: stopping after step {self.at.step}{again}")
-            # What half an evaluation has done to the state, the whole one would do again.
+            # Do not save a state that an unfinished evaluation has changed. The resume runs that
+            # evaluation again, and would make the change twice.
             if not self._evaluator.has_changed_state():
                 self._save([reason])
             self._drain()
@@ -318,7 +332,7 @@ class Loop:
         # A request outranks a signal, even one that came first: it means not to restart.
         return Stopped() if self._context.agreement.known.stop_request else Preempted(reason)
 
-    def make_way(self) -> None:
+    def end_for_recovery(self) -> None:
         """After `NewAttemptNeeded`: record the decision, and end this attempt."""
         context = self._context
         context.recorder.drop_steps_past_a_spike()
@@ -330,7 +344,7 @@ class Loop:
             raise self._early_exit(reason)
         self._watchdog.stop()
         self._timer.close()
-        hosts.together("end the attempt", lambda: self._ending.make_way(self.at.step, why))
+        hosts.together("end the attempt", lambda: self._ending.end_for_recovery(self.at.step, why))
 
     def log(self, values: Mapping[str, object], copy: bool = True) -> None:
         if self._phase is not Phase.IN_STEP:

@@ -40,11 +40,11 @@ class Progress:
         skipped_steps: How many updates have been left out so far.
         metrics: Whatever else was logged.
         examples_per_second: Over the last 50 steps; None at an attempt's first.
-        tokens_per_second: The same, where the examples are tokens.
+        tokens_per_second: Over the same steps; None if the examples are not tokens.
         mfu: Over the same steps, the model's operations as a share of the devices' peak, from 0 to
             1. None where either is not known.
-        batch_size: That of this step, padding included. None for a pipeline.
-        examples_left: In the batches up to `last_step`, padding included, where that is known.
+        batch_size: The size of this step's batch, padding included. None for a pipeline.
+        examples_left: How many remain until `last_step`, padding included. None if not known.
 
     Example:
         >>> jr.train("config.yaml", on_step=lambda now: print(now.step, now.loss))
@@ -108,7 +108,7 @@ class Options:
 
 
 def without_epochs(options: Options) -> Options:
-    """For a pipeline, which would otherwise be saved only at its end."""
+    """The options for a pipeline, which has no epochs. Adds a timed save if there is no other."""
     triggers = options.triggers
     counts_evaluations = options.early_stopping.patience or options.retention.keep_best
     if counts_evaluations and not triggers.eval_every_steps:
@@ -145,7 +145,7 @@ def subtrees(name: str, value: str | Iterable[str] | None) -> list[str]:
     if isinstance(value, Mapping) or not all(isinstance(each, str) for each in names):
         raise Refused(
             f"{name} takes names of leaves or subtrees, such as ['params/embed']; this "
-            f"{type(value).__name__} is something else."
+            f"{type(value).__name__} is not a list of names."
         )
     return sorted({each.strip("/") for each in names})
 
@@ -158,7 +158,8 @@ def as_settings(given: Mapping[str, object] | Settings | None, strict: bool) -> 
 
 
 def direction(metric: str, mode: str | None) -> Literal["min", "max"]:
-    """Guessing would keep the worst checkpoint, so only the obvious metrics need no mode."""
+    """Whether lower or higher values of the metric are better."""
+    # A wrong guess would keep the worst checkpoint, so only well-known metrics have a default.
     mode = mode or _OBVIOUS_MODES.get(str(metric).rpartition("/")[2])
     if mode not in ("min", "max"):
         raise Refused(f"Set best_mode to 'min' or 'max', to say which {metric} is the best.")

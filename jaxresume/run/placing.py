@@ -33,7 +33,7 @@ class HeldRows(NamedTuple):
     """The rows of a global batch that this host's devices hold."""
 
     numbers: Numbers
-    answered_for: NDArray[np.bool_]  # which of them no host before this one holds as well
+    answered_for: NDArray[np.bool_]  # true for the rows that no host with a lower index holds
 
     def digest(self, batch: Tree) -> int:
         """This host's share of the global batch's digest. `batch` has just these rows."""
@@ -68,7 +68,7 @@ def place_own_rows(batch: Tree, sharding: NamedSharding) -> Placed:
     ]
     size = _global_length("each leaf", rows, sharding)
     held, outline = held_rows(size, sharding), pytrees.outline(own)
-    # JAX takes on trust that what lies on several hosts is the same on all of them.
+    # JAX does not check that a replicated value is the same on all hosts, so it is compared here.
     outline |= {name: f"{outline[name]} = {x}" for name, x in pytrees.named(own) if not x.ndim}
     if hosts.count() > 1 and size == rows:
         content = int(row_digests(own, held.numbers).sum())
@@ -77,15 +77,16 @@ def place_own_rows(batch: Tree, sharding: NamedSharding) -> Placed:
 
 
 def require_same_outline(outline: dict[str, str], step: int) -> None:
-    """An exchange. Hosts that went on with different shapes would wait for each other forever."""
+    """Refuse a batch whose shapes differ between the hosts. All hosts call this together."""
+    # Hosts that continued with different shapes would wait for each other forever.
     first, *others = hosts.gather("the shapes of the batch", outline)
     for host, theirs in enumerate(others, 1):
         if name := next((x for x in {**first, **theirs} if first.get(x) != theirs.get(x)), None):
             error = Refused(
                 f"The hosts disagree on the batch of step {step}: for {name}, host 0 has "
                 f"{first.get(name)}, and host {host} has {theirs.get(name)}. Shapes may change "
-                "from step to step, but only on all hosts alike: pad to a length that they all "
-                "choose, and drop or pad a short last batch."
+                "from step to step, but must be the same on all hosts. Pad to a length that all "
+                "hosts agree on, and drop or pad a short last batch."
             )
             peers.mark_shared(error)
             raise error
@@ -100,7 +101,7 @@ def place_rows(batch: Tree, size: int, sharding: NamedSharding) -> Batch:
 
 
 def place_leaf(name: str, array: np.ndarray, size: int, sharding: NamedSharding) -> jax.Array:
-    """`size` is the length of the global array. A scalar has none, and goes to every device."""
+    """Place one leaf. `size` is the global array's length. A scalar goes to every device."""
     _require_numbers(f"{name} in the records", array, "in a transform")
     if limit := narrowed(array.dtype):
         require_within(array, limit[0], f"{name} in this batch", limit[1])
@@ -121,7 +122,7 @@ def place_leaf(name: str, array: np.ndarray, size: int, sharding: NamedSharding)
 
 @functools.lru_cache(maxsize=256)
 def held_rows(size: int, sharding: NamedSharding) -> HeldRows:
-    """If the devices do not divide `size` rows, each of them holds all."""
+    """This host's rows of a batch of `size`. If the devices do not divide it, each holds all."""
     held, first_holder = np.zeros(size, bool), np.full(size, jax.process_count())
     indices: dict[Any, Any] = dict(_fitted(sharding, (size,)).devices_indices_map((size,)))
     for device, index in indices.items():
@@ -161,13 +162,14 @@ def _global_length(name: str, length: int, sharding: NamedSharding) -> int:
 
 
 def _own_copy(leaf: object, name: str) -> np.ndarray:
-    """A pipeline may fill the same buffer again, and an array on a CPU may share its memory."""
+    """A copy of a leaf of a pipeline's batch, as an array of numbers."""
+    # A pipeline may reuse its buffer, and on a CPU a JAX array may share that buffer's memory.
     array = pytrees.as_array(leaf, name)
     if array.dtype.hasobject and not (array.ndim or isinstance(leaf, np.ndarray)):
         raise Refused(
             f"The pipeline's batch {'is' if name == pytrees.BARE else f'has, as {name},'} a "
-            f"{type(leaf).__name__}, which is no array and no pytree. Make a dict of it in the "
-            "pipeline, or register its class, as with jax.tree_util.register_dataclass."
+            f"{type(leaf).__name__}, which is neither an array nor a pytree. Convert it to a dict "
+            "in the pipeline, or register its class, as with jax.tree_util.register_dataclass."
         )
     where = "in the pipeline: with map, remove_columns or a collate_fn"
     _require_numbers(f"{name} in the pipeline's batch", array, where)

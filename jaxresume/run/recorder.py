@@ -40,7 +40,10 @@ class PendingStep:
 
 
 class StepRecorder:
-    """Both the loop and the saving thread settle steps, so that neither waits for the other."""
+    """Writes a row of history for each step, once the device has finished that step.
+
+    Both the loop and the saving thread may write the rows, so that neither waits for the other.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class StepRecorder:
             arrays = pending.arrays()
             if pending.step > through and not all(map(_is_ready, arrays)):
                 return
-            # Each wait lets go of the interpreter. One is needed anyway, to raise a step's error.
+            # Each wait releases the GIL, which is slow. One is needed, to raise a step's error.
             for number, array in enumerate(arrays):
                 if number == 0 or not _is_ready(array):
                     array.block_until_ready()
@@ -89,7 +92,7 @@ class StepRecorder:
                         self.failure = error
 
     def drop_steps_past_a_spike(self) -> None:
-        """They get no row, and the spike no longer counts as a failure."""
+        """Forget the steps that were dispatched after a spike, and clear the spike's failure."""
         with self._lock:
             if isinstance(self.failure, NewAttemptNeeded):
                 self._open.clear()
@@ -138,9 +141,9 @@ class StepRecorder:
         self._writer.add_row(row)
         if self._reports:
             self._unreported.append((row, totals))
-            self._tell(pending, row, totals)
+            self._log_events(pending, row, totals)
             if self._recoverer.policy:
-                self._recoverer.look_at(row, totals, span.examples, "loss" in pending.values)
+                self._recoverer.check_row(row, totals, span.examples, "loss" in pending.values)
         if self._max_skipped is not None and totals.skipped_in_a_row >= self._max_skipped:
             raise Diverged(
                 f"The run has diverged: {totals.skipped_in_a_row} steps in a row, up to step "
@@ -149,7 +152,7 @@ class StepRecorder:
             )
         pending.totals = totals
 
-    def _tell(self, pending: PendingStep, row: Row, totals: Totals) -> None:
+    def _log_events(self, pending: PendingStep, row: Row, totals: Totals) -> None:
         finite = row.skipped or row.loss is not None or "loss" not in pending.values
         if self._loss_was_finite and not finite:
             log.warning(f"The loss of step {pending.step} is not finite.")
@@ -167,7 +170,8 @@ def _is_ready(array: jax.Array) -> bool:
 
 
 def marker_for(values: Mapping[str, object], state: leaves.Tree) -> jax.Array | None:
-    """If no logged value is on the device, something to wait for once the state is donated."""
+    """A small array that becomes ready when the step does. None if a logged value serves."""
+    # It is a copy, because the next step may donate the state.
     if any(isinstance(value, jax.Array) for value in values.values()):
         return None
     arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array) and not x.is_deleted()]

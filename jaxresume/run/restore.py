@@ -70,7 +70,8 @@ def restore(
 
 
 def _check_for_adapters(chosen: Selection, like: Tree) -> None:
-    """A model that is given an adapted weight alone is the base model, and no error shows it."""
+    """Warn or refuse if the result would have a weight without its LoRA adapter."""
+    # Such a model is the untuned base model, and nothing else would show that.
     adapters = lora.adapters_among(chosen.contents.layout.arrays)
     taken = {*chosen.sources.values()}
     if like is not None and not chosen.is_leaf:

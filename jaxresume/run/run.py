@@ -45,7 +45,7 @@ from jaxresume.storage.files import PathLike
 
 
 class Run:
-    """Starts the run in `directory`, or resumes it from its newest sound checkpoint.
+    """Starts the run in `directory`, or resumes it from its newest undamaged checkpoint.
 
     Args:
         directory: Where the run is kept: a folder, `gs://bucket/path` or `s3://bucket/path`.
@@ -57,46 +57,47 @@ class Run:
         steps: The last step. The end of the data is the other limit.
         every_steps: Save at each multiple of this.
         every: Save this long after the last save began, such as "5m". "auto" chooses the interval
-            that loses least, from what a save costs and how often the run has lost work.
-        every_epochs: Save after so many epochs. The last step is always saved. A pipeline has no
+            from what a save costs and how often the run has lost work.
+        every_epochs: Save after this many epochs. The last step is always saved. A pipeline has no
             epochs: with no other trigger, it is saved every ten minutes, unless this is None.
         keep_last: How many of the newest checkpoints to keep. None keeps all.
-        keep_every_steps: Save the multiples of this, and keep them for good.
+        keep_every_steps: Save at each multiple of this, and never delete those checkpoints.
         keep_best: How many of the best evaluated steps to keep.
-        best_metric: The evaluation's metric that `keep_best` and `patience` go by.
+        best_metric: The evaluation's metric that `keep_best` and `patience` use.
         best_mode: "min" or "max". Needed for metrics other than "loss", "accuracy", "perplexity"
             and "bits_per_byte". Those may have a set's name before them: "code/loss".
-        settings: Your hyperparameters. A resume refuses a change to one without consent.
-        allow_change: The keys whose change you consent to: those of `settings`, or
-            "data.batch_size", "data.batch_ramp", "data.transform", "step.code", or "data.train" for
-            a mixture's weights.
+        settings: Your hyperparameters. A resume refuses a change that `allow_change` does not name.
+        allow_change: The keys that may change at this resume: keys of `settings`,
+            "data.batch_size", "data.batch_ramp", "data.transform", "data.objects", "step.code", or
+            "data.train" for a mixture's weights.
         train_step: Your step, as a function of the state and a batch. It is only traced, so that a
             resume can tell whether its code has changed.
         strict: Refuse a resume that is found not to be exact. By default that is a warning.
-        batch_sharding: For the batches. By default, rows lie along the first axis of the mesh.
+        batch_sharding: For the batches. By default, rows are split along the mesh's first axis.
         evaluate: `(state) -> {name: number}`. Its results go into the history.
-        eval_every_steps: When to evaluate; by default at each epoch's end. The last step always is.
+        eval_every_steps: Evaluate at each multiple of this; by default at each epoch's end. The
+            last step is always evaluated.
         max_time: Save and raise `Preempted` this long after the `Run` is made.
         hang_timeout: With no progress for this long, print each thread's stack and exit with 1.
         notice: Stop as at SIGTERM when the machine is about to be taken away: "gce", "aws" or
             "azure" asks that cloud's metadata server, and "file:PATH" waits for that file.
         notice_time: How long the machine has after a notice, or after SIGTERM. A save that may not
-            fit gets a warning. By default the cloud's least, and 30 seconds for a file.
-        max_skipped_steps: So many skipped steps in a row end the run as diverged.
+            fit gets a warning. By default the cloud's shortest notice, or 30 seconds for a file.
+        max_skipped_steps: This many skipped steps in a row end the run as diverged.
         on_spike: Recover from a loss spike or a divergence: a mapping with any of `threshold`,
             `window`, `skip_before`, `skip_after` and `limit`; `{}` takes the defaults. The loop
             then goes on from an earlier `run.step`, so it must read `run.state` at each step.
         init_from: A run or a checkpoint that a new run takes its state from, or a function from
-            the initial state to another. A resume ignores it, unless a frozen copy needs mending.
+            the initial state to another. A resume ignores it, except to repair a frozen copy.
         init_only: The top-level keys of the state that `init_from` fills; by default all.
         frozen: Leaves or subtrees of the state that do not change, such as "params/embed". They
             are stored once in the run, and not in each checkpoint. Each save checks them.
         on_step: Called on host 0 with the `Progress` of each finished step.
-        patience: Stop for good after so many evaluations with no better `best_metric`.
+        patience: End the run after this many evaluations with no better `best_metric`.
         min_delta: By how much a score must be better to count for `patience`.
         tensorboard: Write event files to `directory/tensorboard`.
-        tracker: Makes a context manager for each attempt, which gives a function of a step and
-            its values. It is told the run's `id`, `path`, `step` and `config`.
+        tracker: Called at each attempt with an object that has the run's `id`, `path`, `step` and
+            `config`. It returns a context manager that yields a function `record(step, values)`.
         tokens_per_example: For `tokens_per_second`. By default it follows from a `tokens` column.
         flops_per_example: The operations that training on one example takes, for the MFU; or a
             function that finds that number from a batch, once for each set of shapes.
@@ -163,7 +164,10 @@ class Run:
         self._dataset = as_dataset(dataset if stream is None else stream)
         if (keep_best or patience) and evaluate is None:
             what = "keep_best" if keep_best else "patience"
-            raise Refused(f"{what} goes by an evaluation, and this run has none. Give it one.")
+            raise Refused(
+                f"{what} needs an evaluation, and this run has none. Set data.eval (in Python: "
+                "evaluate=)."
+            )
         mode, settings = direction(best_metric, best_mode), as_settings(settings, strict)
         self._given = state
         self._directory = RunDirectory(directory)
@@ -282,7 +286,7 @@ class Run:
 
     @property
     def last_step(self) -> int | None:
-        """The step at which the limits will end the run. A pipeline's end shows once it is met."""
+        """The step at which the run will end. A pipeline's end is known only when it is reached."""
         return self._entered.last_step
 
     def log(self, **values: object) -> None:
@@ -294,7 +298,7 @@ class Run:
         self._entered.log(values)
 
     def finish(self) -> None:
-        """End the run for good after this step, saved.
+        """Save after this step, and end the run permanently.
 
         If only some of many hosts call it in the loop's body, all may make one more step first.
         """
@@ -305,8 +309,8 @@ class Run:
     ) -> Iterator[Batch]:
         """Another stream's or pipeline's batches on the devices, for `evaluate`.
 
-        A stop is heard between them. A `name` says that the metrics "name/..." are from this data,
-        so that `keep_best` goes on comparing them when other data changes.
+        The run can stop between two batches. A `name` says that the metrics "name/..." come from
+        this data, so `keep_best` keeps comparing them when other evaluation data changes.
         """
         if name and not set_names.is_name(name):
             raise Refused(f"An evaluation set must have {set_names.RULE}, not {name!r}.")
@@ -325,5 +329,5 @@ def log_as_they_are(run: Run, values: dict[str, jax.Array]) -> None:
 
 
 def rehearse(run: Run) -> rehearsal.Rehearsal:
-    """In place of entering it, for a check."""
+    """Make the checks that entering `run` would make, and write nothing. For `train --check`."""
     return rehearsal.rehearse(run._directory.path, run._given, run._dataset, run._options)

@@ -20,7 +20,7 @@ _NEVER_READ = (
 )
 _OWN_COPY = (
     "The run has gone back to an earlier state, but the loop goes on with its own copy. Run the "
-    "same command again to go on. A loop that reads run.state at each step needs no restart."
+    "same command again to continue. To avoid this restart, read run.state at each step."
 )
 
 
@@ -40,7 +40,9 @@ class StateGuard:
     def __init__(self, tree: Tree, resumed: bool) -> None:
         self.tree = tree
         self._resumed, self._was_read = resumed, False
-        self.has_gone_back = False  # to this state, in the middle of the caller's loop
+        self.has_gone_back = (
+            False  # whether a recovery restored this state inside the caller's loop
+        )
         self._structure: object = jax.tree.structure(tree)
         self._carried = carried.describe(tree)
         self._first_places = {name: _place_of(x) for name, x in leaves.named(tree).items()}
@@ -102,7 +104,7 @@ class StateGuard:
         return changed
 
     def _warn_of_moved_leaves(self, now: Mapping[str, object]) -> None:
-        """At the first save only. A checkpoint holds neither memory kinds nor layouts."""
+        """At the first save, warn if a leaf has another memory kind or layout. Neither is saved."""
         places, self._first_places = self._first_places, {}
         for name, before in places.items():
             if before and (place := _place_of(now[name])) and before.differs_from(place):
@@ -114,12 +116,12 @@ class StateGuard:
                 return
 
     def _remember(self) -> None:
-        """Weakly, so that no second copy of the state stays alive."""
+        """Note the current leaves by weak references, which keep no copy of the state alive."""
         self._as_last_saved = {name: _weakly(x) for name, x in leaves.named(self.tree).items()}
 
 
 def require_no_sharing(tree: Tree) -> None:
-    """A pytree has no shared parts: JAX would make two of one layer, and untie its weights."""
+    """Refuse a state that has one layer under two names. JAX would untie the layer's weights."""
     seen: dict[int, tuple[str, object]] = {}
 
     def visit(path: tuple[Any, ...], node: object) -> bool:
@@ -128,7 +130,7 @@ def require_no_sharing(tree: Tree) -> None:
             if (first := seen.setdefault(id(node), (name, node))[0]) != name:
                 raise Refused(
                     f"{first} and {name} in the state are one {type(node).__name__}, which a "
-                    "pytree cannot keep tied. Use nnx.state(...) of it as the state."
+                    "pytree cannot keep tied. Use nnx.state(model) as the state."
                 )
         return False
 

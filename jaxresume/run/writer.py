@@ -22,7 +22,7 @@ from jaxresume.run.saving.kept import KeptCheckpoints
 from jaxresume.storage import files
 from jaxresume.storage.lock import Lock
 
-# Orbax reports a failed write while others are still under way, and those make the draft anew.
+# When Orbax reports a failed write, other writes may still run, and create the draft again.
 _STRAGGLERS_SECONDS = 0.5
 
 
@@ -56,11 +56,11 @@ class RunWriter:
         for step, what in damaged.items():
             place = self._folder.set_aside(step, self._directory.damaged)
             log.warning(f"Checkpoint {step} is damaged: {what}. It is set aside as {place}.")
-        self.inbox.open()  # First, or a reader could find the attempt and take it for dead.
+        self.inbox.open()  # Do this first, or a reader could find the attempt and think it is dead.
         self._directory.begin(self._attempt)
         self._recorded = True
 
-    def take_stock(self, history: History) -> None:
+    def read_checkpoints(self, history: History) -> None:
         self._kept.read(self._directory, history)
         if self._recorded:
             self._frozen_copies = set(self._directory.frozen.digests())
@@ -86,16 +86,16 @@ class RunWriter:
         return self.inbox.wants_stop
 
     def check(self) -> None:
-        if self._ended:  # A save that was given up on must not touch what may be another's now.
+        if self._ended:  # An abandoned save must stop: another process may own the run now.
             raise SaveFailed("The attempt has ended.")
         self._lock.check()
 
     def take_requests(self) -> None:
-        """The save that begins now answers all that have asked for one."""
+        """Mark the pending save requests as answered by the save that begins now."""
         self._answering = self.inbox.take_saves()
 
     def note_frozen_copy(self, digest: str) -> None:
-        """It is pruned with the next step that does not refer to it, unless an older one does."""
+        """Remember a frozen copy, so that it is deleted once no checkpoint refers to it."""
         self._frozen_copies.add(digest)
 
     def begin_save(self, step: int) -> None:
@@ -121,7 +121,7 @@ class RunWriter:
 
     def discard_draft(self) -> None:
         """Delete what a failed save left. If that fails too, the next attempt clears it."""
-        # It may be what filled the disk.
+        # The draft may be what filled the disk.
         for pause in (0, _STRAGGLERS_SECONDS):
             time.sleep(pause)
             with contextlib.suppress(SaveFailed):
@@ -154,7 +154,8 @@ class RunWriter:
             self._directory.end(self._attempt.number, outcome, step, reason, lease=lease)
 
     def _prune_frozen_copies(self) -> None:
-        """Only after their steps, so a reader that misses a copy finds its step pruned too."""
+        """Delete the frozen copies that no checkpoint refers to."""
+        # The steps are deleted first, so a reader that misses a copy finds its step pruned too.
         folder = self._directory.frozen
         if os.path.islink(folder.path):  # Other runs may share the folder that it points to.
             return

@@ -39,7 +39,7 @@ def test_all_hosts_hear_of_a_lost_copy_and_of_a_change_in_one_hosts_shard(
     launch, run_dir, tmp_path
 ):
     err = launch(2, mishaps=True, keep_last=None).ends(0)[0].err
-    assert "it is missing. It is written anew" in err
+    assert "it is missing. Writing it again" in err
     assert "has changed: base/rows" in err
     assert verify(run_dir).ok
     baseline = tmp_path / "baseline"

@@ -107,7 +107,7 @@ def test_a_change_to_past_steps_holds_only_from_the_resume_on(run_dir, caplog):
     with pytest.raises(Refused, match=r"adding --allow-change data.batch_ramp \("):
         loop(run_dir, other)
     seen += loop(run_dir, other, allow_change=["data.batch_ramp"], stop_at=8).seen
-    assert "Those stay as they were, and it holds from step 6 on" in caplog.text
+    assert "Those steps stay as they were, and the new ramp holds from step 6 on" in caplog.text
     even = make_stream(200, batch_size=24, shuffle=False, epochs=1)
     seen += loop(run_dir, even, allow_change=["data.batch_ramp"]).seen
     assert list(map(len, seen)) == [8, 8, 8, 16, 16, 32, 32, 24, 24, 24, 8]

@@ -55,7 +55,7 @@ def test_it_goes_on_while_there_are_new_checkpoints(supervisor, tmp_path):
         "warning: training exited with code 1; restart 2 in 1s (1 of at most 1 with no new "
         "checkpoint)",
         "error: Giving up: training was killed by SIGKILL, after 1 restart in a row with no new "
-        "checkpoint. Mend the cause, or raise --restarts.",
+        "checkpoint. Fix the cause, or raise --restarts.",
     ]
 
 

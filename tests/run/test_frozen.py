@@ -117,7 +117,7 @@ def test_a_copy_that_this_attempt_has_not_restored_is_read_before_it_is_trusted(
     loop(run, frozen=["base/rows"], stop_at=6, keep_last=None)
     flip_a_bit(largest_file(first))
     loop(run, keep_last=None)
-    assert "does not match its digest. It is written anew" in caplog.text
+    assert "does not match its digest. Writing it again" in caplog.text
     assert verify(run).ok
 
 
@@ -183,7 +183,7 @@ def test_a_copy_that_is_lost_under_a_live_run_is_written_again(run, harm, caplog
             HARM[harm](*copies(run))
 
     loop(run, each=lose)
-    assert "It is written anew" in caplog.text
+    assert "Writing it again" in caplog.text
     assert bits(jr.restore(run, 6)) == bits(expected(6))
     assert verify(run).ok
 

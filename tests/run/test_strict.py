@@ -102,7 +102,7 @@ def test_consent_is_recorded_and_holds_for_that_edit_alone(run_dir, caplog):
         train(run_dir, TANH, **options)
     assert verdicts(run_dir) == [None, "changed with consent", "changed with consent", "same"]
     assert "NOT EXACT" not in caplog.text
-    assert "no setting" not in caplog.text
+    assert "not a setting" not in caplog.text
 
 
 def test_after_a_known_change_the_replay_blames_nothing_else(run_dir, tmp_path, caplog):

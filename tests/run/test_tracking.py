@@ -49,9 +49,9 @@ def test_other_evaluation_data_starts_the_count_anew(run_dir):
 
 
 def test_patience_needs_its_metric(run_dir):
-    with pytest.raises(jr.Refused, match="patience goes by an evaluation"):
+    with pytest.raises(jr.Refused, match="patience needs an evaluation"):
         loop(run_dir, patience=2)
-    with pytest.raises(jr.Refused, match="patience goes by 'accuracy'"):
+    with pytest.raises(jr.Refused, match="patience needs the metric 'accuracy'"):
         loop(run_dir, **PATIENT, best_metric="accuracy")
 
 

@@ -99,9 +99,8 @@ def test_a_fault_of_the_machine_is_undone(run_dir, caplog):
     run = loop(run_dir, stream(batches=24), faults=[20], every_steps=18)
     assert bits(run.state) == without((), 24)
     assert outcomes(run_dir) == [(20, "machine fault", None)]
-    assert "MACHINE FAULT. The steps up to 20 came out otherwise the second time, from step 20" in (
-        caplog.text
-    )
+    fault = "MACHINE FAULT. The steps up to 20 gave different results the second time, from step 20"
+    assert fault in caplog.text
 
 
 @full
@@ -309,7 +308,7 @@ def test_a_loop_that_logs_no_loss_is_told(run_dir, caplog):
     with jr.Run(run_dir, spikes.make_state, stream(), on_spike={}, steps=1) as run:
         for batch in run:
             run.state, _ = spikes.step(run.state, batch)
-    assert "on_spike goes by the loss" in caplog.text
+    assert "on_spike needs the loss" in caplog.text
 
 
 @full

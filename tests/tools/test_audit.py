@@ -176,7 +176,7 @@ def test_bad_input_is_refused(run, tmp_path):
     cases = {
         "no step 3. Choose from: 20, 21": (3,),
         "must lie before": (21, 20),
-        "'soon' is no step": (0, "soon"),
+        "'soon' is not a step": (0, "soon"),
         "run's own settings": (0, 21, ["optimizer.learning_rate=1"]),
         "trains with the run's own": (0, 21, ["data.train.a.weight=1"]),
         "no source of that name": (0, 21, ["data.train.a.path=x"]),

@@ -301,7 +301,7 @@ def test_nothing_is_overwritten_unasked_and_some_things_never(run, tmp_path):
         ("inspect RUN/run.json", "is not a run"),
         ("inspect RUN/checkpoints/5", "The steps beside it are 4, 8, 9"),
         ("inspect RUN --step 5", "has no step 5. Choose from: 4, 8, 9"),
-        ("inspect RUN --step last", "is no step"),
+        ("inspect RUN --step last", "is not a step"),
         ("inspect RUN --step best", "No step has a value for 'loss'"),
         ("inspect RUN --only cont", "Did you mean count?"),
         ("restore RUN --out RUN/w.pt", "Cannot write a .pt file"),

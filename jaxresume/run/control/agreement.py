@@ -74,7 +74,7 @@ class Agreement:
         return self._spread(tuple(digest >> shift & 0xFFFF for shift in _SHIFTS))
 
     def vote(self, flags: Flags, share: int | jax.Array | None = None) -> int | jax.Array:
-        """Without waiting. Returns the global batch's digest, to be read with `digest_of`."""
+        """Send this host's flags without waiting. Returns the batch's digest, for `digest_of`."""
         if self._alone:
             self.known = flags
             return 0 if share is None else share

@@ -14,8 +14,8 @@ from jaxresume.errors import NOTICE, Preempted
 from jaxresume.messages import log
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
-# A closed terminal, submitit's warning, and a limit on CPU time. A program may have its own use for
-# these, or ignore them as nohup does, so they stop the run only where they would kill it.
+# A closed terminal, submitit's warning, and a limit on CPU time. A program may handle these itself,
+# or ignore them as nohup does. They stop the run only if they would otherwise kill the process.
 _STOPS_IF_UNUSED = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
 # What `exit_on_stop` has installed for each signal, as Python and as the system see it.
@@ -26,7 +26,7 @@ class Signals:
     def __init__(self) -> None:
         self.stop: str | None = None
         self.save = False
-        self._impatient = False
+        self._raise_at_once = False
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -34,7 +34,7 @@ class Signals:
             log.warning("This run is not on the main thread, so no signal will make it save.")
             return self
         for number in (*_stop_signals(), signal.SIGUSR1):
-            self._previous[number] = signal.signal(number, self._note)
+            self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -45,7 +45,7 @@ class Signals:
     def note_notice(self) -> None:
         """A preemption notice has come. Any thread may call this."""
         self.stop = NOTICE
-        if self._impatient and self._previous:
+        if self._raise_at_once and self._previous:
             # Only a real signal ends what the main thread is waiting for.
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
@@ -58,23 +58,23 @@ class Signals:
     @contextlib.contextmanager
     def nothing_to_save(self) -> Iterator[None]:
         """Inside, a stop signal raises `Preempted` at once, whatever is being waited for."""
-        self._impatient = True
+        self._raise_at_once = True
         try:
             yield
         finally:
-            self._impatient = False
+            self._raise_at_once = False
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGUSR1:
             self.save = True
             return
-        if self.stop != NOTICE:  # It says more than the SIGTERM that follows it.
+        if self.stop != NOTICE:  # A notice is a more useful reason than the SIGTERM after it.
             self.stop = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         discard_closed_output()
         if number == signal.SIGINT:
             # The next one ends the process, even in the middle of a call into XLA.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if self._impatient:
+        if self._raise_at_once:
             raise Preempted(self.stop)
 
 
@@ -109,6 +109,7 @@ def _is_unused(number: int) -> bool:
 
 
 def _handlers(number: int) -> tuple[Any, int]:
-    """`signal.getsignal` misses a handler that C code has set, as `faulthandler.register` does."""
+    """The signal's handler as Python sees it, and its address as the system sees it."""
+    # `signal.getsignal` misses a handler that C code has set, as `faulthandler.register` does.
     ask_the_system = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)
     return signal.getsignal(number), ask_the_system(("PyOS_getsig", ctypes.pythonapi))(number)

@@ -33,8 +33,8 @@ class Voter:
         self._lock_checked_at = time.monotonic()
 
     def vote_on_step(self, share: int | jax.Array) -> int | jax.Array:
-        """Without waiting. Adds this host's `share` of the batch's digest, and returns the sum."""
-        # Set only now, so that each attempt makes one step and a run always gets somewhere.
+        """Vote without waiting. Adds this host's `share` of the batch's digest; returns the sum."""
+        # The deadline is set only after a step, so every attempt makes at least one step.
         self._deadline = self._options.began + (self._options.max_time or math.inf)
         self._timer.after_step()
         return self.vote(share)
@@ -72,7 +72,7 @@ class Voter:
         return self._agreement.known
 
     def take_save_requests(self) -> None:
-        """The save that begins now answers all that have asked for one."""
+        """Mark the pending save requests as answered by the save that begins now."""
         self._signals.save = False
         self._context.writer.take_requests()
 
@@ -85,7 +85,7 @@ class Voter:
             raise failure
 
     def _tell_supervisor(self) -> None:
-        """So that `train --restarts` does not undo a stop whose save fails."""
+        """Report a stop to `train --restarts`, so that it does not restart if the save fails."""
         known = self._agreement.known
         if known.stop_request:
             supervised.tell(supervised.Event.STOP_REQUEST)

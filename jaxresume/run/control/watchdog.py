@@ -1,4 +1,4 @@
-"""End a run that has stopped making progress, and show where each thread stands."""
+"""End a run that has stopped making progress, and print the stack of each thread."""
 
 import contextlib
 import faulthandler
@@ -13,7 +13,7 @@ from jaxresume import messages
 
 _STDERR = 2
 _COMPILING = "/jax/core/compile/"
-# For when the stuck thread holds the interpreter, and so stops the watching thread too.
+# A stuck thread that holds the GIL also blocks the watchdog. faulthandler then exits, this late.
 _BACKSTOP_SECONDS = 10
 
 
@@ -21,7 +21,7 @@ class Watchdog:
     def __init__(self, timeout: float | None, on_hang: Callable[[str], None]) -> None:
         self._timeout, self._on_hang = timeout, on_hang
         self._progress = time.monotonic()
-        self._excuses: list[None] = []  # a list, since append and pop are atomic
+        self._pauses: list[None] = []  # a list, since append and pop are atomic
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -57,32 +57,34 @@ class Watchdog:
             self.stop()
 
     def beat(self) -> None:
+        """Note that the run has made progress."""
         self._progress = time.monotonic()
 
     @contextlib.contextmanager
-    def excused(self) -> Iterator[None]:
-        self._excuses.append(None)
+    def paused(self) -> Iterator[None]:
+        """The time inside does not count as a hang."""
+        self._pauses.append(None)
         try:
             yield
         finally:
-            self._end_excuse()
+            self._end_pause()
 
-    def _end_excuse(self) -> None:
+    def _end_pause(self) -> None:
         self.beat()
-        with contextlib.suppress(IndexError):  # a compilation that began before the watch did
-            self._excuses.pop()
+        with contextlib.suppress(IndexError):  # A compilation began before the watchdog started.
+            self._pauses.pop()
 
     def _compile_began(self, event: str, *_: object, **__: object) -> None:
         if event.startswith(_COMPILING):
-            self._excuses.append(None)
+            self._pauses.append(None)
 
     def _compile_ended(self, event: str, *_: object, **__: object) -> None:
         if event.startswith(_COMPILING):
-            self._end_excuse()
+            self._end_pause()
 
     def _watch(self, timeout: float) -> None:
         while not self._done.wait(min(1.0, timeout / 4)):
-            if self._excuses:
+            if self._pauses:
                 faulthandler.cancel_dump_traceback_later()
                 continue
             faulthandler.dump_traceback_later(timeout + _BACKSTOP_SECONDS, file=_STDERR, exit=True)
@@ -90,7 +92,7 @@ class Watchdog:
                 self._give_up(f"No progress for {messages.duration(timeout)} (hang_timeout).")
 
     def _give_up(self, why: str) -> None:
-        os.write(_STDERR, f"error: {why} This is where each thread stands:\n".encode())
+        os.write(_STDERR, f"error: {why} Here is the stack of each thread:\n".encode())
         faulthandler.dump_traceback(_STDERR, all_threads=True)
         # Storage may be what hangs, so the note of how the attempt ended gets only a moment.
         note = threading.Thread(target=self._on_hang, args=(why,), daemon=True)

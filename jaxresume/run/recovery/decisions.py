@@ -13,7 +13,7 @@ from jaxresume.run.recovery.policy import OnSpike
 
 
 def steps_to_skip(spike: Spike, policy: OnSpike, earliest: int) -> tuple[int, int]:
-    """The first and the last. `earliest` is the earliest step that the run can go back to."""
+    """The first and the last step to leave out. The run cannot go back past `earliest`."""
     first = max(spike.step - policy.skip_before, earliest + 1)
     return first, max(spike.step + policy.skip_after, spike.found_at, first)
 
@@ -21,7 +21,7 @@ def steps_to_skip(spike: Spike, policy: OnSpike, earliest: int) -> tuple[int, in
 def has_come_before(known: Recoveries, spike: Spike) -> bool:
     """Whether an earlier pass led to this spike by the very same losses.
 
-    That may be the pass before the last, if the machine erred in the last.
+    The last two passes count, because the last one may have had a hardware fault.
     """
     return any(spike == recovery.spike for recovery in known.made[-2:])
 
@@ -29,7 +29,10 @@ def has_come_before(known: Recoveries, spike: Spike) -> bool:
 def start_checking(
     known: Recoveries, spike: Spike, attempt: int, policy: OnSpike, earliest: int, at_latest: int
 ) -> Recoveries:
-    """The steps are made again from before those that may be skipped, and from `at_latest`."""
+    """Begin a recovery, or raise `Diverged` at the limit.
+
+    The run will go back to before the steps that it may skip, and at least to step `at_latest`.
+    """
     if known.count >= policy.limit:
         too_late = (
             f" It cannot go back past step {earliest}: if the state is already bad there, no "
@@ -39,8 +42,8 @@ def start_checking(
             f"The run has diverged: {describe(spike)}, and it has already made "
             f"{known.count} of the {policy.limit} recoveries that on_spike allows. `jaxresume "
             "status` lists them. Raise train.on_spike.limit (in Python: on_spike={'limit': ...}), "
-            "or skip_after if a long stretch of the data is bad, or lower the learning rate, or "
-            f"look at the data; then run again.{too_late if spike.step == earliest + 1 else ''}"
+            "lower the learning rate, or check the data. If a long stretch of the data is bad, "
+            f"raise skip_after. Then run again.{too_late if spike.step == earliest + 1 else ''}"
         )
     first, _ = steps_to_skip(spike, policy, earliest)
     made, back_to = [*known.made, Recovery(spike, attempt)], min(first - 1, at_latest)
@@ -60,7 +63,7 @@ def skip(
 
 
 def without_steps(gaps: Mapping[int, int], first: int, last: int) -> dict[int, int]:
-    """`gaps`, once all from the batch of step `first` to that of `last` is taken from the data."""
+    """`gaps`, renumbered for data from which the steps `first` to `last` have been removed."""
     moved = {step: count for step, count in gaps.items() if step <= first}
     for step, count in gaps.items():
         if step > last:
@@ -72,7 +75,7 @@ def without_steps(gaps: Mapping[int, int], first: int, last: int) -> dict[int, i
 def order_of_restoring(known: Recoveries, steps: list[int]) -> list[int]:
     """The checkpoints, with the one to try first at the end.
 
-    Those past the point of return are the last resort, if all the others are damaged.
+    Checkpoints after the step to go back to are tried only if all the others are damaged.
     """
     if known.back_to is None:
         return steps
@@ -81,7 +84,7 @@ def order_of_restoring(known: Recoveries, steps: list[int]) -> list[int]:
 
 
 def after_going_back(known: Recoveries, step: int) -> Recoveries:
-    """`step` has been restored."""
+    """The recoveries, updated for an attempt that has restored `step`."""
     if known.back_to is None:
         return known
     back_to, known = known.back_to, replace(known, back_to=None)
@@ -89,7 +92,7 @@ def after_going_back(known: Recoveries, step: int) -> Recoveries:
         return with_latest(known, checked_from=step)
     if step <= back_to:
         return known
-    # It has already trained on the gap's first batches, so the gap is that much shorter.
+    # The checkpoint has already trained on the gap's first batches, so the gap gets shorter.
     assert known.made[-1].skip_steps
     first, last = known.made[-1].skip_steps
     gaps = {at: count for at, count in known.gaps.items() if at != first}
@@ -100,10 +103,10 @@ def after_going_back(known: Recoveries, step: int) -> Recoveries:
 def with_policy(
     known: Recoveries, policy: OnSpike | None, max_skipped: int | None, step: int
 ) -> Recoveries:
-    """For an attempt that begins after `step`.
+    """The recoveries, updated with the policy of an attempt that begins after `step`.
 
-    A new rule holds from there on. It could take earlier steps for spikes, or no longer find the
-    spike that is being checked, and either would look like a fault of the machine.
+    A new rule applies only from that step on. On earlier steps it could find new spikes, or miss
+    the spike that is being checked. Both would look like a hardware fault.
     """
     rule = [policy.threshold, policy.window, max_skipped] if policy else None
     if known.rule not in (None, rule):

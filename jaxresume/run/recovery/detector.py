@@ -14,13 +14,14 @@ from jaxresume.run.recovery.policy import OnSpike
 
 # Turns the median absolute deviation of normal noise into its standard deviation.
 _NORMAL = 1.4826
-# That deviation is zero once half of the losses are equal, as where they take only a few values. So
-# the upper quartile of the moves from step to step counts too: for normal noise, half as much.
+# That deviation is zero if half of the losses are equal, as when they take only a few values. So
+# this share of the upper quartile of the changes between steps is a lower limit. For normal noise,
+# that limit is half of the standard deviation.
 _SHARE_OF_A_MOVE = 0.3
 # A flat loss has no deviation, and its last digit would be a spike.
 _LEAST_SHARE_OF_THE_LEVEL, _LEAST_DEVIATION = 1e-3, 1e-6
-# A few losses say little of their spread. None is judged by fewer than the first number, and the
-# threshold is raised until there are as many as the second.
+# A few losses give a poor estimate of the deviation. With fewer than _FEWEST_LOSSES nothing is a
+# spike, and with fewer than _ENOUGH_LOSSES the threshold is raised.
 _FEWEST_LOSSES, _ENOUGH_LOSSES = 8, 32
 
 
@@ -45,7 +46,7 @@ def after_loss(
     examples: int,
     ramp: Ramp | None = None,
 ) -> tuple[SpikeWatch, Spike | None]:
-    """For a step that was applied. `loss` is None if it was not finite."""
+    """The new watch and any spike, after an applied step. `loss` is None if it was not finite."""
     losses = watch.losses[-policy.window :]
     # The mean of fewer examples varies more: in an epoch's last batch, or after a ramp went down.
     usual = max(watch.examples, ramp.largest_in(step - len(losses), step - 1) if ramp else 0)
@@ -70,9 +71,10 @@ def after_loss(
 def after_skipped(
     watch: SpikeWatch, step: int, in_a_row: int, max_skipped: int | None
 ) -> tuple[SpikeWatch, Spike | None]:
-    """A skipped step has changed no weight, so only too many in a row count.
+    """The new watch and any divergence, after a skipped step.
 
-    float16 skips a step whenever its loss scale has grown too far.
+    Only `max_skipped` such steps in a row count. A skipped step changes no weight, and float16
+    skips a step whenever its loss scale has grown too far.
     """
     watch = replace(watch, checksum=_checksum(watch, "skipped"))
     if step <= watch.since or max_skipped is None or in_a_row < max_skipped:
@@ -84,13 +86,13 @@ def after_skipped(
 def reach(policy: OnSpike, max_skipped: int | None) -> list[int]:
     """How many steps the run may have to go back: for one spike, and for all of them in a row.
 
-    There is one more than `limit`, which may be raised once it has ended the run.
+    It allows for `limit` + 1 spikes, because the user may raise `limit` after it has ended the run.
     """
     return [policy.skip_before, (policy.limit + 1) * (policy.skip_before + (max_skipped or 0))]
 
 
 def _below_the_ceiling(losses: Sequence[float], policy: OnSpike) -> float:
-    """A cheap bound, which settles nearly every step."""
+    """A lower bound on `ceiling` that is cheap to compute. Nearly every loss is below it."""
     if not losses:
         return math.inf
     ordered, quarter = sorted(losses), len(losses) // 4

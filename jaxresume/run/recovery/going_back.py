@@ -21,7 +21,10 @@ _RECORDS_IN_THE_LOG = 32
 
 
 class GoingBack:
-    """All hosts make one together. `exists` is whether host 0 has found the run."""
+    """The stored recoveries, applied to an attempt that is being opened.
+
+    All hosts create this together. `exists` is whether host 0 has found the run.
+    """
 
     def __init__(self, directory: RunDirectory, options: Options, exists: bool) -> None:
         def read() -> dict[str, object]:
@@ -35,7 +38,8 @@ class GoingBack:
         return decisions.order_of_restoring(self.stored, steps)
 
     def without_doubtful_batch(self, saved: SavedRun) -> SavedRun:
-        """A checkpoint notes the batch to come. If that made a spike, it may have been misread."""
+        """Drop the checkpoint's digest of the next batch, if that batch caused a spike."""
+        # The batch may have been misread, and then the correct batch would be refused.
         doubted = [x.spike.step for x in self.stored.made if x.outcome != "skipped"]
         if saved.step + 1 in doubted and saved.facts.attempt <= self.stored.undone_through:
             return replace(saved, facts=replace(saved.facts, next_batch=None))
@@ -49,9 +53,10 @@ class GoingBack:
         self._gap = LeftOut(before.to_state(), batches, conditions.stream, conditions.data)
 
     def record(self, attempt: Attempt, writer: RunWriter) -> None:
-        """On host 0, once a checkpoint is restored: only then may the later ones be deleted.
+        """Delete the checkpoints of the undone steps, and store the recoveries. Only on host 0.
 
-        A kill before the last write leaves what is stored, so the next launch goes back too.
+        Call it only after the restore has succeeded. The recoveries are written last, so after a
+        kill the next launch goes back too.
         """
         stored, known, step = self.stored, self._known(attempt.step), attempt.step
         if stored.back_to is not None:
@@ -96,7 +101,7 @@ class GoingBack:
 
 
 def _has_changed(attempt: Attempt, saved: RunFacts) -> bool:
-    """Since the checkpoint: a setting with consent, or the step's code with or without it."""
+    """Whether a setting or the step's code has changed since the checkpoint."""
     record = StepRecord.of(attempt.conditions.environment)
     is_edited = bool(record and record.check and record.check.is_change)
     return is_edited or len(attempt.changes) > len(saved.changes)

@@ -22,10 +22,10 @@ class NewAttemptNeeded(Error):
 
 @dataclass
 class Recoverer:
-    """Every host knows which steps to save. Only host 0 looks at the losses, and decides.
+    """Every host knows which steps to save. Only host 0 checks the losses, and decides.
 
-    It raises `NewAttemptNeeded`, which the other hosts hear of like any failure. When they hear of
-    it does not matter, since nothing is saved or evaluated until all steps have been looked at.
+    At a spike, host 0 raises `NewAttemptNeeded`, which reaches the other hosts like any failure.
+    A delay does no harm: nothing is saved or evaluated until all earlier steps have been checked.
     """
 
     directory: RunDirectory
@@ -59,8 +59,8 @@ class Recoverer:
     def gap_follows(self, step: int) -> bool:
         return step + 1 in self._gaps_ahead
 
-    def look_at(self, row: Row, totals: Totals, examples: int, has_loss: bool) -> None:
-        """Each row, in order, once it is in the history."""
+    def check_row(self, row: Row, totals: Totals, examples: int, has_loss: bool) -> None:
+        """Raise `NewAttemptNeeded` at a spike. Call it for each row of the history, in order."""
         assert self.policy
         assert self.watch
         if row.skipped:
@@ -74,7 +74,7 @@ class Recoverer:
         elif not (self.watch.losses or self._has_warned):
             self._has_warned = True
             log.warning(
-                f"on_spike goes by the loss, and step {row.step} has logged none. Call "
+                f"on_spike needs the loss, and step {row.step} has logged none. Call "
                 "run.log(loss=...) in the loop's body."
             )
         if self._spike:
@@ -120,23 +120,23 @@ class Recoverer:
         return what
 
     def _close_the_check(self, recovery: Recovery) -> None:
-        """The steps that were made again have come out otherwise."""
+        """Record and log that the second pass differed from the first."""
         self.writer.sync_history()  # In a bucket, its last rows could not be read yet.
         is_fault = self._must_be_equal(recovery)
         differs_at = evidence.first_difference(self.directory, recovery, self.attempt)
         outcome = "machine fault" if is_fault else "not repeated"
         self._store(decisions.with_latest(self.known, outcome=outcome, first_difference=differs_at))
-        what = f"The steps up to {recovery.spike.found_at} came out otherwise the second time"
+        what = f"The steps up to {recovery.spike.found_at} gave different results the second time"
         what += f", from step {differs_at} on" if differs_at else ""
         if is_fault:
             log.warning(
                 f"MACHINE FAULT. {what}, though the devices and settings are the same. Check the "
-                "hardware, or else the step is not deterministic. No batch is left out for it."
+                "hardware, and check that your step is deterministic. No batch is left out."
             )
         else:
             log.warning(
-                f"{what}, and the spike did not come again. They need not be equal here, so this "
-                "proves no fault. The run goes on from the second result."
+                f"{what}, and the spike did not come again. The two passes may round differently, "
+                "so this proves no fault. The run continues from the second pass."
             )
 
     def _must_be_equal(self, recovery: Recovery) -> bool:

@@ -18,7 +18,7 @@ def announce(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> None
             log.info(f"the batch size is {ramp.size_at(step)} through step {change - 1}")
     warn_of_the_ramp(start, plan, launch)
     if plan.ended_early:
-        log.info("it was ended early, for good; `jaxresume fork` goes on from its checkpoint")
+        log.info("it was ended early, for good; to train further, use `jaxresume fork`")
     environment.warn_of_a_gpu_step(start.mesh, launch.settings)
 
 
@@ -29,7 +29,7 @@ def warn_of_the_ramp(start: Start, plan: Plan, launch: Launch) -> None:
     if start.step and not ramp.agrees_with(drift.batch_sizes(stream), through=start.step):
         log.warning(
             "The new ramp also gives other batch sizes to steps that are already made. Those "
-            f"stay as they were, and it holds from step {step} on."
+            f"steps stay as they were, and the new ramp holds from step {step} on."
         )
     if plan.last_step and (unreached := ramp.change_after(plan.last_step)):
         log.warning(

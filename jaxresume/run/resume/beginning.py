@@ -74,7 +74,7 @@ def _writer(
         writer.begin(start.damaged, *_bytes_to_write(start, found.frozen_names))
         found.recovering.record(attempt, writer)
         reporter.open(run, attempt, found.history, plan.evaluated, opening.cleanup)
-    writer.take_stock(found.history)
+    writer.read_checkpoints(found.history)
     return writer
 
 
@@ -155,7 +155,7 @@ def _require_shared(opening: Opening, attempt: Attempt) -> None:
 
 
 def _bytes_to_write(start: Start, frozen_names: list[str]) -> tuple[int, int]:
-    """For each checkpoint, and once for the frozen leaves unless they are stored already."""
+    """The size of one checkpoint, and the size of the frozen copy unless it is already stored."""
     named, saved = leaves.named(start.state), start.checkpoint
     once = leaves.total_bytes([named[name] for name in frozen_names])
     is_stored = saved is not None and saved.in_frozen_copy == set(frozen_names)

@@ -1,4 +1,4 @@
-"""What two records of the step say about its code, and what follows from that."""
+"""Decide from two records of the step whether its code has changed, and warn or refuse."""
 
 from collections.abc import Iterable, Sequence
 
@@ -24,12 +24,13 @@ _LIBRARIES = (
     "matmul precision",
     *TRACING_OPTIONS,
 )
-# With another of these, an array that is computed beforehand may be rounded otherwise.
+# With another of these, an array that is computed beforehand may be rounded differently.
 _ROUNDING = ("processor", "cores", "numpy", "jaxlib")
 _DEVICES = ("devices", "hosts", "mesh")
 # Code that uses these is traced for one device's share of the arrays.
 _PER_DEVICE = {"shard_map", "xla_pmap"}
 _MOST_OPERATIONS = 4
+_METRICS_COUNT = "Adding or changing a metric also counts as a change of the code."
 
 
 def other_libraries(before: Document, now: Document) -> list[str]:
@@ -43,7 +44,7 @@ def compare(
     environment_now: Document,
     settings: Sequence[str],
 ) -> CodeCheck:
-    """`settings` are those that the code depends on, and that were changed with consent.
+    """The verdict. `settings` are the changed settings that the code depends on.
 
     A difference counts as a change of the code only if nothing else can have caused it.
     """
@@ -71,7 +72,7 @@ def compare(
 
 
 def as_change(before: StepRecord, now: StepRecord) -> Change:
-    """As consent to it is recorded."""
+    """The change of the code, in the form in which `--allow-change` records it."""
     return Change(drift.CODE, *(jaxpr_digest.of_value(x.digests) for x in (before, now)))
 
 
@@ -96,16 +97,16 @@ def decide(
     if drift.covers(launch.allow_change, drift.CODE):
         return consented, [*changes, change.consented_at(saved.step)]
     finding = f"The step's code has changed since step {saved.step}: {check.detail}."
-    strictness.refuse_if_strict(finding, drift.CODE, launch, on_all_hosts=True)
+    strictness.refuse_if_strict(finding, drift.CODE, launch, on_all_hosts=True, note=_METRICS_COUNT)
     log.warning(
         f"THIS RESUME IS NOT EXACT. {finding} The run goes on with the new code; train.strict "
-        "(in Python: strict=True) would refuse it."
+        f"(in Python: strict=True) would refuse it. {_METRICS_COUNT}"
     )
     return check, changes
 
 
 def require_same_on_all_hosts(records: Sequence[StepRecord], environment: Document) -> None:
-    """`environment` has a list wherever the hosts differ."""
+    """Refuse hosts whose code differs. `environment` has a list wherever the hosts differ."""
 
     def hosts_differ_in(keys: Iterable[str]) -> bool:
         return any(isinstance(environment.get(key), list) for key in keys)

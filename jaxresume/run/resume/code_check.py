@@ -1,7 +1,7 @@
-"""Hold the step's code against the code that made the checkpoint, before any step is run.
+"""Compare the step's code with the code that made the checkpoint, before any step is run.
 
-A usual resume costs one walk over the step that has to be traced anyway. Only if that step is
-another, as it is on another mesh, are its parts traced by themselves and compared.
+A normal resume only takes the digest of the step, which has to be traced anyway. If that digest
+differs, as it does on another mesh, the step's parts are traced separately and compared.
 """
 
 from dataclasses import dataclass, replace
@@ -63,7 +63,7 @@ def check_code(
 
 
 def warn_if_no_longer_checked(saved: SavedRun) -> None:
-    """For a launch that was given no step to trace."""
+    """Warn a launch with no `train_step` if the earlier launches had one."""
     if StepRecord.of(saved.facts.conditions.environment):
         log.warning(
             f"The step's code was checked up to step {saved.step}, but this launch has no "

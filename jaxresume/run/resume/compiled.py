@@ -42,7 +42,7 @@ _open_unchecked, _get_unchecked = compilation_cache.get_file_cache, compilation_
 
 
 class CheckedCache:
-    """Seals each entry with its digest, and gives back only entries whose seal holds."""
+    """Appends a checksum, the seal, to each entry. Returns only entries whose seal is correct."""
 
     def __init__(self, cache: Any, device_type: str) -> None:
         self._cache, self._place = cache, _place()
@@ -55,7 +55,7 @@ class CheckedCache:
         self._cache.put(key, value + _seal(key, value))
 
     def replace(self, key: str, value: bytes) -> None:
-        self._make_way(key)
+        self._delete(key)
         self.put(key, value)
 
     def get(self, key: str) -> bytes | None:
@@ -67,7 +67,7 @@ class CheckedCache:
             self._tell_of_a_bad_entry(key, seal)
         elif value.endswith(self._made_for):
             return value.removesuffix(self._made_for)
-        self._make_way(key)
+        self._delete(key)
         return None
 
     def _tell_of_a_bad_entry(self, key: str, seal: bytes) -> None:
@@ -83,8 +83,8 @@ class CheckedCache:
                 "earlier releases and other programs write them"
             )
 
-    def _make_way(self, key: str) -> None:
-        """JAX's own cache never writes over an entry."""
+    def _delete(self, key: str) -> None:
+        """Delete an entry from JAX's own cache, which never overwrites one."""
         if not isinstance(self._cache, ProgramCache):
             # If this fails, JAX warns, and compiles all the same.
             (self._cache._path / f"{key}-cache").unlink(missing_ok=True)
@@ -175,7 +175,7 @@ def checked_cache() -> Iterator[None]:
 
 
 def keep_small_programs() -> None:
-    """Until `checked_cache` ends, unless the user has said how quick a program may be.
+    """Cache small programs too until `checked_cache` ends, unless the user has set a threshold.
 
     A start needs dozens of them. On many hosts, call `use_one_cache_or_none` first.
     """

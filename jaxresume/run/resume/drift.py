@@ -67,7 +67,7 @@ class Settings:
         return [change for change in found if not self.is_free(change.key)]
 
     def differ_from(self, before: Mapping[str, object]) -> bool:
-        """Also in a key that is free."""
+        """Whether any key differs, even a key that may change freely."""
         return bool(changes(self._completed(before), self.values))
 
     def rate_change(self, before: Mapping[str, object], timing: Timing) -> RateChange:
@@ -100,12 +100,12 @@ def changes(before: Mapping[str, object], now: Mapping[str, object]) -> list[Cha
 
 
 def ramp_of(stream: Document) -> Ramp | None:
-    """Of a recorded stream."""
+    """The batch ramp of a recorded stream, or None if its batch size never changes."""
     return Ramp.of(sizes_by_step(stream.get(BATCH_RAMP, {})))
 
 
 def batch_sizes(stream: Document) -> Ramp:
-    """Of a recorded stream, also if it has one size throughout."""
+    """The batch size at each step of a recorded stream, with or without a ramp."""
     return ramp_of(stream) or Ramp((1,), (stream[BATCH_SIZE],))
 
 
@@ -127,12 +127,12 @@ def is_weight_key(key: str) -> bool:
 
 
 def may_change(stream_key: str) -> bool:
-    """With consent. The other settings of a stream decide its order for good."""
+    """Whether `--allow-change` can allow this key. A stream's other settings fix its order."""
     return stream_key in (BATCH_SIZE, BATCH_RAMP) or is_weight_key(stream_key)
 
 
 def covers(allowed: Iterable[str], key: str) -> bool:
-    """Consent to `optimizer` is consent to `optimizer.learning_rate`."""
+    """Whether `allowed` names this key or its section: `optimizer` covers `optimizer.name`."""
     return any(key == name or key.startswith(f"{name}.") for name in allowed)
 
 

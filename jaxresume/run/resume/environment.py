@@ -62,7 +62,10 @@ _OPTIONAL = (*_VARIABLES, *_OPTIONS, _BACKEND, _GPU_LIBRARIES, "tokamax")
 
 
 def describe(mesh: Mesh, settings: Settings, source: object = None) -> Document:
-    """All hosts call this together. Where they differ, the value is the list of all that occur."""
+    """The versions and devices of this attempt. All hosts call this together.
+
+    Where the hosts differ, the value is a list of their different values.
+    """
     decoder = {"pillow": pillow_version()} if folders_in(source) else {}
     everyone = hosts.gather("the environment", _of_this_host(mesh, settings) | decoder)
     found = {}
@@ -111,7 +114,7 @@ def _of_this_host(mesh: Mesh, settings: Settings) -> Document:
 
 
 def changes(before: Document, now: Document, settings: Settings) -> list[Change]:
-    """Those that may change the rounding."""
+    """The differences between two environments that may change the rounding."""
     harmless = ("devices", "hosts", "mesh") if settings.same_on_any_device_count else ()
     unknown = {key for key in _OPTIONAL if key not in before}
     left_out = {*harmless, *unknown, step_record.KEY}
@@ -136,7 +139,7 @@ def warn_of_a_gpu_step(mesh: Mesh, settings: Settings) -> None:
     elif own_step and "deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
         log.warning(
             "On a GPU, your step gives the same bits after a resume only in deterministic "
-            "mode. Set XLA_FLAGS=--xla_gpu_deterministic_ops=true, or =false to do without."
+            "mode. Set XLA_FLAGS=--xla_gpu_deterministic_ops=true, or =false to hide this warning."
         )
 
 

@@ -35,7 +35,7 @@ class KnownState:
 
 
 def is_factory(state: Any) -> bool:
-    """A module is callable too, but it has arrays."""
+    """Whether the state is a function. A module is callable too, but it holds arrays."""
     return callable(state) and not any(map(leaves.is_data, jax.tree.leaves(state)))
 
 
@@ -69,7 +69,8 @@ def built(factory: Factory) -> Tree:
 
 
 def warn_of_hidden_memory(factory: Factory, state: Tree) -> None:
-    """`state` is what `factory` made. A trace drops the `device` of `jnp.zeros` and the like."""
+    """Warn if `factory` put a leaf of `state` in host memory, and its trace does not show that."""
+    # A trace drops the `device` argument of functions such as `jnp.zeros`.
     on_host = [name for name, leaf in leaves.named(state).items() if leaves.in_host_memory(leaf)]
     if not on_host:
         return
@@ -87,7 +88,7 @@ def warn_of_hidden_memory(factory: Factory, state: Tree) -> None:
 
 
 def _trace(factory: Any) -> tuple[Tree, bool]:
-    """The structure, and whether the leaves go where only building them can show."""
+    """The state's structure, and whether it must be built to see where its leaves go."""
     if isinstance(factory, KnownState):
         return factory.like, False
     if isinstance(factory, _Jitted):
@@ -119,7 +120,7 @@ def _parameters(jaxpr: Any) -> Iterator[Any]:
 
 
 def _is_unusual(place: Any) -> bool:
-    """A checkpoint tells how a leaf was divided among all devices, and nothing else."""
+    """Whether a checkpoint cannot record this placement. It records only specs over all devices."""
     if isinstance(place, Format):
         return _is_unusual(place.layout) or _is_unusual(place.sharding)
     if isinstance(place, Sharding):

@@ -12,7 +12,7 @@ from jaxresume.run.resume import environment, strictness
 from jaxresume.run.resume.code_check import FirstStep, check_code, warn_if_no_longer_checked
 from jaxresume.run.resume.looking import Found
 from jaxresume.run.resume.plan import Plan, check_first_batch, make_plan
-from jaxresume.run.resume.unchecked import check_what_is_left
+from jaxresume.run.resume.unchecked import check_for_a_restart
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def check(opening: Opening, found: Found) -> Checked:
     if warning:
         strictness.warn_of_another_batch(warning, launch)
     if not is_known and isinstance(loader, PipelineLoader):
-        check_what_is_left(digest, start.step, loader, found.history, launch)
+        check_for_a_restart(digest, start.step, loader, found.history, launch)
 
     if gap := _pass_over_a_gap(opening, found, loader, place, conditions):
         loader, cursor = gap.loader, gap.cursor
@@ -63,7 +63,7 @@ def check(opening: Opening, found: Found) -> Checked:
 
 
 def _needs_the_other_hosts(found: Found) -> bool:
-    """A check runs in one process, and a pipeline gives each host its own part of a batch."""
+    """Whether this is a `--check` of a pipeline on many hosts. One process lacks their batches."""
     check = dry_run.current()
     if not (check and check.machines.hosts > 1 and found.launch.is_pipeline):
         return False

@@ -1,7 +1,7 @@
 """`init_from` for a checkpoint that stock Orbax or Flax wrote.
 
 Programs nest their weights in many ways: bare, under `params`, in a `TrainState`, or in an
-`nnx.State`, which puts each under `value`. So the state's leaves are first looked for.
+`nnx.State`, which puts each under `value`. So the first job is to find the state's leaves.
 """
 
 from collections.abc import Mapping

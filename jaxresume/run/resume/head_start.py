@@ -52,7 +52,7 @@ class HeadStart:
         return result
 
     def loader(self, sharding: NamedSharding, place: Place) -> Loader:
-        """The one that was begun early, if the attempt does start at that place."""
+        """The attempt's loader. It reuses the early loader if that began at the same place."""
         if self._loader is None or self._begun_for != (sharding, place):
             self.close()
             self._loader = self._dataset.for_training(sharding, place, self._share)

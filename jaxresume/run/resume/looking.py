@@ -56,7 +56,8 @@ def look(opening: Opening, state: Tree) -> Found:
 
 
 def _lock_if_it_exists(opening: Opening) -> tuple[bool, Lock | None]:
-    """On host 0. A new run's directory is made only once nothing is left to refuse."""
+    """Whether the run exists, and its lock. Both are set only on host 0."""
+    # A new run's directory is created later, after all the checks have passed.
     run = opening.directory
     paths.require_fit_for_checkpoints(run.frozen.path if opening.options.frozen else run.path)
     run.require_outside_other_runs()
@@ -79,7 +80,7 @@ def _launch(opening: Opening) -> Launch:
     for name in options.allow_change:
         if not any(drift.covers([name], key) for key in known):
             hint = suggest(name, known)
-            log.warning(f"allow_change names {name}, which is no setting. {hint}")
+            log.warning(f"allow_change names {name}, which is not a setting. {hint}")
     return Launch(
         settings,
         described.stream,

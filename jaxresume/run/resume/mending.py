@@ -1,4 +1,4 @@
-"""Write a damaged frozen copy anew from the initial state, if that has the very same bits."""
+"""Repair a damaged frozen copy from the initial state, if that state has the same bits."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ class Mender:
         """Refuses, with nothing changed, if the initial state does not have those leaves."""
         if copy.digest in self._mended:
             raise ReadFailed(
-                f"The frozen copy was just written anew and checked, and yet {damage}. No "
+                f"The frozen copy was just written again and checked, but {damage}. No "
                 "checkpoint was set aside. Check the storage, and run the same command again."
             )
         log.warning(
@@ -58,5 +58,5 @@ class Mender:
             f"Checkpoint {step} cannot be restored: {damage}. {why}\nNothing was changed, and no "
             f"checkpoint was set aside. Put {self._folder.of(copy.digest)} back from a backup or "
             "a fork. Or run again with the init_from that gave the run these weights, which "
-            "writes that folder anew."
+            "writes that folder again."
         )

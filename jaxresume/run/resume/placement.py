@@ -110,8 +110,8 @@ def is_told_by(saved: Manifest, like: Tree) -> bool:
 def for_restoring(like: Tree, saved: Manifest, mesh: Mesh) -> dict[str, Sharding]:
     """The sharding to restore each leaf into.
 
-    A step may hand back a leaf sharded otherwise than it came in. Where nothing has changed, the
-    leaf is restored as the step left it, or the next step would be another program.
+    A step may hand back a leaf with another sharding than it had. If the mesh is the same, the
+    leaf is restored as the step left it. Otherwise the next step would be another program.
     """
     shardings: dict[str, Sharding] = {}
     for name, value in leaves.named(like).items():
@@ -132,7 +132,7 @@ def for_restoring(like: Tree, saved: Manifest, mesh: Mesh) -> dict[str, Sharding
 
 
 def _chosen(leaf: object) -> Sharding | None:
-    """The sharding that someone picked for `leaf`, as against JAX's default device."""
+    """The sharding that was chosen for `leaf`, or None if it is just on JAX's default device."""
     if isinstance(leaf, jax.Array):
         return leaf.sharding if leaf.committed else None
     sharding = getattr(leaf, "sharding", None)

@@ -35,7 +35,7 @@ INEXACT_PIPELINE = (
 
 @dataclass(frozen=True)
 class Launch:
-    """What this launch brings, to be held against what the run has been so far."""
+    """The settings and data of this launch, to be compared with those of the saved run."""
 
     settings: Settings
     stream: Document
@@ -65,13 +65,14 @@ class Launch:
         return stream + self.settings.changes_since(before.settings)
 
     def rate_change(self, before: Conditions, timing: Timing) -> RateChange:
-        """Nothing for a launch that has changed nothing, though a recovery may move its end."""
+        """What this launch's changes do to the learning rate."""
+        # A recovery may move the run's last step, which is not a change that the user has made.
         if self.stream == before.stream and not self.settings.differ_from(before.settings):
             return RateChange()
         return self.settings.rate_change(before.settings, timing)
 
     def given_changes(self, before: Conditions, timing: Timing) -> list[Change]:
-        """Without the settings that the trainer has worked out from the others."""
+        """The changes that the user made, without the settings that the trainer derives."""
         derived = self.rate_change(before, timing).derived
         return [change for change in self.changes_since(before) if change.key not in derived]
 
@@ -100,7 +101,7 @@ class Plan:
     moment: Moment
     last_step: int | None
     ended_early: bool
-    evaluated: bool  # The restored step is owed no evaluation.
+    evaluated: bool  # The restored step needs no further evaluation.
     early_stopping: EarlyStoppingState
     only_restores: bool  # Then no attempt is recorded.
 
@@ -113,7 +114,7 @@ def make_plan(saved: SavedRun, launch: Launch) -> Plan:
     step, facts, evaluation = saved.step, saved.facts, saved.evaluation
     ended_early = facts.finished or bool(evaluation and evaluation.finished)
     last_step = step if ended_early else last_step_by_limits(step, saved.steps_left, launch)
-    # An evaluation that changed the state is owed again by a checkpoint from before it.
+    # If an evaluation changed the state after the checkpoint was saved, it must run again.
     done = facts.evaluated or bool(evaluation and not evaluation.changed_state)
     evaluated = done or not launch.evaluates
     nothing_left = last_step == step and evaluated and not saved.has_damaged_checkpoints
@@ -130,7 +131,7 @@ def make_plan(saved: SavedRun, launch: Launch) -> Plan:
 
 
 def last_step_by_limits(step: int, steps_left: int | None, launch: Launch) -> int | None:
-    """Where a run ends that is at `step`, and whose data lasts for `steps_left` more."""
+    """The last step of a run that is at `step`, and whose data lasts for `steps_left` more."""
     limits = [launch.steps, None if steps_left is None else step + steps_left]
     return min((max(step, limit) for limit in limits if limit is not None), default=None)
 
@@ -228,7 +229,7 @@ def _replaced_objects(
 def check_first_batch(
     digest: str, saved: SavedRun, changes: list[ConsentedChange], now: Conditions, launch: Launch
 ) -> tuple[list[ConsentedChange], str | None]:
-    """Hold the first batch against the one that the checkpoint saw coming.
+    """Compare the first batch's digest with the digest that the checkpoint stored for it.
 
     Returns the consented changes, with a changed transform added, and a warning if there is one.
     """
@@ -252,7 +253,7 @@ def check_first_batch(
                 f"{what}. Another processor or NumPy may be why. If not: {INEXACT_PIPELINE}",
             )
         raise Refused(
-            f"{what}. {INEXACT_PIPELINE} Mend that, or go on with the batches as they come by "
+            f"{what}. {INEXACT_PIPELINE} Fix that, or go on with the batches as they come by "
             f"adding --allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
         )
     if launch.computes_records and not same_platform:

@@ -42,7 +42,8 @@ def rehearse(path: Path, state: Tree, dataset: Dataset, options: Options) -> Reh
 
 
 def _are_kept(steps: list[int], directory: RunDirectory) -> bool:
-    """A check takes no lock, so a live run may prune a checkpoint while it is being read."""
+    """Whether the newest of `steps` still exists."""
+    # A check takes no lock, so a live run may prune a checkpoint while it is being read.
     return not steps or steps[-1] in directory.checkpoints.steps()
 
 

@@ -78,7 +78,7 @@ class Replay:
             if not (elsewhere or self._launch.transform_may_change):
                 raise Refused(
                     f"{where}, with another batch (digest {old.batch}, now {row.batch}). "
-                    f"{INEXACT_PIPELINE if is_pipeline else _INEXACT_STREAM} Mend that, "
+                    f"{INEXACT_PIPELINE if is_pipeline else _INEXACT_STREAM} Fix that, "
                     f"or go on regardless with --allow-change {drift.TRANSFORM}."
                 )
             if is_pipeline and so_far != _OTHER_BATCHES:
@@ -102,7 +102,8 @@ class Replay:
         return so_far
 
     def _report(self, finding: str, key: str) -> None:
-        """A refusal comes before the row is written, so the next launch meets the same old row."""
+        """Warn, or in a strict run refuse."""
+        # The refusal comes before the new row is written, so the next launch is refused too.
         strictness.refuse_if_strict(finding, key, self._launch, on_all_hosts=False)
         log.warning(finding)
 
@@ -168,10 +169,10 @@ def _witnesses(directory: RunDirectory, attempt: Attempt, launch: Launch) -> Ite
 
 
 def _before_refusals(directory: RunDirectory, attempt: Attempt, settings: Settings) -> Attempt:
-    """The attempt whose witnesses this one takes over: usually itself.
+    """The attempt whose starting point decides which old rows are compared. Usually `attempt`.
 
-    An attempt may save a step that is equal, and be refused at a later one. The rows that it was
-    held against must then still count, or a rerun would not be refused.
+    An earlier attempt may have saved a step that was equal, and been refused at a later step. The
+    rows that it was compared with must still count, or a rerun would not be refused.
     """
     base = attempt
     for earlier in itertools.islice(directory.lineage(attempt), 1, None):
@@ -186,7 +187,7 @@ def _before_refusals(directory: RunDirectory, attempt: Attempt, settings: Settin
 
 
 def _same_arithmetic_until(old: Attempt, new: Attempt, settings: Settings) -> float:
-    """The last step that both attempts compute alike. Their schedules may part only later."""
+    """The last step for which both attempts must give the same loss; 0 if there is none."""
     before, now = old.conditions.environment, new.conditions.environment
     if not (
         environment.repeats(now)

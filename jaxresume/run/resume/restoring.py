@@ -81,7 +81,7 @@ def from_checkpoint(
     mender: Mender,
     beside: Callable[[Start, Callable[[], Any]], Callable[[], Any]],
 ) -> Start:
-    """The newest sound checkpoint. Damaged ones are only noted here.
+    """Restore the newest undamaged checkpoint. Damaged ones are noted, and set aside later.
 
     `beside` is `HeadStart.beside`.
     """
@@ -89,7 +89,7 @@ def from_checkpoint(
     outline = placement.outline(like)
     damaged: dict[int, str] = {}
 
-    def look_at(step: int) -> tuple[Manifest, Document, list[ConsentedChange], Timing]:
+    def check_step(step: int) -> tuple[Manifest, Document, list[ConsentedChange], Timing]:
         path = directory.checkpoints.of(step)
         saved = read.check(path, step)
         plan.require_same_run(step, saved.run, outline, launch, str(path))
@@ -102,7 +102,7 @@ def from_checkpoint(
     for step in reversed(steps):
         try:
             saved, position, changes, timing = hosts.together(
-                "check a checkpoint", partial(look_at, step), least=Damaged
+                "check a checkpoint", partial(check_step, step), least=Damaged
             )
             hosts.require_same("the checkpoint", {f"checkpoint {step}": saved.run.time})
             cursor = Cursor.from_state(position)
@@ -131,7 +131,7 @@ def from_checkpoint(
 
 
 def timing_at(directory: RunDirectory, step: int, facts: RunFacts, last_step: int | None) -> Timing:
-    """At the checkpoint that has these `facts`, for a launch that ends at `last_step`."""
+    """The `Timing` at the checkpoint with these `facts`, for a launch that ends at `last_step`."""
     writer = directory.attempt(facts.attempt)
     return Timing(
         step, step - facts.totals.skipped, writer.last_step if writer else None, last_step
@@ -157,7 +157,7 @@ def _restore(
     mender: Mender,
     begin: read.Begin,
 ) -> Tree:
-    """Damage to the frozen copy is mended or refused. It is never held against the step."""
+    """Read the arrays. A damaged frozen copy is repaired or refused; the step is not set aside."""
     while True:
         try:
             return read.restore(path, saved, like, shardings, begin)

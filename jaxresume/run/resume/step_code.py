@@ -43,12 +43,12 @@ def as_step_code(given: StepFunction | StepCode | None) -> StepCode | None:
 
 
 def shapes_of(tree: Tree) -> Tree:
-    """Without devices and weak types, which a resume may change."""
+    """The shapes and types alone, without the devices and weak types, which a resume may change."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
 class OwnStep:
-    """If the function is jitted, JAX keeps its trace, and the loop's first step uses that."""
+    """The `StepCode` of a user's function. If it is jitted, the first step reuses its trace."""
 
     def __init__(self, function: StepFunction) -> None:
         self._function = function

@@ -1,4 +1,4 @@
-"""A pipeline's resume from a checkpoint that could not note the batch to come."""
+"""Check a pipeline's resume when the checkpoint has no digest of the next batch."""
 
 from jaxresume import hosts
 from jaxresume.errors import Refused
@@ -9,10 +9,11 @@ from jaxresume.run.resume import drift
 from jaxresume.run.resume.plan import Launch
 
 
-def check_what_is_left(
+def check_for_a_restart(
     digest: str, step: int, loader: PipelineLoader, history: History, launch: Launch
 ) -> None:
-    """Either sign alone can be innocent: data may repeat, and a state may be applied later."""
+    """Refuse if there are two signs that the pipeline has started over. Otherwise warn."""
+    # One sign alone proves nothing: data may repeat, and a pipeline may apply its state later.
     first = hosts.on_first("read the first step", lambda: getattr(history.row(1), "batch", None))
     signs = {
         "its first batch now is the run's very first batch": digest == first,
@@ -21,7 +22,7 @@ def check_what_is_left(
     seen = " and ".join(sign for sign, holds in signs.items() if holds)
     if all(signs.values()) and not launch.transform_may_change:
         raise Refused(
-            f"The pipeline has started over instead of going on after step {step}: {seen}. Mend "
+            f"The pipeline has started over instead of going on after step {step}: {seen}. Fix "
             "its set_state or load_state_dict, or go on with the batches as they come by adding "
             f"--allow-change {drift.TRANSFORM} (in Python: allow_change=[...])."
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jaxresume.run.saving.interval import SaveCost
 
-# The loop runs ahead of the devices, so a delay shows in its pace for so many steps more.
+# The loop runs ahead of the devices, so a delay affects the times of this many later steps.
 STEPS_IN_FLIGHT = 3
 _STEPS_FOR_A_PACE, _RECENT_STEPS = 3, 200
 _STEPS_FOR_A_FRESH_PACE = 5
@@ -72,10 +72,10 @@ class CostMeter:
         )
 
     def start_from(self, cost: SaveCost) -> None:
-        """If no save has been measured, count this as one.
+        """If no save has been measured yet, count this cost as the first measurement.
 
-        A cost of the save's whole duration is only the most that it can be. That holds until a save
-        is measured, and is then forgotten.
+        A cost that equals the save's whole duration is only an upper bound. It is used until a save
+        has been measured, and is then forgotten.
         """
         if cost.lost >= cost.duration:
             self._guess = cost
@@ -83,11 +83,11 @@ class CostMeter:
             self._costs.append(cost)
 
     def leave_out_this_step(self) -> None:
-        """The time until the next step ends is not only that step's, as after an evaluation."""
+        """Do not time the next step, since its time includes other work, such as an evaluation."""
         self._step_ended_at, self._unsettled = None, STEPS_IN_FLIGHT
 
     def forget_the_pace(self) -> None:
-        """Otherwise longer steps would be taken for a cost of the saves beside them."""
+        """Forget the usual step time, or steps that are now longer would count as a save's cost."""
         self.leave_out_this_step()
         self._alone.clear()
         self._alone_since_a_save, self._early = 0, None

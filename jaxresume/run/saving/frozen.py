@@ -92,7 +92,7 @@ def begin_copy(
 
 @dataclass(frozen=True)
 class FrozenPart:
-    """The frozen leaves at one step: what its manifest says of those that it does not hold."""
+    """What one step's manifest says about the leaves that are stored in the frozen copy."""
 
     reference: Frozen
     order: list[str]  # of all the state's leaves
@@ -115,7 +115,10 @@ class FrozenPart:
 
 
 class FrozenLeaves:
-    """`restored` is the checkpoint that the attempt began from, which proved its copy sound."""
+    """Keeps the frozen copy up to date during one attempt.
+
+    `restored` is the checkpoint that the attempt began from. Restoring it has verified its copy.
+    """
 
     def __init__(
         self,
@@ -126,38 +129,39 @@ class FrozenLeaves:
     ) -> None:
         self._folder, self._names, self._check_lock = folder, names, check_lock
         self._in_copy: dict[str, str] = {}  # each leaf's digest
-        self._at_last_look: dict[str, str] = {}
+        self._at_last_check: dict[str, str] = {}
         self._has_warned = False
         before = restored.frozen if restored else None
-        self._proved = before.digest if before and not before.changed else None
+        self._verified = before.digest if before and not before.changed else None
 
     def are_in(self, state: Tree) -> bool:
-        """Before the loop, the caller may have donated the state and not yet replaced it."""
+        """Whether every host's state has all the frozen leaves."""
+        # Before the loop, the caller may have donated the state and not yet replaced it.
         named = leaves.named(state)
         there = all(name in named and not leaves.is_deleted(named[name]) for name in self._names)
         return all(hosts.gather("whether the frozen leaves are there", there))
 
-    def look_at(self, state: Tree) -> tuple[FrozenPart, Callable[[], None] | None]:
-        """Hold the leaves against the stored copy. It waits for the devices, and copies nothing.
+    def check(self, state: Tree) -> tuple[FrozenPart, Callable[[], None] | None]:
+        """Compare the leaves' digests with those of the stored copy. This waits for the devices.
 
-        If there is no sound copy, one is begun. The function that is returned finishes it, and
-        must be done before a step with this part is saved.
+        If there is no undamaged copy, this starts to write one, and also returns a function that
+        finishes it. That function must have returned before the step is saved.
         """
         named = leaves.named(state)
         digests = digests_of({name: named[name] for name in self._names})
         now = texts(digests)
         self._in_copy = self._in_copy or now
         changed = self._changed(now)
-        # Leaves that changed once and have stayed the same since are frozen anew.
+        # Leaves that changed once and have stayed the same since then get a new frozen copy.
         if changed and (self._have_settled(now) or not self._copy_is_sound()):
             self._in_copy, changed = now, set()
         finish = None
         if not changed and not self._copy_is_sound():
             finish = begin_copy(self._folder, state, now, self._check_lock)
-        self._at_last_look, self._proved = now, frozen.digest_of(self._in_copy)
+        self._at_last_check, self._verified = now, frozen.digest_of(self._in_copy)
         same = [name for name in self._names if name not in changed]
         part = FrozenPart(
-            Frozen(self._proved, list(self._names), sorted(changed)),
+            Frozen(self._verified, list(self._names), sorted(changed)),
             list(named),
             {name: leaves.describe(name, named[name]) for name in same},
             {name: digests[name] for name in same},
@@ -172,36 +176,36 @@ class FrozenLeaves:
             more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
             log.warning(
                 f"A leaf that is named in `frozen` has changed: {min(changed)}{more}. Checkpoints "
-                "hold the new values, so nothing is lost. If they were meant to stay, look at "
-                "the step: weight decay, for one, changes a weight that has no gradient."
+                "hold the new values, so nothing is lost. If the leaf should not change, check "
+                "your step. For example, weight decay changes a weight that has no gradient."
             )
         return changed
 
     def _have_settled(self, now: Mapping[str, str]) -> bool:
         return all(
-            hosts.gather("whether the frozen leaves have settled", now == self._at_last_look)
+            hosts.gather("whether the frozen leaves have settled", now == self._at_last_check)
         )
 
     def _copy_is_sound(self) -> bool:
         return hosts.on_first("check the frozen copy", self._check_copy)
 
     def _check_copy(self) -> bool:
-        """A copy that this attempt has neither written nor restored is read whole."""
+        """Whether the copy is undamaged. A copy that is new to this attempt is read completely."""
         name = frozen.digest_of(self._in_copy)
         path = self._folder.of(name)
         try:
             if name not in self._folder.digests():
-                if name == self._proved:
+                if name == self._verified:
                     raise Damaged("it is missing")
                 return False
-            if name == self._proved:
-                # By one listing: on many hosts in a bucket, reading each small file takes seconds.
+            if name == self._verified:
+                # Only list the files. In a bucket, reading the small files of many hosts is slow.
                 manifest.check_files(path, manifest.read(path), hashes=False)
             else:
                 found = contents.of_copy(path, name)
                 found.check_values(found.layout.arrays)
         except Damaged as damage:
-            log.warning(f"The frozen copy {path} is damaged: {damage}. It is written anew.")
+            log.warning(f"The frozen copy {path} is damaged: {damage}. Writing it again.")
             return False
         return True
 

@@ -10,8 +10,8 @@ from jaxresume import messages
 RECENT_LIVES = 30
 # The first save comes this long after the first step, to find out what a save costs.
 FIRST_SAVE_SECONDS = 3.0
-# A run is taken to have lost one life of this length before its first. So a young run saves
-# often, which is cheap while it is young, and a few real lives outweigh the guess.
+# The prior: one imaginary attempt of this length that lost work. It makes a new run save often,
+# which costs little over a short time. A few real attempts outweigh it.
 _PRIOR_SECONDS = 120.0
 
 
@@ -42,11 +42,11 @@ class Interval:
 
 
 def best_interval(cost: SaveCost | None, lives: Sequence[Life]) -> Interval:
-    """Young's interval, for the rate at which these lives have lost work. The latest comes last.
+    """Young's interval, for the rate at which these attempts lost work. The latest comes last.
 
     With a save every T seconds, a run loses the share `cost / T` of its time to saves. It also
     loses T / 2 each time that it ends unsaved, which is once in M seconds. The sum is least at
-    T = sqrt(2 * cost * M). A life that ended with a save adds its time to M, and no loss.
+    T = sqrt(2 * cost * M). An attempt that ended with a save adds its time to M, and no loss.
     """
     if cost is None:
         return Interval(FIRST_SAVE_SECONDS, "no save has been measured yet, so the first is early")

@@ -35,7 +35,9 @@ class KeptCheckpoints:
                 continue
             if self._retention.keep_best and (score := scores.score_of(directory, history, saved)):
                 self._scores[step] = score
-                if score.metrics is None and step != self._attempt.step:  # That one is owed it.
+                if (
+                    score.metrics is None and step != self._attempt.step
+                ):  # That step is evaluated next.
                     log.warning(
                         f"Checkpoint {step} may be the best and stays: its evaluation is missing "
                         "from the history."
@@ -59,7 +61,7 @@ class KeptCheckpoints:
         return [step for step in reasons if not reasons[step]]
 
     def unwanted_copies(self, directory: RunDirectory, digests: set[str]) -> set[str]:
-        """Those of these frozen copies that no checkpoint refers to, whether kept or set aside."""
+        """The frozen copies in `digests` that no checkpoint refers to, not even one set aside."""
         unwanted = digests - set(self._frozen.values())
         if not unwanted:
             return unwanted
@@ -82,8 +84,8 @@ class KeptCheckpoints:
             return False
         if retention.best_metric not in evaluation.metrics:
             raise Refused(
-                f"keep_best goes by {retention.best_metric!r}, but the evaluation gives only "
-                f"{', '.join(evaluation.metrics)}. Set best_metric to one of those."
+                f"keep_best needs the metric {retention.best_metric!r}, but the evaluation gives "
+                f"only {', '.join(evaluation.metrics)}. Set best_metric to one of those."
             )
         score = new_score(self._attempt, evaluation)
         known = [x for _, x in sorted(self._scores.items()) if x.has(retention.best_metric)]

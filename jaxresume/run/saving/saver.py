@@ -19,8 +19,8 @@ from jaxresume.storage.documents import Document
 
 Describe = Callable[[], RunFacts]
 
-# The longest that a save holds back for the loop's next step.
-_COURTESY_SECONDS = 0.05
+# The longest that a background save waits for the loop to dispatch its next step.
+_START_DELAY_SECONDS = 0.05
 
 
 class Saver:
@@ -46,7 +46,8 @@ class Saver:
             log.warning("Nothing has been saved for ten minutes. Set checkpoint.every (every=).")
 
     def let_start(self) -> None:
-        """Orbax's start holds the interpreter, which hurts least once the device has work again."""
+        """Let the background save begin. Call it after the next step has been dispatched."""
+        # Orbax holds the GIL while it starts, which costs least while the device is busy.
         if not self._free_to_start.is_set():
             self._free_to_start.set()
 
@@ -56,10 +57,10 @@ class Saver:
             self._thread.join(timeout)
 
     def check_frozen(self, state: Tree) -> FrozenPart | None:
-        """If the frozen leaves have no sound copy, this begins to save one. Wait for that."""
+        """Check the frozen leaves. This may start to save their copy: wait before `begin`."""
         if self.frozen is None:
             return None
-        part, finish_copy = self.frozen.look_at(state)
+        part, finish_copy = self.frozen.check(state)
         self._writer.note_frozen_copy(part.reference.digest)
         if finish_copy:
             self._in_background(finish_copy)
@@ -74,7 +75,7 @@ class Saver:
         since: float,
         frozen: FrozenPart | None,
     ) -> None:
-        """`since` is when the loop paused for this; `describe` is called in the background."""
+        """Start a save. `since` is when the loop paused; `describe` is called in the background."""
         draft, spare, self._spare = self._folder.draft(step), self._spare, None
         write = Write(draft, step, position, lambda: self._writer.begin_save(step))
         write.begin(frozen.taken_from(state) if frozen else state, spare)
@@ -108,7 +109,7 @@ class Saver:
         self._thread.start()
 
     def _do(self, work: Callable[[], None]) -> None:
-        self._free_to_start.wait(_COURTESY_SECONDS)
+        self._free_to_start.wait(_START_DELAY_SECONDS)
         try:
             work()
         except FailedElsewhere:

@@ -23,7 +23,7 @@ def _was_due(directory: RunDirectory, saved: Manifest, attempt: Attempt | None) 
     if facts.evaluated:
         return True
     if (evaluation := facts.evaluation) is None:
-        # It does not say when its attempt evaluated. A config does; a loop of one's own does not.
+        # An older checkpoint does not say when its attempt evaluated. Only a config still tells.
         if not facts.retention.keep_best:
             return False
         if not (attempt and attempt.config):

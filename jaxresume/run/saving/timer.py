@@ -50,8 +50,8 @@ class SaveTimer:
         if not self._chooses or self._first_step_at is None:
             return self._triggers.timer_is_up(now - begun_at)
         seconds = self._interval.seconds if self._interval else _MEANWHILE_SECONDS
-        # If saves followed one another with no step alone between them, a cost that was measured
-        # too low would never be corrected.
+        # Wait longer until some steps have run with no save beside them. Without such steps, a cost
+        # that was measured too low would never be corrected.
         if not self._meter.pace_is_fresh:
             seconds *= 2
         return now - max(begun_at, self._first_step_at) >= seconds
@@ -116,7 +116,7 @@ class SaveTimer:
         self._past = past
 
     def _record(self) -> None:
-        """For `status` and the next attempt. In the background, since a bucket may be slow."""
+        """Store the interval for `status` and the next attempt, in the background."""
         if self._chore and self._chore.done():
             chore, self._chore = self._chore, None
             chore.result()
@@ -162,6 +162,6 @@ def short_notice(notice: float, save: float, step: float) -> str | None:
         f"A save may take longer than the notice allows. The notice leaves {shown(notice)}, and a "
         f"stop needs up to {shown(needed)}: {shown(_HEARING_SECONDS)} to hear it, then {wait}, "
         f"then {shown(save)} for its own save. The steps since the last checkpoint would then be "
-        "lost; checkpoint.every: auto (every=) keeps them few. Use faster storage, or, if the "
-        "machine has longer, set train.notice_time (notice_time=)."
+        "lost. Use faster storage, or limit the loss with checkpoint.every: auto (every=). If the "
+        "machine really gets more time, set train.notice_time (notice_time=)."
     )

@@ -29,7 +29,7 @@ class Triggers:
     eval_every_steps: int | None = None
 
     def saves(self, at: Moment) -> list[str]:
-        """Reasons that belong to this very step: the loop waits for the writer if it has to."""
+        """The reasons to save exactly this step. For these, the loop waits for a running save."""
         epochs = self.every_epochs
         due = {
             "steps": self.every_steps and at.step % self.every_steps == 0,

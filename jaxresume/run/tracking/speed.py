@@ -86,8 +86,8 @@ class Speedometer:
         self._next_starts_anew = False
 
     def start_anew(self) -> None:
-        """Before the first batch of a new size, for which the step is compiled again."""
-        self._by_shapes.clear()  # They will not come again, so they are no waste.
+        """Restart the rates. Call it before the first batch of a new size, which compiles again."""
+        self._by_shapes.clear()  # The old shapes must not count toward the warning about shapes.
         self._next_starts_anew = True
 
     def after_step(self, examples: int) -> Speed | None:
@@ -111,7 +111,8 @@ class Speedometer:
 
 
 def _tokens_in_a_row(batch: Batch) -> int:
-    """A row of the outermost leaf `tokens` holds an example's inputs and one token more."""
+    """The tokens in one example, from the outermost leaf named `tokens`. 0 if there is none."""
+    # A row holds the example's inputs and one more token, the last target.
     found = [
         (name.count("/"), leaf.shape[1] - 1)
         for name, leaf in pytrees.named(batch)

@@ -45,7 +45,8 @@ def mirror(
 
 
 def _in_bursts(writer: journal.JournalWriter) -> Iterator[Callable[[Line], None]]:
-    """Between two steps the caches are cold, so lines cost several times less in a row."""
+    """Yield a function that collects lines, and writes them about once a second."""
+    # A step empties the processor's caches, so writing many lines together costs much less.
     waiting: list[Line] = []
     due = 0.0
 
@@ -67,7 +68,8 @@ def _in_bursts(writer: journal.JournalWriter) -> Iterator[Callable[[Line], None]
 
 
 def _header(first: int) -> bytes:
-    """The start of a session makes a running TensorBoard forget what it holds from there on."""
+    """The first events of a file that begins at step `first`."""
+    # A session start makes a running TensorBoard forget its values from that step on.
     version = _event(time.time(), first, _field(_FILE_VERSION, b"brain.Event:2"))
     return version + _event(time.time(), first, _field(_SESSION_LOG, _SESSION_START))
 
