@@ -3,7 +3,7 @@
 import errno
 import io
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -33,16 +33,11 @@ class Bucket:
         return bool(self.find(path) or self.names(path))
 
     def names(self, folder: Path) -> list[str]:
-        prefix = _inside(folder)
-        objects, folders = self.service.listing(prefix, delimiter="/")
-        urls = [*(found.path for found in objects), *folders]
-        # Some tools stand an empty object, named like the folder with a slash, in for a folder.
-        return sorted({url.removeprefix(prefix).rstrip("/") for url in urls} - {""})
+        objects, folders = self._children(folder)
+        return sorted(objects | folders)
 
     def folders(self, folder: Path) -> list[str]:
-        prefix = _inside(folder)
-        _, urls = self.service.listing(prefix, delimiter="/")
-        return sorted({url.removeprefix(prefix).rstrip("/") for url in urls} - {""})
+        return sorted(self._children(folder)[1])
 
     def below(self, folder: PathLike) -> dict[str, File]:
         """Every object below `folder` by its relative name, placeholders for folders included."""
@@ -124,12 +119,23 @@ class Bucket:
     def warn_of_settings(self, folder: Path) -> None:
         self.service.warn_of_billed_deletions(os.fspath(folder))
 
+    def _children(self, folder: Path) -> tuple[set[str], set[str]]:
+        """The names of the objects directly in `folder`, and the names of its subfolders."""
+        prefix = _inside(folder)
+        objects, folders = self.service.listing(prefix, delimiter="/")
+
+        def names(urls: Iterable[str]) -> set[str]:
+            # The empty name is a placeholder object, which some tools create for the folder itself.
+            return {url.removeprefix(prefix).rstrip("/") for url in urls} - {""}
+
+        return names(found.path for found in objects), names(folders)
+
     def _tree(self, path: Path) -> list[File]:
         return [*filter(None, [self.find(path)]), *self.below(path).values()]
 
 
 def each(action: Callable[[File], None], objects: list[File]) -> None:
-    """Several at once. The first failure drops those that have not begun."""
+    """Call `action` on several objects at once. A failure cancels the calls that have not begun."""
     with ThreadPoolExecutor(AT_ONCE, "jaxresume-bucket") as pool:
         list(pool.map(action, objects) if len(objects) > 1 else map(action, objects))
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class BucketPath(gpath.PosixGPath):
-    """A subclass names the bucket, since paths make new paths from their class alone."""
+    """Each `Bucket` makes its own subclass, since a path derives new paths from its class alone."""
 
     bucket: ClassVar["Bucket"]
 

@@ -34,7 +34,7 @@ _CLAIM_SECONDS_WITHOUT_LOCKS = 7 * 24 * 3600
 
 _limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("limit", default=None)
 # For each folder of claims and process id, the file that this process keeps locked while it lives.
-_signs_of_life: dict[tuple[Path, int], IO[bytes]] = {}
+_liveness_files: dict[tuple[Path, int], IO[bytes]] = {}
 
 
 class NoRoom(Exception):
@@ -97,7 +97,7 @@ class Claim:
         with lock.wait_for(root):
             _make_room(root, sizes, limit, optional)
             self._root, self._least_free = root, _left_free(root) // 2
-            path = Path(f"{_sign_of_life(root / _CLAIMS)}.{uuid.uuid4().hex}")
+            path = Path(f"{_liveness_file(root / _CLAIMS)}.{uuid.uuid4().hex}")
             weakref.finalize(self, _withdraw, path, os.getpid())
             path.write_text(json.dumps(sizes))
             for name in sizes:
@@ -166,7 +166,7 @@ def _delete(root: Path, entries: Mapping[str, _Entry], may_stay: float, to_free:
 
 
 def _left_free(root: Path) -> int:
-    """What a copy that the run can do without must leave of the disk."""
+    """How many bytes of the disk an optional copy must leave free."""
     disk = shutil.disk_usage(root)
     return min(disk.total // 10, disk.free // 2, _MOST_LEFT_FREE)
 
@@ -196,15 +196,15 @@ def _is_held(path: Path) -> bool:
     return False
 
 
-def _sign_of_life(claims: Path) -> str:
+def _liveness_file(claims: Path) -> str:
     """The name of a file that is locked until this process ends, however it ends."""
     key = claims, os.getpid()
-    if key not in _signs_of_life or not os.path.exists(_signs_of_life[key].name):
-        _signs_of_life[key] = open(claims / uuid.uuid4().hex, "wb")  # noqa: SIM115
+    if key not in _liveness_files or not os.path.exists(_liveness_files[key].name):
+        _liveness_files[key] = open(claims / uuid.uuid4().hex, "wb")  # noqa: SIM115
         if lock.works_in(files.Path(claims)):
-            fcntl.flock(_signs_of_life[key], fcntl.LOCK_EX)
-    os.utime(_signs_of_life[key].name)
-    return _signs_of_life[key].name
+            fcntl.flock(_liveness_files[key], fcntl.LOCK_EX)
+    os.utime(_liveness_files[key].name)
+    return _liveness_files[key].name
 
 
 def _withdraw(claim: Path, owner: int) -> None:

@@ -38,7 +38,7 @@ class _Connection(NamedTuple):
 
 
 class Connections:
-    """To the host of `endpoint`, through the proxy that the environment names for it."""
+    """A pool of connections to `endpoint`, through the proxy that the environment names for it."""
 
     _open_in_all: ClassVar[set[_Connection]] = set()
 

@@ -17,16 +17,16 @@ from jaxresume.storage.store import File
 from jaxresume.storage.stores import bucket_for
 
 _PART_BYTES = 16 * 2**20
-# Beside the copy of an object for which the store has no CRC32C: the one of what arrived.
+# If the bucket has no CRC32C for an object, this file has the CRC32C of the downloaded bytes.
 _CHECKSUM = "crc32c"
 _CHECKSUM_BYTES = 4
 
-# Nobody knows when a path is opened for the last time, so these last as long as the process.
+# A caller may open a copy again at any time, so these claims last as long as the process.
 _claims: dict[tuple[Path, ...], cache.Claim] = {}
 
 
 def fetch(found: Sequence[File]) -> list[Path]:
-    """A local path for each. A copy keeps its file name, and is of one generation: never stale.
+    """A local path for each file. An object is copied, under its own name and at its generation.
 
     Raises `Refused` if the copies do not fit `data.cache_limit` or the disk.
     """
@@ -40,7 +40,7 @@ def fetch(found: Sequence[File]) -> list[Path]:
 
 
 def download(found: File, target: os.PathLike[str]) -> bytes:
-    """Returns the CRC32C of what was written."""
+    """Write the object to the file `target`, and return the CRC32C of its bytes."""
     import google_crc32c
 
     checksum = google_crc32c.Checksum()
@@ -96,7 +96,7 @@ def _copy(found: File) -> None:
     try:
         with lock.wait_for(entry):  # The processes of one machine share one download.
             if place.is_file():
-                if _is_sound(found):
+                if _matches_checksum(found):
                     return
                 log.warning(f"The copy of {found.path} in {entry} is damaged. It is copied again.")
             _delete_older(entry.iterdir())
@@ -112,7 +112,7 @@ def _copy(found: File) -> None:
         raise _failure(found, error) from error
 
 
-def _is_sound(found: File) -> bool:
+def _matches_checksum(found: File) -> bool:
     import google_crc32c
 
     checksum, noted = google_crc32c.Checksum(), _entry(found) / _CHECKSUM

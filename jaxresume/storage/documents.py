@@ -1,14 +1,12 @@
 """JSON files that carry a format version."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from typing import Any
 
 from jaxresume.errors import Refused
-from jaxresume.storage import bucket, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
-from jaxresume.storage.stores import bucket_for
 
 FORMAT = 1
 
@@ -41,21 +39,10 @@ def to_bytes(document: Mapping[str, object]) -> bytes:
 def read(path: Path, newest: int = FORMAT) -> Document | None:
     """The document, or None if there is no such file.
 
-    `newest` is the last format that the caller knows. Only a later one than 1 stays in `format`.
+    `newest` is the last format that the caller knows. The key `format` is removed if it is 1.
     """
     content = files.read(path)
     return None if content is None else parse(content, path, newest)
-
-
-def contents(paths: Sequence[Path]) -> Iterator[bytes | None]:
-    """Each file's bytes. Several at a time from a bucket, where each costs a round trip."""
-    if len(paths) < 2 or not bucket_for(paths[0]):
-        yield from map(files.read, paths)
-        return
-    for start in range(0, len(paths), bucket.AT_ONCE):
-        with ThreadPoolExecutor(bucket.AT_ONCE) as pool:
-            found = pool.map(files.read, paths[start : start + bucket.AT_ONCE])
-        yield from found
 
 
 def parse(content: bytes, path: Path, newest: int = FORMAT) -> Document:
@@ -76,5 +63,5 @@ def parse(content: bytes, path: Path, newest: int = FORMAT) -> Document:
 def too_new(path: Path, version: int, newest: int = FORMAT) -> Refused:
     return Refused(
         f"{path} has format version {version}, and this jaxresume reads up to version {newest}. "
-        "Upgrade jaxresume; or, if no newer one wrote it, it is damaged: move it away."
+        "Upgrade jaxresume. If no newer jaxresume wrote the file, it is damaged: move it away."
     )

@@ -1,6 +1,6 @@
 """Hundreds of ranged requests at once, on one thread, each with a timeout and retries.
 
-A request belongs to whoever holds it. One that is dropped before its turn is never sent.
+The caller must keep a reference to a request. One that is dropped before its turn is never sent.
 """
 
 import asyncio
@@ -18,11 +18,12 @@ from collections.abc import Iterable, Sequence
 from concurrent import futures
 
 from jaxresume import messages
-from jaxresume.errors import Error, ReadFailed
+from jaxresume.errors import Error
+from jaxresume.storage import files
 from jaxresume.storage.range_client import (
     Extent,
-    MayPass,
     RangeClient,
+    Retryable,
     changed,
     share_of_descriptors,
 )
@@ -45,7 +46,7 @@ _VARIABLES = (
 )
 _AT_ONCE, _BYTES_AT_ONCE = 512, 64 * 2**20
 _IN_BACKGROUND_AT_ONCE = 32
-# A try may take this long, and a second more for so many bytes.
+# A try may take 10 seconds, plus one second for each 100 kB.
 _TIMEOUT_SECONDS, _BYTES_PER_SECOND = 10.0, 100_000
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 8.0
 _CLOSING_SECONDS = 1.0
@@ -92,7 +93,7 @@ class _Fetcher:
         self._loop.call_soon_threadsafe(self._lanes[background].add, waiting)
 
     def close(self) -> None:
-        """At exit, so that nothing is left for Python to warn of."""
+        """Cancel the requests and close the connections, so that Python does not warn at exit."""
         closing = asyncio.run_coroutine_threadsafe(self._close(), self._loop)
         futures.wait([closing], _CLOSING_SECONDS)
 
@@ -123,7 +124,7 @@ class _Fetcher:
                 if len(content) == extent.size:
                     return content
                 cause = f"{len(content)} of {extent.size} bytes arrived"
-            except MayPass as error:
+            except Retryable as error:
                 cause = str(error.strerror)
             except TimeoutError:
                 cause = f"no answer within {messages.duration(timeout)}"
@@ -173,7 +174,7 @@ class _Lane:
             await self._fetcher.serve(extent, owner)
             self._bytes -= extent.size
             if self._bytes < _BYTES_AT_ONCE <= self._bytes + extent.size:
-                self.add([])  # Senders have left because of that limit.
+                self.add([])  # Restart the senders that stopped at the byte limit.
         self._senders.discard(asyncio.current_task())
 
 
@@ -193,10 +194,7 @@ class _Plain:
 def _explained(error: Exception, extent: Extent) -> Exception:
     if isinstance(error, Error) or not isinstance(error, OSError):
         return error
-    explained = ReadFailed(
-        f"Could not read {extent.file.path}: {error.strerror or error}. "
-        "Nothing was changed. Try again when it can be read."
-    )
+    explained = files.read_failed(extent.file.path, error)
     explained.__cause__ = error
     return explained
 

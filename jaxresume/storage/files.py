@@ -25,10 +25,14 @@ def reading(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ReadFailed(
-            f"Could not read {error.filename or path}: {error.strerror or error}. "
-            "Nothing was changed. Try again when it can be read."
-        ) from error
+        raise read_failed(error.filename or path, error) from error
+
+
+def read_failed(path: PathLike, error: OSError) -> ReadFailed:
+    return ReadFailed(
+        f"Could not read {path}: {error.strerror or error}. "
+        "Nothing was changed. Try again when it can be read."
+    )
 
 
 @contextlib.contextmanager
@@ -38,7 +42,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise SaveFailed(
             f"Could not write {error.filename or path}: {error.strerror or error}. "
-            "Earlier checkpoints are untouched; mend the cause and run the same command again."
+            "Earlier checkpoints are untouched; fix the cause and run the same command again."
         ) from error
 
 
@@ -82,12 +86,15 @@ def read(path: Path) -> bytes | None:
         return store_for(path).read(path)
 
 
-def read_each(paths: Sequence[Path]) -> list[bytes | None]:
+def read_each(paths: Sequence[Path]) -> Iterator[bytes | None]:
     """Like `read`, for small files of one store. A bucket is asked for several at once."""
     if len(paths) < 2 or not bucket_for(paths[0]):
-        return [read(path) for path in paths]
-    with ThreadPoolExecutor(AT_ONCE, "jaxresume-bucket") as pool:
-        return list(pool.map(read, paths))
+        yield from map(read, paths)
+        return
+    for start in range(0, len(paths), AT_ONCE):
+        with ThreadPoolExecutor(AT_ONCE, "jaxresume-bucket") as pool:
+            found = pool.map(read, paths[start : start + AT_ONCE])
+        yield from found
 
 
 def head(path: PathLike, count: int) -> bytes | None:
@@ -133,7 +140,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or a folder, if it is there. A link goes, and what it points to stays."""
+    """Delete a file or a folder, if it is there. For a link, only the link is deleted."""
     with writing(path), contextlib.suppress(FileNotFoundError):
         store_for(path).remove(path)
 

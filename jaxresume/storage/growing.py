@@ -51,7 +51,7 @@ class GrowingObject:
         self.sync()
 
     def _upload(self, content: bytes) -> None:
-        """On a precondition, so that a request that arrives late cannot undo a newer one."""
+        """Write conditionally, so that a request that arrives late cannot undo a newer one."""
         while True:
             try:
                 self._generation = self._service.write(self._url, content, self._generation)

@@ -1,12 +1,12 @@
 """Checks that run before every try to change a file or an object.
 
-A lease adds one. So a retry, or a long deletion, ends when the right to write does.
+A lease adds such a check, so that a retry or a long deletion stops once the lease is lost.
 """
 
 import os
 from collections.abc import Callable
 
-# Each is shown the path's `full_name`, and may raise.
+# Each is called with the path's `full_name`, and may raise.
 active: list[Callable[[str], None]] = []
 
 

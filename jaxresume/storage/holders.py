@@ -29,7 +29,7 @@ def describe_self() -> Document:
 
 
 def has_died(fields: Document) -> bool:
-    """`fields` are those that `describe_self` gave the holder. Earlier releases wrote fewer."""
+    """Whether the holder with these `describe_self` fields is dead. Old leases have fewer."""
     name = fields.get("machine_name")
     if name in _deleted_machines() and name != os.environ.get(_MACHINE, "").strip():
         return True
@@ -53,7 +53,7 @@ def _deleted_machines() -> list[str]:
 
 
 def _machine() -> str | None:
-    """Two processes with the same answer mean the same process by each process id."""
+    """An id of this boot and PID namespace. Within it, a process id has only one meaning."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return (
@@ -64,7 +64,7 @@ def _machine() -> str | None:
 
 
 def _clock() -> str:
-    """Processes in different time namespaces are told different times for one process's start."""
+    """This process's time namespace. Start times can be compared only within one namespace."""
     try:
         return os.readlink("/proc/self/ns/time")
     except OSError:
@@ -77,7 +77,7 @@ class _Process(NamedTuple):
 
 
 def _process(pid: int) -> _Process | None:
-    """None if /proc does not show it, or shows the processes of another PID namespace."""
+    """What /proc says of a process. None if it is absent, or /proc is another namespace's."""
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return None

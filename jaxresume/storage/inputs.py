@@ -55,7 +55,7 @@ def expand(name: str) -> str:
 
 
 def match(name: str) -> Matches:
-    """Refused if there is nothing of this name. An empty folder has no matches."""
+    """The files that `name` stands for. Refused if there are none, unless it is an empty folder."""
     bucket = bucket_for(name)
     if bucket is None:
         dry_run.require_at_hand(name)
@@ -79,17 +79,17 @@ def head(name: str, count: int) -> bytes:
 
 
 def can_be_read_twice(name: PathLike) -> bool:
-    """A pipe cannot. It makes no request, so an object that is absent counts too."""
+    """False for a pipe. This makes no request, so it is true for any URL of a bucket."""
     return bool(bucket_for(name)) or os.path.isfile(name)
 
 
 def needs_network(name: PathLike) -> bool:
-    """For a command that promises to make no request."""
+    """Whether `name` is in a bucket. For a command that promises to make no request."""
     return bucket_for(name) is not None
 
 
 def _on_disk(name: str) -> Matches:
-    """A name that exists is taken as it is. So is the folder that a glob begins with."""
+    """The matches on a disk. An existing path is not a pattern, nor is a glob's leading folder."""
     path = Path(expand(name))
     if os.path.isfile(path):
         return Matches([str(path)], is_file=True)
@@ -141,7 +141,7 @@ def _in_bucket(bucket: Bucket, url: str) -> list[File]:
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As in `glob`, no wildcard matches the dot that hides a file."""
+    """Whether the path fits the pattern. As in `glob`, no wildcard matches a leading dot."""
     if not parts or not pattern:
         return not parts and not pattern
     hidden = parts[0].startswith(".") and not pattern[0].startswith(".")

@@ -1,9 +1,9 @@
 """One writer to a folder that has no file locks: a lease, which its holder keeps renewing.
 
-Every write names the version that it replaces, so of two rivals only one succeeds. Each side
-measures only durations, on its own clock: a newcomer takes a lease that it has seen unchanged for
-a whole term, and the holder trusts its own for half a term from when it sent the last renewal.
-A holder that is known to be dead, or to have ended, is not waited for.
+Every write names the version that it replaces, so only one of two competing writes succeeds. Each
+process measures only durations, on its own clock. A new process takes over a lease that it has seen
+unchanged for a whole term. The holder trusts its lease for half a term after it sent the last
+renewal. Nobody waits for a holder that is known to be dead, or to have ended.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ HasEnded = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _StoredLease:
     stored: Version
     holder: str
     token: str
@@ -55,7 +55,7 @@ def in_use(directory: Path, holder: str) -> InUse:
 
 
 class Lease:
-    """Taking it raises `InUse`, or an `OSError` if it cannot be written."""
+    """The constructor takes the lease. It raises `InUse`, or an `OSError` if it cannot write."""
 
     def __init__(self, directory: Path, holder: str, has_ended: HasEnded | None = None) -> None:
         self._place = files.store_for(directory).lease_place(directory)
@@ -83,10 +83,10 @@ class Lease:
             raise
 
     def check(self) -> None:
-        if not self._lost and not self._sure():
+        if not self._lost and not self._is_fresh():
             with self._renewing:
-                if not self._lost and not self._sure():
-                    self._renew_or_doubt()
+                if not self._lost and not self._is_fresh():
+                    self._renew_or_give_up()
         if self._lost:
             raise SaveFailed(
                 f"This process has lost its lease on {self._path.parent}: {self._lost}. "
@@ -97,7 +97,7 @@ class Lease:
         """Like `check`, but it asks the store, and so does not depend on any clock."""
         self.check()
         with self._renewing, files.writing(self._path):
-            self._note_a_loss(_look(self._place, self._limits))
+            self._note_a_loss(_read(self._place, self._limits))
         self.check()
 
     def release(self) -> None:
@@ -109,23 +109,23 @@ class Lease:
         guards.active.remove(self._guard)
         limits = Limits(self._limits.timeout, retry_timeout=self._term / 4)
         try:
-            seen = _look(self._place, limits)
+            seen = _read(self._place, limits)
             if seen and seen.token == self.token:
                 self._place.delete(seen.stored, limits)
         except (OSError, Error) as error:
-            log.warning(f"The next start will wait out the lease, which was not released: {error}")
+            log.warning(f"The next start will wait for the lease, which was not released: {error}")
 
     def _acquire(self, has_ended: HasEnded | None) -> None:
-        seen = _look(self._place, self._limits)
+        seen = _read(self._place, self._limits)
         long_dead = seen and self._place.has_one_clock and seen.overdue(by=_LONG_DEAD_SECONDS)
         if seen and not (seen.has_died or long_dead or (has_ended and has_ended(seen.token))):
             seen = self._wait_out(seen)
         while not self._write_over(seen):
-            before, seen = seen, _look(self._place, self._limits)
+            before, seen = seen, _read(self._place, self._limits)
             if seen and seen.token != self.token and not _same(seen, before):
                 raise in_use(self._path.parent, seen.holder)
 
-    def _wait_out(self, first: _Seen) -> _Seen | None:
+    def _wait_out(self, first: _StoredLease) -> _StoredLease | None:
         log.info(
             f"waiting up to {messages.duration(first.term)} to see whether {first.holder} "
             f"is still alive: it holds the lease on {self._path.parent}"
@@ -133,7 +133,7 @@ class Lease:
         deadline = time.monotonic() + first.term
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 1.0, first.term / 10))
-            seen = _look(self._place, self._limits)
+            seen = _read(self._place, self._limits)
             if seen is None or seen.has_died:  # A process that is killed takes a moment to end.
                 return seen
             if not _same(seen, first):
@@ -141,7 +141,7 @@ class Lease:
         log.info("the lease was not renewed; taking over")
         return first
 
-    def _write_over(self, seen: _Seen | None) -> bool:
+    def _write_over(self, seen: _StoredLease | None) -> bool:
         sent = (time.monotonic(), time.time())
         self._writes += 1
         if not self._place.replace(seen.stored if seen else None, self._content(), self._limits):
@@ -154,30 +154,31 @@ class Lease:
         count = {} if isinstance(self._place, OnDisk) else {"writes": self._writes}
         return json.dumps(self._fields | count).encode() + b"\n"
 
-    def _sure(self) -> bool:
-        # The monotonic clock stands still while the machine is suspended, and the other may be set.
+    def _is_fresh(self) -> bool:
+        # Both clocks: the monotonic one stops during a suspend, and the wall clock can be set back.
         steady, wall = self._renewed
         return max(time.monotonic() - steady, time.time() - wall) < self._term / 2
 
     def _renew(self) -> None:
-        """The token says whose it is. A conflict does not: the reply to our own may be lost."""
+        """Write the lease again, unless another process has taken it."""
+        # Only the token proves a loss. A conflict may be with our own write, whose reply was lost.
         while True:
-            seen = _look(self._place, self._limits)
+            seen = _read(self._place, self._limits)
             self._note_a_loss(seen)
             if self._lost or self._write_over(seen):
                 return
 
-    def _note_a_loss(self, seen: _Seen | None) -> None:
+    def _note_a_loss(self, seen: _StoredLease | None) -> None:
         if seen is None:
             self._lost = "another writer has come and gone, or the run was deleted"
         elif seen.token != self.token:
             self._lost = f"{seen.holder}, has taken the run over"
 
-    def _renew_or_doubt(self) -> None:
+    def _renew_or_give_up(self) -> None:
         try:
             for _ in range(3):  # A renewal that was slow proves nothing about the present.
                 self._renew()
-                if self._lost or self._sure():
+                if self._lost or self._is_fresh():
                     return
             cause = "the storage answers too slowly"
         except OSError as error:
@@ -186,7 +187,7 @@ class Lease:
 
     def _keep(self) -> None:
         while not self._lost and not self._released.wait(self._term / _RENEWALS_IN_A_TERM):
-            # A failure here is met again, and reported, by the first `check` that is in doubt.
+            # If the failure lasts, `check` meets it too once the lease is stale, and reports it.
             with self._renewing, contextlib.suppress(OSError, Error):
                 self._renew()
 
@@ -199,7 +200,7 @@ class Lease:
 def holder(directory: Path) -> str | None:
     place = files.store_for(directory).lease_place(directory)
     with files.reading(place.path):
-        seen = _look(place, Limits())
+        seen = _read(place, Limits())
     return None if seen is None or seen.has_died or seen.overdue() else seen.holder
 
 
@@ -208,16 +209,16 @@ def is_on_disk(directory: Path) -> bool:
     return os.path.isdir(OnDisk(directory).path / "held")
 
 
-def _same(seen: _Seen, other: _Seen | None) -> bool:
+def _same(seen: _StoredLease, other: _StoredLease | None) -> bool:
     return other is not None and seen.stored.name == other.stored.name
 
 
-def _look(place: LeasePlace, limits: Limits) -> _Seen | None:
+def _read(place: LeasePlace, limits: Limits) -> _StoredLease | None:
     if (stored := place.read(limits)) is None:
         return None
     try:
         fields = documents.parse(stored.content, place.path)
         term, has_died = float(fields["seconds"]), holders.has_died(fields)
-        return _Seen(stored, fields["holder"], fields["token"], term, has_died)
+        return _StoredLease(stored, fields["holder"], fields["token"], term, has_died)
     except (documents.Malformed, KeyError, TypeError, ValueError):
-        return _Seen(stored, "an unknown process", "", TERM_SECONDS)
+        return _StoredLease(stored, "an unknown process", "", TERM_SECONDS)

@@ -24,7 +24,7 @@ _RECENT_SECONDS = 10.0
 
 
 class InBucket:
-    """An object, and its generation is the version."""
+    """The lease is an object, and its generation is the version."""
 
     has_one_clock = True
 
@@ -54,7 +54,7 @@ class InBucket:
 
 
 class OnDisk:
-    """The only file in the folder `held`, and its random name is the version.
+    """The lease is the only file in the folder `held`, and its random name is the version.
 
     The file server decides every race. Only one process can rename or delete a file of a given
     name, and a folder cannot be renamed over one that holds a file.

@@ -53,11 +53,11 @@ class Lock:
 
     @property
     def lease_token(self) -> str | None:
-        """What a later `has_ended` is asked about. None for a file lock."""
+        """The token that a later process passes to `has_ended`. None for a file lock."""
         return self._lease.token if self._lease else None
 
     def sign(self) -> None:
-        """Say who holds the lock. This is apart from taking it, so a refusal leaves no trace."""
+        """Record who holds the lock. This is a separate step, so that a refusal changes no file."""
         if self._file and self._lease:  # A lease names its holder from the start.
             self._file.warn_of_a_signature()
         elif self._file:
@@ -175,7 +175,7 @@ class _FileLock:
             self._file.write(f"{describe_process()}\n".encode())
 
     def warn_of_a_signature(self) -> None:
-        """For the holder of a lease, who cannot see another machine's file lock."""
+        """Warn if the last writer used a file lock, which the holder of a lease cannot see."""
         if signature := _signature(self._path):
             log.warning(
                 f"File locks do not work in {self._path.parent} on this machine, but they did for "
@@ -207,7 +207,7 @@ _held: weakref.WeakSet[_FileLock] = weakref.WeakSet()
 
 
 def _let_go_in_child() -> None:
-    """A forked worker that outlived its parent would otherwise keep the run locked."""
+    """Close the inherited locks, so that a worker which outlives its parent does not hold them."""
     for lock in _held:
         lock.release()
 

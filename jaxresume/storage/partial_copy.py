@@ -69,7 +69,7 @@ class PartialCopy:
         return all(map(self._has, range(first, last + 1)))
 
     def read(self, start: int, size: int) -> bytes | None:
-        """None if these bytes have not arrived, or are damaged. Then they are copied again."""
+        """These bytes. None if they have not arrived, or are damaged and must be copied again."""
         if not self.has(start, size):
             return None
         first, stop = start // _PAGE_BYTES, -(-(start + size) // _PAGE_BYTES)
@@ -154,7 +154,7 @@ class PartialCopy:
         return [part for part in range(len(self._has_part)) if not self._has(part)]
 
     def _has(self, part: int) -> bool:
-        """An earlier attempt, or another process, may have copied it."""
+        """Whether the part has arrived. An earlier attempt or another process may have got it."""
         if not self._has_part[part]:
             start, size = self._span(part)
             count = -(-size // _PAGE_BYTES) * _SUM_BYTES
@@ -194,7 +194,7 @@ class PartialCopy:
 
 
 def _checksums(pages: bytes, first_page: int) -> bytes:
-    """Each covers its page's number too. Its first byte is never 0, which marks a missing page."""
+    """A checksum of each page and its number. The first byte is never 0, which means "missing"."""
     view = memoryview(pages)
     sums = [
         zlib.crc32(view[at : at + _PAGE_BYTES], number % 2**32) | 1

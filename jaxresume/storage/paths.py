@@ -121,9 +121,10 @@ def _has_too_long_a_name(path: str) -> bool:
 
 
 def _after_links(given: str, as_text: str) -> str:
-    """To the system, `link/..` is the folder above the link's target. `as_text` drops both names.
+    """Choose between the two meanings of a path that has `link/..` in it.
 
-    The system's reading is used, unless something is already stored under the other one.
+    To the system, that is the folder above the link's target. `as_text` just drops both names.
+    The system's meaning is used, unless something is already stored under `as_text`.
     """
     real = os.path.realpath(given)
     if real == os.path.realpath(as_text):

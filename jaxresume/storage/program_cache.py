@@ -39,7 +39,7 @@ def is_nowhere(place: str) -> bool:
 
 
 class ProgramCache:
-    """It never raises. After a failure it warns once, and makes no more requests of that kind."""
+    """A cache that never raises. After a failed read or write it warns once, and stops trying."""
 
     def __init__(self, place: str, limit: int | None) -> None:
         """`limit` is in bytes. If it is None, only a cache in a run's directory has one."""
@@ -139,6 +139,6 @@ def _age(file: File | None) -> float:
 
 
 def _cause(error: BaseException) -> str:
-    """Without the advice of a `ReadFailed` or a `SaveFailed`, which is meant for a failed run."""
+    """The error's cause, without the advice of a `ReadFailed` or a `SaveFailed`."""
     cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
     return str(getattr(cause, "strerror", None) or cause)

@@ -26,18 +26,18 @@ class Extent(NamedTuple):
 
 
 class RangeClient(Protocol):
-    """It is for one bucket, and is made and used on the thread of `fetching`."""
+    """Reads from one bucket. It is made and used on the thread of `fetching`."""
 
     async def read(self, extent: Extent) -> bytes:
         """One try to read from the generation that was listed.
 
-        Raises `MayPass` if another try can help, and otherwise `Refused` or an `OSError`.
+        Raises `Retryable` if another try can help, and otherwise `Refused` or an `OSError`.
         """
 
     def close(self) -> None: ...
 
 
-class MayPass(OSError):
+class Retryable(OSError):
     """Throttling, a server's error or a broken connection."""
 
     def __init__(self, cause: str) -> None:
@@ -45,7 +45,7 @@ class MayPass(OSError):
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """For a call that blocks. Unlike `asyncio.to_thread`, it never delays the exit."""
+    """Run a blocking call in a thread. Unlike `asyncio.to_thread`, it never delays the exit."""
     call = background.start("sign-in", function)
     return cast(T, await asyncio.shield(asyncio.wrap_future(call)))
 

@@ -6,7 +6,7 @@ import ssl
 from typing import NamedTuple
 
 from jaxresume.storage.connections import Connections, Head
-from jaxresume.storage.range_client import Extent, MayPass, changed, ignores_ranges
+from jaxresume.storage.range_client import Extent, Retryable, changed, ignores_ranges
 
 
 class Refusal(NamedTuple):
@@ -17,14 +17,17 @@ class Refusal(NamedTuple):
     body: bytes
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
 
 
 async def get_range(
     connections: Connections, extent: Extent, target: str, headers: str, version_header: str
 ) -> bytes | Refusal:
-    """One try. `target` or `headers` names the generation, and an answer's `version_header` too."""
+    """Request the extent once.
+
+    `target` or `headers` must name the generation. The answer names it in `version_header`.
+    """
     headers += f"Range: bytes={extent.start}-{extent.start + extent.size - 1}\r\n"
     check = functools.partial(_require_asked_for, extent, version_header)
     try:
@@ -32,12 +35,12 @@ async def get_range(
     except ssl.SSLCertVerificationError as error:
         raise OSError(errno.EIO, str(error)) from error
     except OSError as error:
-        raise MayPass(str(error)[:400] or type(error).__name__) from error
+        raise Retryable(str(error)[:400] or type(error).__name__) from error
     return body if head.status in (200, 206) else Refusal(head.status, head.reason, body)
 
 
 def _require_asked_for(extent: Extent, version_header: str, head: Head) -> None:
-    """Before the body is read: some servers ignore conditions, and some ignore ranges."""
+    """Refuse an answer for another version or range. Some servers ignore conditions or ranges."""
     file, start, size = extent
     if head.status in (404, 412, 416):
         raise changed(file)

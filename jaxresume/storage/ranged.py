@@ -40,7 +40,7 @@ def is_remote(file: File) -> bool:
 
 
 def _fetch(parts: Iterator[Extent]) -> Iterator[bytes]:
-    """In groups, since a request that waits for its turn takes a kilobyte of memory."""
+    """The bytes of each part. They are requested in groups, since a queued request takes 1 kB."""
     coming = fetching.submit([*itertools.islice(parts, _GROUP)])
     while coming:
         group, coming = coming, fetching.submit([*itertools.islice(parts, _GROUP)])

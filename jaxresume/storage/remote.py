@@ -30,13 +30,13 @@ _LOOK_UP_SECONDS, _LOOK_UPS_AT_ONCE = 2.0, 4
 
 
 class Piece:
-    """Bytes that are on their way. They are kept, or fetched at all, only while this is held."""
+    """Bytes that were requested. They are fetched and kept only while this object is referenced."""
 
     __slots__ = ("__weakref__", "parts", "size")
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # Each request, and the start and the stop of what is this piece's in its answer.
+        # Each request, with the start and the stop of this piece's bytes in its answer.
         self.parts: list[tuple[fetching.Request, int, int]] = []
 
     def content(self) -> bytes:
@@ -49,7 +49,7 @@ def wait(pieces: Sequence[Piece], timeout: float | None = None) -> bool:
 
 
 class RemoteBytes:
-    """It keeps the `data.cache_limit` under which it was made, also when it is pickled."""
+    """The joined extents. It keeps its `data.cache_limit`, also when it is pickled."""
 
     def __init__(self, extents: Sequence[Extent], limit: int | None) -> None:
         self._layout, self._limit = Layout(extents), limit
@@ -73,7 +73,7 @@ class RemoteBytes:
         return self.objects[0].path + more
 
     def expect(self, ranges: Sequence[Range]) -> list[Piece]:
-        """Begin to fetch what is not on this machine. Hold the result meanwhile."""
+        """Begin to fetch what is not on this machine. Keep the result until the bytes are read."""
         copy = self._existing_copy()
         if self.in_memory is not None or (copy and copy.is_complete):
             return []
@@ -93,7 +93,7 @@ class RemoteBytes:
         return [found.get(x) or pieces[x].content() for x in ranges]
 
     def forget(self) -> None:
-        """After a failure, whose traceback holds the pieces: ask anew for whatever is read next."""
+        """Drop the pending requests. Call it after a failure, whose traceback keeps them alive."""
         self._coming = weakref.WeakValueDictionary()
 
     def plan_copy(self, optional: bool = True) -> int | None:
@@ -125,7 +125,7 @@ class RemoteBytes:
             self._copy.pause()
 
     def copy_now(self) -> bool:
-        """For a caller that is about to read it all. Returns whether it is on this machine."""
+        """Finish the copy now, if it fits. Returns whether all bytes are on this machine."""
         if self.in_memory is not None:
             return True
         self.plan_copy()
@@ -210,7 +210,7 @@ class RemoteBytes:
         return pieces
 
     def _existing_copy(self) -> PartialCopy | None:
-        """A command that only looks at the data uses a copy that is there, and begins none."""
+        """The local copy, if one exists. A command that only inspects the data starts none."""
         if not self._has_looked_for_copy:
             self._has_looked_for_copy = True
             if self._limit != 0 and os.path.isdir(cache.folder() / self._entry):

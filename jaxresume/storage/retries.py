@@ -18,16 +18,16 @@ def with_backoff(
     url: str,
     send: Callable[[], T],
     seconds: float,
-    may_pass: Callable[[Exception], bool],
+    is_retryable: Callable[[Exception], bool],
     cause: Callable[[Exception], str],
 ) -> T:
-    """The result of `send`. Failures that `may_pass` become an `OSError` after `seconds`."""
+    """The result of `send`. A retryable failure becomes an `OSError` after `seconds`."""
     deadline, pause = None, _FIRST_PAUSE_SECONDS
     while True:
         try:
             return send()
         except Exception as error:
-            if not may_pass(error):
+            if not is_retryable(error):
                 raise
             deadline = deadline or time.monotonic() + seconds
             left = deadline - time.monotonic()

@@ -10,7 +10,7 @@ class Conflict(OSError):
 
 
 class Service(Protocol):
-    """A module can be one. `gcs.service` is, and describes each function."""
+    """A module can implement this. `gcs.service` does, and documents each function."""
 
     def prepare(self, url: str) -> None: ...
     def limit_libraries(self) -> Retries: ...

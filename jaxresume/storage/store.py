@@ -24,7 +24,7 @@ class File:
 
     @property
     def checksum(self) -> str | None:
-        """It differs for other content. An ETag may also differ for another upload of the same."""
+        """The CRC32C or the ETag. An ETag may differ between two uploads of the same bytes."""
         return self.crc32c or (self.generation if isinstance(self.generation, str) else None)
 
 
@@ -63,7 +63,7 @@ class LeasePlace(Protocol):
     def delete(self, old: Version, limits: Limits) -> None: ...
 
     def require_one_winner(self, content: bytes, limits: Limits) -> None:
-        """Refuse a place that would let two rivals win. `content` is the caller's own lease."""
+        """Refuse a server that would let two writers take the lease. `content` is the caller's."""
 
 
 class Growing(Protocol):
@@ -75,8 +75,11 @@ class Growing(Protocol):
 
 
 class Store(Protocol):
-    """The functions of the same names in `files` describe these methods, and name the cause of
-    each `OSError` that they raise. Call those where there is one."""
+    """A disk or a bucket. Its methods raise `OSError`.
+
+    If `files` has a function of the same name, call that. It documents the method, and turns the
+    error into `ReadFailed` or `SaveFailed`.
+    """
 
     renames: bool  # `move` is one atomic step, so a rename can commit a folder.
     appends: bool  # What is added to a `Growing` file reaches the store at once.

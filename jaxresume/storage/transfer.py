@@ -9,7 +9,7 @@ from jaxresume.storage.stores import bucket_for
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """An object appears whole or not at all. A file on a disk does not, and is not synced.
+    """Copy one file. In a bucket the copy is atomic. On a disk it is neither atomic nor synced.
 
     From one provider to another, the object passes through the temporary folder.
     """

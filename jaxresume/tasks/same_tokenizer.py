@@ -9,7 +9,7 @@ from jaxresume.config.schema import DataConfig
 from jaxresume.data import fingerprint
 from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Source
-from jaxresume.data.tokens.store import TOKENIZER
+from jaxresume.data.tokens.manifest import TOKENIZER
 from jaxresume.data.tokens.tokenizer import Tokenizer, from_json, vocabulary
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log

@@ -9,7 +9,6 @@ from jaxresume.checkpoint.folder import Folder
 from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage import (
     copies,
-    documents,
     files,
     growing,
     inputs,
@@ -152,7 +151,7 @@ def files_go_to_and_from_the_disk(root, disk):
 def many_files_are_read_in_order(root, _):
     names = [str(number) for number in range(11)]
     fill(root, *names[1:])
-    found = documents.contents([root / name for name in names])
+    found = files.read_each([root / name for name in names])
     assert list(found) == [None, *(name.encode() for name in names[1:])]
 
 

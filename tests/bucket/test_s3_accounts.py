@@ -197,7 +197,7 @@ def test_an_endpoint_that_refuses_or_is_no_s3_is_named(bucket, monkeypatch):
             files.names(files.resolve(bucket.url))
     with role_server([""]) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-        with pytest.raises(ReadFailed, match="the answer is no listing"):
+        with pytest.raises(ReadFailed, match="the answer is not a listing"):
             files.names(files.resolve(bucket.url))
 
 

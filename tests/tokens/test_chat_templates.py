@@ -195,7 +195,7 @@ def test_which_template_is_used(tmp_path):
         ({"template": "\n{% for %}"}, {}, "not valid Jinja, at line 2"),
         ({"bos_token": "<new>"}, {}, "uses the token '<new>', which the tokenizer.json"),
         ({"split_special_tokens": True}, {}, "sets split_special_tokens"),
-        ({}, {"chat_template": "some/missing.jinja"}, "is no file"),
+        ({}, {"chat_template": "some/missing.jinja"}, "is not a file"),
         ({}, {"tokenizer": "bytes"}, "needs the model's tokenizer"),
         ({}, {"add_bos": True}, "Leave out --add-bos"),
         ({}, {"document": "file"}, "Leave out --document"),

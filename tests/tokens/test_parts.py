@@ -323,7 +323,7 @@ def test_a_thousand_parts_keep_few_files_open(tmp_path):
     texts = [f"{number:>64000}" for number in range(1100)]  # Too much to be held in memory.
     inputs, out = [write(tmp_path / "a.txt", "\n".join(texts))], tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxresume.data.prepare.agreement._SAMPLED_BLOCKS", 1)
+        patch.setattr("jaxresume.data.prepare.shared_files._SAMPLED_BLOCKS", 1)
         make_parts(inputs, out, 1100)
     before = psutil.Process().num_fds()
     source = open_store(str(out), 64000, "documents")

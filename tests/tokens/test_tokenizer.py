@@ -131,7 +131,7 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     cases = {
         str(tmp_path / "none"): "No such tokenizer",
         str(tmp_path): "Found no tokenizer.json",
-        write(tmp_path / "a.json", "{}"): "no Hugging Face tokenizer",
+        write(tmp_path / "a.json", "{}"): "not a Hugging Face tokenizer",
         word_tokenizer(tmp_path / "b.json", WORDS[:-1]): "--end-of-text",
     }
     for name, message in cases.items():

@@ -11,7 +11,7 @@ from jaxresume import messages
 from jaxresume.cli.options import Json, show
 
 if TYPE_CHECKING:
-    from jaxresume.data.prepare.summary import Part, Prepared, Side
+    from jaxresume.data.prepare.summary import Part, Prepared, Split
 
 app = typer.Typer()
 
@@ -120,12 +120,12 @@ def _prepared(prepared: "Prepared") -> Iterator[str]:
     if prepared.part:
         yield from _part(prepared, prepared.part)
         return
-    for key, side in (("data.train", prepared.train), ("data.eval", prepared.eval)):
-        if side:
-            first, *others = _side(side)
+    for key, split in (("data.train", prepared.train), ("data.eval", prepared.eval)):
+        if split:
+            first, *others = _split(split)
             yield f"{key:13}{first}"
             yield from (f"{'':13}{line}" for line in others)
-    if chats := [side.chat for side in (prepared.train, prepared.eval) if side and side.chat]:
+    if chats := [split.chat for split in (prepared.train, prepared.eval) if split and split.chat]:
         enough = max(chat.longest for chat in chats) - 1
         yield f"length       a data.sequence_length of {enough} or more keeps every conversation"
     if prepared.chat_date:
@@ -147,12 +147,12 @@ def _part(own: "Prepared", part: "Part") -> Iterator[str]:
         yield f"not finished {listed(part.missing)}"
 
 
-def _side(side: "Side") -> Iterator[str]:
-    if (chat := side.chat) is None:
-        yield f"{side.path}: {side.documents:,} documents, {side.tokens:,} tokens"
+def _split(split: "Split") -> Iterator[str]:
+    if (chat := split.chat) is None:
+        yield f"{split.path}: {split.documents:,} documents, {split.tokens:,} tokens"
         return
-    yield f"{side.path}: {side.documents:,} conversations, {side.tokens:,} tokens"
-    share = chat.counted_tokens / side.tokens
+    yield f"{split.path}: {split.documents:,} conversations, {split.tokens:,} tokens"
+    share = chat.counted_tokens / split.tokens
     yield f"{chat.counted_tokens:,} tokens ({share:.1%}) count in the loss"
     yield (
         f"tokens in a conversation: median {chat.median:,}, 90% up to {chat.p90:,}, "

@@ -26,7 +26,7 @@ _PROBE = [
 
 
 class AnswersUnknown(Exception):
-    """It cannot be told which text is the assistant's. The message says why."""
+    """The template does not show which text is the assistant's. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class AnswerFinder:
         return Answers(rendered.text, self._spans(conversation, rendered), unused)
 
     def sample_answer(self) -> str:
-        """What counts of a plain answer, with the token that ends it."""
+        """The text of a simple answer that counts in the loss, with the token that ends it."""
         probe = Conversation(_PROBE[:2])
         rendered = self._chat.render(probe)
         return "".join(rendered.text[start:end] for start, end in self._spans(probe, rendered))

@@ -1,6 +1,6 @@
 """Run a chat template in Jinja's sandbox, with the environment that `transformers` gives it.
 
-A template is code from a stranger. It gets plain JSON values, and cannot change them.
+A template is untrusted code. It gets plain JSON values, and cannot change them.
 This module needs the `text` extra, so only `ChatFormat.render` imports it.
 """
 
@@ -104,7 +104,7 @@ class _Dict:
 
 
 class _Namespace(Namespace):
-    """Python calls some attributes by itself, outside the sandbox. All begin with an underscore."""
+    """Refuses names with a leading underscore, which Python may call outside the sandbox."""
 
     def __init__(self, /, *arguments: Mapping[str, object], **values: object) -> None:
         super().__init__()
@@ -157,7 +157,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter would sort the keys, and escape the characters of HTML."""
+    """`tojson` as in `transformers`. Jinja's own filter sorts the keys and escapes HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

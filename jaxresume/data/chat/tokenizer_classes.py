@@ -8,7 +8,7 @@ import json
 
 from jaxresume.storage.documents import Document
 
-# For these model types, transformers does not believe a class that belongs to another model.
+# For these model types, transformers ignores a tokenizer class that belongs to another model.
 _TYPES_WITH_OWN_CLASS = ("mistral", "mixtral", "ministral", "phi3")
 _QWEN2 = "Qwen2Tokenizer"
 _TYPES_OF_QWEN2 = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -26,7 +26,7 @@ _DEFAULT_TOKENS = {
 def as_transformers_loads(
     text: str, settings: Document, model_type: object
 ) -> tuple[str, Document]:
-    """The text of a `tokenizer.json` and the settings of its `tokenizer_config.json`."""
+    """The text of `tokenizer.json` and the settings, with the changes of `transformers`."""
     name = _class_name(settings, model_type)
     if name not in _DEFAULT_TOKENS:
         return text, settings
@@ -62,7 +62,7 @@ def as_transformers_loads(
 
 
 def _class_name(settings: Document, model_type: object) -> str:
-    """The class that `AutoTokenizer` picks. It is empty if the settings' one is not believed."""
+    """The class that `AutoTokenizer` picks. Empty if it ignores the class in the settings."""
     named = str(settings.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type == "qwen2" or (model_type in _TYPES_OF_QWEN2 and not named):
         return _QWEN2

@@ -1,4 +1,4 @@
-"""Records that cannot be used. They stop the work, unless --skip-bad lets it count them."""
+"""Records that cannot be used. The first one is an error, unless --skip-bad is given."""
 
 from dataclasses import dataclass
 

@@ -1,11 +1,11 @@
-"""How far the work has come. A rerun goes on from the last bookmark that was saved."""
+"""How far the work has come. A rerun continues from the last bookmark that was saved."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxresume.data.prepare.bad_records import NONE_SKIPPED, Skipped
-from jaxresume.data.prepare.encoder import Batch, Encoded
+from jaxresume.data.prepare.encoder import Encoded, EncodedBatch
 from jaxresume.storage.documents import Document
 
 BOOKMARK = "bookmark.json"
@@ -26,7 +26,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Bookmark:
-    """It has a size for each side of the store: training, and with a split also evaluation."""
+    """A position in the inputs, with the size that each split of the store has there."""
 
     sizes: Sequence[Size]
     sizes_before_input: Sequence[Size]
@@ -37,17 +37,17 @@ class Bookmark:
     skipped_before_input: Skipped = NONE_SKIPPED
 
     @classmethod
-    def at_start(cls, sides: int) -> "Bookmark":
-        return cls([Size()] * sides, [Size()] * sides)
+    def at_start(cls, splits: int) -> "Bookmark":
+        return cls([Size()] * splits, [Size()] * splits)
 
     @property
     def total(self) -> Size:
         return sum(self.sizes, Size())
 
-    def after(self, batch: Batch) -> "Bookmark":
+    def after(self, batch: EncodedBatch) -> "Bookmark":
         return dataclasses.replace(
             self,
-            sizes=[size + Size.of(x) for size, x in zip(self.sizes, batch.sides, strict=True)],
+            sizes=[size + Size.of(x) for size, x in zip(self.sizes, batch.splits, strict=True)],
             read=self.read + batch.entries,
             refused=False,
             skipped=self.skipped + batch.skipped,

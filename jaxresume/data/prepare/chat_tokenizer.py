@@ -36,7 +36,7 @@ class NoTemplate(Refused):
 def with_chat_format(
     tokenizer: Tokenizer, template: str | None, end_of_text: str | None, date: datetime.date | None
 ) -> Tokenizer:
-    """The other arguments are the flags, or None for those that were not given."""
+    """The tokenizer with its chat format. The other arguments are flags, or None if not given."""
     name = tokenizer.name
     if tokenizer.json is None:
         raise Refused(
@@ -69,7 +69,7 @@ def _read_json(name: str, file: str) -> Document:
     try:
         return {**json.loads(optional_file(name, file) or "{}")}
     except (ValueError, TypeError) as error:
-        raise Refused(f"The {file} of {name} is not a JSON object. Mend it.") from error
+        raise Refused(f"The {file} of {name} is not a JSON object. Fix it.") from error
 
 
 def _settings(name: str) -> Document:
@@ -94,7 +94,7 @@ def _special_tokens(settings: Document) -> dict[str, str]:
 
 
 def _own_templates(name: str, settings: Document) -> dict[str, str]:
-    """Files of their own come before the settings."""
+    """The tokenizer's templates by name: from its .jinja files, or else from its settings."""
     in_files = {key: optional_file(name, file) for key, file in _TEMPLATE_FILES.items()}
     found = {key: _with_line_feeds(text) for key, text in in_files.items() if text}
     if found := found or _in_settings(settings, name):
@@ -115,12 +115,12 @@ def _in_settings(settings: Document, name: str) -> dict[str, str]:
             return templates
     raise Refused(
         f"The chat_template in the {_SETTINGS} of {name} must be text, or a list of objects with a "
-        "name and a template. Mend it."
+        "name and a template. Fix it."
     )
 
 
 def _given(template: str, tokenizer: str) -> dict[str, str]:
-    """A file, the name of one of the tokenizer's templates, or another model."""
+    """The templates of --chat-template: a file, one of the tokenizer's own, or another model's."""
     path = Path(template).expanduser()
     if path.is_file():
         if path.suffix == ".json":
@@ -131,8 +131,8 @@ def _given(template: str, tokenizer: str) -> dict[str, str]:
     is_model_name = template.count("/") == 1 and path.suffix not in (".jinja", ".j2", ".json")
     if not (path.is_dir() or is_model_name):
         raise Refused(
-            f"--chat-template {template[:80]} is no file, folder or model, and no name of a "
-            f"template of {tokenizer}. Name a Jinja file."
+            f"--chat-template {template[:80]} is not a file, a folder or a model, and {tokenizer} "
+            "has no template of that name. Name a Jinja file."
         )
     return _own_templates(template, _settings(template))
 
@@ -152,14 +152,15 @@ def _require_usable(templates: Mapping[str, str], name: str) -> None:
         if problem := syntax_error(source):
             raise Refused(
                 f"The chat template of {name} is not valid Jinja, at {problem.rstrip('.')}. "
-                "Give a mended one with --chat-template FILE."
+                "Give a corrected one with --chat-template FILE."
             )
 
 
 def _require_tokens(
     name: str, settings: Document, chat: ChatFormat, ids: Mapping[str, int]
 ) -> None:
-    """transformers would add such a token to the vocabulary. Here it would be spelled in pieces."""
+    """Refuse a template that uses a special token which the vocabulary lacks."""
+    # transformers would add the token to the vocabulary. Here it would be split into pieces.
     listed = [each.get("content") for each in settings.get("added_tokens_decoder", {}).values()]
     used = [token for token in listed if token and chat.mentions(token)]
     used += [token for key, token in chat.special_tokens.items() if chat.mentions(key)]
@@ -176,7 +177,7 @@ def _end_of_turn(chat: ChatFormat, tokenizer_json: str) -> list[str]:
     try:
         answer = AnswerFinder(chat).sample_answer().rstrip()
     except (TemplateFailed, AnswersUnknown):
-        return []  # The real conversations may do better, and are refused by line if they do not.
+        return []  # Real conversations may still work. Each one that fails is a bad record.
     added = [token["content"] for token in json.loads(tokenizer_json).get("added_tokens") or ()]
     endings = [token for token in (*chat.stop_tokens, *added) if answer.endswith(token)]
     if not endings:

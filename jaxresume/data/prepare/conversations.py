@@ -25,7 +25,7 @@ class ChatRecord:
 
 
 class _Invalid(Exception):
-    """The record is no conversation. The message says why."""
+    """The record is not a conversation. The message says why."""
 
 
 def chat_field(name: str) -> Field[ChatRecord]:
@@ -54,7 +54,7 @@ def _messages(value: object, field: str) -> list[Message]:
 
 
 def _message(value: object, name: str) -> Message:
-    """As `transformers` hands it to a template: without the keys that are null."""
+    """The message as `transformers` passes it to a template, without the keys that are null."""
     if not isinstance(value, dict):
         raise _Invalid(f"{name} is {_kind(value)}. It must be an object with a role and content.")
     message = {key: each for key, each in value.items() if each is not None}
@@ -109,7 +109,7 @@ def _variables(record: Mapping[str, object]) -> dict[str, object]:
 
 
 def _decoded(value: object, field: str) -> object:
-    """A cell of a table holds its list as JSON text, and so do some JSON and Parquet files."""
+    """Parse a field that is a string of JSON, as in a table and in some JSON and Parquet files."""
     if not isinstance(value, str):
         return value
     try:

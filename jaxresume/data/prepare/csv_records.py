@@ -19,7 +19,7 @@ _QUOTING_ADVICE = 'Put such a cell in quotes, and write a quote inside it as "".
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     columns: list[str]
     lines_above: int  # a title, blank lines, or Excel's `sep=;`
     delimiter: str
@@ -27,19 +27,19 @@ class Layout:
     quoted: bool = True
 
 
-def find_layout(head: str, field: str) -> Layout | None:
-    """From the file's start, if its header names `field`. The delimiter is the header's."""
+def find_layout(head: str, field: str) -> TableLayout | None:
+    """The layout of the table that begins with `head`. None if no header names `field`."""
     lines = head.split("\n")
     wide = [layout for layout in _headers(lines, field) if _places(layout.columns, field)]
     first = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    # With one column, a spreadsheet leaves without quotes whatever is not its own delimiter.
+    # With one column the delimiter is unknown, and a cell may hold any other one without quotes.
     if not wide and _places([lines[first].strip().strip('"')], field):
-        return Layout([field], first, _NO_DELIMITER, False)
+        return TableLayout([field], first, _NO_DELIMITER, False)
     return min(wide, key=lambda layout: (layout.lines_above, -len(layout.columns)), default=None)
 
 
 def column_names(head: str, field: str) -> list[str]:
-    """The likeliest ones, for a message."""
+    """The most likely column names, for an error message."""
     found = min(
         _headers(head.split("\n"), field), key=lambda layout: layout.lines_above, default=None
     )
@@ -48,12 +48,12 @@ def column_names(head: str, field: str) -> list[str]:
 
 
 def _places(columns: list[str], field: str) -> list[int]:
-    """The columns named `field`; if there are none, those named so in other case, such as Text."""
+    """The columns named `field`; or, if there are none, those that differ only in case."""
     exact = [place for place, name in enumerate(columns) if name == field]
     return exact or [place for place, name in enumerate(columns) if name.lower() == field.lower()]
 
 
-def _headers(lines: list[str], field: str) -> Iterator[Layout]:
+def _headers(lines: list[str], field: str) -> Iterator[TableLayout]:
     """For each delimiter, the first row that is neither blank nor a title in one cell."""
     for delimiter in _DELIMITERS:
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter)
@@ -63,20 +63,20 @@ def _headers(lines: list[str], field: str) -> Iterator[Layout]:
             # One name is enough if it is the field's: pandas gives its index column none.
             if len(names) > 1 and (sum(map(bool, names)) > 1 or _places(names, field)):
                 spaced = all(cell.startswith(" ") for cell in row[1:])
-                yield Layout(names, above, delimiter, spaced)
+                yield TableLayout(names, above, delimiter, spaced)
                 break
             above = reader.line_num
 
 
-def with_quoting_checked(layout: Layout, content: Readable, name: str) -> Layout:
-    """Excel quotes the cells of a TSV file. Google Sheets and most scripts write them as they are.
+def with_quoting_checked(layout: TableLayout, content: Readable, name: str) -> TableLayout:
+    """The layout, with quoting turned off if a TSV file parses cleanly only without it.
 
-    Quotes are taken as plain characters only if the file is sound that way and not the other.
+    Excel quotes the cells of a TSV file. Google Sheets and most scripts write them as they are.
     """
     if layout.delimiter != "\t" and not (len(layout.columns) == 1 and ".tsv" in name.lower()):
         return layout
 
-    def is_sound(candidate: Layout) -> bool:
+    def parses_cleanly(candidate: TableLayout) -> bool:
         with open_text(content, name) as text:
             try:
                 return all(
@@ -87,13 +87,13 @@ def with_quoting_checked(layout: Layout, content: Readable, name: str) -> Layout
                 return False
 
     plain = replace(layout, quoted=False)
-    if is_sound(layout) or not is_sound(plain):
+    if parses_cleanly(layout) or not parses_cleanly(plain):
         return layout
     log.warning(f"{name} does not quote its cells as CSV does, so its quotes are kept as text")
     return plain
 
 
-def read_column(text: TextFile, layout: Layout, field: Field[T]) -> Iterator[T | BadRecord]:
+def read_column(text: TextFile, layout: TableLayout, field: Field[T]) -> Iterator[T | BadRecord]:
     places = {}
     for name in (field.name, *field.optional):
         if len(found := _places(layout.columns, name)) > 1:
@@ -129,7 +129,7 @@ def _other_width(cells: int, width: int) -> str:
 
 
 def _rows(
-    text: TextFile, layout: Layout, strict: bool = False
+    text: TextFile, layout: TableLayout, strict: bool = False
 ) -> Iterator[tuple[str, list[str] | BadRecord]]:
     """Each row that is not empty, from the header on. With `strict`, a wrong quote is refused."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))

@@ -1,4 +1,4 @@
-"""Cut a file of any kind into pieces. The main process does this, so it parses little."""
+"""Cut a file of any kind into pieces. This runs in the main process, so it parses little."""
 
 import contextlib
 import functools
@@ -49,7 +49,7 @@ def cut(source: Input, request: Request, skip: int) -> Iterator[Selection]:
         elif (lines := _whole_lines(source, request)) is not None:
             yield from _select(source, _of_text(source, request, lines), skip)
         else:
-            # Where a decompressor stands in its input differs between versions. A count does not.
+            # Divide by count: a decompressor's position in its input differs between versions.
             own = shares.among(sum(x.count() for x, _ in _of_text(source, request)), source)
             yield from _select(source, _of_text(source, request), own.start + skip, own.stop)
 
@@ -113,7 +113,8 @@ def _of_plain_text(text: TextFile, unit: Unit) -> Iterator[Piece]:
 
 
 def _of_long_documents(blocks: Iterable[Block], unit: Unit) -> Iterator[Piece]:
-    """Where such a document is cut depends on where it began, so its lines are joined here."""
+    """Pieces of documents that are longer than a block."""
+    # No worker could join these lines: where a document is split depends on where it began.
     blocks = iter(blocks)
     current = next(blocks).open()
 

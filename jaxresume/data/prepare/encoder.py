@@ -31,7 +31,7 @@ Job = list[tuple[int, Selection | None]]
 
 @dataclass(frozen=True)
 class Encoded:
-    """Some documents' tokens in a row, each one's count, and for conversations the mask."""
+    """The tokens of some documents joined, the length of each, and for conversations the mask."""
 
     tokens: np.ndarray
     lengths: NDArray[np.int64]
@@ -54,11 +54,11 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Successive entries of one input."""
+class EncodedBatch:
+    """The tokens of successive entries of one input."""
 
     entries: int
-    sides: Sequence[Encoded | None]  # for training, and with a split also for evaluation
+    splits: Sequence[Encoded | None]  # training, and with --eval-fraction also evaluation
     bytes_read: int
     empty: int = 0
     skipped: Skipped = NONE_SKIPPED
@@ -73,9 +73,9 @@ class Encoder:
         chat = request.tokenizer.chat
         self._transcriber = Transcriber(chat, self._warnings) if chat else None
 
-    def __call__(self, job: Job) -> list[Batch | Error | None]:
-        """None stands for the end of an input. Nothing comes after an error."""
-        results: list[Batch | Error | None] = []
+    def __call__(self, job: Job) -> list[EncodedBatch | Error | None]:
+        """The job's results in order. None marks the end of an input, and an error comes last."""
+        results: list[EncodedBatch | Error | None] = []
         for number, selection in job:
             if selection is None:
                 results.append(None)
@@ -89,7 +89,7 @@ class Encoder:
                 return [*results, Error(f"{failure}\n{traceback.format_exc().rstrip()}")]
         return results
 
-    def _batches(self, selection: Selection, name: str) -> Iterator[Batch]:
+    def _batches(self, selection: Selection, name: str) -> Iterator[EncodedBatch]:
         request, piece = self._request, selection.piece
         entries = itertools.islice(piece.entries(request.reader), selection.start, selection.stop)
         for group in _grouped(map(self._transcribed, entries), request.skip_bad):
@@ -98,12 +98,14 @@ class Encoder:
             chats = [each for each in group if isinstance(each, Transcript)]
             try:
                 self._special_tokens.check(texts, name)
-                sides = self._conversations(chats) if chats else self._texts(texts)
+                splits = self._conversations(chats) if chats else self._texts(texts)
             except Refused as error:
                 raise Refused(f"{piece.where} or soon after: {error}") from error
             empty = len(group) - len(bad) - len(texts) - len(chats)
             skipped = Skipped(len(bad), str(bad[0])) if bad else NONE_SKIPPED
-            yield Batch(len(group), sides, selection.bytes_read, empty, skipped, {**self._warnings})
+            yield EncodedBatch(
+                len(group), splits, selection.bytes_read, empty, skipped, {**self._warnings}
+            )
             self._warnings.clear()
 
     def _transcribed(self, entry: Entry) -> _Document:
@@ -116,14 +118,14 @@ class Encoder:
         request = self._request
         begin = request.begin if request.add_bos else ()
         return [
-            Encoded(*request.tokenizer.encode_documents(side, begin)) if side else None
-            for side in _split(texts, request.eval_fraction)
+            Encoded(*request.tokenizer.encode_documents(split, begin)) if split else None
+            for split in _split(texts, request.eval_fraction)
         ]
 
     def _conversations(self, chats: list[Transcript]) -> list[Encoded | None]:
         return [
-            Encoded(*transcripts.encode(self._request.tokenizer, side)) if side else None
-            for side in _split(chats, self._request.eval_fraction)
+            Encoded(*transcripts.encode(self._request.tokenizer, split)) if split else None
+            for split in _split(chats, self._request.eval_fraction)
         ]
 
 
@@ -144,12 +146,12 @@ def _grouped(documents: Iterable[_Document], skip_bad: bool) -> Iterator[list[_D
 
 
 def _split(kept: list[_Kept], eval_fraction: float) -> Sequence[list[_Kept]]:
-    """By content, so that the copies of a document are never on both sides."""
+    """The documents of each split. Content decides, so that copies are never in both."""
     if not eval_fraction:
         return [kept]
-    sides: tuple[list[_Kept], list[_Kept]] = ([], [])
+    splits: tuple[list[_Kept], list[_Kept]] = ([], [])
     for document in kept:
         content = document if isinstance(document, str) else document.identity
         draw = int.from_bytes(hashlib.sha256(content.encode()).digest()[:8], "little")
-        sides[draw < eval_fraction * 2**64].append(document)
-    return sides
+        splits[draw < eval_fraction * 2**64].append(document)
+    return splits

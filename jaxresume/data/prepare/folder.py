@@ -8,7 +8,7 @@ from jaxresume.errors import Refused, SaveFailed
 from jaxresume.storage import files, lock
 from jaxresume.storage.files import Path
 
-# In a store of parts: a part's lock and bookmark, and the mark of an input that may be mended.
+# In a store of parts: the folder of a part's lock and bookmark, and the marker of a refused input.
 UNFINISHED, REFUSED = "unfinished-", "refused-"
 # What a file system or a file manager puts into a new volume or folder, beside hidden files.
 _SYSTEM_NAMES = {
@@ -23,18 +23,18 @@ _SYSTEM_NAMES = {
 }
 
 
-def sides(out: Path, eval_fraction: float) -> list[Path]:
+def splits(out: Path, eval_fraction: float) -> list[Path]:
     return [out / manifest.TRAIN, out / manifest.EVAL] if eval_fraction else [out]
 
 
 def require_free(out: Path, for_parts: bool) -> None:
-    """Refused unless it is new, empty or a token store."""
+    """Refuse `out` unless it is new, empty or a token store."""
     if files.find(out):
         raise Refused(f"{out} is a file. Give --out a new or empty folder.")
     hidden = (".", UNFINISHED, REFUSED) if for_parts else (".",)
     names = {name for name in files.names(out) if not name.startswith(hidden)}
     others = sorted(names - {*_SYSTEM_NAMES, *lock.NAMES, f"{manifest.REQUEST}.draft"})
-    # Another part may be writing its first files during the listing. The request is the first.
+    # Another part may be writing its first files during the listing. It writes the request first.
     if others and not files.find(out / manifest.REQUEST):
         raise Refused(
             f"{out} holds other files, such as {others[0]}. Give --out a new or empty folder."
@@ -72,6 +72,6 @@ def write_errors(out: Path) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, SaveFailed) else error
         reason = getattr(cause, "strerror", None) or str(error).rstrip(".")
         raise SaveFailed(
-            f"Could not write to {out}: {reason}. Mend the cause and run the same command again: "
-            "it goes on from what was last saved."
+            f"Could not write to {out}: {reason}. Fix the cause and run the same command again: "
+            "it continues from the last save."
         ) from error

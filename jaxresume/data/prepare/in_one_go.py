@@ -1,4 +1,4 @@
-"""Make a whole store on a disk, go on with an unfinished one, or find that it is finished."""
+"""Make a whole store on a disk, continue an unfinished one, or find that it is finished."""
 
 import dataclasses
 import pathlib
@@ -39,30 +39,30 @@ def make_store(
     found = examine(listed, request.field, request.unit, checksums=True, workers=workers)
     request = dataclasses.replace(request, inputs=list(found))
     check_inputs(request)
-    sides = folder.sides(out, request.eval_fraction)
+    splits = folder.splits(out, request.eval_fraction)
     request = _match_store(request, out)
-    if _is_finished(sides[0]) and not files.exists(out / BOOKMARK):
+    if _is_finished(splits[0]) and not files.exists(out / BOOKMARK):
         log.info(f"{out} is finished already")
     else:
         with folder.write_errors(out), folder.locked(files.resolve(out), str(out)):
             request = _match_store(request, out)
-            if not _is_finished(sides[0]):
-                _build(request, out, sides, workers, on_progress)
+            if not _is_finished(splits[0]):
+                _build(request, out, splits, workers, on_progress)
             for name in (lock.FILE, BOOKMARK):
                 files.remove(out / name)
-    return summary.of_store(request.tokenizer, sides, _skipped_so_far(out))
+    return summary.of_store(request.tokenizer, splits, _skipped_so_far(out))
 
 
 def _build(
     request: Request,
     out: Path,
-    sides: list[Path],
+    splits: list[Path],
     workers: int,
     on_progress: Callable[[PrepareProgress], None],
 ) -> None:
-    at = _bookmark(out) or Bookmark.at_start(len(sides))
+    at = _bookmark(out) or Bookmark.at_start(len(splits))
     documents.write(out / REQUEST, request.to_document())
-    folders = [pathlib.Path(side) for side in sides]
+    folders = [pathlib.Path(split) for split in splits]
     writer = GrowingWriter(pathlib.Path(out), folders, request.tokenizer, at)
     try:
         at = tokenize(request, at, writer, workers, on_progress)
@@ -70,10 +70,10 @@ def _build(
         if (left := _bookmark(out)) and left.total.documents:
             error.add_note("Then run the same command again: the files before that one are done.")
         else:
-            _discard(out, sides)
+            _discard(out, splits)
         raise
     if problem := at.lacking(request.eval_fraction):
-        _discard(out, sides)
+        _discard(out, splits)
         raise Refused(problem)
     if at.skipped.count:
         documents.write(out / _SKIPPED, vars(at.skipped))
@@ -88,7 +88,7 @@ def _stored_request(out: Path) -> documents.Document | None:
 
 
 def _match_store(request: Request, out: Path) -> Request:
-    """The request to go on with. It is refused if the store in `out` was made from another."""
+    """The request, adapted to the store in `out`. Refused if another request made that store."""
     if (before := _stored_request(out)) is None:
         return request
     try:
@@ -119,14 +119,15 @@ def _skipped_so_far(out: Path) -> Skipped:
     return Skipped(**documents.read(out / _SKIPPED) or {})
 
 
-def _is_finished(side: Path) -> bool:
-    return bool((manifest.read_document(side, MANIFEST) or {}).get("finished"))
+def _is_finished(split: Path) -> bool:
+    return bool((manifest.read_document(split, MANIFEST) or {}).get("finished"))
 
 
-def _discard(out: Path, sides: list[Path]) -> None:
-    """The bookmark goes first and the request last, so a kill here leaves a store just begun."""
+def _discard(out: Path, splits: list[Path]) -> None:
+    """Delete the files of an unfinished store."""
+    # The bookmark is first and the request last, so a kill here leaves a store that has just begun.
     names = (TOKENS, ENDS, MASK, TOKENIZER, CHAT, MANIFEST)
-    written = [side / name for side in sides for name in names]
-    subfolders = [side for side in sides if side != out]
+    written = [split / name for split in splits for name in names]
+    subfolders = [split for split in splits if split != out]
     for path in (out / BOOKMARK, *written, *subfolders, out / REQUEST):
         files.remove(path)

@@ -1,4 +1,4 @@
-"""Make one part of a store, go on with it, or find that it is finished.
+"""Make one part of a store, continue it, or find that it is finished.
 
 Parts share nothing but a few small files, which are the same whoever writes them. A store that is
 made in a bucket without --shard has one part.
@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from jaxresume.data.prepare import folder, summary
-from jaxresume.data.prepare.agreement import Agreement
 from jaxresume.data.prepare.bad_records import Skipped
 from jaxresume.data.prepare.bookmark import BOOKMARK
 from jaxresume.data.prepare.inputs import Input, Named, examine
 from jaxresume.data.prepare.part_writer import PartWriter
 from jaxresume.data.prepare.request import Request, check_inputs
+from jaxresume.data.prepare.shared_files import SharedFiles
 from jaxresume.data.prepare.shares import Shard, share_of
 from jaxresume.data.prepare.summary import Prepared
 from jaxresume.data.prepare.tokenizing import PrepareProgress, tokenize
@@ -35,8 +35,8 @@ def make_part(
     workers: int,
     on_progress: Callable[[PrepareProgress], None],
 ) -> Prepared:
-    agreement = Agreement(request, listed, out, shard.count)
-    part = _Part(agreement, share_of(shard, listed, agreement.sizes), out, shard)
+    shared = SharedFiles(request, listed, out, shard.count)
+    part = _Part(shared, share_of(shard, listed, shared.sizes), out, shard)
     if part.finished():
         log.info(f"{part.name} is finished already")
     if not part.finished() or files.exists(part.work):
@@ -45,33 +45,33 @@ def make_part(
                 if not part.finished():
                     part.build(held, workers, on_progress)
             files.remove(part.work)
-    return summary.of_part(agreement.request.tokenizer, agreement.sides, shard, part.finished())
+    return summary.of_part(shared.request.tokenizer, shared.splits, shard, part.finished())
 
 
 class _Part:
     def __init__(
-        self, agreement: Agreement, own: Mapping[int, Named], out: Path, shard: Shard
+        self, shared: SharedFiles, own: Mapping[int, Named], out: Path, shard: Shard
     ) -> None:
-        self._agreement, self._own, self._out, self._shard = agreement, own, out, shard
-        self._described = [agreement.inputs[number] for number in own]
+        self._shared, self._own, self._out, self._shard = shared, own, out, shard
+        self._described = [shared.inputs[number] for number in own]
         self.name = f"part {shard.number} of {out}" if shard.count > 1 else str(out)
         self.work = files.resolve(out) / f"{folder.UNFINISHED}{shard.number:05}"
 
     def finished(self) -> list[Document]:
-        """The part's manifest on each side, or nothing if one is lacking."""
-        agreement, name = self._agreement, parts.manifest_name(self._shard.number)
-        found = [x for side in agreement.sides if (x := manifest.read_document(side, name))]
-        if len(found) < len(agreement.sides):
+        """The part's manifest in each split, or an empty list if any is missing."""
+        shared, name = self._shared, parts.manifest_name(self._shard.number)
+        found = [x for split in shared.splits if (x := manifest.read_document(split, name))]
+        if len(found) < len(shared.splits):
             return []
-        for side, part, store in zip(agreement.sides, found, agreement.manifests, strict=True):
+        for split, part, store in zip(shared.splits, found, shared.manifests, strict=True):
             expected = (self._shard.number, store["digest"], parts.digest(self._described))
             if (
                 not parts.is_sealed(part)
                 or (part["part"], part["store"], part["inputs"]) != expected
             ):
                 raise Refused(
-                    f"{side / name} is damaged, or was made from other inputs or with other flags. "
-                    "To make that part again, delete this file."
+                    f"{split / name} is damaged, or was made from other inputs or with other "
+                    "flags. To make that part again, delete this file."
                 )
         self._require_skip_bad(Skipped(**found[0]["skipped"]))
         return found
@@ -79,10 +79,10 @@ class _Part:
     def build(
         self, held: lock.Lock, workers: int, on_progress: Callable[[PrepareProgress], None]
     ) -> None:
-        agreement, number = self._agreement, self._shard.number
-        writer = PartWriter(agreement, number, self.work, held, self._described, self._let_mend)
+        shared, number = self._shared, self._shard.number
+        writer = PartWriter(shared, number, self.work, held, self._described, self._allow_edit)
         self._require_skip_bad(writer.at.skipped)
-        request = dataclasses.replace(agreement.request, inputs=self._examined(workers))
+        request = dataclasses.replace(shared.request, inputs=self._examined(workers))
         check_inputs(request)
         try:
             at = tokenize(request, writer.at, writer, workers, on_progress)
@@ -94,7 +94,7 @@ class _Part:
         writer.finish(at)
 
     def _examined(self, workers: int) -> list[Input]:
-        request, inputs = self._agreement.request, list[Input]()
+        request, inputs = self._shared.request, list[Input]()
         own = list(self._own.values())
         try:
             for found in examine(
@@ -102,25 +102,26 @@ class _Part:
             ):
                 inputs.append(found)
         except Refused:
-            self._let_mend(len(inputs))
+            self._allow_edit(len(inputs))
             raise
         return inputs
 
-    def _let_mend(self, place: int) -> None:
-        """Not a file that is shared with another part: the cut in it would move."""
+    def _allow_edit(self, place: int) -> None:
+        """Let the user edit this refused input before the next run."""
         number, named = list(self._own.items())[place]
-        if named.is_whole:
-            self._agreement.let_mend(number)
+        if named.is_whole:  # In a file that two parts share, an edit would move their boundary.
+            self._shared.allow_edit(number)
 
     def _require_skip_bad(self, skipped: Skipped) -> None:
-        if skipped.count and not self._agreement.request.skip_bad:
+        if skipped.count and not self._shared.request.skip_bad:
             raise folder.made_otherwise(self._out, _WITH_SKIP_BAD)
 
     def _discard(self) -> None:
-        """Of a store with one part. The request goes last, so a kill leaves a store just begun."""
+        """Delete the files of an unfinished store that has one part."""
+        # The request is last, so a kill here leaves a store that has just begun.
         names = (parts.folder_name(0), manifest.MANIFEST, manifest.TOKENIZER, manifest.CHAT)
-        sides = self._agreement.sides
-        written = [side / name for side in sides for name in names]
-        subfolders = [side for side in sides if side != self._out]
+        splits = self._shared.splits
+        written = [split / name for split in splits for name in names]
+        subfolders = [split for split in splits if split != self._out]
         for path in (self.work / BOOKMARK, *written, *subfolders, self._out / manifest.REQUEST):
             files.remove(path)

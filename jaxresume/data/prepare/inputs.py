@@ -20,7 +20,7 @@ from jaxresume.storage.inputs import match
 from jaxresume.storage.store import File, PathLike
 from jaxresume.storage.streams import Readable, several_at_once
 
-# Up to this much of the starts of objects is kept, so that they are not requested again.
+# The first bytes of objects are kept in memory, up to this total, to save a second request.
 _KEPT_BYTES = 2**25
 _FILES_IN_A_JOB = 256
 _BYTES_IN_A_JOB = 2**24
@@ -41,7 +41,7 @@ class Named:
 
 @dataclass(frozen=True)
 class Input(Named):
-    """The same, once it has been looked at."""
+    """A file to read, with what `examine` found out about it."""
 
     content: Readable
     kind: Kind
@@ -51,7 +51,7 @@ class Input(Named):
 
 
 def list_inputs(names: Sequence[str], out: PathLike) -> list[Named]:
-    """In the order named; within a folder or a glob, by path. Nothing below `out` counts."""
+    """The files of `names` in order, with a folder or a glob sorted by path and without `out`."""
     found: dict[str, Named] = {}
     for name in names:
         for shown, file in _files_of(name, out):
@@ -153,7 +153,8 @@ def _local_file(name: str, path: PathLike) -> File:
 
 
 def _data_among(names: list[str], folder: str) -> list[str]:
-    """Beside other data, a table or a plain .json file more often describes it than holds any."""
+    """Those of a folder's files that are likely to be its data."""
+    # Next to other data, a table or an uncompressed .json file is usually metadata.
     plain_json = [name for name in names if name.lower().endswith(".json")]
     tables = [name for name in names if kinds.suffix(name) in kinds.TABLE_SUFFIXES]
     usual = [

@@ -60,7 +60,7 @@ def _is_object(line: object) -> bool:
 
 
 def _is_array(head: str) -> bool:
-    """A list on a line of its own, with more lines after it, is a bad record of JSON Lines."""
+    """Whether the file is one JSON array, and not JSON Lines whose first line is a list."""
     first, _, rest = head.strip().partition("\n")
     if first.startswith("[") and rest:
         with contextlib.suppress(ValueError, RecursionError):
@@ -228,7 +228,7 @@ class _ArrayReader:
         self._at = place
 
     def _read_more(self) -> bool:
-        """It doubles what is held, so that a long element is parsed only a few times."""
+        """Double the buffer, so that a long element is parsed only a few times."""
         kept = self._buffer[self._at :]
         more = self._text.read(max(_CHUNK, len(kept)))
         self._buffer, self._at = kept + more, 0
@@ -237,5 +237,5 @@ class _ArrayReader:
     def _broken(self, line: int, cause: str) -> Refused:
         return Refused(
             f"{self._text.name}, line {line}: bad JSON ({cause}). The rest of the array cannot be "
-            "read, even with --skip-bad. Mend the file, or fetch it again."
+            "read, even with --skip-bad. Fix the file, or fetch it again."
         )

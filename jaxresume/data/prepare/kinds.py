@@ -25,7 +25,7 @@ _ASK_FOR_FIELD = "Give --field to read one field of each record, or --document t
 
 
 def suffix(name: str) -> str:
-    """In lower case, and the one before a compression's own."""
+    """The file's suffix in lower case, ignoring a compression's: ".jsonl" for a.JSONL.gz."""
     stem, last = os.path.splitext(name.lower())
     return os.path.splitext(stem)[1] if last in _COMPRESSED else last
 

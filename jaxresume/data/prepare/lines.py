@@ -19,7 +19,7 @@ from jaxresume.storage import files
 from jaxresume.storage.streams import REQUEST_BYTES, Readable
 
 HEAD_CHARACTERS = 2**16
-HEAD_BYTES = 2**17  # Most files have their head in so many.
+HEAD_BYTES = 2**17  # enough for HEAD_CHARACTERS in most files
 # Text is decoded ahead of the line being read, so an exception there could not name its line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("jaxresume.mark", lambda error: (_UNDECODABLE, error.end))
@@ -42,7 +42,7 @@ class Block:
 
 
 class TextFile:
-    """Every line ends in a line feed here. `fault` finds what could not be decoded."""
+    """Decoded text, with every line ending turned into a line feed. `fault` finds bad bytes."""
 
     def __init__(self, text: TextIO, name: str, encoding: str, line: int = 1) -> None:
         self.name = name
@@ -70,9 +70,10 @@ class TextFile:
         return text
 
     def blocks(self, size: int, whole_paragraphs: bool = False) -> Iterator[Block]:
-        """Each has about `size` characters. A line that is too long is cut, but stays too long.
+        """Blocks of whole lines, of about `size` characters each.
 
-        With `whole_paragraphs`, a block goes on to a blank line, if there is one soon enough.
+        A line above the length limit is truncated, but stays above the limit. With
+        `whole_paragraphs`, a block extends to the next blank line, if that comes soon enough.
         """
         while True:
             first_line = self.line
@@ -107,7 +108,7 @@ class TextFile:
                 elif check_encoding and (fault := self.fault(line)):
                     yield BadRecord(self.where(), fault)
                 else:
-                    # Files that were joined with cat have their marks in the middle.
+                    # Files that were joined with cat have byte-order marks in the middle.
                     yield line.removeprefix("\ufeff")
                 self.line += 1
 
@@ -138,7 +139,7 @@ def _damage_refused(where: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):  # The storage's fault. gzip and bz2 give no number.
+        if getattr(error, "errno", None):  # A storage error. Those of gzip and bz2 have no errno.
             raise
         raise Refused(
             f"{where()} or soon after: the compressed data is damaged or cut short "
@@ -196,9 +197,9 @@ def _decompressed(file: io.BufferedReader, name: str) -> Any:
 
 
 class _Zstd(io.RawIOBase):
-    """The library's own reader takes a file that was cut short for a whole one."""
+    """Decompresses zstd. Unlike the library's own reader, it notices a truncated file."""
 
-    _FEED = 1024  # Small, since a byte may stand for 32,768.
+    _FEED = 1024  # Small, since one compressed byte can expand to 32,768.
 
     def __init__(self, file: io.BufferedReader, name: str) -> None:
         self._chunks = self._unpack(file, extras.require("zstandard", "text", f"Reading {name}"))

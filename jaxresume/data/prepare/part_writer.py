@@ -1,4 +1,4 @@
-"""Write one part of a store as a row of segments. They are held in memory, and need no disk."""
+"""Write one part of a store as a series of segments, from memory and with no local disk."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -6,9 +6,9 @@ from concurrent.futures import Future
 import numpy as np
 
 from jaxresume import background
-from jaxresume.data.prepare.agreement import Agreement
 from jaxresume.data.prepare.bookmark import BOOKMARK, Bookmark
 from jaxresume.data.prepare.encoder import Encoded
+from jaxresume.data.prepare.shared_files import SharedFiles
 from jaxresume.data.tokens import manifest, parts
 from jaxresume.storage import documents, files, lock
 from jaxresume.storage.documents import Document
@@ -16,83 +16,84 @@ from jaxresume.storage.files import Path
 
 
 class PartWriter:
-    """Goes on after the last save whose inputs are still the same. `at` says where that is.
+    """Continues after the last save whose inputs are unchanged. `at` is that save's bookmark.
 
     Args:
         work: The part's own folder, which is locked.
-        inputs: The part's inputs, as the agreement describes them.
-        let_mend: Called with the place in `inputs` of one that is refused.
+        inputs: The part's inputs, as `shared` describes them.
+        allow_edit: Called with the index in `inputs` of an input that is refused.
     """
 
     most_unsaved_tokens = 2**25
 
     def __init__(
         self,
-        agreement: Agreement,
+        shared: SharedFiles,
         part: int,
         work: Path,
         held: lock.Lock,
         inputs: Sequence[Document],
-        let_mend: Callable[[int], None],
+        allow_edit: Callable[[int], None],
     ) -> None:
-        self._agreement, self._part, self._inputs = agreement, part, inputs
-        self._bookmark, self._held, self._let_mend = work / BOOKMARK, held, let_mend
-        self._unsaved: list[list[Encoded]] = [[] for _ in agreement.sides]
+        self._shared, self._part, self._inputs = shared, part, inputs
+        self._bookmark, self._held, self._allow_edit = work / BOOKMARK, held, allow_edit
+        self._unsaved: list[list[Encoded]] = [[] for _ in shared.splits]
         self._saving: Future[object] | None = None
         self._saves = self._earlier_saves()
-        while self._saves and not self._still_holds(self._saves[-1]):
+        while self._saves and not self._has_same_inputs(self._saves[-1]):
             self._saves.pop()
-        self.at = Bookmark.at_start(len(agreement.sides))
+        self.at = Bookmark.at_start(len(shared.splits))
         if self._saves:
             self.at = Bookmark.from_document(self._saves[-1]["at"])
 
-    def add(self, sides: Sequence[Encoded | None]) -> None:
-        for unsaved, encoded in zip(self._unsaved, sides, strict=True):
+    def add(self, splits: Sequence[Encoded | None]) -> None:
+        for unsaved, encoded in zip(self._unsaved, splits, strict=True):
             if encoded:
-                self._agreement.store()
+                self._shared.store()
                 unsaved.append(encoded)
 
     def save(self, at: Bookmark) -> None:
-        """It returns at once, so that the workers have work during an upload."""
+        """Start a save in the background, so that the workers stay busy during the upload."""
         self.wait()
-        sides, self._unsaved = self._unsaved, [[] for _ in self._unsaved]
-        if any(sides):
-            self._saving = background.start("save", lambda: self._save(sides, at))
+        splits, self._unsaved = self._unsaved, [[] for _ in self._unsaved]
+        if any(splits):
+            self._saving = background.start("save", lambda: self._save(splits, at))
 
     def wait(self) -> None:
-        """For the save in progress. Raises its error."""
+        """Wait for the save in progress, and raise its error if it failed."""
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
 
     def note_refusal(self, at: Bookmark) -> None:
         self.wait()
-        self._let_mend(at.input)
+        self._allow_edit(at.input)
 
     def finish(self, at: Bookmark) -> None:
         self.wait()
-        agreement = self._agreement
-        agreement.store()
-        for number, side in reversed(list(enumerate(agreement.sides))):  # The first one counts.
+        shared = self._shared
+        shared.store()
+        # The training split comes last, as in a store that is not in parts.
+        for number, split in reversed(list(enumerate(shared.splits))):
             segments = self._segments(number)
-            self._remove_all_but(side, segments)
+            self._remove_all_but(split, segments)
             fields = {
                 "part": self._part,
-                "store": agreement.manifests[number]["digest"],
+                "store": shared.manifests[number]["digest"],
                 "inputs": parts.digest(self._inputs),
                 "skipped": vars(at.skipped),
                 "segments": segments,
             }
-            self._write(side / parts.manifest_name(self._part), _to_bytes(fields))
+            self._write(split / parts.manifest_name(self._part), _to_bytes(fields))
 
-    def _save(self, sides: list[list[Encoded]], at: Bookmark) -> None:
-        segments = [self._write_segment(x, own) if own else None for x, own in enumerate(sides)]
+    def _save(self, splits: list[list[Encoded]], at: Bookmark) -> None:
+        segments = [self._write_segment(x, own) if own else None for x, own in enumerate(splits)]
         self._saves.append({"at": at.to_document(), "inputs": self._read_by(at), "sides": segments})
-        store = self._agreement.manifests[0]["digest"]
+        store = self._shared.manifests[0]["digest"]
         self._write(self._bookmark, _to_bytes({"store": store, "saves": self._saves}))
 
-    def _write_segment(self, side: int, batches: list[Encoded]) -> Document:
-        folder, number = self._agreement.sides[side], len(self._segments(side))
+    def _write_segment(self, split: int, batches: list[Encoded]) -> Document:
+        folder, number = self._shared.splits[split], len(self._segments(split))
         whole = Encoded.join(batches)
         batches.clear()
         files.make_folder(folder / parts.folder_name(self._part))
@@ -108,39 +109,40 @@ class PartWriter:
             "files": described,
         }
 
-    def _segments(self, side: int) -> list[Document]:
-        return [segment for save in self._saves if (segment := save["sides"][side])]
+    def _segments(self, split: int) -> list[Document]:
+        return [segment for save in self._saves if (segment := save["sides"][split])]
 
     def _write(self, path: Path, content: bytes) -> None:
         self._held.check()
         files.write(path, content)
 
-    def _remove_all_but(self, side: Path, segments: Sequence[Document]) -> None:
-        """A kill may have left a draft, and a mended input may need fewer segments."""
+    def _remove_all_but(self, split: Path, segments: Sequence[Document]) -> None:
+        """Delete the part's files that belong to none of `segments`."""
+        # A kill may have left a draft, and an edited input may need fewer segments than before.
         own = parts.folder_name(self._part)
         kept = {
             parts.segment_name(self._part, number, name)
             for number, segment in enumerate(segments)
             for name in segment["files"]
         }
-        for name in {f"{own}/{name}" for name in files.names(side / own)} - kept:
+        for name in {f"{own}/{name}" for name in files.names(split / own)} - kept:
             self._held.check()
-            files.remove(side / name)
+            files.remove(split / name)
 
     def _earlier_saves(self) -> list[Document]:
         found = documents.read(self._bookmark, newest=manifest.PARTS_FORMAT)
         if found is not None and not parts.is_sealed(found):
             raise documents.Malformed(f"{self._bookmark} is damaged. Delete it, and run again.")
-        is_ours = found is not None and found["store"] == self._agreement.manifests[0]["digest"]
+        is_ours = found is not None and found["store"] == self._shared.manifests[0]["digest"]
         saves: list[Document] = found["saves"] if found and is_ours else []
         return saves[: self._count_with_files(saves)]
 
     def _count_with_files(self, saves: Sequence[Document]) -> int:
         """How many of the saves, from the first on, still have all their files."""
         count, own = len(saves), parts.folder_name(self._part)
-        for side, folder in enumerate(self._agreement.sides if saves else ()):
+        for split, folder in enumerate(self._shared.splits if saves else ()):
             sizes = {f"{own}/{name}": size for name, size in files.sizes(folder / own).items()}
-            written = [(at, x) for at, save in enumerate(saves) if (x := save["sides"][side])]
+            written = [(at, x) for at, save in enumerate(saves) if (x := save["sides"][split])]
             for number, (at, segment) in enumerate(written):
                 for name, file in segment["files"].items():
                     if sizes.get(parts.segment_name(self._part, number, name)) != file["bytes"]:
@@ -150,7 +152,7 @@ class PartWriter:
     def _read_by(self, at: Bookmark) -> str:
         return parts.digest(self._inputs[: at.input + bool(at.read)])
 
-    def _still_holds(self, save: Document) -> bool:
+    def _has_same_inputs(self, save: Document) -> bool:
         return bool(save["inputs"] == self._read_by(Bookmark.from_document(save["at"])))
 
 

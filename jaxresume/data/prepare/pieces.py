@@ -21,7 +21,7 @@ Unit = Literal["line", "paragraph", "file"]
 Entry = str | ChatRecord | BadRecord
 AnyField = Field[str | ChatRecord]
 
-# A paragraph or a file that has grown to this many characters goes on as a new document.
+# A paragraph or a file that has grown to this many characters continues as a new document.
 CUT_AT = 1_000_000
 
 
@@ -104,7 +104,7 @@ Piece = Lines | Rows | Parsed
 
 
 def joined(lines: Iterable[str | BadRecord], unit: Unit) -> Iterator[str | BadRecord]:
-    """Blank lines at either end of a document are no part of it."""
+    """Join lines into paragraphs or whole files, without the blank lines at either end."""
     kept: list[str] = []
     size = 0
     for line in lines:
@@ -123,7 +123,7 @@ def joined(lines: Iterable[str | BadRecord], unit: Unit) -> Iterator[str | BadRe
 
 
 def _without_nulls(value: object) -> object:
-    """Arrow gives each object the keys of all the others in its column, with null as the value."""
+    """Drop the null keys that Arrow adds to give all objects of a column the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     if not isinstance(value, list):

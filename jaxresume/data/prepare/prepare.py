@@ -40,12 +40,13 @@ def prepare(
     shard: str | None = None,
     on_progress: Callable[[PrepareProgress], None] = lambda _: None,
 ) -> Prepared:
+    """Make the token store `out`, or continue it. The arguments are the command's flags."""
     if not 0 <= eval_fraction < 1:
         raise Refused(f"--eval-fraction must be at least 0 and below 1, not {eval_fraction}.")
     whole_number("--workers", workers)
     part = None if shard is None else Shard.parse(shard)
-    _require_fitting_flags(chat, add_bos, document, chat_template, chat_date)
-    files.resolve(out)  # It refuses what is neither a folder nor a bucket's URL.
+    _require_compatible_flags(chat, add_bos, document, chat_template, chat_date)
+    files.resolve(out)  # Refuses anything but a local path or a bucket's URL.
     place = files.Path(os.path.expanduser(out))
     if not files.store_for(place).appends:
         part = part or Shard(0, 1)
@@ -69,7 +70,7 @@ def prepare(
     return prepared
 
 
-def _require_fitting_flags(
+def _require_compatible_flags(
     chat: bool,
     add_bos: bool,
     document: Unit | None,

@@ -1,4 +1,4 @@
-"""What a store is made from, so that a rerun can be told from another command."""
+"""The inputs and flags of a store. A rerun must match them, or it is refused."""
 
 import dataclasses
 import hashlib
@@ -27,7 +27,7 @@ class Request:
     eval_fraction: float
     begin: tuple[int, ...]  # the tokenizer's own tokens for the start of a text
     add_bos: bool
-    # Not stored: without bad records it changes nothing, so it can be added after the first one.
+    # Not stored, so that the user can add the flag after the first bad record.
     skip_bad: bool
     date_is_given: bool = False  # by --chat-date
 
@@ -80,9 +80,9 @@ def check_inputs(request: Request) -> None:
 
 
 def with_stored_kinds(request: Request, before: Document, settled: int | None) -> Request:
-    """A file that a store already holds as plain text stays so, though its records could be read.
+    """The request, with each file that the store already holds as plain text kept as plain text.
 
-    Earlier releases read CSV that way, and a run in progress may rest on such a store.
+    Earlier releases read CSV that way, and a run in progress may depend on such a store.
     """
     inputs, kept = list(request.inputs), []
     for number, (was, source) in enumerate(zip(before["inputs"][:settled], inputs, strict=False)):
@@ -96,8 +96,9 @@ def with_stored_kinds(request: Request, before: Document, settled: int | None) -
     adapted = replace(request, inputs=inputs)
     if kept and not difference(before, adapted, settled):
         log.warning(
-            f"This store was begun with {first_and_count(kept)} as plain text, syntax and all, "
-            "and it stays that way. To read only the --field of each record, give another --out."
+            f"This store was begun with {first_and_count(kept)} as plain text, including the "
+            "syntax, and it stays that way. To read only the --field of each record, give another "
+            "--out."
         )
     return adapted
 
@@ -129,7 +130,7 @@ def difference_of_settings(before: Document, request: Request) -> str | None:
 
 
 def difference(before: Document, request: Request, settled: int | None) -> str | None:
-    """How `request` differs from `before`. With `settled`, only so many inputs must be the same."""
+    """How `request` differs from `before`. With `settled`, only that many inputs are compared."""
     if how := difference_of_settings(before, request):
         return how
     now = request.to_document()

@@ -1,4 +1,4 @@
-"""Which bytes of the input each part tokenizes. Every part works this out alone, to the same end.
+"""Which bytes of the input each part tokenizes. Each part computes the same answer on its own.
 
 The rules are a stored format: parts that two releases have made must fit together.
 """
@@ -14,10 +14,10 @@ from jaxresume.data.prepare.inputs import Input, Named
 from jaxresume.errors import Refused
 from jaxresume.storage import files
 
-# A cut moves by up to one part in this many of a share, if it then falls between two files.
+# A boundary between parts moves by up to 1/20 of a share, if it then falls between two files.
 _NEAR = 20
 _PROBE_BYTES = 2**14
-# To name a line by its number in the whole file, at most so many bytes before a share are read.
+# To name a line by its number in the whole file, at most this many bytes before a share are read.
 _MOST_COUNTED_BYTES = 2**30
 
 
@@ -108,12 +108,12 @@ def whole_lines(source: Input, paragraphs: bool) -> range | None:
 
 
 def name_from(name: str, start: int) -> str:
-    """For the lines from byte `start` on, whose numbers in the whole file are not known."""
+    """The file's name in messages, when its lines are counted from byte `start`."""
     return f"{name} after byte {start}" if start else name
 
 
 def with_true_line(message: str, source: Input) -> str:
-    """The message, with a line that `name_from` has named now counted from the file's start."""
+    """The message, with a line number after a `name_from` recounted from the file's start."""
     found = re.match(rf"{re.escape(source.name)} after byte (\d+), line (\d+)", message)
     if not found or int(found[1]) > _MOST_COUNTED_BYTES:
         return message

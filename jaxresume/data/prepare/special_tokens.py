@@ -7,7 +7,7 @@ from jaxresume.data.prepare.request import Request
 
 
 class SpecialTokenWarnings:
-    """It adds its warnings to `found`, by their subject. None says that there is no cause."""
+    """Adds warnings to `found`, keyed by subject. None means: checked, and nothing to warn of."""
 
     def __init__(self, request: Request, found: dict[str, str | None]) -> None:
         self._tokenizer, self._found = request.tokenizer, found

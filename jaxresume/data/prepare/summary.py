@@ -17,8 +17,8 @@ from jaxresume.storage.files import Path
 
 
 @dataclass(frozen=True)
-class Side:
-    """The data for training, or that for evaluation."""
+class Split:
+    """The training data or the evaluation data of a store."""
 
     path: str
     documents: int  # or conversations
@@ -37,15 +37,15 @@ class Part:
 
 @dataclass(frozen=True)
 class Prepared:
-    """The counts and the fingerprint cover both sides. With a `part`, they are that part's."""
+    """The counts and the fingerprint cover both splits. With a `part`, they are that part's."""
 
     documents: int
     tokens: int
     fingerprint: str
     tokenizer: str
     vocab_size: int
-    train: Side
-    eval: Side | None
+    train: Split
+    eval: Split | None
     skipped: int  # bad records
     first_skipped: str | None
     chat_date: str | None  # if the chat template writes the date
@@ -55,13 +55,13 @@ class Prepared:
 def of_store(tokenizer: Tokenizer, folders: Sequence[Path], skipped: Skipped) -> Prepared:
     with cache.limited_to(0):  # This machine may never train on it.
         found = [store.find(os.fspath(folder), verify_up_to=0) for folder in folders]
-    sides = [
-        Side(x.name, x.manifest["documents"], x.manifest["tokens"], x.fingerprint, x.chat)
+    splits = [
+        Split(x.name, x.manifest["documents"], x.manifest["tokens"], x.fingerprint, x.chat)
         for x in found
     ]
     if "skipped" in found[0].manifest:
         skipped = Skipped(**found[0].manifest["skipped"])
-    return _prepared(tokenizer, sides, skipped)
+    return _prepared(tokenizer, splits, skipped)
 
 
 def of_part(
@@ -72,24 +72,24 @@ def of_part(
     whole = None if missing else of_store(tokenizer, folders, skipped)
     if whole and shard.count == 1:
         return whole
-    sides = []
+    splits = []
     for folder, own in zip(folders, manifests, strict=True):
         documents, tokens = (
             sum(x[key] for x in own["segments"]) for key in ("documents", "tokens")
         )
-        sides.append(
-            Side(os.fspath(folder), documents, tokens, parts.digest(own["segments"]), None)
+        splits.append(
+            Split(os.fspath(folder), documents, tokens, parts.digest(own["segments"]), None)
         )
     part = Part(shard.number, shard.count, missing, whole)
-    return dataclasses.replace(_prepared(tokenizer, sides, skipped), part=part)
+    return dataclasses.replace(_prepared(tokenizer, splits, skipped), part=part)
 
 
-def _prepared(tokenizer: Tokenizer, sides: Sequence[Side], skipped: Skipped) -> Prepared:
-    train, held_out = sides[0], sides[1] if len(sides) > 1 else None
-    joint = hashlib.sha256("".join(side.fingerprint for side in sides).encode()).hexdigest()[:32]
+def _prepared(tokenizer: Tokenizer, splits: Sequence[Split], skipped: Skipped) -> Prepared:
+    train, held_out = splits[0], splits[1] if len(splits) > 1 else None
+    joint = hashlib.sha256("".join(split.fingerprint for split in splits).encode()).hexdigest()[:32]
     return Prepared(
-        documents=sum(side.documents for side in sides),
-        tokens=sum(side.tokens for side in sides),
+        documents=sum(split.documents for split in splits),
+        tokens=sum(split.tokens for split in splits),
         fingerprint=joint if held_out else train.fingerprint,
         tokenizer=tokenizer.name,
         vocab_size=tokenizer.vocab_size,

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from jaxresume.data.prepare import cutting, shares
 from jaxresume.data.prepare.bookmark import Bookmark
-from jaxresume.data.prepare.encoder import Batch, Encoded, Encoder, Job
+from jaxresume.data.prepare.encoder import Encoded, EncodedBatch, Encoder, Job
 from jaxresume.data.prepare.inputs import Input
 from jaxresume.data.prepare.request import Request
 from jaxresume.data.prepare.workers import in_workers
@@ -31,26 +31,26 @@ class PrepareProgress:
     tokens: int
 
 
-class Writer(Protocol):
-    most_unsaved_tokens: int  # With more than `SAVE_TOKENS`, saves become rarer as the work grows.
+class StoreWriter(Protocol):
+    most_unsaved_tokens: int  # The save interval grows from `SAVE_TOKENS` up to this.
 
-    def add(self, sides: Sequence[Encoded | None]) -> None: ...
+    def add(self, splits: Sequence[Encoded | None]) -> None: ...
 
     def save(self, at: Bookmark) -> None:
         """Make all that was added durable, and then the bookmark."""
 
     def note_refusal(self, at: Bookmark) -> None:
-        """Let the input that `at` stands in be mended before the next run."""
+        """Record that the input at `at` was refused, so that it may be edited before a rerun."""
 
 
 def tokenize(
     request: Request,
     at: Bookmark,
-    writer: Writer,
+    writer: StoreWriter,
     workers: int,
     on_progress: Callable[[PrepareProgress], None],
 ) -> Bookmark:
-    """Go on from `at` to the end, and return the bookmark that was saved there."""
+    """Tokenize from `at` to the end, and return the last bookmark that was saved."""
     if at.total.documents:
         log.info(f"going on after {at.total.documents:,} documents")
     starts = [0, *itertools.accumulate(len(source.share) for source in request.inputs)]
@@ -71,7 +71,7 @@ def tokenize(
                     at, empty = at.after_input(), 0
                 else:
                     _warn_once(batch, warned)
-                    writer.add(batch.sides)
+                    writer.add(batch.splits)
                     at, empty = _after(batch, at, source), empty + batch.empty
                 size = at.total
                 if size.tokens - saved >= max(SAVE_TOKENS, min(saved, writer.most_unsaved_tokens)):
@@ -89,14 +89,14 @@ def tokenize(
     return at
 
 
-def _after(batch: Batch, at: Bookmark, source: Input) -> Bookmark:
+def _after(batch: EncodedBatch, at: Bookmark, source: Input) -> Bookmark:
     if batch.skipped.first and not at.skipped.count:
         first = shares.with_true_line(batch.skipped.first, source)
         batch = replace(batch, skipped=replace(batch.skipped, first=first))
     return at.after(batch)
 
 
-def _warn_once(batch: Batch, warned: set[str]) -> None:
+def _warn_once(batch: EncodedBatch, warned: set[str]) -> None:
     for subject, warning in batch.warnings.items():
         if warning and subject not in warned:
             log.warning(warning)
@@ -124,7 +124,7 @@ def _jobs(request: Request, at: Bookmark) -> Iterator[Job]:
 
 
 def _fetched_ahead(inputs: Sequence[Input]) -> Iterator[Input]:
-    """Otherwise each small object would cost the time of a request."""
+    """The inputs, with the first bytes of the next few objects fetched in the background."""
 
     def fetch(source: Input) -> Input:
         if source.is_whole and source.kind != "parquet":

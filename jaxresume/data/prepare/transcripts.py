@@ -26,7 +26,7 @@ class Transcript:
 
 
 class Transcriber:
-    """It adds its warnings to `found`, by their subject."""
+    """Applies the chat template to records. Adds its warnings to `found`, keyed by subject."""
 
     def __init__(self, chat: ChatFormat, found: dict[str, str | None]) -> None:
         self._chat, self._finder, self._found = chat, AnswerFinder(chat), found
@@ -46,9 +46,9 @@ class Transcriber:
         if _prints_a_list(record.conversation, answers.text):
             problem = "a message's content is a list of parts, and the chat template takes text."
             return BadRecord(record.where, f"{problem} Join the parts.")
-        for doubt in self._doubts(record.conversation, answers):
-            warning = f"{record.where}: {doubt}. Later records may have the same problem."
-            self._found.setdefault(doubt, warning)
+        for concern in self._concerns(record.conversation, answers):
+            warning = f"{record.where}: {concern}. Later records may have the same problem."
+            self._found.setdefault(concern, warning)
         return Transcript(answers.text, counted, record.spelled)
 
     def _failure(self, conversation: Conversation, error: TemplateFailed) -> str:
@@ -74,7 +74,7 @@ class Transcriber:
             return False
         return True
 
-    def _doubts(self, conversation: Conversation, answers: Answers) -> Iterator[str]:
+    def _concerns(self, conversation: Conversation, answers: Answers) -> Iterator[str]:
         keys = [key for key, value in conversation.variables.items() if value != []]
         if any(message.get("tool_calls") for message in conversation.messages):
             keys.append("tool_calls")
@@ -106,7 +106,7 @@ def _prints_a_list(conversation: Conversation, text: str) -> bool:
 def encode(
     tokenizer: Tokenizer, transcripts: Sequence[Transcript]
 ) -> tuple[np.ndarray, NDArray[np.int64], NDArray[np.bool_]]:
-    """All their tokens in a row, each one's count, and the mask.
+    """The tokens of all transcripts joined, the length of each, and the loss mask.
 
     As in `transformers`, a token counts if any of its characters does.
     """

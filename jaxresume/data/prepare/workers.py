@@ -41,7 +41,7 @@ def usable_cores() -> int:
 
 @contextlib.contextmanager
 def without_tokenizer_threads() -> Iterator[None]:
-    """The workers use the cores. Besides, the library's own threads would not survive a fork."""
+    """Turn off the thread pool of `tokenizers`, which would not survive a fork."""
     name = "TOKENIZERS_PARALLELISM"
     before = os.environ.get(name)
     os.environ[name] = "false"
@@ -69,10 +69,10 @@ def in_workers(
         except Error as error:
             failures.append(error)
 
-    sound = until_failure()
-    first = collections.deque(itertools.islice(sound, count))
+    rest = until_failure()
+    first = collections.deque(itertools.islice(rest, count))
     count = len(first)
-    in_order = itertools.chain((first.popleft() for _ in range(count)), sound)
+    in_order = itertools.chain((first.popleft() for _ in range(count)), rest)
     if count < 2:
         yield from map(function, in_order)
     else:
@@ -152,7 +152,7 @@ def _death(where: str, code: int) -> str:
     advice = " If memory ran out, give fewer --workers." if code == -signal.SIGKILL else ""
     return (
         f"{where} or soon after: the worker that was reading there {how}. Run the same command "
-        f"again, and it will go on.{advice}"
+        f"again, and it will continue.{advice}"
     )
 
 

@@ -15,35 +15,37 @@ from jaxresume.storage import documents, files
 
 
 class GrowingWriter:
-    """Goes on from `at`, and drops whatever an earlier process wrote beyond it."""
+    """Continues from `at`, and drops whatever an earlier process wrote after it."""
 
     most_unsaved_tokens = 0
 
     def __init__(
-        self, out: Path, sides: Sequence[Path], tokenizer: Tokenizer, at: Bookmark
+        self, out: Path, splits: Sequence[Path], tokenizer: Tokenizer, at: Bookmark
     ) -> None:
         self._out = out
-        self._sides = [_Side(x, tokenizer, size) for x, size in zip(sides, at.sizes, strict=True)]
+        self._splits = [
+            _Split(x, tokenizer, size) for x, size in zip(splits, at.sizes, strict=True)
+        ]
 
-    def add(self, sides: Sequence[Encoded | None]) -> None:
-        for side, encoded in zip(self._sides, sides, strict=True):
+    def add(self, splits: Sequence[Encoded | None]) -> None:
+        for split, encoded in zip(self._splits, splits, strict=True):
             if encoded:
-                side.add(encoded)
+                split.add(encoded)
 
     def save(self, at: Bookmark) -> None:
-        for side in self._sides:
-            side.sync()
+        for split in self._splits:
+            split.sync()
         documents.write(files.Path(self._out / BOOKMARK), at.to_document())
 
     def note_refusal(self, at: Bookmark) -> None:
         self.save(at.before_refused_input())
 
     def finish(self) -> None:
-        for side in reversed(self._sides):  # The first side says that all are finished.
-            side.finish()
+        for split in reversed(self._splits):  # The first one is last: it marks the whole as done.
+            split.finish()
 
 
-class _Side:
+class _Split:
     def __init__(self, folder: Path, tokenizer: Tokenizer, size: Size) -> None:
         self._folder, self._tokenizer, self._tokens = folder, tokenizer, size.tokens
         files.make_folder(files.Path(folder))

@@ -44,7 +44,7 @@ class _Spelling:
 
 
 def of_source(source: object) -> ByteLengths | None:
-    """For an opened source. None if its tokens do not tell how long their text was."""
+    """The byte lengths of a source's tokens. None if its tokenizer does not reveal them."""
     tokenizer = getattr(source, "tokenizer", None)
     if not isinstance(tokenizer, Tokenizer):
         return None
@@ -76,7 +76,7 @@ def _of_tokenizer(tokenizer: Tokenizer, described: Document) -> ByteLengths | No
 
 
 def _spelling(described: Document, tokens: set[str]) -> _Spelling | None:
-    """None for any step that may drop or rewrite text, and for one that is not known here."""
+    """How the tokenizer spells text. None if a step is unknown, or may drop or rewrite text."""
     model = described["model"]
     # NFC leaves nearly all real text as it is.
     normalizers = [x for x in _steps(described.get("normalizer")) if x["type"] != "NFC"]

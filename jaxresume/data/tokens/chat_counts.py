@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class ChatCounts:
-    """The lengths are those of conversations, in tokens. Each is the length of a real one."""
+    """Counted tokens, and percentiles of the conversations' lengths, with no interpolation."""
 
     counted_tokens: int  # those that count in the loss
     shortest: int

@@ -12,7 +12,7 @@ from jaxresume.data.tokens.tokenizer import Tokenizer
 
 
 class Documents(Protocol):
-    """A token store is one, and describes each member. It must be picklable."""
+    """`store.Store` implements this, and documents each member. It must be picklable."""
 
     @property
     def name(self) -> str: ...

@@ -18,8 +18,8 @@ class DocumentEnds:
 
     Args:
         stored: The ends as the parts have them, end to end.
-        documents: How many each part has.
-        tokens: How many each part has.
+        documents: The number of documents in each part.
+        tokens: The number of tokens in each part.
     """
 
     def __init__(self, stored: JoinedArray, documents: Sequence[int], tokens: Sequence[int]):
@@ -42,7 +42,7 @@ class DocumentEnds:
         return np.asarray(own + self._first_token[parts], np.int64)
 
     def load(self) -> None:
-        """Bring them to this machine, if they are in a bucket."""
+        """Download the ends, if they are in a bucket."""
         if self.stored.remote:
             self.stored.load()
 

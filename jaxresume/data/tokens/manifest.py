@@ -1,4 +1,4 @@
-"""The files of a token store, and the manifest that lists them. See docs/reference/tokens.md."""
+"""The files of a token store, and the manifest that lists them. See docs/reference/formats.md."""
 
 import dataclasses
 import hashlib
@@ -45,7 +45,7 @@ class StoredFile:
 
     @classmethod
     def checked(cls, store: str, name: str, file: File | None, written: Document) -> "StoredFile":
-        """Refused unless the file is there at its full size."""
+        """Raises `Refused` unless the file exists and has its full size."""
         if file is None:
             raise damaged(store, f"{name} is missing")
         if file.size != written["bytes"]:
@@ -113,22 +113,22 @@ def fingerprint(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def require_sound(name: str, manifest: Document) -> None:
-    """For the manifest of a finished store that is not in parts."""
+def require_valid(name: str, manifest: Document) -> None:
+    """Refuse a damaged manifest of a finished store that is not in parts."""
     is_chat = manifest.get("format") == CHAT_FORMAT
     if is_chat != ("chat" in manifest):
         version = manifest.get("format", documents.FORMAT)
-        raise damaged(name, f"{MANIFEST} has format version {version}, and another's fields")
+        raise damaged(name, f"{MANIFEST} has format version {version}, but other fields")
     known_files = {TOKENS, ENDS, TOKENIZER, *([MASK, CHAT] if is_chat else [])}
     try:
-        sound = (
+        is_valid = (
             manifest["fingerprint"] == fingerprint(manifest)
             and manifest["files"].keys() <= known_files
             and all(each.keys() >= {"bytes", "sha256"} for each in manifest["files"].values())
         )
     except (KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
+        is_valid = False
+    if not is_valid:
         raise damaged(name, f"{MANIFEST} is not as it was written")
 
 
@@ -137,7 +137,7 @@ def place(folder: PathLike, file: str) -> str:
 
 
 def damaged(name: str, how: str) -> Refused:
-    """`how` begins with the file, if it is about one."""
+    """The error for a damaged store. `how` begins with the damaged file's name, if there is one."""
     if part := re.match(r"part-(\d+)", how):
         return Refused(
             f"The token store {name} is damaged: {how}. Copy that file again. Or delete "

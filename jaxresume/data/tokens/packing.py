@@ -1,4 +1,4 @@
-"""Which documents share a record. The plan is a stored format: see docs/reference/tokens.md.
+"""Which documents share a record. The plan is a stored format: see docs/reference/formats.md.
 
 Documents that fit a record are packed by their lengths alone. A pattern is a list of lengths that
 fills a record well, and it is repeated for as long as there are documents of those lengths, so the
@@ -21,7 +21,7 @@ from jaxresume.data.tokens.ends import Ends
 Numbers = NDArray[np.int64]
 
 _CHUNK = 2**20
-# Gaps stay empty once they come to one token in this many, since filling one costs a cut.
+# Gaps stay empty once they add up to 1/200 of the tokens, since filling a gap cuts a document.
 _TOKENS_PER_PADDING = 200
 
 
@@ -127,7 +127,7 @@ def _cut(plan: Plan, ends: Ends, pattern: Numbers, repeat: Numbers) -> tuple[Num
 
 
 def _patterns(counts: Numbers, width: int) -> Iterator[_Pattern]:
-    """Uses up `counts`, which has the number of documents of each length."""
+    """Patterns that hold all documents. Consumes `counts`, the documents of each length."""
     while (longest := _longest(counts, len(counts) - 1)) is not None:
         counts = counts[: longest + 1]
         lengths, room = [], width
@@ -144,7 +144,7 @@ def _patterns(counts: Numbers, width: int) -> Iterator[_Pattern]:
 
 
 def _next_lengths(counts: Numbers, room: int) -> list[int]:
-    """One or two that fill `room` exactly, or else the longest that fits."""
+    """One or two lengths that fill `room` exactly, or else the longest that fits."""
     longest = _longest(counts, room)
     if longest is None or longest == room:
         return [longest] if longest else []

@@ -1,6 +1,6 @@
-"""A token store in parts, which `prepare --shard` makes independently: docs/reference/tokens.md.
+"""A token store in parts, which `prepare --shard` makes independently: docs/reference/formats.md.
 
-A part is a row of segments, since an object in a bucket cannot grow. Each segment has its own
+A part is a series of segments, since an object in a bucket cannot grow. Each segment has its own
 tokens.bin, ends.bin and mask.bin, and counts its ends from its own first token.
 """
 
@@ -28,7 +28,7 @@ _MOST_NAMED = 20
 
 @dataclass(frozen=True)
 class Parts:
-    """All the parts of one side of a store, end to end."""
+    """All the parts of one split of a store, end to end."""
 
     files: Mapping[str, Sequence[StoredFile]]  # such as each segment's tokens.bin, by that name
     documents: int
@@ -42,7 +42,7 @@ def folder_name(part: int) -> str:
 
 
 def manifest_name(part: int) -> str:
-    """It is written last, and says that the part is finished."""
+    """The name of the part's manifest. It is written last, so it marks the part as finished."""
     return f"{folder_name(part)}.json"
 
 
@@ -69,7 +69,7 @@ def is_sealed(document: Document) -> bool:
 
 
 def missing(names: Iterable[str], count: int) -> list[int]:
-    """The parts that are not finished, going by the names in their side's folder."""
+    """The parts that are not finished, going by the names in their split's folder."""
     present = set(names)
     return [part for part in range(count) if manifest_name(part) not in present]
 
@@ -85,7 +85,7 @@ def listed(numbers: Sequence[int]) -> str:
 
 
 def read(name: str, folder: str, manifest: Document) -> Parts:
-    """With one listing, and all the parts' manifests read at once. No tokens are read."""
+    """Open the parts with one listing and their manifests. No tokens are read."""
     if not is_sealed(manifest):
         raise damaged(name, f"{MANIFEST} is not as it was written")
     count = manifest["parts"]
@@ -144,5 +144,5 @@ def _not_finished(name: str, absent: Sequence[int], count: int) -> Refused:
     return Refused(
         f"The token store {name} is not finished{lacks}. If `jaxresume prepare` is still running, "
         f"wait for it; if not, run the same prepare command again{flag}"
-        f"{' (and likewise for the others)' if len(absent) > 1 else ''}, and it will go on."
+        f"{' (and likewise for the others)' if len(absent) > 1 else ''}, and it will continue."
     )

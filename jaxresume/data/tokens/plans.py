@@ -9,8 +9,8 @@ import numpy as np
 from jaxresume import dry_run
 from jaxresume.data.tokens.documents import Documents
 from jaxresume.data.tokens.ends import DocumentEnds
+from jaxresume.data.tokens.manifest import ENDS, sha256
 from jaxresume.data.tokens.packing import Plan, make_plan
-from jaxresume.data.tokens.store import ENDS, sha256
 from jaxresume.messages import log
 from jaxresume.storage import lock
 
@@ -42,7 +42,7 @@ def plan_for(store: Documents, width: int) -> Plan:
 def _make(store: Documents, width: int) -> Plan:
     if isinstance(store.ends, DocumentEnds):
         store.ends.load()  # They are read three times here.
-    store.verify(ENDS)  # A damaged copy must not leave its plan to the sound ones.
+    store.verify(ENDS)  # Intact copies of the store would reuse a damaged copy's plan.
     return make_plan(store.ends, width, leave_out_long=store.chat is not None)
 
 

@@ -80,7 +80,7 @@ def optional_file(name: str, file: str) -> str | None:
     except ReadFailed:
         if Path(name).expanduser().exists():
             raise
-        # Offline, the Hub's cache is all there is. transformers takes it for complete too.
+        # Offline, the Hub's cache is all there is. transformers also treats it as complete.
         if extras.require("huggingface_hub.constants", "text", f"Reading {name}").HF_HUB_OFFLINE:
             return None
         raise
@@ -117,7 +117,7 @@ def _named_in(
         try:
             value = json.loads(fetch(file) or "{}").get(key)
         except (json.JSONDecodeError, AttributeError) as error:
-            way_out = "Mend it, or give --end-of-text." if settings == _END_SETTINGS else "Mend it."
+            way_out = "Fix it, or give --end-of-text." if settings == _END_SETTINGS else "Fix it."
             raise Refused(f"The {file} of {name} is not a JSON object. {way_out}") from error
         if isinstance(value, int):
             yield from (token for token, number in tokens.items() if number == value)
@@ -141,7 +141,7 @@ def _from_hub(name: str, file: str) -> str | None:
     try:
         path = Path(hub.hf_hub_download(name, file))
     except errors.LocalEntryNotFoundError as error:
-        # A mirror of the Hub says no more than 404 of a file that it lacks.
+        # A mirror of the Hub reports a missing file with a bare 404.
         if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
             return None
         raise ReadFailed(
@@ -152,7 +152,7 @@ def _from_hub(name: str, file: str) -> str | None:
         return None
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise Refused(
-            f"The tokenizer {name} is no file or folder, and no model that you can read on the "
+            f"The tokenizer {name} is not a file, a folder, or a model that you can read on the "
             "Hugging Face Hub. Check the name; for a private or gated model, run `hf auth login`."
         ) from error
     except OSError as error:

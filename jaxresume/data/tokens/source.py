@@ -57,7 +57,7 @@ class Tokens(Columns):
         super().require(key, allowed, why)
 
     def in_buckets(self) -> list[RemoteBytes]:
-        """Not the ends: they are needed whole, or not at all."""
+        """The arrays in buckets, except the ends, which are needed whole or not at all."""
         ends = self._store.ends
         of_ends = ends.stored.remote if isinstance(ends, DocumentEnds) else None
         return [content for content in self.watch.remote if content is not of_ends]
@@ -82,7 +82,7 @@ class Tokens(Columns):
 
 
 def _open_again(kind: type[Tokens], store: Documents, length: int, limit: int | None) -> Tokens:
-    """In another process. A store is pickled without its arrays, and they keep the limit."""
+    """Unpickle a source: open the store's arrays again, under the same cache limit."""
     with cache.limited_to(limit):
         _ = store.ends, store.chat and store.mask
         return kind(store, length)

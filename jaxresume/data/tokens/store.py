@@ -20,11 +20,13 @@ from jaxresume.data.tokens.ends import DocumentEnds
 from jaxresume.data.tokens.manifest import (
     CHAT,
     END_DTYPE,
+    ENDS,
     EVAL,
     MANIFEST,
     MASK,
     PARTS_FORMAT,
     REQUEST,
+    TOKENIZER,
     TOKENS,
     TRAIN,
     StoredFile,
@@ -32,11 +34,8 @@ from jaxresume.data.tokens.manifest import (
     fingerprint,
     place,
     read_document,
-    require_sound,
+    require_valid,
 )
-from jaxresume.data.tokens.manifest import ENDS as ENDS
-from jaxresume.data.tokens.manifest import TOKENIZER as TOKENIZER
-from jaxresume.data.tokens.manifest import sha256 as sha256
 from jaxresume.data.tokens.tokenizer import Tokenizer
 from jaxresume.errors import Refused
 from jaxresume.messages import log
@@ -51,7 +50,7 @@ _CHUNK_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Store:
-    """It is pickled without its contents."""
+    """One split of a finished store. Pickling it leaves out the arrays."""
 
     name: str
     manifest: Mapping[str, Any]
@@ -108,7 +107,7 @@ class Store:
             pass
 
     def checked_chunks(self, file: str) -> Iterator[memoryview]:
-        """All of one of the arrays. It raises at the end of a segment that is not as it was."""
+        """The bytes of one array. Raises at the end of a segment that fails its checksum."""
         array = self.ends.stored if file == ENDS else self.tokens if file == TOKENS else self.mask
         step = _CHUNK_BYTES // array.dtype.itemsize
         chunks = (array[at : at + step].view(np.uint8).data for at in range(0, len(array), step))
@@ -141,19 +140,19 @@ class Store:
 
 
 def is_store(name: str) -> bool:
-    """True also while it is unfinished, and for a folder with a train and an eval side."""
+    """Whether `name` is a token store, finished or not, or the folder of a store's two splits."""
     return any(_exists(name, file) for file in (MANIFEST, REQUEST, f"{TRAIN}/{MANIFEST}"))
 
 
 def held_out_part(name: str) -> str:
-    """What `name` means as evaluation data: of a store with a split, never the training side."""
+    """What `name` means as evaluation data: the `eval` split, if the store has two splits."""
     return os.path.join(name, EVAL) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
 
 
 def find(name: str, verify_up_to: int) -> Store:
     """The store that `name` means. Arrays of up to `verify_up_to` bytes are checked in full.
 
-    With 0, those of a store that is not in parts are not opened until they are asked for.
+    With 0, the arrays of a store that is not in parts are opened only when they are used.
     """
     folder = os.path.join(name, TRAIN) if _exists(name, f"{TRAIN}/{MANIFEST}") else name
     manifest = _read_manifest(name, folder)
@@ -175,17 +174,17 @@ def find(name: str, verify_up_to: int) -> Store:
 def _read_manifest(name: str, folder: str) -> Document:
     manifest = read_document(folder, MANIFEST)
     if manifest is None and not _exists(folder, REQUEST):
-        raise Refused(f"{name} is no token store. Make one with `jaxresume prepare`.")
+        raise Refused(f"{name} is not a token store. Make one with `jaxresume prepare`.")
     if manifest is None or manifest.get("finished") is False:
         raise Refused(
             f"The token store {name} is not finished. If `jaxresume prepare` is still running, "
-            "wait for it; if not, run the same prepare command again, and it will go on."
+            "wait for it; if not, run the same prepare command again, and it will continue."
         )
     return manifest
 
 
 def _whole(name: str, folder: str, manifest: Document) -> Store:
-    require_sound(name, manifest)
+    require_valid(name, manifest)
     found = {
         file: [StoredFile.checked(name, file, files.find(place(folder, file)), written)]
         for file, written in manifest["files"].items()
@@ -194,12 +193,12 @@ def _whole(name: str, folder: str, manifest: Document) -> Store:
 
 
 def _in_parts(name: str, folder: str, manifest: Document) -> Store:
-    """Its `manifest` is worked out here, in the form that a store made in one go has."""
+    """Open a store of parts, with a manifest in the same form as that of any other store."""
     found = parts.read(name, folder, manifest)
     if not found.documents:
         raise Refused(
             f"The token store {name} has no documents in any part: the input is empty or left "
-            "out, or --eval-fraction leaves none on this side. Prepare it again, with a new --out."
+            "out, or --eval-fraction leaves none in this split. Prepare it again, with a new --out."
         )
     whole = {
         "tokenizer": manifest["tokenizer"],
@@ -237,7 +236,7 @@ def _arrays(store: Store) -> list[str]:
 
 
 def _begin_of_text(folder: str, manifest: Document) -> tuple[int, ...]:
-    """Format 1 notes --add-bos only in the request, which lies above the sides of a split store."""
+    """The tokens that --add-bos added. Format 1 records them only in prepare.json."""
     if "chat" in manifest or TOKENIZER not in manifest["files"]:
         return ()
     above, last = os.path.split(folder.rstrip("/"))

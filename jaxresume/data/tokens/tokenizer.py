@@ -51,7 +51,7 @@ class Tokenizer:
         return ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The tokens from which a model should go on, in the form that it was trained on.
+        """The tokens that a model should continue, in the form that it was trained on.
 
         For a chat, `text` is the user's turn, and the assistant's header follows it.
         """
@@ -75,7 +75,7 @@ class Tokenizer:
     def encode_documents(
         self, texts: Sequence[str], begin: Sequence[int] = ()
     ) -> tuple[np.ndarray, NDArray[np.int64]]:
-        """All their tokens in a row, each text followed by `end_of_text`, and each one's count.
+        """The tokens of all texts joined, each followed by `end_of_text`, and the length of each.
 
         The tokens `begin` go before each text that does not start with them already.
         """
@@ -152,8 +152,8 @@ def vocabulary(name: str, text: str) -> dict[str, int]:
         return {**tokens, **{token["content"]: token["id"] for token in added}}
     except (ValueError, KeyError, TypeError) as error:
         raise Refused(
-            f"{name} is no Hugging Face tokenizer: it is not JSON with a model and a vocabulary. "
-            "Name a tokenizer.json, a folder that holds one, or a model on the Hub."
+            f"{name} is not a Hugging Face tokenizer: it is not JSON with a model and a "
+            "vocabulary. Name a tokenizer.json, a folder that holds one, or a model on the Hub."
         ) from error
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxresume.run.directory import lines
 from jaxresume.run.directory.lines import Line as Line
-from jaxresume.storage import documents, files
+from jaxresume.storage import files
 from jaxresume.storage.files import Path
 
 _STEPS_PER_FILE = 1000
@@ -92,7 +92,7 @@ def read(folder: Path, first: int = 0, last: int | None = None, key: str = "") -
         for number in ([start] if alone else files.numbered(folder, _SUFFIX))
         if number >= start and (last is None or number <= last)
     ]
-    for path, content in zip(paths, documents.contents(paths), strict=True):
+    for path, content in zip(paths, files.read_each(paths), strict=True):
         content = content or b""
         found = lines.decode_with(path, content, key) if key else lines.decode(path, content, first)
         for line in found:

@@ -33,7 +33,7 @@ _latest = threading.local()
 def split(url: str) -> tuple[str, str]:
     name, _, key = url.removeprefix(SCHEME).partition("/")
     if not _BUCKET_NAME.fullmatch(name):
-        raise Refused(f"Cannot use {url}: {name!r} is no bucket's name. Write gs://bucket/path.")
+        raise Refused(f"Cannot use {url}: {name!r} is not a bucket name. Write gs://bucket/path.")
     return name, key
 
 
@@ -51,7 +51,7 @@ def connect() -> Any:
 
 
 def prepare_for_orbax() -> None:
-    """Orbax lists through epath's gcsfs, whose cache never learns of what others write."""
+    """Turn off the listing cache of Orbax's gcsfs, which would hide what other hosts write."""
     connect()  # First, since gcsfs goes on anonymously when it finds no credentials.
     cache = orbax_file_system().dircache
     cache.use_listings_cache = False
@@ -85,7 +85,7 @@ def request(url: str, send: Callable[[], T], retry_timeout: float | None = None)
     """The result of `send`, which must be safe to repeat: a reply may be lost on its way."""
     retry_timeout = RETRY_SECONDS if retry_timeout is None else retry_timeout
     try:
-        return retries.with_backoff(url, send, retry_timeout, _may_pass, _cause)
+        return retries.with_backoff(url, send, retry_timeout, _is_retryable, _cause)
     except Exception as error:
         _raise_translated(error, url)
         raise
@@ -97,7 +97,7 @@ def _status(error: BaseException) -> int | None:
     return int(error.code or 0) if isinstance(error, GoogleAPICallError) else None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_retryable(error: BaseException) -> bool:
     from http.client import HTTPException
 
     from google.auth.exceptions import RefreshError, TransportError

@@ -19,7 +19,7 @@ def warn_of_billed_deletions(url: str) -> None:
 
     try:
         settings = client.request(root, send, _TIMEOUT_SECONDS)
-    except OSError as error:  # The right to use objects does not include this one.
+    except OSError as error:  # This needs more than the permissions for objects.
         log.info(f"could not see whether {root} has soft delete on: {error.strerror}")
         return
     update = f"gcloud storage buckets update {root}"

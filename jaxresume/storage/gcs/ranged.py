@@ -11,7 +11,7 @@ from google.auth.transport.requests import Request
 
 from jaxresume.storage.connections import Connections
 from jaxresume.storage.gcs import client
-from jaxresume.storage.range_client import Extent, MayPass, in_thread
+from jaxresume.storage.range_client import Extent, Retryable, in_thread
 from jaxresume.storage.range_http import Refusal, get_range
 
 _SIGN_IN_TIMEOUT_SECONDS = 10
@@ -39,8 +39,10 @@ class Client:
         if answer.status == 401 and self._credentials.token:
             if headers is self._headers:  # A token can be revoked before its time.
                 self._headers, self._rejected_token = None, self._credentials.token
-            raise MayPass(_cause(answer))
-        raise MayPass(_cause(answer)) if answer.may_pass else OSError(errno.EIO, _cause(answer))
+            raise Retryable(_cause(answer))
+        if answer.is_retryable:
+            raise Retryable(_cause(answer))
+        raise OSError(errno.EIO, _cause(answer))
 
     def close(self) -> None:
         self._connections.close()

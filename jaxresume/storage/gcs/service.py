@@ -58,7 +58,7 @@ def find(url: str, limits: Limits = _USUAL) -> File | None:
 
 
 def read(url: str, generation: Generation | None = None, limits: Limits = _USUAL) -> bytes | None:
-    """None if there is no such object, or that generation has been replaced."""
+    """The object's bytes. None if there is no such object, or that generation was replaced."""
 
     def send() -> bytes:
         return bytes(_blob(url, generation).download_as_bytes(**_once(limits)))
@@ -82,8 +82,9 @@ def read_part(found: File, start: int, count: int) -> bytes:
 
 
 def write(url: str, content: bytes, over: Generation | None = None, limits: Limits = _USUAL) -> int:
-    """Returns the new generation. `over` is the one that must be there, or 0 for none.
+    """Write the object, and return its new generation.
 
+    `over` makes the write conditional: it is the generation that must be there, or 0 for none.
     A `Conflict` may also mean that an earlier try went through and its reply was lost.
     """
 
@@ -115,7 +116,7 @@ def upload(file: Path, url: str) -> None:
 
 
 def copy(source: File, target: str) -> None:
-    """Within the store: the bytes do not pass through this machine."""
+    """Copy an object on the server. The bytes do not pass through this machine."""
     original, blob = _blob(source.path, source.generation), _blob(target)
     token = None
 

@@ -55,7 +55,7 @@ class Account:
         return self._credentials and str(self._credentials.method)
 
     def keys(self) -> Keys:
-        """Temporary ones are renewed here, at least ten minutes before they expire."""
+        """The current keys. Temporary ones are renewed at least ten minutes before they expire."""
         frozen = self._credentials.get_frozen_credentials()
         return Keys(frozen.access_key, frozen.secret_key, frozen.token)
 
@@ -81,7 +81,7 @@ class Account:
 
 
 def current() -> Account:
-    """A process gets a new one when it is forked, or when it changes an AWS variable."""
+    """This process's account. It is made again after a fork, or a change to an AWS variable."""
     return _account(frozenset(x for x in os.environ.items() if x[0].startswith("AWS_")))
 
 
@@ -91,7 +91,7 @@ def _account(variables: frozenset[tuple[str, str]]) -> Account:
 
 
 def _require_single_lines() -> None:
-    """A secret that was made from a file often ends in a line break, which no header can carry."""
+    """Refuse a line break in an AWS variable. A secret that came from a file often ends in one."""
     for name, value in os.environ.items():
         if name.startswith("AWS_") and ("\n" in value or "\r" in value):
             raise Refused(f"The variable {name} holds a line break. Take it out.")
@@ -112,7 +112,7 @@ def _usable_settings() -> Iterator[None]:
 
 
 def _parse_time(text: str) -> datetime.datetime:
-    """botocore's own parser takes most of the time of a long listing."""
+    """Parse a timestamp quickly. botocore's own parser takes most of the time of a long listing."""
     from botocore.utils import parse_timestamp
 
     with contextlib.suppress(ValueError, TypeError):

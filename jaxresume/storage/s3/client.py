@@ -20,7 +20,7 @@ RETRY_SECONDS = 60.0
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 # These come with a status that is otherwise final, or with 200 after a copy that failed midway.
-_PASSING_CODES = (
+_RETRYABLE_CODES = (
     "BadDigest",
     "ConditionalRequestConflict",
     "IncompleteBody",
@@ -46,7 +46,7 @@ class Unsupported(OSError):
 def split(url: str) -> tuple[str, str]:
     name, _, key = url.removeprefix(SCHEME).partition("/")
     if not _BUCKET_NAME.fullmatch(name):
-        raise Refused(f"Cannot use {url}: {name!r} is no bucket's name. Write s3://bucket/path.")
+        raise Refused(f"Cannot use {url}: {name!r} is not a bucket name. Write s3://bucket/path.")
     return name, key
 
 
@@ -64,7 +64,7 @@ def request(url: str, send: Callable[[Any], T], limits: Limits = USUAL) -> T:
         return send(_connect(split(url)[0], limits.timeout))
 
     try:
-        return retries.with_backoff(url, once, seconds, _may_pass, _cause)
+        return retries.with_backoff(url, once, seconds, _is_retryable, _cause)
     except Exception as error:
         _raise_translated(error, url)
         raise
@@ -89,7 +89,7 @@ def _connect(name: str, timeout: float) -> Any:
 
 
 def _ask_for_region(s3: Any, name: str) -> str | None:
-    """S3 also names it when it denies this request, as a policy for one folder makes it do."""
+    """The bucket's region. S3 names it even if it denies the request, as under a folder policy."""
     from botocore.exceptions import ClientError
 
     try:
@@ -97,7 +97,7 @@ def _ask_for_region(s3: Any, name: str) -> str | None:
     except ClientError as error:
         if status(error) == 404:
             raise _no_bucket(name) from None
-        if _may_pass(error) or error.operation_name != "HeadBucket":
+        if _is_retryable(error) or error.operation_name != "HeadBucket":
             raise
         reply = error.response
     region: str | None = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
@@ -119,14 +119,14 @@ def _reply(error: Exception) -> dict[str, Any]:
     return dict(error.response) if isinstance(error, ClientError) else {}
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_retryable(error: Exception) -> bool:
     from botocore import exceptions, parsers
     from urllib3.exceptions import HTTPError
 
     if number := status(error):
         # 409 says that another request for the object was under way. The next try settles it.
-        passing = number in (408, 409, 429) or (number >= 500 and number != 501)
-        return passing or _code(error) in _PASSING_CODES
+        retryable = number in (408, 409, 429) or (number >= 500 and number != 501)
+        return retryable or _code(error) in _RETRYABLE_CODES
     if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False
     if isinstance(error, exceptions.CredentialRetrievalError):
@@ -168,7 +168,7 @@ def _raise_translated(error: Exception, url: str) -> None:
 
 
 def _came_from_renewing_credentials(error: Exception) -> bool:
-    """botocore renews them in the middle of a request, and passes on whatever goes wrong."""
+    """Whether botocore raised the error while it renewed the credentials during a request."""
     from botocore.exceptions import BotoCoreError
 
     # A missing token file or program must never be taken for a missing object.

@@ -16,7 +16,7 @@ def warn_of_billed_deletions(url: str) -> None:
         versioning = client.request(url, lambda s3: s3.get_bucket_versioning(Bucket=name), _BRIEFLY)
         if versioning.get("Status") != "Enabled" or _expires_old_versions(url, name):
             return
-    except OSError as error:  # The right to use objects does not include this one.
+    except OSError as error:  # This needs more than the permissions for objects.
         log.info(f"could not see whether {root} keeps old versions of objects: {error.strerror}")
         return
     log.warning(

@@ -38,9 +38,10 @@ def etag(entry: Reply) -> str:
 
 
 def _not_empty(root: str, prefix: str, folders: list[str]) -> list[str]:
-    """A server that keeps real folders, as SeaweedFS does, lists one whose objects are all gone.
+    """Those of `folders` that hold an object.
 
-    A pruned step would then look like a damaged one.
+    A server that keeps real folders, as SeaweedFS does, also lists the empty ones. A pruned step
+    would then look like a damaged one.
     """
     first = next(_pages(prefix, {}))
     below = [(root + entry["Key"]).removeprefix(prefix) for entry in first.get("Contents", ())]
@@ -62,7 +63,7 @@ def _pages(prefix: str, options: Mapping[str, object]) -> Iterator[Reply]:
     while True:
         page = client.request(prefix, lambda s3: s3.list_objects_v2(**query))
         if "IsTruncated" not in page:
-            raise OSError(errno.EIO, "the answer is no listing. Check AWS_ENDPOINT_URL", prefix)
+            raise OSError(errno.EIO, "the answer is not a listing. Check AWS_ENDPOINT_URL", prefix)
         yield page
         if not page["IsTruncated"]:
             return

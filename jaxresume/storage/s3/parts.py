@@ -62,7 +62,7 @@ def abort_unfinished(url: str) -> None:
         for found, number in _unfinished(url, name, key):
             if not key or f"{found}/".startswith(f"{key}/"):
                 _abort(f"{SCHEME}{name}/{found}", number, client.change)
-    except OSError as error:  # The right to use objects does not include this one.
+    except OSError as error:  # This needs more than the permissions for objects.
         _say_once(name, error.strerror)
 
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxresume.storage.connections import Connections, host_of
-from jaxresume.storage.range_client import Extent, MayPass, in_thread
+from jaxresume.storage.range_client import Extent, Retryable, in_thread
 from jaxresume.storage.range_http import Refusal, get_range
 from jaxresume.storage.s3 import account, client
 
 # botocore renews temporary keys at least ten minutes before they expire.
 _KEYS_SECONDS = 60
 _EMPTY_BODY = hashlib.sha256().hexdigest()
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling")
+_RETRYABLE_CODES = ("RequestTimeout", "SlowDown", "Throttling")
 _EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
 
 
@@ -61,8 +61,8 @@ class Client:
         cause = ", ".join(filter(None, [f"HTTP {answer.status}", code, said or answer.reason]))
         if code in _EXPIRED_CODES and access is self._access:
             self._good_until = 0.0
-        if answer.may_pass or code in (*_PASSING_CODES, *_EXPIRED_CODES):
-            raise MayPass(cause)
+        if answer.is_retryable or code in (*_RETRYABLE_CODES, *_EXPIRED_CODES):
+            raise Retryable(cause)
         raise OSError(errno.EIO, cause)
 
     def close(self) -> None:

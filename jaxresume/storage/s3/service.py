@@ -129,7 +129,7 @@ def delete(found: File, limits: Limits = USUAL) -> None:
     def is_still_there(s3: Any) -> bool:
         return etag(s3.head_object(**target(url))) == found.generation
 
-    def on_a_precondition(s3: Any) -> None:
+    def conditionally(s3: Any) -> None:
         nonlocal is_repeat
         # Many servers ignore If-Match here. After a lost reply they would delete a newer object.
         if is_repeat and not is_still_there(s3):
@@ -137,19 +137,19 @@ def delete(found: File, limits: Limits = USUAL) -> None:
         is_repeat = True
         s3.delete_object(**target(url), IfMatch=f'"{found.generation}"')
 
-    def after_a_look(s3: Any) -> None:
+    def after_checking(s3: Any) -> None:
         if is_still_there(s3):
             s3.delete_object(**target(url))
 
     with contextlib.suppress(FileNotFoundError, Conflict):
         try:
-            client.change(url, on_a_precondition, limits)
+            client.change(url, conditionally, limits)
         except client.Unsupported:
-            client.change(url, after_a_look, limits)
+            client.change(url, after_checking, limits)
 
 
 def remove_empty(url: str) -> None:
-    """What a listing does not show here is the parts of uploads that were never finished."""
+    """Delete what a listing does not show: in S3, the parts of uploads that never finished."""
     parts.abort_unfinished(url)
 
 

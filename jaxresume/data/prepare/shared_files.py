@@ -1,6 +1,7 @@
-"""What all the parts of a store have in common. The first part writes it, and the others compare.
+"""The files that all parts of a store share. The first part writes them, and the others compare.
 
-No part reads all the input, so an input is known by its name, its size and a stamp.
+No part reads all the input, so an input is identified by its name, its size and its `stamp`. That
+is the bucket's checksum, or on a disk the hash of a sample.
 """
 
 import hashlib
@@ -17,11 +18,11 @@ from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 from jaxresume.storage.once import write_once
 
-# The stamp of local files covers so many blocks of all of them together: every byte, up to 64 MiB.
+# The blocks that are sampled from all local inputs together. Up to 64 MiB, they cover every byte.
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 2**16
 
 
-class Agreement:
+class SharedFiles:
     """Refused if `out` holds a store that was begun by another command."""
 
     def __init__(self, request: Request, listed: Sequence[Named], out: Path, count: int) -> None:
@@ -30,36 +31,39 @@ class Agreement:
         self.request = request
         if (before := self._stored()) is not None:
             self.request = with_stored_date(request, before)
-            self._require_same(before, may_mend=True)
+            self._require_same(before, may_edit=True)
         own = {**self.request.settings(), "parts": count, "inputs": self.inputs}
         self._document = before or parts.sealed(own)
         self._is_stored = False
-        self.sides = folder.sides(out, request.eval_fraction)
-        self.manifests = [self._manifest_of(side) for side in range(len(self.sides))]
+        self.splits = folder.splits(out, request.eval_fraction)
+        self.manifests = [self._manifest_of(split) for split in range(len(self.splits))]
 
     @property
     def sizes(self) -> list[int]:
-        """Of the inputs when the store was begun. A mended file does not move the shares."""
+        """The inputs' sizes when the store was begun, so that an edit moves no part's boundary."""
         return [each["bytes"] for each in self._document["inputs"]]
 
     def store(self) -> None:
-        """Call it before anything else is written. A command that fails at once leaves no claim."""
+        """Write the shared files. Call it just before the part's own first write.
+
+        It is that late so that a command which fails at once leaves `out` free for another.
+        """
         if self._is_stored:
             return
         write_once(self._out / manifest.REQUEST, documents.to_bytes(self._document))
         if (found := self._stored()) and found != self._document:
-            self._require_same(found, may_mend=False)
+            self._require_same(found, may_edit=False)
             raise Refused(f"Another part has just begun {self._out}. Run this command again.")
         contents = manifest.tokenizer_files(self.request.tokenizer)
-        # The training side comes last, since it says that there is a split.
-        for side, own in reversed(list(zip(self.sides, self.manifests, strict=True))):
-            files.make_folder(side)
+        # The training split comes last, since it tells a reader that there are two splits.
+        for split, own in reversed(list(zip(self.splits, self.manifests, strict=True))):
+            files.make_folder(split)
             for name, content in (contents | {manifest.MANIFEST: documents.to_bytes(own)}).items():
-                write_once(side / name, content)
+                write_once(split / name, content)
         self._is_stored = True
 
-    def let_mend(self, number: int) -> None:
-        """From now on, no part takes a change of this input for another command."""
+    def allow_edit(self, number: int) -> None:
+        """Record that this input was refused, so that every part accepts a change to it."""
         write_once(self._out / _mark(number, self.inputs[number]), b"")
 
     def _stored(self) -> Document | None:
@@ -71,24 +75,24 @@ class Agreement:
             raise manifest.damaged(str(self._out), f"{manifest.REQUEST} is not as it was written")
         return found
 
-    def _require_same(self, before: Document, may_mend: bool) -> None:
+    def _require_same(self, before: Document, may_edit: bool) -> None:
         if before["parts"] != self._count:
             now = f", not I/{self._count}" * (self._count > 1)
             how: str | None = f"--shard I/{before['parts']}{now}"
         else:
-            how = difference_of_settings(before, self.request) or self._difference(before, may_mend)
+            how = difference_of_settings(before, self.request) or self._difference(before, may_edit)
         if how:
             raise folder.made_otherwise(self._out, how)
 
-    def _difference(self, before: Document, may_mend: bool) -> str | None:
+    def _difference(self, before: Document, may_edit: bool) -> str | None:
         old = before["inputs"]
         if len(old) != len(self.inputs):
             return f"another number of input files ({len(old)}, not {len(self.inputs)})"
-        marks = set(files.names(self._out)) if may_mend and old != self.inputs else set()
-        mended = {number for number, was in enumerate(old) if marks and _mark(number, was) in marks}
-        # The blocks of a stamp lie where the files' sizes put them.
-        now = self.inputs = list(_described(self._listed, old)) if mended else self.inputs
-        others = [x for x in range(len(old)) if old[x] != now[x] and x not in mended]
+        marks = set(files.names(self._out)) if may_edit and old != self.inputs else set()
+        edited = {number for number, was in enumerate(old) if marks and _mark(number, was) in marks}
+        # The files' sizes decide which blocks are sampled, so sample again with the old sizes.
+        now = self.inputs = list(_described(self._listed, old)) if edited else self.inputs
+        others = [x for x in range(len(old)) if old[x] != now[x] and x not in edited]
         if not others:
             return None
         number = next((x for x in others if old[x]["bytes"] != now[x]["bytes"]), others[0])
@@ -97,7 +101,7 @@ class Agreement:
             return f"{was['name']} from another kind of storage than {name}"
         return f"other content ({was['name']}, as it was then) in place of {name}"
 
-    def _manifest_of(self, side: int) -> Document:
+    def _manifest_of(self, split: int) -> Document:
         request = self.request
         contents = manifest.tokenizer_files(request.tokenizer)
         name = {"name": self._document["tokenizer"]}  # Machines may keep it in different places.
@@ -105,7 +109,7 @@ class Agreement:
             {
                 "parts": self._count,
                 "request": self._document["digest"],
-                "held_out": bool(side),
+                "held_out": bool(split),
                 "tokenizer": manifest.describe_tokenizer(request.tokenizer) | name,
                 "begin_of_text": list(request.begin if request.add_bos else ()),
                 "files": {file: parts.describe(content) for file, content in contents.items()},
