@@ -59,6 +59,7 @@ def test_stock_orbax_loads_a_checkpoint(reader):
         before=WITHOUT_JAXRESUME,
         after="import jax, json; print(json.dumps([cursor, len(jax.tree.leaves(params))]))",
         replace={"/absolute/RUN/checkpoints/100": step},
+        devices=4,
     ).out
     cursor, count = json.loads(printed)
     leaves = json.loads((step / "manifest.json").read_text())["leaves"]
