@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -90,10 +91,13 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Turn text or conversations into tokens to train on. If it is stopped, run it again."""
+    gc.disable()  # The imports make objects that last, so collecting garbage would only cost time.
     from jaxresume.cli.progress import show_prepare_progress
     from jaxresume.data.prepare.prepare import prepare
     from jaxresume.data.prepare.workers import usable_cores
 
+    gc.freeze()
+    gc.enable()
     messages.show_by_default(first_host=True)
     with show_prepare_progress() as on_progress:
         prepared = prepare(

@@ -56,7 +56,7 @@ def prepare(
         loaded = with_chat_format(loaded, chat_template, end_of_text, chat_date)
         field = DEFAULT_CHAT_FIELD if field is None else field
     loaded.encode("")  # A tokenizer that does not load is refused before anything is written.
-    begin = load_begin_of_text(loaded, required=add_bos)
+    begin = () if chat else load_begin_of_text(loaded, required=add_bos)
     request = Request(
         (), loaded, field, document, eval_fraction, begin, add_bos, skip_bad, bool(chat_date)
     )

@@ -44,7 +44,7 @@ def load_tokenizer(name: str, end_of_text: str | None = None) -> Tokenizer:
     candidates = itertools.chain(_named_in(_END_SETTINGS, name, fetch, tokens), _USUAL_ENDS)
     for token in candidates if end_of_text is None else [end_of_text]:
         if token in tokens:
-            return from_json(name, text, tokens[token])
+            return from_json(name, text, tokens[token], tokens)
     lacks = "known end-of-text token" if end_of_text is None else f"token {end_of_text!r}"
     raise Refused(f"The tokenizer {name} has no {lacks}. Name one of its own with --end-of-text.")
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -134,8 +134,11 @@ class Tokenizer:
 BYTES = Tokenizer("bytes", vocab_size=256, fingerprint="bytes", end_of_text=0xFF)
 
 
-def from_json(name: str, text: str, end_of_text: int) -> Tokenizer:
-    tokens = vocabulary(name, text)
+def from_json(
+    name: str, text: str, end_of_text: int, tokens: Mapping[str, int] | None = None
+) -> Tokenizer:
+    """The tokenizer with this `tokenizer.json`. Pass its `vocabulary` as `tokens`, if known."""
+    tokens = tokens or vocabulary(name, text)
     meaning = json.dumps([end_of_text, sorted(tokens.items())])
     fingerprint = hashlib.sha256(meaning.encode()).hexdigest()[:32]
     return Tokenizer(name, max(tokens.values()) + 1, fingerprint, end_of_text, text)
