@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxresume as jr
@@ -79,6 +79,28 @@ def test_a_flipped_bit_anywhere_costs_at_most_its_line(at, bit):
     read = [{k: x[k] for k in ROWS[0]} for x in lines.decode(files.Path("x"), bytes(content))]
     hit = CONTENT[:at].count(b"\n")
     assert read in (ROWS, [row for row in ROWS if row["step"] != hit])
+
+
+FINITE = st.floats(allow_nan=False, allow_infinity=False)
+ANY_TEXT = st.text(st.characters(exclude_categories=()))
+
+
+@given(st.dictionaries(ANY_TEXT, FINITE | st.integers() | st.none() | ANY_TEXT))
+@example({"\ud800": -0.0, "tiny": 5e-324, "huge": 1.7976931348623157e308, "long": 2**70})
+def test_a_line_is_read_as_the_standard_library_reads_it(metrics):
+    written = [{"step": 1}, {"step": 2, "metrics": metrics}]
+    content = lines.HEADER + b"".join(map(lines.encode, written))
+    expected = json.loads(json.dumps(written))
+    assert repr(list(lines.decode(files.Path("x"), content))) == repr(expected)
+
+
+def test_a_long_file_keeps_every_bit_of_its_floats_and_loses_only_a_damaged_line(caplog):
+    losses = np.frombuffer(np.random.default_rng(0).bytes(8 * 5000))
+    written = [{"step": n, "loss": x} for n, x in enumerate(losses[np.isfinite(losses)].tolist())]
+    content = lines.HEADER + b"".join(map(lines.encode, written))
+    damaged = content.replace(b'{"step":100,"loss"', b'{"step":100,"lost"')
+    assert list(lines.decode(files.Path("x"), damaged)) == written[:100] + written[101:]
+    assert "1 damaged lines of x" in caplog.text
 
 
 def test_a_truncated_history_still_shows_the_true_step(made, run_dir, caplog):

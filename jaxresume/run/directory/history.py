@@ -44,11 +44,11 @@ class History:
         return next(self.rows(step, step), None)
 
     def evaluation(self, step: int) -> Evaluation | None:
-        """It is found even if the step's own row is lost."""
+        """The evaluation of `step`, even if the step's own row is lost."""
         return Evaluation.from_line(next(self._lines(step, step), {}))
 
     def evaluations(self, last: int | None = None, first: int = 0) -> list[PastEvaluation]:
-        """Those of these steps, in order. It takes far less time than reading the rows."""
+        """The evaluations of steps `first` to `last`, in order. Much faster than `rows`."""
         found = {}
         for attempt, line in self._written(first, last, "eval"):
             if evaluation := Evaluation.from_line(line):
@@ -56,7 +56,7 @@ class History:
         return list(found.values())
 
     def latest_evaluation(self, last: int) -> PastEvaluation | None:
-        """The last one up to that step. It reads further back only as far as it must."""
+        """The last evaluation up to step `last`. Earlier files are read only as needed."""
         first = journal.file_of(last)
         while not (found := self.evaluations(last, first)) and first > 0:
             first, last = max(0, journal.file_of(first - 4 * (last - first + 1))), first - 1
@@ -86,21 +86,25 @@ class History:
 
     def steps(self) -> Iterator[Row]:
         """The rows of all steps, with a warning for those that are known to be missing."""
-        # Asked first: a live run may move on, and a step is in the history before it is saved.
+        # Read before the rows, since a live run moves on. A saved step is always in the history.
         saved = self._directory.last_saved(self._attempt) if self._attempt else 0
         expected = 1
         for row in self.rows():
-            warn_of_missing(self._directory, expected, row.step - 1)
+            if row.step > expected:
+                warn_of_missing(self._directory, expected, row.step - 1)
             expected = row.step + 1
             yield row
         warn_of_missing(self._directory, expected, saved if self._step is None else self._step)
 
     def reach(self) -> dict[int, int | None]:
-        """Each attempt's last step that survives; None for all. One left out has none."""
+        """Each attempt's last surviving step, or None if all survive.
+
+        An attempt with no surviving step is left out.
+        """
         return {stretch.attempt: stretch.last for stretch in reversed(self._back_to(0))}
 
     def _back_to(self, step: int) -> list[_Stretch]:
-        """Newest first. Attempts from before `step` are not read."""
+        """The stretches back to `step`, newest first. Earlier attempts are not read."""
         stretches = self._stretches
         while not stretches or stretches[-1].first >= step:
             if (older := next(self._older, None)) is None:
@@ -109,7 +113,7 @@ class History:
         return stretches
 
     def _walk_back(self) -> Iterator[_Stretch]:
-        """From checkpoint to checkpoint. What lies off that path is superseded."""
+        """Follow each attempt back to the checkpoint that it began at. Other steps are superseded."""
         number, last = self._attempt, self._step
         unseen = self._directory.numbers()
         heirs: dict[tuple[int | None, int], list[int]] = {}
@@ -118,7 +122,7 @@ class History:
                 if later := self._directory.attempt(unseen.pop()):
                     heirs.setdefault((later.origin, later.step), []).append(later.number)
             if last is not None:
-                # An attempt that began at this checkpoint may have run the evaluation it was owed.
+                # An attempt that began at this checkpoint may have run that step's evaluation.
                 yield from (_Stretch(heir, last, last) for heir in heirs.get((number, last), ()))
             attempt = self._directory.attempt(number)
             if attempt is None:

@@ -1,13 +1,15 @@
-"""The lines of a journal as bytes. Each ends in its own checksum, so damage costs that line alone.
+"""Encode and decode a journal's lines. Each has its own checksum, so damage loses only that line.
 
-Lines with no checksum are read too. What can be told of their damage is told from their neighbours.
+Older lines have no checksum. Their step numbers are checked against those of their neighbours.
 """
 
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from pydantic_core import from_json
 
 from jaxresume.messages import log
 from jaxresume.storage import documents
@@ -22,6 +24,7 @@ _BEFORE_START = re.compile(b"(?=%s)" % re.escape(_START))
 _CHECKSUM_KEY = b',"crc":"'
 _ENDING = _CHECKSUM_KEY + b'%08x"}'
 _ENDING_BYTES = len(_ENDING % 0)
+_LINES_AT_ONCE = 64  # Few enough that a reader who wants one line loses little time.
 _ROW_KEYS = {"epoch", "offset", "examples", "batch", "records", "loss", "skipped", "time"}
 _as_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -36,20 +39,20 @@ def encode(line: Line) -> bytes:
 
 
 def decode(path: Path, content: bytes, first: int = 0) -> Iterator[Line]:
-    """The sound lines of a file from step `first` on, each parsed only once it is asked for."""
+    """The intact lines of a file from step `first` on. They are parsed as they are asked for."""
     # Two lines early, since a row with no checksum is judged by its neighbours.
     start = _line_before(content, content.find(b"\n%s%d," % (_START, first)), 2)
     earlier = _parse(content[start : content.find(b"\n", start)])
-    if not (earlier and earlier["step"] < first):  # What was found may be a damaged number.
+    if not (earlier and earlier["step"] < first):  # The step number that matched may be damaged.
         start = 0
-    return (line for line in _sound(path, content, start) if line["step"] >= first)
+    return (line for line in _intact(path, content, start) if line["step"] >= first)
 
 
 def decode_with(path: Path, content: bytes, key: str) -> list[Line]:
-    """The sound lines that have `key`. Unless one is damaged, few other lines are parsed."""
+    """The intact lines that have `key`. Few other lines are parsed, unless there is damage."""
     found = list(_parse_where(content, json.dumps(key).encode()))
     if None in found or not content.startswith(HEADER):
-        found = list(_sound(path, content, 0))
+        found = list(_intact(path, content, 0))
     return [line for line in found if line and key in line]
 
 
@@ -68,7 +71,7 @@ def _parse_where(content: bytes, word: bytes) -> Iterator[Line | None]:
 
 def decode_last(path: Path, content: bytes) -> Line | None:
     for start in (_line_before(content, content.rfind(b"\n"), 4), 0):
-        if found := list(_sound(path, content, start)):
+        if found := list(_intact(path, content, start)):
             return found[-1]
     return None
 
@@ -80,7 +83,7 @@ def _line_before(content: bytes, newline: int, count: int) -> int:
     return newline + 1
 
 
-def _sound(path: Path, content: bytes, start: int) -> Iterator[Line]:
+def _intact(path: Path, content: bytes, start: int) -> Iterator[Line]:
     header, newline, _ = content[:4096].partition(b"\n")
     try:
         if newline:
@@ -92,7 +95,7 @@ def _sound(path: Path, content: bytes, start: int) -> Iterator[Line]:
     texts = content[start:].split(b"\n")[:-1]
     damaged = 0
     try:
-        for line in _in_sequence(itertools.chain.from_iterable(map(_parse_or_salvage, texts))):
+        for line in _in_sequence(itertools.chain.from_iterable(_parse_in_groups(texts))):
             if line is None:
                 damaged += 1
             else:
@@ -102,8 +105,28 @@ def _sound(path: Path, content: bytes, start: int) -> Iterator[Line]:
             log.warning(f"{damaged} damaged lines of {path} are left out.")
 
 
+def _parse_in_groups(texts: list[bytes]) -> Iterator[Sequence[Line | None]]:
+    for start in range(0, len(texts), _LINES_AT_ONCE):
+        group = texts[start : start + _LINES_AT_ONCE]
+        yield _parse_together(group) or [x for text in group for x in _parse_or_salvage(text)]
+
+
+def _parse_together(texts: list[bytes]) -> list[Line] | None:
+    """The fast way to do what `_parse` does. None unless every line has the right checksum."""
+    bodies = [text[:-_ENDING_BYTES] for text in texts]
+    if [text[-_ENDING_BYTES:] for text in texts] != [_ENDING % zlib.crc32(x) for x in bodies]:
+        return None
+    try:
+        # This gives the same values as `json.loads`, in less than half the time.
+        found: list[Line] = from_json(b"[%s}]" % b"},".join(bodies), cache_strings="keys")
+    except ValueError:  # Unlike `json.loads`, it refuses a lone surrogate in a string.
+        return None
+    steps = [line.get("step") if isinstance(line, dict) else None for line in found]
+    return found if list(map(type, steps)) == [int] * len(texts) else None
+
+
 def _parse_or_salvage(text: bytes) -> list[Line | None]:
-    """None stands for damage. If that took a newline with it, whole lines lie beside it."""
+    """None stands for damage. If a newline was damaged, the text may still hold intact lines."""
     if line := _parse(text):
         return [line]
     pieces = (piece[: piece.rfind(b"}") + 1] for piece in _BEFORE_START.split(text))
@@ -124,13 +147,13 @@ def _parse(text: bytes) -> Line | None:
         return None
     if checked:
         return line
-    line.pop("crc", None)  # Another program has written the line anew, in its own way.
+    line.pop("crc", None)  # Another program has rewritten the line in its own JSON style.
     lost_a_key = 1 < len(_ROW_KEYS & line.keys()) < len(_ROW_KEYS)  # A save has a time too.
     return None if lost_a_key else Unchecked(line)
 
 
 def _in_sequence(lines: Iterable[Line | None]) -> Iterator[Line | None]:
-    """The lines, with None for an unchecked one whose step must have been changed."""
+    """The lines, with None in place of each unchecked line whose step is out of sequence."""
     previous: Line | None = None
     for line, following in itertools.pairwise(itertools.chain(lines, [None])):
         if isinstance(line, Unchecked) and not _fits(previous, line, following):

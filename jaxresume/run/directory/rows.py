@@ -18,8 +18,8 @@ _ALWAYS = ("step", "epoch", "offset", "examples", "batch", "records", "loss", "s
 class Evaluation:
     metrics: Metrics
     early_stopping: EarlyStoppingState | None = None
-    data: str = ""  # a digest of what it read, where that is known
-    finished: bool = False  # It ended the run for good.
+    data: str = ""  # a digest of the data that was evaluated, if known
+    finished: bool = False  # Whether this evaluation finished the run.
     changed_state: bool = False
     sets: Mapping[str, str] = field(default_factory=dict)  # as `data`, for each named set
 
@@ -54,15 +54,19 @@ class Speed(NamedTuple):
 
     @classmethod
     def from_line(cls, line: Line) -> "Speed | None":
-        speed = line.get("speed")
-        return cls(*map(speed.get, cls._fields)) if speed else None
+        if not (speed := line.get("speed")):
+            return None
+        return cls(
+            speed.get("examples_per_second"), speed.get("tokens_per_second"), speed.get("mfu")
+        )
 
     def known(self) -> dict[str, float]:
         pairs = zip(self._fields, self, strict=True)
         return {name: float(f"{value:.5g}") for name, value in pairs if value is not None}
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, because that makes a row several times slower to build, and a run has millions.
+@dataclass(slots=True)
 class Row:
     step: int
     epoch: int  # with `offset`, the place of the batch's first example
@@ -82,17 +86,25 @@ class Row:
 
     @classmethod
     def from_line(cls, line: Line) -> "Row | None":
-        """None for a line that only adds to a row."""
+        """None for a line that is no row itself, such as an evaluation."""
         if "batch" not in line:
             return None
         return cls(
-            **{key: line[key] for key in _ALWAYS},
-            metrics=line.get("metrics"),
-            epoch_loss=line.get("epoch_loss"),
-            replay=line.get("replay"),
-            evaluation=Evaluation.from_line(line),
-            speed=Speed.from_line(line),
-            has_checksum=not isinstance(line, Unchecked),
+            line["step"],
+            line["epoch"],
+            line["offset"],
+            line["examples"],
+            line["batch"],
+            line["records"],
+            line["loss"],
+            line["skipped"],
+            line["time"],
+            line.get("metrics"),
+            line.get("epoch_loss"),
+            line.get("replay"),
+            Evaluation.from_line(line),
+            Speed.from_line(line),
+            not isinstance(line, Unchecked),
         )
 
     def to_line(self) -> Line:
