@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from jaxresume.errors import Refused
+
 SCORE_UNKNOWN = "score unknown"
 ON_SPIKE = "on_spike"
+_OBVIOUS_MODES = {"loss": "min", "accuracy": "max", "perplexity": "min", "bits_per_byte": "min"}
 
 Goal = tuple[str, Literal["min", "max"]]  # a `best_metric` and its `best_mode`
 
@@ -36,6 +39,15 @@ class Score:
 
 
 Scores = Mapping[int, Score]
+
+
+def direction(metric: str, mode: str | None) -> Literal["min", "max"]:
+    """Whether the lowest or the highest value of `metric` is the best."""
+    # A wrong guess would keep the worst checkpoint, so only well-known metrics need no mode.
+    mode = mode or _OBVIOUS_MODES.get(str(metric).rpartition("/")[2])
+    if mode not in ("min", "max"):
+        raise Refused(f"Set best_mode to 'min' or 'max', to say which {metric} is the best.")
+    return "min" if mode == "min" else "max"
 
 
 def on_latest_data(scores: Scores, metric: str) -> Scores:

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from jax.sharding import Sharding
 
@@ -24,7 +24,6 @@ from jaxresume.run.tracking.speed import Flops
 from jaxresume.storage.files import PathLike
 
 _SECONDS_IN_PLACE_OF_AN_EPOCH = 600
-_OBVIOUS_MODES = {"loss": "min", "accuracy": "max", "perplexity": "min", "bits_per_byte": "min"}
 
 
 @dataclass(frozen=True)
@@ -155,12 +154,3 @@ def as_settings(given: Mapping[str, object] | Settings | None, strict: bool) -> 
         raise Refused(f"strict must be True or False, not {strict!r}.")
     settings = given if isinstance(given, Settings) else Settings(drift.flatten(given or {}))
     return replace(settings, strict=strict)
-
-
-def direction(metric: str, mode: str | None) -> Literal["min", "max"]:
-    """Whether lower or higher values of the metric are better."""
-    # A wrong guess would keep the worst checkpoint, so only well-known metrics have a default.
-    mode = mode or _OBVIOUS_MODES.get(str(metric).rpartition("/")[2])
-    if mode not in ("min", "max"):
-        raise Refused(f"Set best_mode to 'min' or 'max', to say which {metric} is the best.")
-    return "min" if mode == "min" else "max"

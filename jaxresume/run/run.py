@@ -10,7 +10,7 @@ import jax
 
 from jaxresume import hosts, messages, peers
 from jaxresume.checkpoint.leaves import Tree
-from jaxresume.checkpoint.retention import Retention
+from jaxresume.checkpoint.retention import Retention, direction
 from jaxresume.errors import Refused, whole_number
 from jaxresume.run import set_names
 from jaxresume.run.attempting import Attempts
@@ -29,7 +29,6 @@ from jaxresume.run.options import (
     Tracker,
     as_settings,
     count,
-    direction,
     duration,
     positive,
     subtrees,

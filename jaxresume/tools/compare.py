@@ -1,20 +1,20 @@
-"""The first step at which two runs part, and how they were set up differently."""
+"""The first step at which two runs differ, and how their setups differ."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from jaxresume.config import arguments
-from jaxresume.config.schema import KEYS
-from jaxresume.config.settings import BEFORE_THE_KEY, without_effect
+from jaxresume.config.settings import without_effect
 from jaxresume.errors import Refused
 from jaxresume.run.directory import recoveries
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.journal import Line
 from jaxresume.run.resume import drift, environment
 from jaxresume.storage.files import PathLike
+from jaxresume.tools.earlier_defaults import earlier_defaults
 from jaxresume.tools.history import history
 
-_NO_PART_OF_A_RUN = ("run_dir",)
+_NOT_COMPARED = ("run_dir",)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def compare(a: PathLike, b: PathLike) -> Comparison:
 
 
 def _partings(one: Line, other: Line) -> list[Parting]:
-    """An evaluation, or a metric of one, that only one of the runs has is no difference."""
+    """How two rows of one step differ. Only the metrics that both runs evaluated are compared."""
     keys = [key for key in ("batch", "loss") if one[key] != other[key]]
     ours, theirs = one.get("eval", {}), other.get("eval", {})
     if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
@@ -87,16 +87,14 @@ def _setup(run: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     config["skipped by a fork"] = (directory.forked_from() or {}).get("skip_steps", [])
     made = recoveries.read(directory).made
     config["skipped by a recovery"] = [one.skip_steps for one in made if one.skip_steps]
-    return {k: v for k, v in config.items() if k not in _NO_PART_OF_A_RUN}, now.environment
+    return {k: v for k, v in config.items() if k not in _NOT_COMPARED}, now.environment
 
 
 def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that the trainer's release did not record. They had their defaults then."""
+    """`config`, with defaults for the keys that only the other, newer run has recorded."""
     if not all("task.name" in one and "train.precision" in one for one in (config, other)):
         return config  # A loop of one's own records what it likes.
-    defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
-    idle = without_effect(config)
-    defaults |= {key: other.get(key) if key in idle else x for key, x in BEFORE_THE_KEY.items()}
+    defaults = earlier_defaults() | {key: other.get(key) for key in without_effect(config)}
     missing, name = other.keys() - config.keys(), config["task.name"]
     if name == other["task.name"] and any(key.startswith("task.") for key in missing):
         from jaxresume.tasks.find import BUILT_IN  # This takes seconds, and is seldom needed.
@@ -107,7 +105,7 @@ def _completed(config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
 
 
 def _other_environment(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """What either run's release did not record is unknown, as it is at a resume."""
+    """How the environments differ, in the entries that both runs have recorded."""
     known = {change.key for change in environment.changes(b, a, drift.Settings({}))}
     found = environment.changes(a, b, drift.Settings({}))
     return {change.key: (change.before, change.now) for change in found if change.key in known}

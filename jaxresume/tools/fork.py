@@ -15,6 +15,7 @@ from jaxresume.checkpoint.reading import read
 from jaxresume.data.cursor import Cursor
 from jaxresume.errors import ReadFailed, Refused
 from jaxresume.messages import log
+from jaxresume.run.checkpoints import StepChoice, choose
 from jaxresume.run.directory import journal, positions, recoveries
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
@@ -39,9 +40,17 @@ class Fork:
     skip_steps: list[tuple[int, int]]
 
 
-def fork(run: PathLike, new: PathLike, step: int, skip_steps: Sequence[str] = ()) -> Fork:
-    """Each of `skip_steps` is `A:B`: the old run's batches of steps A to B are passed over."""
+def fork(run: PathLike, new: PathLike, step: StepChoice, skip_steps: Sequence[str] = ()) -> Fork:
+    """Make the run `new` from a checkpoint of `run`, with the history up to that step.
+
+    Args:
+        run: The old run, which is only read.
+        new: A directory that does not exist yet, or is empty.
+        step: A kept step: a number, "latest", "best", "min:METRIC" or "max:METRIC".
+        skip_steps: Ranges such as "120:135". The fork skips the old run's batches of those steps.
+    """
     old, target = RunDirectory.existing(run), RunDirectory(new)
+    step = int(step if str(step).isdecimal() else choose(old.path, step).name)
     paths.require_fit_for_checkpoints(target.path)
     ranges = sorted(_range(text, step) for text in skip_steps)
     _require_kept(old, step)

@@ -1,9 +1,9 @@
-"""How a run stands: alive or not, how far it has come, and where its time went."""
+"""A run's status: whether it is alive, how far it has come, and where its time went."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.facts import RunFacts
@@ -51,12 +51,28 @@ class Status:
     evaluation: Evaluated | None = None
 
 
+class Snapshot(NamedTuple):
+    """A run's status without its evaluation, and the records that it was made from."""
+
+    status: Status
+    attempts: list[AttemptSummary]
+    facts: RunFacts | None  # of the newest checkpoint
+
+
 def status(run: PathLike) -> Status:
+    """The run's state, progress, attempts and goodput. The run may be alive."""
     directory = RunDirectory.existing(run)
-    return status_of(directory, survey(directory))
+    now, attempts, facts = snapshot(directory)
+    # For a run that does not evaluate, the search would go through the whole history.
+    evaluates = not (facts and facts.evaluation) or facts.evaluation["on"]
+    if not (attempts and evaluates):
+        return now
+    past = History(directory, attempts[-1].attempt.number).latest_evaluation(now.step)
+    return replace(now, evaluation=Evaluated(past.step, past.evaluation.metrics) if past else None)
 
 
-def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> Status:
+def snapshot(directory: RunDirectory) -> Snapshot:
+    surveyed = survey(directory)
     holder = lock.holder(directory.path)
     checkpoint = max(directory.checkpoints.steps(), default=None)
     latest = surveyed[-1] if surveyed else None
@@ -64,13 +80,9 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
     step = latest.summary.to_step if latest else checkpoint or 0
     # `run.finish()` may end a run short of its limit.
     last_step = step if outcome == "finished" else latest.attempt.last_step if latest else None
-    history = History(directory, latest.attempt.number) if latest else None
-    row = history.row(step) if history else None
+    row = History(directory, latest.attempt.number).row(step) if latest else None
     facts = None if checkpoint is None else _facts(directory, checkpoint)
-    # For a run that does not evaluate, the search would go through the whole history.
-    evaluates = not (facts and facts.evaluation) or facts.evaluation["on"]
-    past = history.latest_evaluation(step) if history and evaluates else None
-    return Status(
+    now = Status(
         run=str(directory.path),
         state=_state(holder is not None, outcome),
         outcome=outcome,
@@ -86,12 +98,12 @@ def status_of(directory: RunDirectory, surveyed: Sequence[AttemptSummary]) -> St
         goodput=goodput.add_up(goodput.timeline([one.times for one in own(surveyed)])),
         attempts=[one.summary for one in surveyed],
         recoveries=reports(directory),
-        evaluation=Evaluated(past.step, past.evaluation.metrics) if past else None,
     )
+    return Snapshot(now, surveyed, facts)
 
 
 def own(surveyed: Sequence[AttemptSummary]) -> list[AttemptSummary]:
-    """A fork's time begins with its own first launch."""
+    """The attempts that this run launched itself, without those that a fork inherited."""
     return [one for one in surveyed if one.summary.outcome != "inherited"]
 
 

@@ -103,6 +103,13 @@ def test_a_fork_goes_on_to_the_same_end_and_leaves_the_old_run_untouched(tmp_pat
     assert on_disk(run_dir) == before
 
 
+def test_a_fork_takes_the_same_words_for_a_step_as_other_commands(tmp_path, run_dir):
+    loop(run_dir, evaluate=lambda state: {"loss": abs(state["count"] - 7)}, **KEEP)
+    for word, step in (("latest", 9), ("best", 6), ("max:loss", 3)):
+        done = command("fork", run_dir, tmp_path / str(step), "--step", word, "--json")
+        assert (json.loads(done.stdout)["step"], steps(tmp_path / str(step))) == (step, [step])
+
+
 @pytest.mark.parametrize("tail", ["pad", "drop", "carry"])
 @pytest.mark.parametrize("old_run_ends", [None, 4])
 def test_skipped_batches_stay_skipped_through_resumes(tmp_path, run_dir, tail, old_run_ends):
@@ -145,6 +152,7 @@ def test_a_fork_of_a_run_that_was_finished_by_hand_goes_on(tmp_path, run_dir):
     ("new", "step", "skip", "words"),
     [
         ("new", 5, [], "no checkpoint of step 5. It keeps 6, 9"),
+        ("new", "newest", [], "Give a number, latest, best"),
         ("new", 6, ["6:7"], "already trained on step 6"),
         ("new", 6, ["9:7"], "Write the first and the last"),
         ("new", 6, ["7:99999999999"], "too far ahead"),

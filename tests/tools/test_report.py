@@ -60,6 +60,14 @@ def test_a_run_without_a_step_has_a_page_too(run_dir, tmp_path):
     assert "No finite loss" in page_of(run_dir, tmp_path).text
 
 
+def test_a_name_that_is_not_html_gets_a_warning(eventful, tmp_path, caplog):
+    report(eventful, tmp_path / "page.HTM")
+    assert "always HTML" not in caplog.text
+    report(eventful, tmp_path / "page.pdf")
+    assert "always HTML, but the name page.pdf does not end in .html" in caplog.text
+    assert (tmp_path / "page.pdf").read_text().startswith("<!doctype html>")
+
+
 def test_only_a_page_is_overwritten(eventful, tmp_path):
     assert page_of(eventful, tmp_path).tags == page_of(eventful, tmp_path).tags
     (tmp_path / "folder.html").mkdir()

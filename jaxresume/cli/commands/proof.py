@@ -33,7 +33,6 @@ app = typer.Typer()
 
 _MOST_LEAVES = 20
 
-StepNumber = Annotated[int, typer.Option(metavar="N", help="Which step.")]
 Scratch = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The folder for temporary files; by default TMPDIR."),
@@ -169,7 +168,7 @@ def _comparison(found: "Comparison") -> Iterator[str]:
 @app.command()
 def records(
     run: RunPath,
-    step: StepNumber,
+    step: Annotated[int, typer.Option(metavar="N", help="The step whose batch to list.")],
     data: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]PATH", help="The data's new path, if it has moved."),
@@ -200,7 +199,7 @@ def _records(found: "Records") -> Iterator[str]:
 def fork(
     run: RunPath,
     new: Annotated[str, typer.Argument(metavar="NEW", help="The new run's directory.")],
-    step: StepNumber,
+    step: Annotated[str, typer.Option(metavar="N", help="A kept step, latest or best.")],
     skip_steps: Annotated[
         list[str] | None,
         typer.Option(metavar="A:B", help="Pass over the batches of steps A to B, both included."),

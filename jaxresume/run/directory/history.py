@@ -113,17 +113,19 @@ class History:
         return stretches
 
     def _walk_back(self) -> Iterator[_Stretch]:
-        """Follow each attempt back to the checkpoint that it began at. Other steps are superseded."""
+        """Follow each attempt back to the checkpoint that it began at. The rest is superseded."""
         number, last = self._attempt, self._step
         unseen = self._directory.numbers()
-        heirs: dict[tuple[int | None, int], list[int]] = {}
+        successors: dict[tuple[int | None, int], list[int]] = {}
         while number is not None:
             while unseen and unseen[-1] > number:
                 if later := self._directory.attempt(unseen.pop()):
-                    heirs.setdefault((later.origin, later.step), []).append(later.number)
+                    successors.setdefault((later.origin, later.step), []).append(later.number)
             if last is not None:
                 # An attempt that began at this checkpoint may have run that step's evaluation.
-                yield from (_Stretch(heir, last, last) for heir in heirs.get((number, last), ()))
+                yield from (
+                    _Stretch(later, last, last) for later in successors.get((number, last), ())
+                )
             attempt = self._directory.attempt(number)
             if attempt is None:
                 # Its whole folder is lost. It most likely began at the last save before it.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jaxresume.errors import Refused, SaveFailed
+from jaxresume.messages import log
 from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.directory.history import History
-from jaxresume.run.directory.summaries import survey
 from jaxresume.storage import files
 from jaxresume.storage.files import Path, PathLike
 from jaxresume.tools.report import study_page, traces
@@ -16,7 +16,7 @@ from jaxresume.tools.report.page import page
 from jaxresume.tools.report.traces import Trace
 from jaxresume.tools.runs import finding, problems, runs
 from jaxresume.tools.runs.reading import RunRow
-from jaxresume.tools.status import status_of
+from jaxresume.tools.status import snapshot
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class WrittenForMany(Written):
 
 
 def report(run: PathLike | Sequence[PathLike], out: PathLike) -> Written:
-    """One run gets a page of its own. Several, or a folder of runs, are drawn together."""
+    """Write an HTML page to `out`. Several runs, or a folder of runs, are drawn together."""
     if os.fspath(out).endswith("/"):
         raise Refused(f"{out} names a folder. Name the page itself, such as {out}report.html.")
     paths, target = [run] if isinstance(run, str | os.PathLike) else run, files.resolve(out)
@@ -45,9 +45,8 @@ def report(run: PathLike | Sequence[PathLike], out: PathLike) -> Written:
 
 
 def _of_one(directory: RunDirectory, target: Path) -> Written:
-    surveyed = survey(directory)
-    status = status_of(directory, surveyed)
-    # Held to the attempt and the step that were surveyed, since a live run moves on.
+    status, surveyed, _ = snapshot(directory)
+    # A live run moves on, so the rows are read only up to the attempt and step of the snapshot.
     rows = History(directory, surveyed[-1].attempt.number).rows(0, status.step) if surveyed else ()
     metrics = traces.MetricLog()
     curve = thin(metrics.noting(rows), status.step)
@@ -64,7 +63,7 @@ def _of_many(rows: Sequence[RunRow], target: Path) -> WrittenForMany:
 
 
 def _with_trace(row: RunRow, furthest: int) -> tuple[RunRow, Trace]:
-    """Reading every step may show damage that the row does not know of yet."""
+    """Read the run's curves, and add to its row any damage that this reading finds."""
     trace = Trace([], {})
     with problems.collected() as found:
         if row.attempt and row.step:
@@ -80,13 +79,20 @@ def _write(target: Path, text: str) -> int:
     try:
         files.make_folder(target.parent, parents=True)
         files.write(target, content)
-    except SaveFailed as error:  # Its own advice is about checkpoints.
+    except SaveFailed as error:  # The advice in that message is about checkpoints.
         raise Refused(f"Cannot write {target}: {error.__cause__}. Choose another place.") from error
     return len(content)
 
 
 def _check_target(target: Path) -> None:
-    """An earlier page is replaced, and nothing else is."""
+    """Refuse to overwrite anything but an HTML file, and warn of a name that is not HTML's."""
     is_page = target.suffix.lower() in (".html", ".htm")
     if target.name in files.names(target.parent) and (not is_page or files.read(target) is None):
-        raise Refused(f"{target} is there already, and is no HTML file. Choose another name.")
+        raise Refused(
+            f"{target} is there already, and only an HTML file is overwritten. Choose another name."
+        )
+    if not is_page:
+        log.warning(
+            f"The report is always HTML, but the name {target.name} does not end in .html, so it "
+            "may not open in a browser. For a PDF, print the page from a browser."
+        )

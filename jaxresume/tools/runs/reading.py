@@ -1,25 +1,22 @@
 """One run's row, from its status and its evaluations."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.facts import ConsentedChange, RunFacts
-from jaxresume.checkpoint.retention import Retention, on_latest_data
+from jaxresume.checkpoint.retention import Retention, direction, on_latest_data
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.goodput import Goodput
 from jaxresume.run.directory.history import History, PastEvaluation
 from jaxresume.run.directory.scoring import new_score
-from jaxresume.run.directory.summaries import survey
 from jaxresume.storage import documents
 from jaxresume.storage.documents import Document
 from jaxresume.tools.runs import problems, settings
 from jaxresume.tools.runs.finding import Place
 from jaxresume.tools.runs.settings import Recorded
-from jaxresume.tools.status import Evaluated, RunState, status_of
+from jaxresume.tools.status import Evaluated, RunState, snapshot
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class RunRow:
 
 
 def read(place: Place) -> tuple[RunRow, Recorded | None]:
-    """The row has no settings yet, since those depend on the other runs."""
+    """The run's row and its recorded settings. `row.settings` is left for the caller to fill."""
     row, recorded = RunRow(str(place.path), place.name), None
     with problems.collected() as found:
         if place.error:
@@ -66,8 +63,7 @@ def _read(directory: RunDirectory, name: str) -> tuple[RunRow, Recorded | None]:
         documents.read(directory.path / "run.json")
     except documents.Malformed as damage:  # `RunDirectory` does without it, and does not say so.
         log.warning(str(damage))
-    surveyed = survey(directory)
-    status = status_of(directory, surveyed)
+    status, surveyed, facts = snapshot(directory)
     row = RunRow(
         run=status.run,
         name=name,
@@ -81,8 +77,8 @@ def _read(directory: RunDirectory, name: str) -> tuple[RunRow, Recorded | None]:
     )
     if not surveyed:
         return row, None
-    latest, facts = surveyed[-1].attempt, _facts(directory, status.checkpoint_step)
-    # Held to the attempt and the step that were surveyed, since a live run moves on.
+    latest, facts = surveyed[-1].attempt, facts or RunFacts()
+    # A live run moves on, so the history is read only up to the attempt and step of the snapshot.
     past = History(directory, latest.number).evaluations(status.step)
     was_ended = facts.finished or any(one.evaluation.finished for one in past[-1:])
     row = replace(
@@ -96,25 +92,16 @@ def _read(directory: RunDirectory, name: str) -> tuple[RunRow, Recorded | None]:
     return row, settings.recorded_by(latest)
 
 
-def _facts(directory: RunDirectory, step: int | None) -> RunFacts:
-    if step is not None:
-        with contextlib.suppress(manifest.Damaged):  # `status_of` has warned of it.
-            return manifest.read(directory.checkpoints.of(step)).run
-    return RunFacts()
-
-
 def _rule(latest: Attempt, facts: RunFacts) -> Retention:
-    """What the run calls best. A loop of one's own records that only in its checkpoints."""
+    """How the run ranks evaluations. A user's own loop records that only in its checkpoints."""
     if not (section := latest.config.get("checkpoint")):
         return facts.retention
     metric = section["best_metric"]
-    # Of the metrics that need no best_mode, only an accuracy is better when it is higher.
-    is_max = section["best_mode"] == "max" if section["best_mode"] else metric.endswith("accuracy")
-    return Retention(best_metric=metric, best_mode="max" if is_max else "min")
+    return Retention(best_metric=metric, best_mode=direction(metric, section["best_mode"]))
 
 
 def _best(directory: RunDirectory, past: Sequence[PastEvaluation], rule: Retention) -> Best | None:
-    """Among the evaluations on the latest data, whether or not their checkpoints are kept."""
+    """The best evaluation on the latest evaluation data, even if its checkpoint is pruned."""
     scores = {one.step: new_score(directory.attempt(one.attempt), one.evaluation) for one in past}
     alike = on_latest_data(scores, rule.best_metric)
     for step in rule.ranked(alike):

@@ -1,14 +1,13 @@
 """The settings in which runs differ. Pure functions of what their attempts recorded."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxresume.config.schema import KEYS
 from jaxresume.config.settings import BEFORE_THE_KEY, without_effect
 from jaxresume.run.directory.attempts import Attempt
 from jaxresume.run.resume import drift
 from jaxresume.storage.documents import Document
+from jaxresume.tools.earlier_defaults import earlier_defaults
 
 # The arguments that a built-in task gained after its release, with what it did until then. The
 # task's own signature has them too, but reading that imports JAX.
@@ -43,11 +42,11 @@ def recorded_by(attempt: Attempt) -> Recorded | None:
         return Recorded(stored, {}, of_the_trainer=False) if is_known else None
     given = dict(_by_dotted_key(attempt.config))
     given.pop("run_dir", None)
-    given[_TASK] = stored.get(_TASK, given[_TASK])  # That one leaves out the file's folder.
+    given[_TASK] = stored.get(_TASK, given[_TASK])  # The stored name has no folder in it.
     implied = {key: x for key, x in stored.items() if not drift.covers(given, key)}
     implied = LATER_ARGUMENTS.get(str(given[_TASK]), {}) | implied
     idle = without_effect(given)
-    given = {key: x for key, x in (_earlier_values() | given).items() if key not in idle}
+    given = {key: x for key, x in (earlier_defaults() | given).items() if key not in idle}
     return Recorded(given, implied, of_the_trainer=True)
 
 
@@ -68,28 +67,18 @@ def differing(runs: Sequence[Recorded | None]) -> list[Document]:
 
 
 def _counts(run: Recorded, key: str, having: Sequence[Recorded]) -> bool:
-    """Whether the run is compared in this key. To lack a key is a difference only at times."""
+    """Whether the run takes part in the comparison of this key, which it may not have."""
     if run.has(key) or key == _TASK:
         return True
     if key in BEFORE_THE_KEY:
         return False  # It has no effect on this run.
-    # That sgd has no b1 is told by optimizer.name, and that a loop has no mesh by task.name.
+    # A missing key is not shown where another key explains it: sgd has no b1, and a user's own
+    # loop has no mesh.
     return any(key in x.given and x.of_the_trainer == run.of_the_trainer for x in having)
 
 
-@functools.cache
-def _earlier_values() -> Document:
-    """What a run did for the keys that are newer than it."""
-    defaults = {
-        key: drift.as_json(field.get_default(call_default_factory=True), key)
-        for key, field in KEYS.items()
-        if not field.is_required()
-    }
-    return defaults | BEFORE_THE_KEY
-
-
 def _by_dotted_key(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """A mapping from steps, such as a batch ramp, means something only as a whole."""
+    """Flatten nested values. A mapping from steps, such as a batch ramp, stays one value."""
     for key, value in values.items():
         if isinstance(value, dict) and not all(map(str.isdecimal, value)):
             yield from _by_dotted_key(value, f"{prefix}{key}.")
