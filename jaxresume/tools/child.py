@@ -24,7 +24,7 @@ _repeated: set[str] = set()  # A drill launches the same program many times.
 
 
 def run(module: str, arguments: Mapping[str, Any], environment: Mapping[str, str]) -> Ended:
-    """`module` calls `serve`. What the libraries warn of there is repeated here."""
+    """Run `module`, which must call `serve`, and log the libraries' warnings from it."""
     ended = subprocess.run(
         [sys.executable, "-m", module],
         input=json.dumps(arguments),
@@ -64,7 +64,7 @@ def free_address() -> str:
 
 
 def run_together(commands: list[list[str]], variables: Mapping[str, str]) -> int:
-    """The first exit code that is not 0, if any. The other processes are then ended."""
+    """Run the commands at once. If one fails, kill the others and return its exit code."""
     with contextlib.ExitStack() as cleanup:
         running = []
         for command in commands:

@@ -60,8 +60,8 @@ def fork(run: PathLike, new: PathLike, step: StepChoice, skip_steps: Sequence[st
         if ranges and saved.run.conditions.is_pipeline:
             raise Refused(
                 f"--skip-steps needs a jr.Stream. {old.path} reads a pipeline of your own, whose "
-                "batches have no place that could be passed over. Fork without it, and filter "
-                "those batches out in the pipeline."
+                "batches jaxresume cannot skip. Fork without --skip-steps, and filter those "
+                "batches out in the pipeline."
             )
         cursor = Cursor.from_state(read.iterator_state(source))
         copy = frozen.find(source, saved.frozen.digest) if saved.frozen else None
@@ -97,10 +97,13 @@ def _range(text: str, step: int) -> tuple[int, int]:
     found = re.fullmatch(r"\s*(\d+)\s*(?:[:-]\s*(\d+)\s*)?", text)
     first, last = (int(found[1]), int(found[2] or found[1])) if found else (1, 0)
     if last < first:
-        raise Refused(f"Cannot read --skip-steps {text!r}. Write the first and the last: 120:135.")
+        raise Refused(
+            f"Cannot read --skip-steps {text!r}. Write the first and the last step, as in 120:135."
+        )
     if first <= step:
         raise Refused(
-            f"Checkpoint {step} has already trained on step {first}. Fork from a step before that."
+            f"Checkpoint {step} has already trained on step {first}, so that step cannot be "
+            f"skipped. Fork from a checkpoint before step {first}."
         )
     return first, last
 
@@ -127,17 +130,18 @@ def _with_gaps(run: RunDirectory, cursor: Cursor, ranges: list[tuple[int, int]])
     if any(blend != cursor.blend for blend in blends):
         raise Refused(
             "The mixture's weights changed between that checkpoint and the skipped steps, so the "
-            "fork would meet their records elsewhere. Fork from the step of the change, or later."
+            "fork would skip the wrong records. Fork from the step of the change, or later."
         )
     cursor = replace(cursor, gaps=tuple(sorted(gaps)))
-    # If this passes an epoch's end, the checkpoint's step now ends it, and is owed an evaluation.
+    # If this skips past an epoch's end, the checkpoint's step now ends the epoch, and the fork
+    # will evaluate it.
     while cursor.gaps and cursor.gaps[0][0] <= cursor.position:
         cursor = cursor.past_gap()
     return cursor
 
 
 def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
-    """Past the history's end, the batch that the run would come to as it is set up now."""
+    """The start and the end of a step's batch. Future steps follow the run's latest settings."""
     known = min(step, positions.last_step(run))
     if step > known + _MOST_STEPS_AHEAD:
         raise Refused(f"Step {step} is too far ahead to skip: the run has come to step {known}.")
@@ -155,7 +159,8 @@ def _batch_of(run: RunDirectory, step: int) -> tuple[Cursor, Cursor]:
 def _check_against_the_ramp(
     run: RunDirectory, saved: Manifest, cursor: Cursor, ranges: list[tuple[int, int]]
 ) -> None:
-    """Past a skipped range, the fork meets each record at an earlier step, of its own size."""
+    """Refuse, or warn of, skipped ranges that a batch ramp would shift."""
+    # After a skipped range each record comes at an earlier step, whose batch size may differ.
     ramp, merged = drift.ramp_of(saved.run.conditions.stream), _merged(ranges)
     if not (ramp and merged):
         return
@@ -207,7 +212,7 @@ def _empty_run(
 
 
 def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None:
-    """The attempts that led to the checkpoint, each cut where the next one took over."""
+    """Copy the attempts that led to the checkpoint, each up to where the next one began."""
     history, last = History(old, saved.run.attempt, saved.step), saved.step
     ending: Line | None = {"outcome": "left", "reason": "forked", "time": saved.run.time}
     for attempt in old.lineage(old.attempt(saved.run.attempt)):
@@ -225,7 +230,7 @@ def _copy_history(old: RunDirectory, new: RunDirectory, saved: Manifest) -> None
 def _copy_recoveries(
     old: RunDirectory, new: RunDirectory, saved: Manifest, ranges: list[tuple[int, int]]
 ) -> None:
-    """The fork leaves out what the old run's recoveries have left out, later batches too."""
+    """Make the fork skip the batches that the old run's recoveries skipped, also later ones."""
     known = decisions.after_going_back(recoveries.read(old), saved.step)
     if known == Recoveries():
         return
@@ -263,7 +268,7 @@ def _write(folder: Path, lines: Iterable[Line]) -> None:
 
 
 def _copy_frozen(source: Path, folder: Folder) -> None:
-    """The fork gets a copy of its own, so it stands when the old run is deleted."""
+    """Copy the frozen weights, so that the fork still works if the old run is deleted."""
     try:
         saved = manifest.read(source)
         _draft_from(source, folder, source.name, saved)

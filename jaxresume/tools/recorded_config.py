@@ -38,7 +38,7 @@ def attempt_of(directory: RunDirectory, saved: Manifest) -> Attempt | None:
 
 
 def is_of_the_trainer(attempt: Attempt) -> bool:
-    """A loop of one's own records no config."""
+    """Whether `train` made the attempt. A user's own loop records no config."""
     return "task" in attempt.config
 
 
@@ -112,7 +112,8 @@ def _launched_in(directory: RunDirectory, attempt: Attempt) -> str | None:
 
 
 def _as_written(attempt: Attempt) -> Document:
-    """An attempt records every key. Some keys mean more when they are set, so defaults go."""
+    """The attempt's config without the keys that have their default values."""
+    # An attempt records every key, but setting some keys has an effect even at the default value.
     values = copy.deepcopy(attempt.config)
     for key, earlier in BEFORE_THE_KEY.items():
         section, name = key.split(".")

@@ -30,7 +30,10 @@ class Records:
 
 
 def records(run: PathLike, step: int, data: Sequence[str] = ()) -> Records:
-    """`data` says where the data is now: PATH, or NAME=PATH in a mixture. No task is run."""
+    """The records in the batch of `step`. No code of the task is run.
+
+    If the data has moved, `data` says where it is now: PATH, or NAME=PATH in a mixture.
+    """
     directory = RunDirectory.existing(run)
     if (latest := directory.latest()) and latest.conditions.is_pipeline:
         raise Refused(
@@ -72,7 +75,7 @@ def _left_out_before(directory: RunDirectory, found: PastStep) -> list[PastRecor
     made = reversed(known.made)
     gaps = (x.left_out for x in made if x.skip_steps and x.skip_steps[0] == found.row.step)
     gap = next(gaps, None)
-    # A later gap may have enclosed it, and then the step with this number is another one.
+    # A later gap may enclose this one. The step numbers have then moved.
     is_there = found.row.step in known.gaps
     return positions.records_in(gap) if gap and is_there else []
 
@@ -92,7 +95,7 @@ def _moved_paths(data: Sequence[str], names: list[str]) -> dict[str | None, str]
 
 
 def _reopen(attempt: Attempt, name: str | None, given: str | None) -> Any:
-    """The data, if it still is what the run read. Without it there are still the numbers."""
+    """Open the data if it is still what the run read. Otherwise warn, and return None."""
     section, read = attempt.config.get("data", {}), attempt.conditions.data
     path = section.get("train")
     format = section.get("format", "auto")

@@ -28,8 +28,8 @@ class Answer:
 def save(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answer:
     """Have the run save and go on. Returns once the checkpoint is durable."""
     directory = RunDirectory.existing(run)
-    patience = _Patience(directory, timeout)
-    attempt = _live_attempt(directory, patience)
+    deadline = _Deadline(directory, timeout)
+    attempt = _live_attempt(directory, deadline)
     # Saves before this one cannot be the answer, and there may be very many.
     since = (journal.read_last(directory.saves(attempt)) or {}).get("step", 0)
     name = inbox.send(directory, attempt, "save")
@@ -37,22 +37,22 @@ def save(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
         return Answer(attempt, None)
 
     def answer() -> Answer | None:
-        alive = inbox.is_open(directory, attempt)  # First: all that a dead one wrote can be read.
+        alive = inbox.is_open(directory, attempt)  # Before the saves, so that none is missed.
         for line in journal.read(directory.saves(attempt), since):
             if name in line.get("requests", ()):
                 return Answer(attempt, line["step"])
         if not alive and inbox.has_gone_back(directory, attempt):
-            return _ask_again(save, directory, patience, "preempted")
-        return None if alive else _last_word(directory, attempt, ("preempted",))
+            return _ask_again(save, directory, deadline, "preempted")
+        return None if alive else _answer_from_ending(directory, attempt, ("preempted",))
 
-    return patience.until(answer, _unanswered(attempt))
+    return deadline.until(answer, _unanswered(attempt))
 
 
 def stop(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answer:
     """Have the run save and exit with code 3. Returns once it can be started again."""
     directory = RunDirectory.existing(run)
-    patience = _Patience(directory, timeout)
-    attempt = _live_attempt(directory, patience)
+    deadline = _Deadline(directory, timeout)
+    attempt = _live_attempt(directory, deadline)
     holder = lock.holder(directory.path)
     inbox.send(directory, attempt, "stop")
     if not wait:
@@ -62,41 +62,41 @@ def stop(run: PathLike, *, wait: bool = True, timeout: Duration = "10m") -> Answ
         if inbox.is_open(directory, attempt):
             return None
         if inbox.has_gone_back(directory, attempt):
-            return _ask_again(stop, directory, patience)
-        ended = _last_word(directory, attempt)
+            return _ask_again(stop, directory, deadline)
+        ended = _answer_from_ending(directory, attempt)
         return None if holder and lock.holder(directory.path) == holder else ended
 
-    return patience.until(answer, _unanswered(attempt))
+    return deadline.until(answer, _unanswered(attempt))
 
 
 class _NotAlive(Refused):
     pass
 
 
-class _Patience:
+class _Deadline:
     """One deadline for all that a command waits for."""
 
     def __init__(self, directory: RunDirectory, timeout: Duration) -> None:
         self._seconds = durations.seconds(timeout, "The timeout")
-        self._deadline = time.monotonic() + self._seconds
+        self._end = time.monotonic() + self._seconds
         self._pause = inbox.poll_seconds(directory) / 2
 
     @property
     def left(self) -> float:
-        return max(self._pause, self._deadline - time.monotonic())
+        return max(self._pause, self._end - time.monotonic())
 
-    def until(self, look: Callable[[], T | None], otherwise: str) -> T:
-        while (found := look()) is None:
-            if (left := self._deadline - time.monotonic()) <= 0:
+    def until(self, poll: Callable[[], T | None], otherwise: str) -> T:
+        while (found := poll()) is None:
+            if (left := self._end - time.monotonic()) <= 0:
                 raise Error(f"No answer in {messages.duration(self._seconds)}. {otherwise}")
             time.sleep(min(self._pause, left))
         return found
 
 
-def _live_attempt(directory: RunDirectory, patience: _Patience) -> int:
-    """A launch that is still restoring has no attempt yet, and is waited for."""
+def _live_attempt(directory: RunDirectory, deadline: _Deadline) -> int:
+    """The live attempt's number. Waits for a launch that is still restoring and has none yet."""
 
-    def look() -> int | None:
+    def poll() -> int | None:
         if lock.holder(directory.path) is None:
             raise _NotAlive(
                 f"The run {directory.path} is not alive, so there is nothing to ask. "
@@ -105,20 +105,22 @@ def _live_attempt(directory: RunDirectory, patience: _Patience) -> int:
         latest = directory.numbers()[-1:]
         return next((number for number in latest if inbox.is_open(directory, number)), None)
 
-    return patience.until(look, "The run is still starting, and was not asked. Try again later.")
+    return deadline.until(poll, "The run is still starting, and was not asked. Try again later.")
 
 
 def _ask_again(
-    ask: Callable[..., Answer], directory: RunDirectory, patience: _Patience, *also_fine: str
+    ask: Callable[..., Answer], directory: RunDirectory, deadline: _Deadline, *also_fine: str
 ) -> Answer:
-    """After a going back. The new attempt has taken the request over, and may have ended since."""
+    """Repeat a request after a spike recovery. The new attempt may already have ended."""
     try:
-        return ask(directory.path, timeout=patience.left)
+        return ask(directory.path, timeout=deadline.left)
     except _NotAlive:
-        return _last_word(directory, max(directory.numbers()), also_fine)
+        return _answer_from_ending(directory, max(directory.numbers()), also_fine)
 
 
-def _last_word(directory: RunDirectory, attempt: int, also_fine: tuple[str, ...] = ()) -> Answer:
+def _answer_from_ending(
+    directory: RunDirectory, attempt: int, also_fine: tuple[str, ...] = ()
+) -> Answer:
     ending: Document = directory.ending(attempt) or {}
     outcome, newest = ending.get("outcome"), max(directory.checkpoints.steps(), default=None)
     saved = newest is not None and newest >= ending.get("step", 0)
@@ -134,6 +136,6 @@ def _last_word(directory: RunDirectory, attempt: int, also_fine: tuple[str, ...]
 
 def _unanswered(attempt: int) -> str:
     return (
-        f"The request stands for as long as attempt {attempt} lives: "
-        "it may be compiling, evaluating or stuck. See `jaxresume status`."
+        f"The request stands until attempt {attempt} ends, so it may still be answered. "
+        "The run may be compiling, evaluating or stuck. See `jaxresume status`."
     )

@@ -12,7 +12,7 @@ from jaxresume.storage.files import Path, PathLike
 def scratch_folder(
     command: str, parent: PathLike | None, outside: Path | None = None
 ) -> contextlib.AbstractContextManager[str]:
-    """A temporary folder in `parent`, which is made if it is not there. `outside` is a run."""
+    """A temporary folder in `parent`, which is created if needed and must not be in `outside`."""
     name = tempfile.gettempdir() if parent is None else os.fspath(parent)
     if not name or "://" in name:
         raise Refused(f"Cannot work in {name!r}. Give --scratch a local folder.")

@@ -33,7 +33,7 @@ def test_a_live_run_is_watched_and_asked(bucket, tmp_path, monkeypatch, said):
         return save(run), status(run), report(run, f"{bucket.url}/page.html"), stop(run)
 
     (saved, live, _, stopped), exit = beside_a_run(run, ask)
-    assert sum("cannot be heard" in message for message in said) == 1
+    assert sum("cannot be read for now" in message for message in said) == 1
     assert (live.state, live.outcome, live.checkpoint_step) == ("alive", "alive", saved.step)
     assert b"<polyline" in bucket.objects()["page.html"]
     assert saves(bucket.download("run", tmp_path / "copy")) == [saved.step, stopped.step]

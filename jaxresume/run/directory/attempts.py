@@ -41,18 +41,18 @@ class Attempt:
 
     @property
     def eval_data(self) -> object:
-        """The config's `data.eval`. A loop of one's own records none."""
+        """The config's `data.eval`. A user's own loop records no config."""
         return self.config.get("data", {}).get("eval")
 
     @property
     def eval_sets(self) -> Document:
-        """The config's `eval.sets`. An attempt from before that key had none."""
+        """The config's `eval.sets`. Empty for an attempt that is older than that key."""
         return dict(self.config.get("eval", {}).get("sets", {}))
 
 
 @dataclass(frozen=True)
 class InferredAttempt(Attempt):
-    """An attempt whose own record is lost. Its conditions are those of the nearest that is not."""
+    """An attempt whose attempt.json is lost. It borrows the conditions of the nearest attempt."""
 
 
 class RunDirectory:
@@ -75,7 +75,8 @@ class RunDirectory:
         return self._about() is not None
 
     def require_outside_other_runs(self) -> None:
-        """The other run would take this one for a damaged checkpoint, and move it away."""
+        """Refuse a run directory that lies in another run's `checkpoints` folder."""
+        # The other run would take it for a damaged checkpoint, and move it away.
         for folder in self.path.parents:
             if folder.name == "checkpoints" and RunDirectory(folder.parent).exists():
                 raise Refused(
@@ -84,7 +85,7 @@ class RunDirectory:
                 )
 
     def identity(self) -> str:
-        """Given once, when the run is made. If it is lost, one is derived from the path."""
+        """The id that the run got when it was created. If that is lost, a hash of the path."""
         return str(
             (self._about() or {}).get("id") or uuid.uuid5(uuid.NAMESPACE_URL, str(self.path)).hex
         )
@@ -106,7 +107,7 @@ class RunDirectory:
         return files.numbered(self.path / "attempts")
 
     def attempt(self, number: int) -> Attempt | None:
-        """None for an attempt that left neither a sound record nor a line of history."""
+        """None if the attempt left neither an intact attempt.json nor a line of history."""
         if recorded := self._record_of(number):
             return recorded
         if number not in self._inferred:
@@ -222,12 +223,12 @@ class RunDirectory:
         return None
 
     def _infer(self, number: int) -> Attempt | None:
-        """Its first line tells where it began, and the earlier attempts' saves tell from what."""
+        """Rebuild a lost attempt.json from the attempt's first row and earlier attempts' saves."""
         if (line := next(journal.read(self.history(number)), None)) is None:
             return None
         log.warning(
-            f"Attempt {number} has no sound attempt.json, so its place in the run is inferred, and "
-            "its steps are not compared if they are run again."
+            f"The attempt.json of attempt {number} is missing or damaged, so its place in the run "
+            "is inferred. If its steps are run again, they are not compared with the first time."
         )
         step = line["step"] - ("batch" in line)
         earlier = [other for other in reversed(self.numbers()) if other < number]
@@ -254,7 +255,7 @@ class RunDirectory:
         return attempt
 
     def _facts_saved_by(self, number: int) -> RunFacts | None:
-        """What a checkpoint that the attempt wrote says of the run, if one is left."""
+        """The `RunFacts` of a checkpoint that this attempt wrote, if one is still kept."""
         kept = self.checkpoints.steps()
         for step in (save["step"] for save in journal.read(self.saves(number))):
             with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-Interval = tuple[float, float]
+Period = tuple[float, float]  # its start and its end
 
 # The parts of the wall time, with their names for people.
 PARTS = {
@@ -24,7 +24,7 @@ class Times:
     first_step: float | None
     last_kept_step: float | None  # set if what came later was superseded
     last_seen: float
-    saving: Sequence[Interval]  # when training waited for a save
+    saving: Sequence[Period]  # when training waited for a save
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Span:
 
 
 def timeline(attempts: Sequence[Times]) -> list[Span]:
-    """Spans laid end to end, so that no clock can make them overlap or leave a hole."""
+    """The attempts' spans, laid end to end. Clock skew cannot cause an overlap or a gap."""
     spans: list[Span] = []
     now, last_seen = 0.0, None
     for index, times in enumerate(attempts):

@@ -1,7 +1,7 @@
 """Requests to save or to stop, as files in the folder of the attempt that they are meant for.
 
-Only an attempt of the same process takes them over, so a request that comes too late never reaches
-a later launch.
+After a spike recovery, the next attempt of the same process takes the requests over. No other
+attempt reads them, so a request that comes too late never reaches a later launch.
 """
 
 import collections
@@ -28,7 +28,7 @@ def poll_seconds(directory: RunDirectory) -> float:
 
 
 def send(directory: RunDirectory, attempt: int, action: Action) -> str:
-    """Returns the request's name, which the save that answers it will list."""
+    """Write a request and return its name. The save that answers it lists that name."""
     name = uuid.uuid4().hex
     request = {"action": action, "time": time.time()}
     documents.write(directory.requests(attempt) / f"{name}{_SUFFIX}", request)
@@ -36,10 +36,10 @@ def send(directory: RunDirectory, attempt: int, action: Action) -> str:
 
 
 def is_open(directory: RunDirectory, attempt: int) -> bool:
-    """Whether that very attempt is alive.
+    """Whether this attempt is alive.
 
-    The run's lock cannot tell: after a kill, the next launch holds it all through its restore,
-    while the dead attempt still is the latest and its name is still on the lock.
+    The run's lock is not enough to tell. After a kill, the next launch holds that lock while it
+    restores, and during that time the dead attempt is still the latest one.
     """
     folder = directory.requests(attempt)
     if not lock.is_lease(directory.path):
@@ -50,12 +50,12 @@ def is_open(directory: RunDirectory, attempt: int) -> bool:
 
 
 def has_gone_back(directory: RunDirectory, attempt: int) -> bool:
-    """Then the same process goes on in a new attempt, under the same lock."""
+    """Whether the attempt ended for a spike recovery. Its process keeps the lock and goes on."""
     return (directory.ending(attempt) or {}).get("outcome") == "recovering"
 
 
 class Inbox:
-    """Host 0 polls it in a thread, so the loop reads only flags and never waits for storage."""
+    """An attempt's requests. A thread on host 0 polls them, so the loop never waits for storage."""
 
     def __init__(self, directory: RunDirectory, attempt: int) -> None:
         self._directory, self._folder = directory, directory.requests(attempt)
@@ -84,7 +84,7 @@ class Inbox:
         self._thread.start()
 
     def take_over(self, earlier: "Inbox") -> None:
-        """At the next poll: what the attempt before has left unanswered, or has not even seen."""
+        """At the next poll, adopt the requests that the previous attempt did not answer."""
         self._earlier = earlier
 
     def close(self) -> None:
@@ -101,7 +101,10 @@ class Inbox:
                 self._collect()
             except Error as error:
                 if not failing:
-                    log.warning(f"`jaxresume save` and `stop` cannot be heard for now. {error}")
+                    log.warning(
+                        "Requests from `jaxresume save` and `stop` cannot be read for now. "
+                        f"Training goes on. {error}"
+                    )
                 failing = True
             else:
                 failing = False
@@ -113,10 +116,10 @@ class Inbox:
             self.wants_stop, self._earlier = self.wants_stop or earlier.wants_stop, None
         for file in files.names(self._folder):
             if file.endswith(_SUFFIX) and file not in self._seen:
-                self._heed(self._folder / file)
+                self._accept(self._folder / file)
                 self._seen.add(file)
 
-    def _heed(self, path: Path) -> None:
+    def _accept(self, path: Path) -> None:
         try:
             request = documents.read(path)
         except Refused as error:

@@ -1,6 +1,6 @@
 """JSON lines in step order, in files of a thousand steps.
 
-So any step is found by its number, and a store that cannot append rewrites only a small file.
+A step's number gives its file, and a store that cannot append has only a small file to rewrite.
 """
 
 import collections
@@ -18,7 +18,7 @@ _SUFFIX = ".jsonl"
 
 
 class Form(NamedTuple):
-    """How lines are stored. The name and the header go by a file's first step."""
+    """How lines are stored. `name` and `header` are functions of a file's first step."""
 
     name: Callable[[int], str]
     header: Callable[[int], bytes]
@@ -29,12 +29,15 @@ _JSON = Form(lambda first: f"{first}{_SUFFIX}", lambda _: lines.HEADER, lines.en
 
 
 class JournalWriter:
-    """One thread adds at a time, and never waits for a sync; any thread may sync meanwhile."""
+    """Appends lines to a journal.
+
+    Only one thread may call `add` at a time. Any thread may call `sync`, which never blocks `add`.
+    """
 
     def __init__(self, folder: Path, form: Form = _JSON) -> None:
         self._folder, self._form = folder, form
         self._first = -1
-        # Lines go to the last. Those before it are full, and are being closed in the background.
+        # Lines go to the last file. The earlier files are full, and are closed in the background.
         self._files: collections.deque[files.Appender] = collections.deque()
         self._flushing = threading.Lock()
         self._failure: Exception | None = None
@@ -81,7 +84,7 @@ class JournalWriter:
 
 
 def read(folder: Path, first: int = 0, last: int | None = None, key: str = "") -> Iterator[Line]:
-    """The sound lines of steps `first` to `last`, reading no file that lies outside them.
+    """The intact lines of steps `first` to `last`, reading no file that lies outside them.
 
     With `key`, only the lines that have it. That is much faster if they are few.
     """

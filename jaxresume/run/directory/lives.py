@@ -1,4 +1,4 @@
-"""What a run's latest attempts say of when to save: how long they lived, and what they chose."""
+"""What `every: auto` needs from earlier attempts: their lifetimes, save costs and intervals."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from jaxresume.storage import documents
 
 
 def earlier_lives(directory: RunDirectory, before: int) -> list[Life]:
-    """Those of the latest attempts that made a step, with the oldest first."""
+    """The lifetimes of the latest attempts that made a step, oldest first."""
     lives = []
     for attempt in _latest_first(directory, before):
         if (row := journal.read_last(directory.history(attempt.number))) is None:
@@ -70,7 +70,7 @@ def read_interval(directory: RunDirectory, number: int) -> Interval | None:
         if isinstance(found.why, str) and all(0 < each < math.inf for each in times):
             return found
     except (documents.Malformed, KeyError, TypeError):
-        pass  # It gets the same warning as a value that cannot be.
+        pass  # This gets the same warning as an impossible value.
     log.warning(f"{path} is damaged. Going on without it.")
     return None
 
@@ -90,7 +90,8 @@ def interval_of(directory: RunDirectory, attempt: Attempt) -> Interval | None:
 
 
 def _latest_first(directory: RunDirectory, before: int) -> Iterator[Attempt]:
-    """Those that a fork has inherited are left out: they do not say how they ended."""
+    """The latest attempts, newest first, without those that a fork has inherited."""
+    # An inherited attempt does not record how it really ended.
     fork_step = (directory.forked_from() or {}).get("step", 0)
     numbers = [number for number in directory.numbers() if number < before]
     for number in reversed(numbers[-RECENT_LIVES:]):

@@ -32,7 +32,7 @@ class Arrangement:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of a mixture's sources."""
+        """The number of records in each source of a mixture. Empty for a single source."""
         return {name: source["records"] for name, source in self.data.get("sources", {}).items()}
 
     @property
@@ -49,7 +49,7 @@ class Arrangement:
         return Order(IndexSampler(self.batching.size, seed, shuffle), self.batching)
 
     def records_of(self, spans: Iterable[Span]) -> Iterator[PastRecord]:
-        """In their order, padding left out."""
+        """The records of these batches, in order and without padding."""
         order, firsts = self.order, blending.first_numbers(self.sizes)
         for span in spans:
             epochs, numbers = (each[: span.examples].tolist() for each in order.of(span))
@@ -82,14 +82,14 @@ def find(directory: RunDirectory, step: int) -> PastStep | None:
 
 
 def records_in(gap: LeftOut) -> list[PastRecord]:
-    """Those that a recovery left out, in their order."""
+    """The records that a recovery left out, in their order."""
     arrangement = Arrangement(gap.stream, gap.data)
     spans = arrangement.batching.spans(Cursor.from_state(gap.cursor))
     return list(arrangement.records_of(itertools.islice(spans, gap.batches)))
 
 
 def name(records: Sequence[PastRecord], most: int) -> str:
-    """For a message."""
+    """The first `most` records, as text for a message."""
     names = (f"{x.source} {x.record}" if x.source else str(x.record) for x in records[:most])
     more = len(records) - most
     rest = f" and {more} more, which `jaxresume status --json` lists" if more > 0 else ""

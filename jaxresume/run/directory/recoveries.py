@@ -1,6 +1,6 @@
-"""What a run has done about its spikes, as it is stored.
+"""The stored record of a run's spike recoveries.
 
-Each attempt writes all of it to a file of its own, so a damaged file has an older one behind it.
+Each attempt writes the whole record to a new file. If that file is damaged, an older one is used.
 """
 
 import json
@@ -34,9 +34,9 @@ class Spike:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Where in the data a gap lies."""
+    """Which batches a recovery skipped."""
 
-    cursor: Document  # before it
+    cursor: Document  # the position before the first skipped batch
     batches: int
     stream: Document  # as in `Conditions`; empty for a pipeline
     data: Document
@@ -71,7 +71,7 @@ class Recoveries:
 
     @property
     def unchecked(self) -> Recovery | None:
-        """The one whose steps are being made again."""
+        """The recovery whose steps are being run again, if there is one."""
         return self.made[-1] if self.made and self.made[-1].outcome == "checking" else None
 
     @classmethod
@@ -88,7 +88,7 @@ class Recoveries:
 
 
 def read(directory: RunDirectory) -> Recoveries:
-    """From the newest sound file. A run that never had `on_spike` has none."""
+    """Read the newest intact file. The record is empty for a run that never had `on_spike`."""
     folder = _folder(directory)
     numbers = files.numbered(folder, _SUFFIX)
     for number in reversed(numbers):
@@ -100,8 +100,8 @@ def read(directory: RunDirectory) -> Recoveries:
         if stored.pop("crc", None) == _checksum(stored):
             return _up_to_date(directory, Recoveries.from_json(stored))
         log.warning(f"{path} is damaged. Going on without it.")
-    # A single file is no loss, since a second is written before any batch is left out. But the
-    # first file of a fork has the gaps of the old run.
+    # If there is only one file, nothing is lost: a second is written before any batch is skipped.
+    # A fork is the exception, because its first file has the skipped batches of the old run.
     if len(numbers) > 1 or (numbers and directory.forked_from()):
         raise Refused(
             f"Every file in {folder} is damaged, so it is not known which batches this run leaves "
@@ -117,9 +117,9 @@ def write(directory: RunDirectory, attempt: int, recoveries: Recoveries) -> None
 
 
 def _up_to_date(directory: RunDirectory, known: Recoveries) -> Recoveries:
-    """If the newest file is lost, the one before may ask for a going back that is long done.
+    """`known`, without its `back_to` if a later attempt has already done that rollback.
 
-    To do it again would delete every checkpoint since.
+    This happens when the newest file is lost. Rolling back again would delete newer checkpoints.
     """
     if known.back_to is None:
         return known

@@ -1,4 +1,4 @@
-"""From an evaluation in the history to a score, which knows the data that it was measured on."""
+"""Turn an evaluation in the history into a `Score`, which also names the evaluated data."""
 
 from jaxresume.checkpoint.retention import Score
 from jaxresume.run.directory.attempts import Attempt

@@ -69,7 +69,7 @@ class StepRecord:
 
     @classmethod
     def of(cls, environment: Document) -> "StepRecord | None":
-        """None if the attempt recorded none, or none that this version can read."""
+        """The record in `environment`. None if it has no record that this version can read."""
         try:
             stored = environment[KEY]
             return cls(

@@ -1,4 +1,4 @@
-"""What each attempt of a run did, from the ends of its history rather than from all of it."""
+"""A summary of each attempt of a run. Only the ends of each attempt's history are read."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxresume.run.directory import inbox, journal
 from jaxresume.run.directory.attempts import Attempt, InferredAttempt, RunDirectory
-from jaxresume.run.directory.goodput import Interval, Times
+from jaxresume.run.directory.goodput import Period, Times
 from jaxresume.run.directory.history import History, warn_of_missing
 from jaxresume.run.directory.journal import Line
 from jaxresume.run.directory.rows import Row, read_rows
@@ -47,10 +47,11 @@ class AttemptSummary:
     attempt: Attempt
     summary: Summary
     times: Times
-    saved_steps: list[int]  # those that the run still descends from
+    saved_steps: list[int]  # without the saves that a later resume superseded
 
 
 def survey(directory: RunDirectory) -> list[AttemptSummary]:
+    """A summary of each attempt, oldest first."""
     attempts = directory.attempts()
     reach = History(directory, attempts[-1].number).reach() if attempts else {}
     fork_step = (directory.forked_from() or {}).get("step", 0)
@@ -75,7 +76,7 @@ def _ending(directory: RunDirectory, number: int, latest: bool) -> Document:
 def _survey_one(
     directory: RunDirectory, attempt: Attempt, ending: Document, kept: int | None, furthest: int
 ) -> AttemptSummary:
-    """`kept` is its last step that survives; `furthest` is how far earlier attempts had come."""
+    """`kept` is the attempt's last surviving step. `furthest` is how far earlier attempts came."""
     history, first = directory.history(attempt.number), attempt.step + 1
     saves = [x for x in journal.read(directory.saves(attempt.number)) if x.keys() >= _SAVE_FIELDS]
     # An ending is read before the history, and a step is in the history before it is saved.
@@ -121,12 +122,12 @@ def _code_check(attempt: Attempt) -> CodeCheck | None:
 
 
 def _time_from(history: Path, step: int) -> float | None:
-    """When that step was run; or the next one, if its row is damaged."""
+    """The time at which `step` ran. If its row is damaged, the time of the next step."""
     return next((row.time for row in read_rows(history, step)), None)
 
 
-def _waits(save: Line, last_row: float | None, ended: bool) -> Iterator[Interval]:
-    """A save holds the loop up as it begins, and once there is no step left to run beside it."""
+def _waits(save: Line, last_row: float | None, ended: bool) -> Iterator[Period]:
+    """When the loop waited for a save: at the save's start, and after the attempt's last step."""
     begun = save["time"] - save["seconds"]
     yield begun - save["pause"], begun
     if ended and last_row is not None and save["time"] > last_row:

@@ -17,7 +17,7 @@ from jaxresume.storage.files import PathLike
 from jaxresume.tools import recorded_config
 from jaxresume.tools.audit import configs, route, surroundings
 from jaxresume.tools.audit.differences import Difference, Findings
-from jaxresume.tools.audit.leg import Leg, Order
+from jaxresume.tools.audit.leg import Leg, Segment
 from jaxresume.tools.audit.route import Scratch, Stretch
 from jaxresume.tools.audit.verdict import Audit, judged
 from jaxresume.tools.scratch import scratch_folder
@@ -67,7 +67,7 @@ def audit(
         return despite_pruning(attempt)
     except Refused:
         raise
-    except Error as error:  # Its exit code would be that of a run that has failed its audit.
+    except Error as error:  # Its exit code, 1, would mean that the run failed its audit.
         raise Refused(f"The audit could not be made. {error.full_text()}") from error
 
 
@@ -101,10 +101,10 @@ def _audit(
         used[0], found.doubt_of_weights = configs.with_first_weights(used[0], attempts[0])
     evaluates = not configs.leave_out_evaluations(used[0], overrides)
 
-    for recorded, hosts, orders in _legs(directory, stretches, used, gaps):
-        leg = Leg(str(directory.path), str(scratch.path), orders, hosts, end, evaluates, found)
+    for recorded, hosts, segments in _legs(directory, stretches, used, gaps):
+        leg = Leg(str(directory.path), str(scratch.path), segments, hosts, end, evaluates, found)
         found = leg.make(recorded)
-        files.remove(scratch.checkpoint(orders[0].first - 1))
+        files.remove(scratch.checkpoint(segments[0].first - 1))
         if found.is_over:
             break
     return judged(verdict, found)
@@ -123,20 +123,20 @@ def _gaps(directory: RunDirectory, end: int) -> dict[int, int]:
 
 def _legs(
     directory: RunDirectory, stretches: list[Stretch], used: list[Config], gaps: dict[int, int]
-) -> list[tuple[Document, int, list[Order]]]:
-    """Attempts in a row that had the same environment, with it and their number of hosts."""
-    legs: list[tuple[Document, int, list[Order]]] = []
+) -> list[tuple[Document, int, list[Segment]]]:
+    """Group consecutive attempts by their environment and their number of hosts."""
+    legs: list[tuple[Document, int, list[Segment]]] = []
     for stretch, config in zip(stretches, used, strict=True):
         recorded = stretch.attempt.conditions.environment
         hosts = surroundings.count_hosts(stretch.attempt, config)
         if not (legs and legs[-1][1] == hosts and route.are_alike(legs[-1][0], recorded)):
             legs.append((recorded, hosts, []))
-        legs[-1][2].append(_order(directory, stretch, config, gaps.get(stretch.first, 0)))
+        legs[-1][2].append(_segment(directory, stretch, config, gaps.get(stretch.first, 0)))
     return legs
 
 
 def _copy_checkpoints(directory: RunDirectory, start: int, end: int, scratch: Scratch) -> Findings:
-    """The first is copied and the last is verified, before a live run prunes them."""
+    """Copy the first checkpoint and verify the last, before a live run can prune them."""
     step = start
     try:
         if start:
@@ -167,16 +167,16 @@ def _require_trainer(
     copy = f"make a copy with `jaxresume fork {run} COPY --step {start}`, and " * (start > 0)
     raise Refused(
         f"{directory.path} was made by a loop of your own, so its steps "
-        f"cannot be made again here. Checkpoint {end} is sound, and no row of the history is "
+        f"cannot be made again here. Checkpoint {end} is intact, and no row of the history is "
         f"missing. To audit it by hand, {copy}let your script train in the folder COPY until it "
         f"has saved step {end}. Then run `jaxresume compare {run} COPY` and `jaxresume diff {run} "
         f"COPY --step {end}`."
     )
 
 
-def _order(directory: RunDirectory, stretch: Stretch, config: Config, left_out: int) -> Order:
+def _segment(directory: RunDirectory, stretch: Stretch, config: Config, left_out: int) -> Segment:
     attempt = stretch.attempt
     folder = recorded_config.working_directory(directory, attempt)
     # With the rest left out, attempts that differ only in these share one compiled step.
     values = config.model_dump(mode="json", exclude_unset=True, exclude={"log", "checkpoint"})
-    return Order(attempt.number, stretch.first, stretch.last, values, folder, left_out)
+    return Segment(attempt.number, stretch.first, stretch.last, values, folder, left_out)

@@ -33,7 +33,7 @@ def require_allowed(overrides: Sequence[str]) -> None:
 def of_attempts(
     directory: RunDirectory, attempts: list[Attempt], overrides: Sequence[str]
 ) -> list[Config]:
-    """An override for a source of a mixture holds from the attempt on that added the source."""
+    """Each attempt's config. An override of a mixture's source skips attempts without it."""
 
     def lacks_source(attempt: Attempt, override: str) -> bool:
         source = re.match(r"\s*data\.train\.([^.=]+)\.", override)
@@ -71,20 +71,21 @@ def _with_own_sets(config: Config, attempt: Attempt, overrides: Sequence[str]) -
 
 
 def leave_out_evaluations(config: Config, overrides: Sequence[str]) -> bool:
-    """With no such override, a config without `data.eval` may have a task that brings its own."""
+    """Whether the user gave `data.eval=null`."""
+    # The config alone cannot tell, since a task may bring its own evaluation data.
     return config.data.eval is None and "data.eval" in map(key_of, overrides)
 
 
 def with_first_weights(config: Config, attempt: Attempt) -> tuple[Config, str]:
-    """`init_from` may name a run, which stood for its newest step at the time.
+    """If `init_from` names a run, point it at the step that was newest when `attempt` began.
 
-    Also returns a doubt, if that run has moved on since.
+    Also returns a reason to doubt the initial weights, if that run has saved since.
     """
     try:
         steps = locate.steps(config.init_from) if config.init_from else {}
         times = {path: manifest.read(path).run.time for path in steps.values()}
     except (Refused, Damaged):
-        return config, ""  # It is no run of ours. Whoever loads it says if that is a fault.
+        return config, ""  # Not a jaxresume run. Loading it will report any fault.
     earlier = [path for path, time in times.items() if time <= attempt.started]
     if len(earlier) == len(times):
         return config, ""

@@ -33,7 +33,7 @@ class Findings:
     changed_data: str = ""
     changed_defaults: str = ""
     doubt: str = ""  # Once numbers may have been rounded otherwise, all later ones may differ.
-    doubt_of_weights: str = ""  # of those that step 1 begins with
+    doubt_of_weights: str = ""  # why the initial weights may not be the run's
     leaves: list[str] = field(default_factory=list)  # those that differ in the last checkpoint
     evaluations: int = 0  # how many were equal
     notes: list[str] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Findings:
 
 
 def of_rows(recorded: Row, made: Row) -> Difference | None:
-    """The first of records, batch, loss and metrics that differs: each decides the next."""
+    """The first that differs of the records, the batch, the loss and the metrics."""
     fields: dict[What, tuple[str, ...]] = {
         "records": ("epoch", "offset", "examples", "records"),
         "batch": ("batch",),

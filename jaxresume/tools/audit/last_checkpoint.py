@@ -14,9 +14,9 @@ _TOTALS = ("epoch", "epoch_loss", "epoch_weight", "skipped", "skipped_in_a_row")
 
 
 def other_leaves(point: Point, saved: Manifest) -> list[str]:
-    """Its bytes have been checked against its digests, so those stand for it.
+    """The leaves whose digests are not those in the checkpoint's manifest.
 
-    All hosts call this together.
+    The checkpoint's bytes were checked against the manifest before. All hosts call this together.
     """
     begun = {name: digest.begin(leaf) for name, leaf in leaves.named(point.state).items()}
     made = {name: finish().text for name, finish in begun.items()}
@@ -28,7 +28,7 @@ def other_leaves(point: Point, saved: Manifest) -> list[str]:
 def other_facts(
     point: Point, attempt: Attempt, saved: Manifest, stored: Cursor, may_skip: bool
 ) -> str:
-    """Of what a resume would take from it beside the state. Empty if all is the same."""
+    """How the checkpoint's settings, cursor or totals differ. Empty if they are the same."""
     name, sides = f"Checkpoint {saved.step}", (saved.run.conditions, attempt.conditions)
     if changes := drift.changes(*({**x.settings, **x.stream, **x.data} for x in sides)):
         keys = differences.listed(change.key for change in changes)

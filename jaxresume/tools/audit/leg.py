@@ -1,4 +1,4 @@
-"""A leg is the part of an audit that one set of processes makes: their orders, and their answer."""
+"""A leg is the part of an audit that one set of child processes trains."""
 
 import json
 import os
@@ -15,8 +15,8 @@ from jaxresume.tools.audit.route import Scratch
 
 
 @dataclass(frozen=True)
-class Order:
-    """For the steps of one attempt."""
+class Segment:
+    """The steps of one attempt that a leg is to run again, and what it needs for them."""
 
     attempt: int
     first: int
@@ -30,7 +30,7 @@ class Order:
 class Leg:
     run: str
     scratch: str
-    orders: list[Order]
+    segments: list[Segment]
     hosts: int
     end: int  # the last step of the whole audit
     evaluates: bool
@@ -38,12 +38,16 @@ class Leg:
 
     @classmethod
     def from_json(cls, stored: Document) -> "Leg":
-        orders = [Order(**order) for order in stored["orders"]]
-        parts: Document = {"orders": orders, "findings": Findings.from_json(stored["findings"])}
+        segments = [Segment(**segment) for segment in stored["segments"]]
+        parts: Document = {
+            "segments": segments,
+            "findings": Findings.from_json(stored["findings"]),
+        }
         return cls(**stored | parts)
 
     def make(self, recorded: Document) -> Findings:
-        """In new processes that are set up as `recorded` says. JAX cannot change its devices."""
+        """Train this leg in new processes, with the `recorded` environment."""
+        # They must be new, because JAX cannot change its devices once it has started.
         scratch = Scratch(self.scratch)
         path = scratch.path / "leg.json"
         files.write(path, json.dumps(asdict(self)).encode())

@@ -26,7 +26,7 @@ from jaxresume.run.resume import drift, placement, plan
 from jaxresume.storage import files
 from jaxresume.tools.audit import differences, last_checkpoint, route, surroundings
 from jaxresume.tools.audit.differences import Difference
-from jaxresume.tools.audit.leg import Leg, Order
+from jaxresume.tools.audit.leg import Leg, Segment
 from jaxresume.tools.audit.training import Point, Training, save
 
 _PROGRESS_SECONDS = 10
@@ -37,7 +37,7 @@ class _Over(Exception):
 
 
 class _Auditor:
-    """It goes on after a difference, to find out in which leaves the last checkpoint differs."""
+    """Trains a leg. It goes on after a difference, to find the last checkpoint's wrong leaves."""
 
     _training: Training
     _point: Point
@@ -45,25 +45,25 @@ class _Auditor:
     def __init__(self, leg: Leg) -> None:
         self._leg, self._found = leg, leg.findings
         self._directory, self._scratch = RunDirectory(leg.run), route.Scratch(leg.scratch)
-        self._latest = self._directory.latest() or self.attempt(leg.orders[-1])
+        self._latest = self._directory.latest() or self.attempt(leg.segments[-1])
         self._doubt_of_batches = ""
         self._said_at = time.monotonic()
 
-    def attempt(self, order: Order) -> Attempt:
-        attempt = self._directory.attempt(order.attempt)
+    def attempt(self, segment: Segment) -> Attempt:
+        attempt = self._directory.attempt(segment.attempt)
         assert attempt
         return attempt
 
     def audit(self) -> None:
-        before: Order | None = None
+        before: Segment | None = None
         try:
-            for order in self._leg.orders:
-                self._begin(order, before)
-                self._training.pass_over(order.left_out)
-                self._make_steps(order)
-                before = order
-            if self._leg.orders[-1].last == self._leg.end:
-                self._compare_checkpoint(self._leg.orders[-1])
+            for segment in self._leg.segments:
+                self._begin(segment, before)
+                self._training.pass_over(segment.left_out)
+                self._make_steps(segment)
+                before = segment
+            if self._leg.segments[-1].last == self._leg.end:
+                self._compare_checkpoint(self._leg.segments[-1])
             else:
                 self._hand_over()
         except _Over:
@@ -75,33 +75,35 @@ class _Auditor:
         if ends or found.difference.doubt:
             raise _Over
 
-    def _begin(self, order: Order, before: Order | None) -> None:
+    def _begin(self, segment: Segment, before: Segment | None) -> None:
         """Set up as the attempt did. If nothing had changed, the data is read on with no break."""
-        attempt = self.attempt(order)
-        log.info(f"{messages.steps(order.first, order.last)}, which attempt {order.attempt} made")
+        attempt = self.attempt(segment)
+        log.info(
+            f"{messages.steps(segment.first, segment.last)}, which attempt {segment.attempt} made"
+        )
         if before is None:
-            self._set_up(order, attempt)
-            self._point = self._first_point(order.first - 1)
-        cursor = self._cursor_for(order, attempt)
+            self._set_up(segment, attempt)
+            self._point = self._first_point(segment.first - 1)
+        cursor = self._cursor_for(segment, attempt)
         if before:
             earlier = self.attempt(before)
-            is_alike = (before.config, earlier.last_step) == (order.config, attempt.last_step)
+            is_alike = (before.config, earlier.last_step) == (segment.config, attempt.last_step)
             if is_alike and earlier.changes == attempt.changes and cursor == self._point.cursor:
                 return
             self._training.stop_reading(self._point)
-            self._set_up(order, attempt)
+            self._set_up(segment, attempt)
             self._training.take_over(self._point)
         self._point.cursor = self._training.dataset.adopt(cursor, self._point.step)
         self._training.read_from(self._point)
 
-    def _set_up(self, order: Order, attempt: Attempt) -> None:
-        self._training = training = Training(order, attempt)
+    def _set_up(self, segment: Segment, attempt: Attempt) -> None:
+        self._training = training = Training(segment, attempt)
         found, recorded, now = self._found, attempt.conditions, training.described
         mesh = placement.mesh_of(training.program.batch_sharding)
         doubt, of_batches = surroundings.doubt(
             attempt, training.config, mesh, training.dataset.source
         )
-        edited = surroundings.later_consent(self._latest, [drift.CODE], order.last)
+        edited = surroundings.later_consent(self._latest, [drift.CODE], segment.last)
         found.doubt = found.doubt or doubt or edited
         self._doubt_of_batches = of_batches if now.computes_records else ""
         if changes := training.changed_defaults(attempt):
@@ -109,11 +111,11 @@ class _Auditor:
         if recorded.is_pipeline != (PIPELINE in now.data):
             kind = "a pipeline" if recorded.is_pipeline else "a source of records"
             how = f"The run read {kind}, and the task now gives another kind of data."
-            self._note(Difference(order.first, "data", how), ends=True)
+            self._note(Difference(segment.first, "data", how), ends=True)
         if not recorded.is_pipeline and (why := fingerprint.difference(recorded.data, now.data)):
             found.changed_data = f"The training data is not what the run read: {why}."
             if recorded.data["records"] != now.data["records"]:
-                self._note(Difference(order.first, "data", ""), ends=True)
+                self._note(Difference(segment.first, "data", ""), ends=True)
 
     def _first_point(self, step: int) -> Point:
         if not step:
@@ -133,25 +135,25 @@ class _Auditor:
             self._note(Difference(step, "checkpoint", how))
             raise _Over from damage
 
-    def _cursor_for(self, order: Order, attempt: Attempt) -> Cursor:
-        """An attempt's own cursor has the records that a fork or a recovery passes over."""
+    def _cursor_for(self, segment: Segment, attempt: Attempt) -> Cursor:
+        """Where to read from. The attempt's own cursor knows what a fork or a recovery skips."""
         reached = self._point.cursor
         if attempt.step != self._point.step or not attempt.cursor:
             return reached
         begun = Cursor.from_state(attempt.cursor)
-        if order.left_out and not attempt.conditions.is_pipeline:
+        if segment.left_out and not attempt.conditions.is_pipeline:
             batching = Arrangement(attempt.conditions.stream, attempt.conditions.data).batching
             reached = batching.after_step(reached, attempt.step)
-            reached = batching.passing_over(reached, order.left_out)
+            reached = batching.passing_over(reached, segment.left_out)
         may_skip = route.may_be_forked_at(self._directory, attempt.step)
         if how := differences.of_places(reached, begun, may_skip):
             where = f"Attempt {attempt.number} did not begin where step {attempt.step} had ended."
-            self._note(Difference(order.first, "records", f"{where} {how}"))
+            self._note(Difference(segment.first, "records", f"{where} {how}"))
         return begun
 
-    def _make_steps(self, order: Order) -> None:
+    def _make_steps(self, segment: Segment) -> None:
         training, point, found = self._training, self._point, self._found
-        for recorded in read_rows(self._scratch.history, order.first, order.last):
+        for recorded in read_rows(self._scratch.history, segment.first, segment.last):
             if (made := training.step(point)) is None:
                 how = "The pipeline ends where the run had a batch."
                 self._note(Difference(recorded.step, "batch", how))
@@ -161,7 +163,7 @@ class _Auditor:
             is_equal_so_far = not (found.difference or found.evaluation)
             if recorded.evaluation and self._leg.evaluates and is_equal_so_far:
                 metrics = recorded.evaluation.metrics, training.evaluate(point)
-                pair = training.comparable(*metrics, self.attempt(order))
+                pair = training.comparable(*metrics, self.attempt(segment))
                 found.evaluation = differences.of_evaluations(point.step, *pair)
                 found.evaluations += found.evaluation is None
             if time.monotonic() - self._said_at >= _PROGRESS_SECONDS:
@@ -185,30 +187,31 @@ class _Auditor:
         facts = RunFacts(outline=placement.outline(point.state), totals=point.totals)
         save(point, self._scratch.checkpoint(point.step), facts)
 
-    def _compare_checkpoint(self, order: Order) -> None:
+    def _compare_checkpoint(self, segment: Segment) -> None:
         point, found, saved = self._point, self._found, manifest.read(self._scratch.goal)
         found.leaves = last_checkpoint.other_leaves(point, saved)
         if found.difference:
             return
-        attempt, position = self.attempt(order), read.iterator_state(self._scratch.goal)
+        attempt, position = self.attempt(segment), read.iterator_state(self._scratch.goal)
         stored, name = Cursor.from_state(position), f"Checkpoint {saved.step}"
         may_skip = route.may_be_forked_at(self._directory, saved.step)
         if how := last_checkpoint.other_facts(point, attempt, saved, stored, may_skip):
             self._note(Difference(saved.step, "checkpoint", how))
-        elif attempt.conditions.is_pipeline and not self._goes_on_alike(order, position):
+        elif attempt.conditions.is_pipeline and not self._goes_on_alike(segment, position):
             how = f"{name} holds a state of the pipeline that leads to another batch."
             self._note(Difference(saved.step, "checkpoint", how))
         elif found.leaves:
             how = f"{name} is not the state that these steps lead to."
             self._note(Difference(saved.step, "checkpoint", how, found.doubt))
 
-    def _goes_on_alike(self, order: Order, stored: dict[str, object]) -> bool:
-        """A pipeline may describe one position in several ways. Then its next batch decides."""
+    def _goes_on_alike(self, segment: Segment, stored: dict[str, object]) -> bool:
+        """Whether the checkpoint's pipeline state gives the same next batch as the audit's."""
+        # A pipeline may describe one position in several ways, so the states may differ.
         point, coming = self._point, self._training.next_digest()
         self._training.stop_reading(point)
         if point.position[PIPELINE] == stored.get(PIPELINE):
             return True
-        self._training = Training(order, self.attempt(order))
+        self._training = Training(segment, self.attempt(segment))
         self._training.read_from(replace(point, position=stored))
         return self._training.next_digest() == coming
 
@@ -227,7 +230,7 @@ def main(path: str, coordinator: str, host: int) -> None:
     library_logs.show_warnings()
     try:
         auditor = _Auditor(leg)
-        first = leg.orders[0]
+        first = leg.segments[0]
         surroundings.imitate(auditor.attempt(first).conditions.environment, first.config)
         connect(coordinator or None, leg.hosts, host)
         hosts.compile_alike()

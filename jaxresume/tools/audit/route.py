@@ -1,4 +1,4 @@
-"""The way from one checkpoint to another, copied out of the run so that the run may move on."""
+"""Copy what an audit needs out of the run, so that a live run can move on and prune."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ class Scratch:
 
 
 def stretches(directory: RunDirectory, start: int, goal: Manifest) -> list[Stretch]:
-    """Those that led to `goal`, oldest first. They begin later where an attempt is lost."""
+    """The stretches that led to `goal`, oldest first. None from before a lost attempt."""
     found, end = [], goal.step
     for attempt in directory.lineage(attempt_of(directory, goal)):
         if attempt.step < end:
@@ -63,7 +63,7 @@ def stretches(directory: RunDirectory, start: int, goal: Manifest) -> list[Stret
 
 
 def may_be_forked_at(directory: RunDirectory, step: int) -> bool:
-    """A fork may pass over records right after its first step."""
+    """Whether a fork may have begun at `step`, and so may skip records right after it."""
     # A fork of a fork does not know where the first one began.
     return bool(step <= (directory.forked_from() or {}).get("step", -1))
 

@@ -22,7 +22,8 @@ _HARMLESS = ("jaxresume", "orbax-checkpoint")
 
 
 def count_hosts(attempt: Attempt, config: Config) -> int:
-    """How many processes to start. Hosts add in another order than the devices of one host do."""
+    """How many processes to start."""
+    # Several hosts add gradients in a different order than the devices of one host do.
     recorded = attempt.conditions.environment
     count: int = recorded["hosts"]
     if attempt.conditions.is_pipeline and count > 1 and not can_simulate(recorded):
@@ -82,14 +83,15 @@ def devices(attempt: Attempt, config: Config) -> list[jax.Device]:
     if is_other_kind or is_too_few:
         raise Refused(
             f"Attempt {attempt.number} ran on {recorded['devices']} x {recorded['device']}, and "
-            f"here there are {len(found)} x {found[0].device_kind}, which round otherwise. Audit "
-            "these steps on one machine with such devices. Under train.fixed_reduction, fewer do."
+            f"here there are {len(found)} x {found[0].device_kind}, which round differently. "
+            "Audit these steps on one machine with the same devices. If the run used "
+            "train.fixed_reduction, fewer devices of that kind are enough."
         )
     return found
 
 
 def doubt(attempt: Attempt, config: Config, mesh: Mesh, source: object) -> tuple[str, str]:
-    """Why the attempt's numbers may not come out here, and why its batches may not; or empty.
+    """Why the attempt's numbers may differ here, and why its batches may. Each may be empty.
 
     All hosts call this together.
     """
@@ -115,8 +117,8 @@ def later_consent(latest: Attempt, keys: Sequence[str], since: int) -> str:
         if change["key"] in keys and change["step"] >= since:
             return (
                 f"After step {change['step']} the run had consent to change {change['key']}, so "
-                "what made the earlier steps may be gone. Audit from a later checkpoint, or put "
-                "the earlier code and data back."
+                "the code or data of the earlier steps may be gone. Audit from a later checkpoint, "
+                "or put the earlier code and data back."
             )
     return ""
 
@@ -126,7 +128,7 @@ def _on_cpu(recorded: Document) -> bool:
 
 
 def _without_dumps(flags: str) -> str:
-    """Those would write over what the run has dumped."""
+    """The flags without --xla_dump*, which would overwrite what the run has dumped."""
     return " ".join(flag for flag in flags.split() if not flag.startswith("--xla_dump"))
 
 

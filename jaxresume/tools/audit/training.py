@@ -33,7 +33,7 @@ from jaxresume.storage.files import Path
 from jaxresume.tasks import init_from
 from jaxresume.tasks.language_metrics import BITS_PER_BYTE, PERPLEXITY
 from jaxresume.tools.audit import surroundings
-from jaxresume.tools.audit.leg import Order
+from jaxresume.tools.audit.leg import Segment
 from jaxresume.tools.recorded_config import open_task
 from jaxresume.training import optimizer
 from jaxresume.training.program import Program
@@ -59,10 +59,10 @@ class Point:
 class Training:
     """An attempt's task, data and compiled steps. All hosts make the same calls."""
 
-    def __init__(self, order: Order, attempt: Attempt) -> None:
-        self.config = config = load(order.config)
+    def __init__(self, segment: Segment, attempt: Attempt) -> None:
+        self.config = config = load(segment.config)
         devices = surroundings.devices(attempt, config)
-        _work_in(order.working_directory)
+        _work_in(segment.working_directory)
         try:
             self._family, self._task = open_task(config, attempt)
         except Refused as error:
@@ -102,7 +102,7 @@ class Training:
         return Point(saved.step, state, Cursor.from_state(position), position, saved.run.totals)
 
     def take_over(self, point: Point) -> None:
-        """From a training with another config, whose mesh may have been another."""
+        """Move a state that another `Training` made onto this one's mesh."""
         point.state = jax.device_put(point.state, self._shardings)
 
     def read_from(self, point: Point) -> None:
@@ -110,7 +110,7 @@ class Training:
         self._loader = self.dataset.for_training(self.program.batch_sharding, place, int)
 
     def pass_over(self, batches: int) -> None:
-        """For a pipeline. A stream's cursor is past such batches already."""
+        """Skip batches of a pipeline. A stream's cursor is already past them."""
         if isinstance(self._loader, PipelineLoader):
             self._loader.pass_over(batches, contextlib.nullcontext)
 
@@ -174,7 +174,7 @@ class Training:
 
 
 def save(point: Point, path: Path, facts: RunFacts) -> None:
-    """For the next leg to go on from. All hosts call this together."""
+    """Save `point` for the next leg to resume from. All hosts call this together."""
     files.make_folder(path.parent)
     write = Write(path, point.step, point.position, lambda: None)
     write.begin(point.state, may_snapshot=False)
@@ -186,6 +186,6 @@ def save(point: Point, path: Path, facts: RunFacts) -> None:
 
 
 def _work_in(folder: str) -> None:
-    """The task's own relative paths and its modules are then found as the attempt found them."""
+    """Find the task's relative paths and modules in `folder`, as the attempt did."""
     os.chdir(folder)
     sys.path.insert(0, folder)

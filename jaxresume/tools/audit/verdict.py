@@ -1,4 +1,4 @@
-"""From what an audit has found to what it says. A pure function."""
+"""Turn an audit's findings into its verdict. A pure function."""
 
 from dataclasses import dataclass, field, replace
 
@@ -14,8 +14,8 @@ _CAUSES: dict[What, str] = {
     ),
 }
 _SAME_END = (
-    "Yet the steps lead to the last checkpoint's state. So the weights are right, and the history "
-    "has been changed, or code that only reports."
+    "Yet the steps lead to the last checkpoint's state. So the weights are right. Either the "
+    "history has been changed, or code that only reports a value has."
 )
 _OTHER_NUMBERS = (
     "The batch is the same. So the task's code has changed, the step is not deterministic, the "

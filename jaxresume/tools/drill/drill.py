@@ -75,7 +75,18 @@ def drill(
     scratch: PathLike | None = None,
     on_check: Callable[[Check], None] = lambda _: None,
 ) -> Verdict:
-    """It ends at the first check that fails. `devices` are counts of simulated CPU devices."""
+    """Train a short copy of a run, kill it in several ways, and check that each resume is exact.
+
+    The drill ends at the first check that fails.
+
+    Args:
+        config: A config file or a mapping, as for `train`.
+        overrides: `key=value` strings, as for `train`.
+        devices: Counts of simulated CPU devices to move the run between.
+        seed: Chooses the steps at which the run is stopped.
+        scratch: The folder to work in; by default the temporary folder.
+        on_check: Called with each check as soon as it is done.
+    """
     counts = [whole_number("A number of devices", count) for count in devices]
     if len(counts) > _STEPS:
         raise Refused(f"A drill has {_STEPS} steps, so give at most {_STEPS} counts of devices.")
@@ -110,7 +121,7 @@ def _checks(
     if (steps := max(baseline.points)) < max(_FEWEST_STEPS, len(counts)):
         raise Refused(
             f"The pipeline has {steps} batches, and this drill needs "
-            f"{max(_FEWEST_STEPS, len(counts))}. Repeat its data."
+            f"{max(_FEWEST_STEPS, len(counts))}. Repeat its data, or give it more."
         )
     # Compiled anew, as it would be on the machine that takes over.
     again = launch("again", saves=False, cached=False)
@@ -156,7 +167,7 @@ def _check_the_pipeline_alone(
     launch: "_Launcher", chance: random.Random
 ) -> tuple[str, Fault | None]:
     whole = launch.read([], _MOST_READ, _READING_SECONDS)
-    # Ever further apart, so that most of what is read lies long after a stop.
+    # The stops get further apart, so that most batches are read long after a stop.
     stops = [chance.randrange(4**power, 2 * 4**power) for power in range(1, 7)]
     resumed = launch.read(stops, len(whole), 3 * _READING_SECONDS)
     launch.batches_read = count = len(resumed) - resumed.count(END)
@@ -176,7 +187,10 @@ def _flip_a_bit(checkpoints: Path, chance: random.Random) -> int:
 
 
 class _Launcher:
-    """Each launch is a new interpreter: a fork would share its generators and its hash seed."""
+    """Starts each launch in a new interpreter.
+
+    A forked process would share its parent's random generators and hash seed.
+    """
 
     def __init__(
         self, config: PathLike | Mapping[str, object], overrides: Sequence[str], folder: Path
@@ -250,5 +264,5 @@ class _Launcher:
             detail = f"The history's {parting.what} is {parting.b} instead of {parting.a}."
             return Fault(parting.step, "data" if parting.what == "batch" else "step", detail)
         if found.compared < found.steps[0]:
-            return Fault(found.compared + 1, "state", "The run did not come as far as baseline.")
+            return Fault(found.compared + 1, "state", "The run ended before the baseline did.")
         return None

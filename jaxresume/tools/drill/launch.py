@@ -41,7 +41,7 @@ class _Sample:
 
 
 def _shortened(source: Source, batches: float, batch_size: int) -> Source:
-    """So that a few steps cross the end of an epoch, and meet a short last batch."""
+    """A sample of `source`, so that a few steps cross an epoch's end and a short last batch."""
     if isinstance(source, Mixed):
         return source  # It has no epochs.
     return _Sample(source, evenly_spaced(len(source), max(2, int(batches * batch_size))))
@@ -88,7 +88,7 @@ def launch(
         _die_before_renaming(rename)
     with open(trace, "w", buffering=1) as file:
         print(json.dumps(data), file=file)
-        # With this consent, a batch that differs is traced instead of refused.
+        # Allowing this change means that a batch that differs is traced instead of refused.
         training = trainer.set_up(
             dataclasses.replace(job, task=short), time.monotonic(), [TRANSFORM]
         )

@@ -19,7 +19,7 @@ from jaxresume.tools.drill.trace import END
 
 
 def digests(build: Callable[[], object], stops: Sequence[int]) -> Iterator[str]:
-    """Of each batch, and then `END`. After each of `stops`, a new pipeline takes over the state."""
+    """Each batch's digest, and then `END`. After each of `stops`, a new pipeline resumes."""
     state, count = FROM_THE_START, 0
     while True:
         pipeline = build()

@@ -12,7 +12,7 @@ from jaxresume.data import fingerprint
 
 Cause = Literal["data", "state", "step"]
 
-# Between device counts, sums are rounded otherwise, and bfloat16 rounds coarsely.
+# On another number of devices, sums round differently, and bfloat16 rounds coarsely.
 _CLOSE = 2e-2
 
 END = "end"  # in place of a batch's digest
@@ -20,7 +20,7 @@ END = "end"  # in place of a batch's digest
 
 @dataclass(frozen=True)
 class Seen:
-    """The point after a step. A launch's first is the state it starts from, with no batch."""
+    """The digests after a step. A launch's first `Seen` is its starting state, with no batch."""
 
     step: int
     state: dict[str, str]
@@ -56,7 +56,7 @@ class Fault:
 
 
 def first_fault(baseline: Trace, trace: Trace, resumed: bool) -> Fault | None:
-    """Bit for bit. Only the first difference says anything: all later ones follow from it."""
+    """The first difference from the baseline, bit for bit. Later ones only follow from it."""
     for step, seen in trace.points.items():
         if step not in baseline.points:
             return _inexact_pipeline(trace, step, "There is a batch where the baseline had ended")
@@ -74,7 +74,7 @@ def first_fault(baseline: Trace, trace: Trace, resumed: bool) -> Fault | None:
 
 
 def first_fault_up_to_rounding(baseline: Trace, trace: Trace, before: Trace | None) -> Fault | None:
-    """On another number of devices. `before` is the launch whose checkpoint this one restores."""
+    """As `first_fault`, on other devices. `before` is the launch that saved the checkpoint."""
     for step, seen in trace.points.items():
         expected = baseline.points[step]
         if not seen.batch:
@@ -96,7 +96,7 @@ def first_fault_up_to_rounding(baseline: Trace, trace: Trace, before: Trace | No
 def first_fault_in_reading(
     whole: Sequence[str], resumed: Sequence[str], stops: Sequence[int]
 ) -> Fault | None:
-    """Between the digests of a pipeline's batches. Either reading may have run out of time."""
+    """The first batch that differs between two readings. One may be shorter than the other."""
     for step, (expected, seen) in enumerate(zip(whole, resumed, strict=False), 1):
         if seen != expected:
             before = ", ".join(str(stop) for stop in stops if stop < step)
@@ -150,8 +150,8 @@ def _other_result(step: int, what: str, resumed: bool) -> Fault:
     found = f"The same state and the same batch gave another result: {what}."
     if resumed:
         detail = (
-            f"{found} Without a stop they do not, so the step depends on something that is kept "
-            "outside the state and is lost at a restart. Keep it in an nnx.Variable."
+            f"{found} This happens only after a resume, so the step depends on something that is "
+            "kept outside the state and is lost at a restart. Keep it in an nnx.Variable."
         )
         return Fault(step, "state", detail)
     detail = (

@@ -72,7 +72,7 @@ def timeline_chart(spans: Sequence[Span], attempts: Sequence[Summary]) -> Markup
 
 
 def _visible(spans: Sequence[Span], least: float) -> list[Span]:
-    """A save too short to see joins the span around it. A long run has thousands."""
+    """Merge each save that is too short to see into the span before it."""
     merged: list[Span] = []
     for span in spans:
         last = merged[-1] if merged and merged[-1].attempt == span.attempt else None

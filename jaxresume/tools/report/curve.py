@@ -26,7 +26,7 @@ class Curve:
     speeds: list[Speed]  # each column's last
 
     def usual_speed(self) -> Speed | None:
-        """The median, which a slow start does not move."""
+        """The median speed, so that a slow start does not count."""
         by_rate = sorted(self.speeds, key=lambda speed: speed.examples_per_second)
         return by_rate[len(by_rate) // 2] if by_rate else None
 
@@ -46,7 +46,7 @@ def thin(rows: Iterable[Row], last_step: int, columns: int = COLUMNS) -> Curve:
         curve.speeds.extend([row.speed for row in column if row.speed][-1:])
         bad = (row.step for row in column if row.skipped or row.loss is None)
         curve.not_finite.extend(itertools.islice(bad, 1))
-    if not curve.extremes:  # A loop that logs no loss has had no trouble with it.
+    if not curve.extremes:  # A loop that logs no loss must not be marked as not finite.
         curve.not_finite.clear()
     return curve
 

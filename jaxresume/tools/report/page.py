@@ -99,9 +99,9 @@ def _evaluations(metrics: Mapping[str, Sequence[Sample]], last_step: int) -> Mar
     labels = [named_set or "evaluation data" for named_set in sets]
     by_metric: dict[str, list[Series]] = {}
     for named_set, slash, metric in names:
-        look = sets.index(named_set)
+        number = sets.index(named_set)
         values = [(one.step, one.value) for one in metrics[named_set + slash + metric]]
-        by_metric.setdefault(metric, []).append(Series(labels[look], look, values))
+        by_metric.setdefault(metric, []).append(Series(labels[number], number, values))
     legend = series.legend(enumerate(labels)) if sets != [""] else None
     return section("Evaluations", legend, series.small_charts(by_metric, "step", last_step))
 

@@ -31,7 +31,7 @@ _UNBOUNDED = ("loss", "perplexity", "bits_per_byte")
 @dataclass(frozen=True)
 class Series:
     name: str
-    look: int
+    number: int  # picks the line's colour, dashes and shape
     values: Sequence[tuple[float, float | None]]  # None is not finite
 
     @property
@@ -59,10 +59,7 @@ def chart(
         *(drawing.value_grid(y) if shown else ()),
         *drawing.count_labels(x, bottom + 17),
         drawing.rule("axis", LEFT, bottom, RIGHT, bottom),
-        *(
-            _in_its_look(one.look, tag("title", one.name), *_marks(one, unit, x, y))
-            for one in lines
-        ),
+        *(_styled(one.number, tag("title", one.name), *_marks(one, unit, x, y)) for one in lines),
     ]
     notes = []
     if len(shown) < len(values):
@@ -84,15 +81,15 @@ def small_charts(by_metric: Mapping[str, Sequence[Series]], unit: str, end: floa
 
 
 def legend(names: Iterable[tuple[int, str]]) -> Markup:
-    items = (tag("li", key(look), name, data_picks=look, tabindex=0) for look, name in names)
+    items = (tag("li", key(number), name, data_picks=number, tabindex=0) for number, name in names)
     return tag("ul", *items, class_="legend")
 
 
-def key(look: int) -> Markup:
+def key(number: int) -> Markup:
     """A piece of the line, as a legend shows it."""
     stroke = drawing.rule("key-line", 0, 5, 800, 5)
-    end = drawing.shape("point", _SHAPES[look % len(_SHAPES)], 880, 5, "")
-    return tag("svg", _in_its_look(look, stroke, end), class_="key", aria_hidden="true")
+    end = drawing.shape("point", _SHAPES[number % len(_SHAPES)], 880, 5, "")
+    return tag("svg", _styled(number, stroke, end), class_="key", aria_hidden="true")
 
 
 def style_for_picking(count: int) -> str:
@@ -104,14 +101,14 @@ def style_for_picking(count: int) -> str:
     return "".join(f"{selector} {{ opacity: 1; }}\n" for selector in picked)
 
 
-def _in_its_look(look: int, *marks: Markup) -> Markup:
-    dashes = _DASHES[look // _COLOURS % len(_DASHES)]
-    style = f"color:var(--line{look % _COLOURS});--dashes:{dashes}"
-    return tag("g", *marks, class_="series", data_look=look, style=style)
+def _styled(number: int, *marks: Markup) -> Markup:
+    dashes = _DASHES[number // _COLOURS % len(_DASHES)]
+    style = f"color:var(--line{number % _COLOURS});--dashes:{dashes}"
+    return tag("g", *marks, class_="series", data_look=number, style=style)
 
 
 def _ceiling(lines: Sequence[Series]) -> float:
-    """Above where every line began, or far above what most lines ever reach."""
+    """The highest value worth drawing: above each line's start, or far above most lines' peaks."""
     finite = [values for one in lines if (values := one.finite)]
     if len(finite) < 2 or min(map(min, finite)) <= 0:
         return math.inf
@@ -120,8 +117,8 @@ def _ceiling(lines: Sequence[Series]) -> float:
 
 
 def _marks(series: Series, unit: str, x: Axis, y: Axis) -> Iterator[Markup]:
-    """A line is broken where its values are not finite."""
-    outline = _SHAPES[series.look % len(_SHAPES)]
+    """The line and its points. It has a gap and a cross where its values are not finite."""
+    outline = _SHAPES[series.number % len(_SHAPES)]
 
     def place(at: float, value: float) -> drawing.Place:
         return x(at), y(value) if value <= y.high else _TOP

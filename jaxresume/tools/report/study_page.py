@@ -79,7 +79,8 @@ def _charts(runs: Runs, unit: Unit) -> Iterator[Markup]:
 
 
 def _closer_look(lines: Sequence[Series], unit: Unit, end: float) -> Iterator[Markup]:
-    """The fall at the start takes most of a chart's height, and runs are judged by their ends."""
+    """A second chart, of the last three quarters of training."""
+    # The early fall takes most of the first chart's height, but runs are compared by their ends.
     start = end // 4
     if max(len(one.since(start).finite) for one in lines) >= _FEWEST_FOR_A_CLOSER_LOOK:
         yield tag("h3", f"From {unit} {start:,.0f} on")
@@ -87,44 +88,44 @@ def _closer_look(lines: Sequence[Series], unit: Unit, end: float) -> Iterator[Ma
 
 
 def _lines(runs: Runs, metric: str | None, unit: Unit) -> list[Series]:
-    """Of the runs that have the metric. None stands for the training loss."""
+    """A line for each run that has the metric. None stands for the training loss."""
     samples = {
         row.run: trace.losses if metric is None else trace.metrics.get(metric, [])
         for row, trace in runs
     }
     lines = []
-    for look, (row, _) in enumerate(runs):
+    for number, (row, _) in enumerate(runs):
         own, fork = samples[row.run], row.forked_from or {}
         if old := samples.get(str(fork.get("run"))):
             own = _since_it_parted(own, old, fork.get("step", 0))
         if own:
-            lines.append(Series(row.name, look, [(getattr(x, unit), x.value) for x in own]))
+            lines.append(Series(row.name, number, [(getattr(x, unit), x.value) for x in own]))
     return lines
 
 
 def _since_it_parted(fork: list[Sample], old: Sequence[Sample], step: int) -> list[Sample]:
-    """A fork's line starts on that of its old run, which it would otherwise cover."""
+    """A fork's samples from the fork's step on, so that its line does not hide the old run's."""
     if old[-1].step < step:  # That run has since gone back, or was started anew.
         return fork
     return fork[max(0, sum(sample.step <= step for sample in fork) - 1) :]
 
 
 def _legend(lines: Sequence[Series]) -> Markup:
-    return series.legend(sorted({(one.look, one.name) for one in lines}))
+    return series.legend(sorted({(one.number, one.name) for one in lines}))
 
 
 def _table(rows: Sequence[RunRow], columns: Sequence[Column]) -> Markup:
     if not columns:
         return tag("p", "None.")
     body = (
-        [_name(row, look), *(_cell(column, look) for column in columns)]
-        for look, row in enumerate(rows)
+        [_name(row, number), *(_cell(column, number) for column in columns)]
+        for number, row in enumerate(rows)
     )
     return parts.table(["run", *(_breakable(column.title) for column in columns)], body)
 
 
-def _name(row: RunRow, look: int) -> Markup:
-    name = tag("span", series.key(look), row.name, class_="named", title=row.run)
+def _name(row: RunRow, number: int) -> Markup:
+    name = tag("span", series.key(number), row.name, class_="named", title=row.run)
     return parts.cell("", name, prose=len(row.name) > _PROSE)
 
 

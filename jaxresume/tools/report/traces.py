@@ -44,7 +44,7 @@ class MetricLog:
 
 
 def trace(rows: Iterable[Row], last_step: int, furthest: int) -> Trace:
-    """Runs share the columns of the one that came `furthest`, so their lines are equally smooth."""
+    """Thin a run's rows. `furthest`, the longest run's last step, sets the columns' width."""
     width = max(1, min(math.ceil(furthest / _COLUMNS), last_step // _FEWEST_COLUMNS))
     metrics, losses, examples, has_loss = MetricLog(), [], 0, False
     for _, group in itertools.groupby(metrics.noting(rows), lambda row: (row.step - 1) // width):
@@ -59,12 +59,12 @@ def trace(rows: Iterable[Row], last_step: int, furthest: int) -> Trace:
             losses.append(Sample(last.step, last.examples, None))  # That is how it ended.
         examples = last.examples
         has_loss = has_loss or bool(finite) or any(row.skipped for row in column)
-    # A loop that logs no loss has had no trouble with it.
+    # A loop that logs no loss must not be marked as not finite.
     return Trace(losses if has_loss else [], metrics.thinned(), width, examples)
 
 
 def _extremes(samples: Sequence[Sample]) -> list[Sample]:
-    """Each column's lowest and highest, and its first that is not finite. The ends stay too."""
+    """The first and last samples, and each column's lowest, highest and first non-finite one."""
     width = math.ceil(len(samples) / _COLUMNS)
     kept = {0, len(samples) - 1}
     for start in range(0, len(samples), width):

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to the runs that they mean, each with a short name."""
+"""Find the runs at the paths that a user gives, and give each run a short name."""
 
 import os
 import re
@@ -18,7 +18,7 @@ class Place:
 
 
 def find(given: Sequence[PathLike]) -> list[Place]:
-    """Each run once, in the order given. It is refused if there is no run at all."""
+    """Each run once, in the order given. Raises `Refused` if there is no run at all."""
     if not given:
         raise Refused("Give at least one run, or a folder that holds runs.")
     found: dict[Path, Place] = {}
@@ -36,7 +36,7 @@ def find(given: Sequence[PathLike]) -> list[Place]:
 
 
 def is_run(path: Path) -> bool:
-    """As `RunDirectory.existing` has it, but a run that cannot be read is a run too."""
+    """Whether `path` holds a run, even one that cannot be read."""
     return bool(files.find(path / "run.json") or files.numbered(path / "attempts"))
 
 
@@ -70,6 +70,6 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[Place]:
 
 
 def _numbers_by_value(name: str) -> list[str | float]:
-    """So that seed-2 comes before seed-10, and lr-0.02 before lr-0.1."""
+    """A sort key that puts seed-2 before seed-10, and lr-0.02 before lr-0.1."""
     pieces = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name)
     return [float(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

@@ -1,4 +1,4 @@
-"""What goes wrong while one run is read is kept with that run, so that the others are shown."""
+"""Collect the warnings and errors from reading one run, so that the others can still be shown."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ def collected() -> Iterator[list[str]]:
         yield found
     except Error as error:
         found.append(str(error))
-    except Exception as error:  # JSON that is sound may still hold values of the wrong kind.
+    except Exception as error:  # Valid JSON may still hold values of the wrong kind.
         found.append(f"Its files are not as jaxresume wrote them: {error!r}.")
     finally:
         _collecting.reset(token)

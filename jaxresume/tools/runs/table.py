@@ -44,7 +44,7 @@ def settings(rows: Sequence[RunRow]) -> list[Column]:
 
 
 def notes(rows: Sequence[RunRow]) -> Iterator[str]:
-    """What sets a run apart, and is in none of its present settings."""
+    """The lines below the table: forks, and changes that were allowed at a resume."""
     names = {row.run: row.name for row in rows}
     for row in rows:
         if fork := row.forked_from:
@@ -58,7 +58,7 @@ def notes(rows: Sequence[RunRow]) -> Iterator[str]:
 
 
 def state(row: RunRow) -> str:
-    """In one word, which says more than `row.state`."""
+    """The text of the state column, which is more exact than `row.state`."""
     word: str = row.state
     if row.state in ("stopped", "failed") and row.outcome:
         word = {"inherited": "forked", "recovering": "killed"}.get(row.outcome, row.outcome)
@@ -68,7 +68,7 @@ def state(row: RunRow) -> str:
 
 
 def metric_order(metric: str) -> tuple[str, bool, str]:
-    """Those of `data.eval` come first, and then each named set's. In each, the loss leads."""
+    """A sort key: `data.eval` before the named sets, and in each set the loss first."""
     named_set, _, name = metric.rpartition("/")
     return named_set, name != "loss", name
 
