@@ -123,9 +123,8 @@ class History:
                     successors.setdefault((later.origin, later.step), []).append(later.number)
             if last is not None:
                 # An attempt that began at this checkpoint may have run that step's evaluation.
-                yield from (
-                    _Stretch(later, last, last) for later in successors.get((number, last), ())
-                )
+                for successor in successors.get((number, last), ()):
+                    yield _Stretch(successor, last, last)
             attempt = self._directory.attempt(number)
             if attempt is None:
                 # Its whole folder is lost. It most likely began at the last save before it.
