@@ -56,7 +56,8 @@ class Speed(NamedTuple):
     def from_line(cls, line: Line) -> "Speed | None":
         if not (speed := line.get("speed")):
             return None
-        return cls(speed["examples_per_second"], speed.get("tokens_per_second"), speed.get("mfu"))
+        get = speed.get
+        return cls(get("examples_per_second"), get("tokens_per_second"), get("mfu"))
 
     def known(self) -> dict[str, float]:
         pairs = zip(self._fields, self, strict=True)
