@@ -1,5 +1,6 @@
 """The surviving history: one row for each step that led to where the run is now."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -50,9 +51,10 @@ class History:
     def evaluations(self, last: int | None = None, first: int = 0) -> list[PastEvaluation]:
         """The evaluations of steps `first` to `last`, in order. Much faster than `rows`."""
         found = {}
-        for attempt, line in self._written(first, last, "eval"):
-            if evaluation := Evaluation.from_line(line):
-                found[line["step"]] = PastEvaluation(line["step"], attempt, evaluation)
+        for attempt, lines in self._written(first, last, "eval"):
+            for line in lines:
+                if evaluation := Evaluation.from_line(line):
+                    found[line["step"]] = PastEvaluation(line["step"], attempt, evaluation)
         return list(found.values())
 
     def latest_evaluation(self, last: int) -> PastEvaluation | None:
@@ -65,7 +67,7 @@ class History:
     def _lines(self, first: int, last: int | None) -> Iterator[Line]:
         """Each step's line, with what was added to it later."""
         row: Line = {}
-        for _, line in self._written(first, last):
+        for line in itertools.chain.from_iterable(x for _, x in self._written(first, last)):
             if line["step"] != row.get("step"):
                 if row:
                     yield row
@@ -75,14 +77,16 @@ class History:
         if row:
             yield row
 
-    def _written(self, first: int, last: int | None, key: str = "") -> Iterator[tuple[int, Line]]:
-        """The surviving lines, each with the attempt that wrote it."""
+    def _written(
+        self, first: int, last: int | None, key: str = ""
+    ) -> Iterator[tuple[int, Iterator[Line]]]:
+        """Each attempt's number, with its surviving lines."""
         for stretch in reversed(self._back_to(first)):
             ends = [end for end in (last, stretch.last) if end is not None]
             start, end = max(first, stretch.first), min(ends, default=None)
             if end is None or start <= end:
-                for line in journal.read(self._directory.history(stretch.attempt), start, end, key):
-                    yield stretch.attempt, line
+                folder = self._directory.history(stretch.attempt)
+                yield stretch.attempt, journal.read(folder, start, end, key)
 
     def steps(self) -> Iterator[Row]:
         """The rows of all steps, with a warning for those that are known to be missing."""

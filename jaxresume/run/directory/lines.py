@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from pydantic_core import from_json
 
@@ -39,13 +39,16 @@ def encode(line: Line) -> bytes:
 
 
 def decode(path: Path, content: bytes, first: int = 0) -> Iterator[Line]:
-    """The intact lines of a file from step `first` on. They are parsed as they are asked for."""
+    """The intact lines of a file, which are parsed as they are asked for.
+
+    Most lines before step `first` are skipped, but not all.
+    """
     # Two lines early, since a row with no checksum is judged by its neighbours.
     start = _line_before(content, content.find(b"\n%s%d," % (_START, first)), 2)
     earlier = _parse(content[start : content.find(b"\n", start)])
     if not (earlier and earlier["step"] < first):  # The step number that matched may be damaged.
         start = 0
-    return (line for line in _intact(path, content, start) if line["step"] >= first)
+    return _intact(path, content, start)
 
 
 def decode_with(path: Path, content: bytes, key: str) -> list[Line]:
@@ -93,9 +96,15 @@ def _intact(path: Path, content: bytes, start: int) -> Iterator[Line]:
         log.warning(f"The first line of {path} is damaged.")
     # What follows the last newline was torn by a crash, or is being written right now.
     texts = content[start:].split(b"\n")[:-1]
+    done, previous = 0, None
+    while group := _parse_together(texts[done : done + _LINES_AT_ONCE]):
+        done, previous = done + len(group), group[-1]
+        yield from group
+    # Lines are left only if the file is damaged, or older than the checksums.
+    rest = itertools.chain.from_iterable(map(_parse_or_salvage, texts[done:]))
     damaged = 0
     try:
-        for line in _in_sequence(itertools.chain.from_iterable(_parse_in_groups(texts))):
+        for line in _in_sequence(previous, rest):
             if line is None:
                 damaged += 1
             else:
@@ -105,24 +114,19 @@ def _intact(path: Path, content: bytes, start: int) -> Iterator[Line]:
             log.warning(f"{damaged} damaged lines of {path} are left out.")
 
 
-def _parse_in_groups(texts: list[bytes]) -> Iterator[Sequence[Line | None]]:
-    for start in range(0, len(texts), _LINES_AT_ONCE):
-        group = texts[start : start + _LINES_AT_ONCE]
-        yield _parse_together(group) or [x for text in group for x in _parse_or_salvage(text)]
-
-
 def _parse_together(texts: list[bytes]) -> list[Line] | None:
     """The fast way to do what `_parse` does. None unless every line has the right checksum."""
     bodies = [text[:-_ENDING_BYTES] for text in texts]
-    if [text[-_ENDING_BYTES:] for text in texts] != [_ENDING % zlib.crc32(x) for x in bodies]:
+    endings = b"".join([text[-_ENDING_BYTES:] for text in texts])
+    if not texts or endings != _ENDING * len(texts) % tuple(map(zlib.crc32, bodies)):
         return None
     try:
         # This gives the same values as `json.loads`, in less than half the time.
         found: list[Line] = from_json(b"[%s}]" % b"},".join(bodies), cache_strings="keys")
-    except ValueError:  # Unlike `json.loads`, it refuses a lone surrogate in a string.
+        kinds = [type(line["step"]) for line in found]
+    except (ValueError, KeyError, TypeError):  # Unlike `json.loads`, it refuses lone surrogates.
         return None
-    steps = [line.get("step") if isinstance(line, dict) else None for line in found]
-    return found if list(map(type, steps)) == [int] * len(texts) else None
+    return found if kinds == [int] * len(texts) else None
 
 
 def _parse_or_salvage(text: bytes) -> list[Line | None]:
@@ -152,9 +156,8 @@ def _parse(text: bytes) -> Line | None:
     return None if lost_a_key else Unchecked(line)
 
 
-def _in_sequence(lines: Iterable[Line | None]) -> Iterator[Line | None]:
+def _in_sequence(previous: Line | None, lines: Iterable[Line | None]) -> Iterator[Line | None]:
     """The lines, with None in place of each unchecked line whose step is out of sequence."""
-    previous: Line | None = None
     for line, following in itertools.pairwise(itertools.chain(lines, [None])):
         if isinstance(line, Unchecked) and not _fits(previous, line, following):
             yield None

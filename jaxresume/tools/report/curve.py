@@ -34,21 +34,32 @@ class Curve:
 def thin(rows: Iterable[Row], last_step: int, columns: int = COLUMNS) -> Curve:
     width = max(1, math.ceil(last_step / columns))
     curve = Curve(width, [], [], [], [], [])
-    for _, group in itertools.groupby(rows, key=lambda row: (row.step - 1) // width):
-        column = list(group)
-        losses = [(row.loss, row.step) for row in column if row.loss is not None]
-        scores = [(x.metrics.get("loss"), row.step) for row in column if (x := row.evaluation)]
-        curve.extremes.extend(_extremes(losses))
-        curve.evaluations.extend(_extremes([(x, step) for x, step in scores if x is not None]))
-        if losses:
-            mean = sum(loss / len(losses) for loss, _ in losses)
-            curve.means.append(Point((losses[0][1] + losses[-1][1]) / 2, mean))
-        curve.speeds.extend([row.speed for row in column if row.speed][-1:])
-        bad = (row.step for row in column if row.skipped or row.loss is None)
-        curve.not_finite.extend(itertools.islice(bad, 1))
+    for _, column in itertools.groupby(rows, key=lambda row: (row.step - 1) // width):
+        _add_column(curve, column)
     if not curve.extremes:  # A loop that logs no loss must not be marked as not finite.
         curve.not_finite.clear()
     return curve
+
+
+def _add_column(curve: Curve, rows: Iterable[Row]) -> None:
+    # One pass that keeps no row: a list of rows makes Python's garbage collector slow.
+    losses, scores, bad_steps, speed = [], [], [], None
+    for row in rows:
+        if row.loss is not None:
+            losses.append((row.loss, row.step))
+        if row.skipped or row.loss is None:
+            bad_steps.append(row.step)
+        if row.evaluation and (score := row.evaluation.metrics.get("loss")) is not None:
+            scores.append((score, row.step))
+        speed = row.speed or speed
+    curve.extremes.extend(_extremes(losses))
+    curve.evaluations.extend(_extremes(scores))
+    curve.not_finite.extend(bad_steps[:1])
+    if losses:
+        mean = sum(loss / len(losses) for loss, _ in losses)
+        curve.means.append(Point((losses[0][1] + losses[-1][1]) / 2, mean))
+    if speed:
+        curve.speeds.append(speed)
 
 
 def _extremes(losses: list[tuple[float, int]]) -> list[Point]:
