@@ -1,8 +1,9 @@
 """Keeps a CPU step's temporary memory between steps.
 
-XLA allocates that memory as one block for each step. glibc maps a large block anew and unmaps it at
-the end, so the kernel faults in and zeroes every page at every step. That is up to a quarter of a
-language model's step. This changes the whole process, so only the `train` command does it.
+XLA allocates that memory as one block in each step. glibc gets a large block from the kernel with
+mmap, and gives it back when it is freed. So the kernel faults in and zeroes every page in every
+step, which takes up to a quarter of a language model's step. glibc's settings apply to the whole
+process, so only the `train` command changes them.
 """
 
 import contextlib
@@ -24,7 +25,10 @@ _keeps_freed_memory = False
 
 
 def keep_freed_memory() -> None:
-    """Call it before any thread starts. It does nothing if an accelerator may be used."""
+    """Tell glibc not to give freed memory back to the kernel. Call it before any thread starts.
+
+    It does nothing if JAX may use an accelerator, or if the user has configured malloc.
+    """
     global _keeps_freed_memory
     if platform.libc_ver()[0] != "glibc" or _is_tuned_by_user() or _may_use_accelerator():
         return
@@ -37,12 +41,14 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def touching_ahead(state_bytes: int) -> Iterator[None]:
-    """Inside, a thread faults in the pages that a state of this size and its step will get.
+    """While the block runs, fault in the memory that a state of this size and its step will use.
 
-    Otherwise the restore and the first step spend half of their time on that. It does nothing
-    unless freed memory is kept, and it stops where it is when the block ends.
+    A background thread does the work, and stops when the block ends. Without it, the restore and
+    the first step spend half of their time on page faults. It does nothing unless
+    `keep_freed_memory` has taken effect.
     """
-    # A run takes twice its state at every save. A step needs one block, which may be larger.
+    # During a save, a run holds two copies of its state, so that much is touched. More is
+    # reserved, because a step needs one contiguous block that may be larger.
     wanted, room = 2 * state_bytes, 3 * state_bytes
     if not _keeps_freed_memory or wanted < _PIECE_BYTES or room > _memory_bytes() // 2:
         yield
@@ -82,7 +88,7 @@ def _is_tuned_by_user() -> bool:
 
 
 def _may_use_accelerator() -> bool:
-    """Asking JAX would start its threads."""
+    # JAX is not asked, because that would start its threads.
     if chosen := os.environ.get("JAX_PLATFORMS"):
         return chosen != "cpu"
     packages = map(importlib.util.find_spec, ("jax_plugins", "libtpu"))

@@ -1,4 +1,4 @@
-"""Run a call that may never return, while the caller keeps watch."""
+"""Run a call that may never return on another thread, so that the caller can stop waiting."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from concurrent.futures import Future
 
 
 def start(name: str, function: Callable[[], object]) -> Future[object]:
-    """On a daemon thread: Python waits at exit for the threads of an executor."""
+    """Call `function` on a new daemon thread, and return a future for its result."""
+    # An executor is not used, because Python waits for an executor's threads at exit.
     future: Future[object] = Future()
 
     def call() -> None:

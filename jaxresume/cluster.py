@@ -16,9 +16,10 @@ from jaxresume.noticeboard import Timeouts
 
 # XLA's coordinator gives up after this long, and JAX has no argument to change that.
 _LONGEST_JOIN_SECONDS = 3600
-# When JAX's own limit for joining is reached, it aborts the process. So ours comes first.
+# JAX aborts the process when its own join timeout ends, so that timeout is set later than ours.
 _JAX_MARGIN_SECONDS = 60
 _POLL_SECONDS = 0.2
+_HIGHEST_PORT = 65535
 
 _alone = False
 
@@ -34,16 +35,18 @@ def connect(
 ) -> None:
     """Start `jax.distributed` if this is one of several processes. Call it before using JAX.
 
-    With no arguments it acts on a TPU VM and under Slurm or Open MPI, and elsewhere does nothing.
-    The timeouts are in seconds. Variables such as `JAXRESUME_JOIN_TIMEOUT` change their defaults.
+    On a TPU VM and under Slurm or Open MPI, it needs no arguments. Anywhere else, a call with no
+    arguments does nothing. The timeouts are in seconds. Environment variables such as
+    `JAXRESUME_JOIN_TIMEOUT` change their defaults.
 
     Args:
         coordinator: Process 0's address, as HOST:PORT.
-        num_processes: How many there are. 1 keeps this process alone wherever it runs.
-        process_id: This one's number, from 0.
-        join_timeout: How long to wait for all hosts to start; 1800.
-        heartbeat_timeout: How long a host may be silent before it counts as dead; 100.
-        exit_timeout: How long to wait at exit for the other hosts; 3600.
+        num_processes: The number of processes. With 1, this process runs alone, even in a cluster.
+        process_id: The number of this process, counted from 0.
+        join_timeout: How long to wait for all hosts to start. The default is 1800.
+        heartbeat_timeout: How long a host may be silent before it counts as dead. The default
+            is 100.
+        exit_timeout: How long to wait at exit for the other hosts. The default is 3600.
 
     Raises:
         Refused: An argument is missing or wrong, or JAX is already in use.
@@ -58,7 +61,10 @@ def connect(
     _alone = _alone or num_processes == 1
     if jax.distributed.is_initialized():
         if join_timeout or heartbeat_timeout:
-            log.warning("The hosts have joined already, so their timeouts cannot be changed.")
+            log.warning(
+                "The hosts have joined already, so the join and heartbeat timeouts cannot be "
+                "changed. Set them in the call that starts jax.distributed."
+            )
         peers.start(timeouts)
         return
     launcher = find_launcher(os.environ, cloud_tpu_init.running_in_cloud_tpu_vm)
@@ -69,9 +75,9 @@ def connect(
         process_id = place[1] if process_id is None else process_id
     gpus = find_gpus(os.environ, launcher)
     if jax.config.read("jax_cuda_visible_devices") != "all":
-        gpus = []  # The program has chosen.
+        gpus = []  # The program has chosen its GPUs itself.
     if launcher == "ompi" and "OMPI_MCA_orte_hnp_uri" not in os.environ:
-        launcher = None  # Open MPI 5 does not tell where its first process is.
+        launcher = None  # Open MPI 5 does not give the address of its first process.
     if launcher is None:
         _require_complete(coordinator, num_processes, process_id)
     _initialize(launcher, coordinator, num_processes, process_id, gpus, timeouts)
@@ -79,7 +85,7 @@ def connect(
 
 
 def _choose_timeouts(given: dict[str, int | None]) -> Timeouts:
-    """An argument goes before its environment variable, and that before the default."""
+    """Take each timeout from its argument, else its environment variable, else the default."""
     chosen = {}
     for field in fields(Timeouts):
         variable = f"JAXRESUME_{field.name.upper()}_TIMEOUT"
@@ -90,8 +96,8 @@ def _choose_timeouts(given: dict[str, int | None]) -> Timeouts:
             chosen[field.name] = whole_number(f"{variable} (seconds)", value)
     if chosen.get("join", 0) > _LONGEST_JOIN_SECONDS:
         raise Refused(
-            f"The join timeout can be at most {_LONGEST_JOIN_SECONDS} seconds, which is JAX's "
-            f"own limit, not {chosen['join']}."
+            f"The join timeout can be at most {_LONGEST_JOIN_SECONDS} seconds, not "
+            f"{chosen['join']}. That is JAX's own limit."
         )
     return Timeouts(**chosen)
 
@@ -102,10 +108,17 @@ def _require_complete(coordinator: str | None, count: int | None, number: int | 
             "To join other processes, give --coordinator HOST:PORT, --num-processes and "
             "--process-id. To run alone, give --num-processes 1."
         )
-    if not re.fullmatch(r".+:\d{1,5}", coordinator):
-        raise Refused(f"The coordinator must be HOST:PORT, not {coordinator!r}.")
+    address = re.fullmatch(r".+:(\d{1,5})", coordinator)
+    if not address or not 1 <= int(address[1]) <= _HIGHEST_PORT:
+        raise Refused(
+            f"The coordinator must be HOST:PORT, with a port from 1 to {_HIGHEST_PORT}, not "
+            f"{coordinator!r}."
+        )
+    whole_number("The number of processes", count)
     if not 0 <= number < count:
-        raise Refused(f"The process id must lie in 0..{count - 1}, not be {number}.")
+        raise Refused(
+            f"The process id must be from 0 to {count - 1} for {count} processes, not {number}."
+        )
 
 
 def _initialize(
@@ -116,7 +129,7 @@ def _initialize(
     gpus: list[int] | None,
     timeouts: Timeouts,
 ) -> None:
-    # That service takes SIGTERM for itself, and stops the hosts about a second late.
+    # JAX's preemption service would take over SIGTERM, and stop the hosts about a second late.
     jax.config.update("jax_enable_preemption_service", False)
     local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
 
@@ -134,13 +147,16 @@ def _initialize(
         )
 
     try:
-        # On this thread, the call would keep signal handlers from running.
+        # On the main thread, `initialize` would block signal handlers until all hosts have joined.
         _wait_for_all(background.start("join", initialize), timeouts.join)
     except RuntimeError as error:
         if "must be called before" not in str(error):
             raise
         if launcher != "gcetpu" or jax.process_count() > 1:
-            raise Refused("JAX is already in use, so call jr.connect() earlier.") from error
+            raise Refused(
+                "JAX is already in use, so this process can no longer join the others. Call "
+                "jr.connect() before anything uses JAX."
+            ) from error
 
 
 def _wait_for_all(joining: Future[object], limit: int) -> None:
@@ -150,18 +166,20 @@ def _wait_for_all(joining: Future[object], limit: int) -> None:
             supervised.tell(supervised.Event.JOIN_TIMED_OUT)
             peers.skip_goodbye(Error.exit_code)
             raise Error(
-                f"Waited {limit} seconds in vain for {_awaited()}. Start the same command on "
-                "every host, or raise --join-timeout. To run alone, give --num-processes 1."
+                f"Timed out after waiting {limit} seconds for {_awaited()}. Start the same "
+                "command on every host, or raise --join-timeout. To run alone, give "
+                "--num-processes 1."
             )
         waiting.remind(_awaited(), "To run alone, give --num-processes 1.")
     joining.result()
 
 
 def _awaited() -> str:
-    """The coordinator answers nothing until all have joined, so it cannot say who is missing."""
+    """Describe what this host is waiting for, to follow the words "waiting for"."""
     state = distributed.global_state
     if state.client is None:
         return "the address of host 0"
+    # All are named: until every host has joined, the coordinator cannot say which are missing.
     others = noticeboard.other_hosts()
     return (
         f"{'all of ' * (len(others) > 1)}{noticeboard.name_hosts(others)} to join at "

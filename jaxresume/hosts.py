@@ -1,8 +1,9 @@
 """Blocking exchanges between hosts, for starts, saves and failures.
 
-They are collectives, so every host must make the same ones in the same order, from one thread.
-Each has a name, and hosts that meet at different ones fail with both names. The thread and the
-nesting are checked on one host too, where a mistake would otherwise go unseen.
+An exchange is a collective, so every host must make the same exchanges in the same order, from one
+thread. Each exchange has a name. If two hosts make different exchanges, both fail with an error
+that gives the two names. An exchange on a background thread, or inside another exchange, is an
+error even on a single host, so that tests on one host find such mistakes.
 """
 
 import json
@@ -19,11 +20,11 @@ from jaxresume.errors import Error, Refused, as_report, from_report
 
 T = TypeVar("T")
 
-# The product's own background threads are named so. A program may run its loop on any other.
+# The names of jaxresume's background threads start with this. The loop may run on any other thread.
 _BACKGROUND_THREAD = "jaxresume-"
 _SHORT_BYTES = 504
 
-_running = threading.local()  # `name` is the exchange whose function this thread is in
+_running = threading.local()  # `name` is set while this thread runs the function of an exchange
 
 
 def count() -> int:
@@ -31,7 +32,7 @@ def count() -> int:
 
 
 def count_in_launch() -> int:
-    """Like `count`, but a check, which runs alone, gets that of the launch that it stands for."""
+    """Like `count`, but under `train --check` it is the number of hosts being checked for."""
     check = dry_run.current()
     return check.machines.hosts if check else count()
 
@@ -51,7 +52,7 @@ def compile_alike() -> None:
 
 
 def gather(name: str, value: T) -> list[T]:
-    """Each host's `value`, which must be JSON."""
+    """Return every host's `value`, in the order of the hosts. It must be serializable as JSON."""
     _require_allowed(name)
     if count() == 1:
         return [value]
@@ -72,7 +73,8 @@ def gather(name: str, value: T) -> list[T]:
 def together(name: str, function: Callable[[], T], *, least: type[Error] | None = None) -> T:
     """Call `function` on each host. If it fails on any, the same error is raised on all.
 
-    `function` must not itself exchange anything. Any other error goes before one of kind `least`.
+    `function` must not make an exchange itself. If hosts fail with different errors, an error of
+    the class `least` is chosen only when there is no other.
     """
     _require_allowed(name)
     _running.name = name
@@ -96,12 +98,13 @@ def together(name: str, function: Callable[[], T], *, least: type[Error] | None 
 
 
 def on_first(name: str, function: Callable[[], T]) -> T:
-    """Call `function` on host 0 alone. Every host gets its result, as JSON, or its error."""
+    """Call `function` on host 0 alone. Every host gets its result through JSON, or its error."""
     own = together(name, lambda: [function()] if is_first() else [])
     return gather(name, own)[0][0]
 
 
 def require_same(name: str, facts: Mapping[str, object]) -> None:
+    """Refuse on every host unless all hosts have the same `facts`."""
     everyone = gather(name, {key: json.dumps(fact, sort_keys=True) for key, fact in facts.items()})
     for host, theirs in enumerate(everyone):
         for key in sorted({*theirs, *everyone[0]}):
@@ -116,12 +119,12 @@ def require_same(name: str, facts: Mapping[str, object]) -> None:
 
 
 def is_lost_peer(error: BaseException | None) -> bool:
-    """Whether `error` came about because another process is gone. This may take some seconds."""
+    """Whether the loss of another host caused `error`. Finding out may take some seconds."""
     return peers.explain(error) is not error
 
 
 def _gather_bytes(text: bytes) -> list[bytes]:
-    """Each host's `text`, padded with spaces. Short ones take one collective, and others two."""
+    """Return every host's `text`, padded with spaces. A long text needs a second collective."""
 
     def gathered(content: bytes) -> list[bytes]:
         rows = multihost_utils.process_allgather(np.frombuffer(content, np.uint8))
@@ -131,7 +134,7 @@ def _gather_bytes(text: bytes) -> list[bytes]:
     longest = max(int.from_bytes(start[:8]) for start in starts)
     if longest <= _SHORT_BYTES:
         return [start[8:] for start in starts]
-    # Rounded up, since each new size is compiled anew.
+    # The length is rounded up to a power of two, because XLA compiles once for each length.
     return gathered(text.ljust(1 << longest.bit_length()))
 
 
@@ -141,6 +144,6 @@ def _require_allowed(name: str) -> None:
         raise RuntimeError(f"The exchange {name!r} is made on {thread}, not on the loop's thread.")
     if outer := getattr(_running, "name", None):
         raise RuntimeError(
-            f"The exchange {name!r} is made inside {outer!r}. A host that failed before it would "
-            "leave the others waiting."
+            f"The exchange {name!r} is made inside {outer!r}. If one host failed before it "
+            f"reached {name!r}, the other hosts would wait for ever."
         )

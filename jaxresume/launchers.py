@@ -1,19 +1,17 @@
-"""What a launcher's environment variables say about this process's place in the job."""
+"""Read this process's place in the job from the variables of Slurm, Open MPI or a TPU VM."""
 
 import re
 from collections.abc import Mapping
 
 Environment = Mapping[str, str]
 
-# Slurm gives numbers from here up to the batch script and to the shell of `salloc`.
+# Slurm uses step ids of this value and above for the batch script and the shell of `salloc`.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 def find_launcher(environment: Environment, on_tpu_vm: bool) -> str | None:
-    """JAX's name for the launcher, if it has started several processes.
-
-    It is decided from the environment alone: JAX's own detection asks a cloud metadata server.
-    """
+    """Return JAX's name for the launcher, or None if it has started only this process."""
+    # JAX's own detection is not used, because it queries a cloud's metadata server.
     for name in ("ompi", "slurm"):
         if (place := find_place(environment, name)) and place[0] > 1:
             return name
@@ -26,7 +24,7 @@ def find_launcher(environment: Environment, on_tpu_vm: bool) -> str | None:
 
 
 def find_place(environment: Environment, launcher: str | None) -> tuple[int, int] | None:
-    """The number of processes, and this one's id."""
+    """Return the number of processes and the id of this process, if the launcher gives them."""
     if launcher == "ompi":
         count = _number(environment, "OMPI_COMM_WORLD_SIZE")
         own = _number(environment, "OMPI_COMM_WORLD_RANK")
@@ -40,10 +38,10 @@ def find_place(environment: Environment, launcher: str | None) -> tuple[int, int
 
 
 def find_gpus(environment: Environment, launcher: str | None) -> list[int] | None:
-    """Which of the GPUs that it sees this process should use.
+    """Return the indices of the visible GPUs that this process should use.
 
-    An empty list means all. None leaves it to JAX, which takes the one whose number is the
-    process's id on its machine.
+    An empty list means all of them. None leaves the choice to JAX, which takes one GPU: the one
+    whose index is this process's id on its machine.
     """
     if launcher not in ("slurm", "ompi") or environment.get("JAX_LOCAL_DEVICE_IDS"):
         return None
@@ -59,7 +57,7 @@ def find_gpus(environment: Environment, launcher: str | None) -> list[int] | Non
     if tasks == 1 or visible == 1 or (launcher == "slurm" and _binds_gpus(environment)):
         return everything
     if visible and visible < max(tasks or 0, on_node or 0):
-        return everything  # A wrapper script has chosen them for this task.
+        return everything  # A wrapper script has chosen this task's GPUs.
     shared = visible or on_node
     if not shared or not tasks or own is None or shared < tasks:
         return None
@@ -68,7 +66,7 @@ def find_gpus(environment: Environment, launcher: str | None) -> list[int] | Non
 
 
 def _is_started_by_srun(environment: Environment) -> bool:
-    """A batch script and a shell see Slurm's counts too, but they are only one process."""
+    # A batch script and the shell of `salloc` see Slurm's task counts too, but each is one process.
     step = _number(environment, "SLURM_STEP_ID", "SLURM_STEPID") or 0
     return "SLURM_STEP_NODELIST" in environment and step < _FIRST_SPECIAL_STEP
 

@@ -1,4 +1,4 @@
-"""What the libraries underneath log. Their warnings reach the user, but for known noise."""
+"""Show the warnings of Orbax and the other libraries to the user, except for known noise."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ class _PassOn(logging.Handler):
             return
         self._said.add(text)
         library = "orbax" if _ORBAX in record.pathname else record.name.partition(".")[0]
-        # What fails in a library reaches us as an exception too, so its traceback adds nothing.
+        # The traceback is left out, because a library's failure also reaches us as an exception.
         cause = f" ({record.exc_info[1]!r:.300})" if record.exc_info else ""
         level = {"levelno": record.levelno, "levelname": record.levelname}
         named = logging.makeLogRecord({**level, "msg": f"{library}: {text}{cause}"})
@@ -38,13 +38,16 @@ class _PassOn(logging.Handler):
 
 
 def show_warnings() -> None:
-    """For a process of our own. A program that imports jaxresume sets up its logging itself."""
+    """Send the libraries' warnings to jaxresume's log. Only for processes that jaxresume owns.
+
+    A program that imports jaxresume sets up its logging itself.
+    """
     logging.root.handlers = [_PassOn()]
 
 
 @contextlib.contextmanager
 def quiet_orbax() -> Iterator[None]:
-    """Orbax narrates each save in forty lines at the level INFO. At DEBUG they are let through."""
+    """Hide Orbax's INFO messages, about forty for each save, unless the log level is DEBUG."""
     from absl import logging as absl_logging
 
     logger = absl_logging.get_absl_logger()

@@ -1,4 +1,4 @@
-"""What a run says goes through the `jaxresume` logger, in a few shared forms."""
+"""The `jaxresume` logger, and the formats for steps, metrics, speeds, sizes and durations."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ _REPEAT_SECONDS = 10
 
 
 class Formatter(logging.Formatter):
-    """The bare message, led by its level from warnings up."""
+    """Prints the bare message. Warnings and errors get their level as a prefix."""
 
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
@@ -26,7 +26,7 @@ def show_by_default(first_host: bool) -> None:
 
 
 def _left_by_absl(handler: logging.Handler) -> bool:
-    """Importing Grain calls `logging.basicConfig()`, which is no choice of the program's."""
+    """Whether the handler comes from the `logging.basicConfig()` that importing Grain calls."""
     return (
         type(handler) is logging.StreamHandler
         and getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
@@ -35,7 +35,7 @@ def _left_by_absl(handler: logging.Handler) -> bool:
 
 
 class _NoRepeats(logging.Filter):
-    """A damaged file is read several times in a row, and each read warns of it."""
+    """Drops a warning that was just shown, as when a damaged file is read several times."""
 
     def __init__(self) -> None:
         super().__init__()

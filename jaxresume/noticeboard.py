@@ -1,7 +1,7 @@
 """Small notes between hosts, kept by JAX's coordinator on host 0.
 
-Unlike a collective, this works from any thread, and when another host is stuck or gone. It must
-not be used before all hosts have joined: XLA then aborts the process.
+Unlike a collective, the notes can be used from any thread, and while another host is stuck or gone.
+Do not use them before all hosts have joined: XLA would abort the process.
 """
 
 import json
@@ -70,7 +70,7 @@ def name_hosts(hosts: Sequence[int]) -> str:
 
 
 class Wait:
-    """A wait for other hosts, which says now and then whom it is for."""
+    """Times a wait for other hosts, and logs a reminder of it now and then."""
 
     def __init__(self, first_reminder: float = _FIRST_REMINDER_SECONDS) -> None:
         self._began, self._next_reminder = time.monotonic(), first_reminder
@@ -88,7 +88,7 @@ class Wait:
             self._next_reminder = self.seconds + _REMINDER_SECONDS
             waited = messages.duration(round(self.seconds))
             text = f"Waiting for {awaited} ({waited} so far). {advice}".rstrip()
-            # This passes the logger's level, which shows only errors on hosts other than 0.
+            # `handle` bypasses the logger's level, which hides warnings on hosts other than 0.
             log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, text, (), None))
 
 

@@ -1,7 +1,8 @@
-"""Know whether the other hosts are alive, have failed or are leaving; and leave together.
+"""Find out whether the other hosts are alive, have failed or are exiting, and exit together.
 
-A thread on each host posts a pulse on the noticeboard, and reads the notices of the others. On a
-single host every function here does nothing.
+Twice a second, a thread on each host posts a pulse on the noticeboard: a counter that shows that
+the host is alive. The same thread reads the status that each other host has posted. With a single
+host there is no such thread, and nothing is posted.
 """
 
 import atexit
@@ -24,32 +25,34 @@ from jaxresume.noticeboard import Timeouts, Unreachable, Wait, name_hosts
 
 _PULSE_SECONDS = 0.5
 _POLL_SECONDS = 0.05
-# After a collective has failed, a host whose pulse stays still for this long is lost.
+# After a collective has failed, a host whose pulse does not change for this long is lost.
 _SILENCE_SECONDS = 5
-# Another host's error often happens here too, a moment later, and then has its own traceback.
+# How long to wait after another host has failed. This host often meets the same error a moment
+# later, and can then show its own traceback.
 _GRACE_SECONDS = 3
 _SHORTEST_WAIT_SECONDS = 30
 _STALL_SECONDS = 60
 _SHARED = "raised_on_every_host"
-# XLA raises some of its errors as plain built-in ones. Such words are only a reason to check.
+# XLA raises some collective failures as built-in exceptions. These words in the message do not
+# prove that a host is lost: they only make `explain` check the pulses.
 _FROM_A_COLLECTIVE = re.compile(r"[Gg]loo|by peer|NCCL|[Cc]oordination ?[Ss]ervice")
 
 
 @dataclass(frozen=True)
-class Notice:
+class _Status:
     """What a host tells the others when it fails or ends."""
 
-    exchanges: int = 0  # how many it has taken part in
+    exchanges: int = 0  # how many exchanges the host has taken part in
     failure: list[str] | None = None  # an error that the others may not know of
-    leaving: bool = False  # its program has ended, and it waits for the others
-    gone: bool = False  # it waits no longer
+    leaving: bool = False  # the host's program has ended, and it waits for the others
+    gone: bool = False  # the host has stopped waiting for the others
 
 
 class _Peers:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts, self._others = timeouts, noticeboard.other_hosts()
         self.exchanges = self._pulses = 0
-        self.notice = Notice()
+        self.status = _Status()
         self.on_abandon: Callable[[Error], None] | None = None
         self.lost: list[int] = []
         self.leaving = threading.Lock()  # Whichever thread holds this ends the process.
@@ -57,13 +60,13 @@ class _Peers:
         self._thread = threading.Thread(target=self._watch, name="jaxresume-peers", daemon=True)
         self._thread.start()
 
-    def post(self, notice: Notice) -> None:
-        self.notice = replace(notice, exchanges=self.exchanges)
+    def post(self, status: _Status) -> None:
+        self.status = replace(status, exchanges=self.exchanges)
         with contextlib.suppress(Unreachable):  # Then there is nobody left to tell.
-            noticeboard.post("notice", asdict(self.notice))
+            noticeboard.post("status", asdict(self.status))
 
     def find_lost(self) -> list[int]:
-        """The hosts whose pulse has stopped."""
+        """Return the hosts whose pulse has stopped. This takes some seconds if there are any."""
         wait, silent = Wait(), self._others
         try:
             before = noticeboard.read("pulse")
@@ -77,37 +80,38 @@ class _Peers:
 
     def reported_failure(self) -> Error | None:
         with contextlib.suppress(Unreachable):
-            return _first_cause(self._notices())
+            return _first_cause(self._statuses())
         return None
 
     def say_goodbye(self) -> bool:
-        """Wait for the programs of all hosts to end. False if some will not, or are gone."""
+        """Wait for every host's program to end. Return False if a host is lost, or too late."""
         self._done.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(_GRACE_SECONDS)
-        self.post(replace(self.notice, leaving=True))
+        self.post(replace(self.status, leaving=True))
         with contextlib.suppress(Unreachable):
             if not self.lost and self._wait_for_the_others():
                 return True
-        self.post(replace(self.notice, gone=True))
+        self.post(replace(self.status, gone=True))
         return False
 
     def _wait_for_the_others(self) -> bool:
         wait = Wait()
         while True:
             self._pulse()
-            notices = self._notices()
-            if any(notice.gone for notice in notices.values()):
+            statuses = self._statuses()
+            if any(status.gone for status in statuses.values()):
                 return False
-            missing = [host for host, notice in notices.items() if not notice.leaving]
+            missing = [host for host, status in statuses.items() if not status.leaving]
             if not missing:
                 return True
             limit = self._timeouts.exit
-            if self.notice.failure and not all(notices[host].failure for host in missing):
-                # They may be in a collective of the program's own, which needs this host.
+            if self.status.failure and not all(statuses[host].failure for host in missing):
+                # The missing hosts may be stuck in one of the program's own collectives, waiting
+                # for this host. So the wait is short.
                 limit = min(limit, max(self._timeouts.heartbeat, _SHORTEST_WAIT_SECONDS))
             if wait.seconds > limit:
-                advice = "" if self.notice.failure else " If they need longer, raise exit_timeout."
+                advice = "" if self.status.failure else " To wait longer, raise exit_timeout."
                 log.error(f"Waited {limit} seconds for {name_hosts(missing)} to end.{advice}")
                 return False
             wait.remind(f"{name_hosts(missing)} to end")
@@ -128,9 +132,9 @@ class _Peers:
                     stall.remind(f"{name_hosts(behind)} to catch up")
 
     def _reason_to_abandon(self) -> Error | None:
-        """Set if this host needs one that is leaving. A collective would wait for it for ever."""
-        leaving = {host: notice for host, notice in self._notices().items() if notice.leaving}
-        early = [host for host, notice in leaving.items() if notice.exchanges < self.exchanges]
+        """Return the error to exit with if this host still needs a host that is exiting."""
+        leaving = {host: status for host, status in self._statuses().items() if status.leaving}
+        early = [host for host, status in leaving.items() if status.exchanges < self.exchanges]
         if early:
             return _first_cause(leaving) or Error(
                 f"host {early[0]}: its program ended while the others went on. To end a run "
@@ -139,10 +143,11 @@ class _Peers:
         return _first_cause(leaving) if self.on_abandon else None
 
     def _abandon(self, error: Error) -> NoReturn:
-        """The main thread cannot be interrupted inside a collective, so this thread ends it all."""
+        """Close the run and end the process, from the watching thread."""
+        # The main thread cannot do this: it may be in a collective, which cannot be interrupted.
         try:
             log.error(str(error))
-            self.post(self.notice if self.notice.failure else Notice(failure=as_report(error)))
+            self.post(self.status if self.status.failure else _Status(failure=as_report(error)))
             if self.on_abandon:
                 self.on_abandon(error)
         except Exception:
@@ -154,7 +159,7 @@ class _Peers:
         try:
             _flush()
             if self.say_goodbye():
-                jax.distributed.shutdown()  # Host 0 goes last: without it JAX aborts the others.
+                jax.distributed.shutdown()  # Host 0 must exit last, or JAX aborts the others.
         finally:
             _exit_now(code)
 
@@ -166,9 +171,9 @@ class _Peers:
         self._pulses += 1
         noticeboard.post("pulse", [self.exchanges, self._pulses])
 
-    def _notices(self) -> dict[int, Notice]:
-        posted = noticeboard.read("notice")
-        return {host: Notice(**posted.get(host, {})) for host in self._others}
+    def _statuses(self) -> dict[int, _Status]:
+        posted = noticeboard.read("status")
+        return {host: _Status(**posted.get(host, {})) for host in self._others}
 
 
 _peers: _Peers | None = None
@@ -179,19 +184,19 @@ def start(timeouts: Timeouts | None = None) -> None:
     global _peers
     if _peers is None and noticeboard.other_hosts():
         _peers = _Peers(timeouts or Timeouts())
-        atexit.register(_at_exit, _peers, os.getpid())  # It runs before JAX's, which is older.
+        atexit.register(_at_exit, _peers, os.getpid())  # Runs before JAX's own exit handler.
 
 
 def count_exchange() -> None:
-    """Call before each collective of ours. A host that ends with a lower count has left early."""
+    """Count a collective before it starts. A host that ends with a lower count has left early."""
     if _peers:
         _peers.exchanges += 1
-        if _peers.notice.failure:  # The program has caught that error, and goes on.
-            _peers.post(Notice())
+        if _peers.status.failure:  # The program has caught the reported error, and continues.
+            _peers.post(_Status())
 
 
 def mark_shared(error: BaseException) -> None:
-    """Note that every host is raising this error, so that none needs to be told of it."""
+    """Mark an error that every host is raising, so that `report` does not send it."""
     setattr(error, _SHARED, True)
 
 
@@ -199,13 +204,14 @@ def report(error: BaseException | None) -> None:
     """Tell the other hosts of an error that may have happened on this one alone."""
     harmless = isinstance(error, EarlyExit) or (isinstance(error, SystemExit) and not error.code)
     if _peers and error and not harmless and not hasattr(error, _SHARED):
-        _peers.post(Notice(failure=as_report(error)))
+        _peers.post(_Status(failure=as_report(error)))
 
 
 def explain(error: BaseException | None) -> BaseException | None:
-    """`error` itself, unless it is a collective's failure and another host is really gone.
+    """Replace a collective's failure by its cause, if the cause is that another host is gone.
 
-    Then it is the error which that host reported, or else `Preempted`.
+    The cause is the error that the lost host reported, or `Preempted` if it reported none. Any
+    other `error` is returned unchanged.
     """
     if _peers is None or isinstance(error, Error):
         return error
@@ -225,7 +231,10 @@ def explain(error: BaseException | None) -> BaseException | None:
 
 @contextlib.contextmanager
 def needed(on_abandon: Callable[[Error], None]) -> Iterator[None]:
-    """Inside, if another host ends with an error, a thread calls `on_abandon` and then exits."""
+    """If another host ends with an error during the block, call `on_abandon` and exit.
+
+    Both happen on the watching thread.
+    """
     if _peers is None:
         yield
         return
@@ -246,34 +255,35 @@ def leave(code: int) -> NoReturn:
 
 
 def leave_at_exit_if(is_stuck: Callable[[], bool], code: int) -> None:
-    """At exit, Python joins its threads first. If one is stuck then, `leave` instead."""
+    """At exit, call `leave` if `is_stuck()`, before Python starts to wait for its threads."""
     if _peers:
         threading._register_atexit(lambda: is_stuck() and leave(code))  # type: ignore[attr-defined]
 
 
 def skip_goodbye(code: int) -> None:
-    """At exit, leave at once with this code: JAX would wait for hosts that never joined."""
+    """At exit, end the process with `code` before JAX can wait for hosts that never joined."""
     atexit.register(_exit_now, code)
 
 
 def _at_exit(peers: _Peers, process: int) -> None:
-    """JAX waits at most five minutes for the other hosts, and then aborts all of them."""
+    """Report an uncaught error to the other hosts, and wait for their programs to end."""
+    # JAX's own exit handler would wait only five minutes, and then abort all hosts.
     if os.getpid() != process or not jax.distributed.is_initialized():
         return
-    # An interactive session keeps its last error there too, long after it was shown.
+    # In an interactive session, `sys.last_value` is an old error that did not end the program.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if not peers.notice.failure:
+    if not peers.status.failure:
         report(explain(uncaught))
     peers.leaving.acquire()
     _flush()
     if not peers.say_goodbye():
-        lost_only = peers.lost and not peers.notice.failure
+        lost_only = peers.lost and not peers.status.failure
         _exit_now(Preempted().exit_code if lost_only else Error.exit_code)
 
 
-def _first_cause(notices: dict[int, Notice]) -> Error | None:
-    """The error of a host that has failed by itself goes before one that was only passed on."""
-    reports = [(host, notice.failure) for host, notice in notices.items() if notice.failure]
+def _first_cause(statuses: dict[int, _Status]) -> Error | None:
+    """Return a reported error. Prefer a host's own error to one that it only passed on."""
+    reports = [(host, status.failure) for host, status in statuses.items() if status.failure]
     reports.sort(key=lambda each: each[1][1].startswith("host "))
     return from_report(*reports[0]) if reports else None
 

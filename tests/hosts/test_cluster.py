@@ -33,10 +33,18 @@ def test_launchers_are_told_from_the_environment(environment, on_tpu_vm, launche
 
 
 @pytest.mark.parametrize(
-    "place", [("127.0.0.1:1", 2, None), ("localhost", 2, 0), ("127.0.0.1:1", 2, 2)]
+    ("place", "words"),
+    [
+        (("127.0.0.1:1", 2, None), "To join other processes"),
+        (("localhost", 2, 0), "must be HOST:PORT"),
+        (("127.0.0.1:0", 2, 0), "a port from 1 to 65535"),
+        (("127.0.0.1:65536", 2, 0), "a port from 1 to 65535"),
+        (("127.0.0.1:1", 0, 0), "number of processes must be a whole number of 1 or more"),
+        (("127.0.0.1:1", 2, 2), "from 0 to 1 for 2 processes, not 2"),
+    ],
 )
-def test_incomplete_flags_are_refused(place):
-    with pytest.raises(jr.Refused):
+def test_incomplete_flags_are_refused(place, words):
+    with pytest.raises(jr.Refused, match=words):
         jr.connect(*place)
 
 
@@ -99,7 +107,8 @@ def test_a_wait_to_join_says_whom_it_is_for_and_ends(train, loopback_only):
 
     address = free_address()
     patient = start(address, 0, 600)
-    assert "in vain for all of hosts 0, 2" in start(free_address(), 1, 1).ends(1).err
+    err = start(free_address(), 1, 1).ends(1).err
+    assert "Timed out after waiting 1 seconds for all of hosts 0, 2" in err
     patient.until(lambda: f"Waiting for all of hosts 1, 2 to join at {address}" in patient.err)
     patient.send(signal.SIGTERM).ends(75)
 

@@ -23,7 +23,7 @@ from jaxresume.training.program import Program
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
 
-# The length of the run is only a constant in the schedule.
+# Any number of steps will do: it is only a constant in the learning rate's schedule.
 _ANY_LENGTH = 1_000_000
 
 
@@ -35,7 +35,10 @@ class AbstractStep:
 
 
 def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
-    """The config with the shape that a new run takes from `init_from`, or why that is unknown."""
+    """Fill in the model's shape from `init_from`, with no network call.
+
+    Returns the new config, and a note for the user if `init_from` could not be read.
+    """
     name = config.init_from
     if not (name and family.shape_keys):
         return config, None
@@ -50,11 +53,11 @@ def offline_shape(config: Config, family: Family) -> tuple[Config, str | None]:
                 f"The model's shape comes from {name}, and plan makes no network call to read it. "
                 "Fetch its config.json first, with `hf download NAME config.json`."
             ) from error
-    return config, f"{name} is not on this machine, so the model's shape is the config's alone."
+    return config, f"{name} is not on this machine, so the model's shape comes from the config."
 
 
 def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
-    """The task, from no data but what is on this machine, and what had to be assumed for that."""
+    """Build the task with no network call. Also return a note on what was assumed, or None."""
     named = config.data.paths
     config = config.with_evaluation_on(None, {})
     if family.stand_in and not (named and all(os.path.exists(inputs.expand(x)) for x in named)):
@@ -65,7 +68,7 @@ def offline_task(config: Config, family: Family) -> tuple[Task, str | None]:
             f"This task's shapes come from its data, and plan makes no network call to read "
             f"{remote[0]}. Set data.train to a local sample of it."
         )
-    with tempfile.TemporaryDirectory() as no_run:  # The config's own may be in a bucket.
+    with tempfile.TemporaryDirectory() as no_run:  # The real run_dir may be in a bucket.
         return load_task(config.model_copy(update={"run_dir": no_run}), family), None
 
 
@@ -92,7 +95,7 @@ def _first_batch(task: Task, size: int) -> Tree:
         on_the_host = NamedSharding(Mesh(jax.devices("cpu")[:1], ("data",)), PartitionSpec())
         with contextlib.closing(task.train.one_pass(on_the_host)) as loader:
             return next(loader).batch
-    # One record tells the shapes, unless a function makes them of a whole batch.
+    # One record gives the shapes, unless `collate` computes them from a whole batch.
     rows = size if task.collate else 1
     stream = Stream(
         task.train, batch_size=rows, tail="carry", transform=task.transform, collate=task.collate
@@ -102,5 +105,6 @@ def _first_batch(task: Task, size: int) -> Tree:
 
 
 def on_one_device(config: Config) -> Config:
+    """Return the config without the settings that depend on the number of devices."""
     train = config.train.model_copy(update={"fixed_reduction": False})
     return config.model_copy(update={"train": train, "mesh": type(config.mesh)()})

@@ -1,4 +1,8 @@
-"""The target's compiler, in a process of its own: it reads its settings once, as it is loaded."""
+"""Compile the train step for the target, and work out its memory.
+
+This module runs in its own process, because a compiler reads its environment variables only once,
+when it is loaded.
+"""
 
 import contextlib
 import dataclasses

@@ -49,7 +49,7 @@ class Gpus:
 
     @property
     def memory(self) -> int:
-        """What JAX may use of a card."""
+        """The bytes that JAX may use on each card."""
         return int(self.card.memory * _share())
 
     @property
@@ -65,7 +65,8 @@ class Gpus:
             raise extras.missing("plan needs the GPU compiler, which runs on Linux", "cuda13")
 
     def environment(self, folder: str) -> dict[str, str]:
-        """For the compiler's process: the plugin must not ask a card for CUDA's versions."""
+        """The variables for the compiler's process."""
+        # Without this, JAX's CUDA plugin would query a real card for its versions.
         return {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
 
     def topology(self) -> dict[str, Any]:
@@ -81,8 +82,8 @@ class Gpus:
 def find(kind: str, count: int) -> Gpus:
     if count < 1 or (count > _IN_A_MACHINE and count % _IN_A_MACHINE):
         raise Refused(
-            f"There is no plan for {kind}-{count}. Sizes: 1 to {_IN_A_MACHINE}, or whole machines "
-            f"of {_IN_A_MACHINE}."
+            f"{kind}-{count} is not a valid target. The number of GPUs must be 1 to "
+            f"{_IN_A_MACHINE}, or fill whole machines of {_IN_A_MACHINE}."
         )
     return Gpus(f"{kind}-{count}", count, _CARDS[kind])
 

@@ -19,11 +19,11 @@ class Plan:
     parameters: int
     checkpoint_bytes: int
     flops_per_step: int  # in matrix products and convolutions, over all chips
-    chip_bytes: int
+    chip_bytes: int  # the memory that each chip offers
     assumption: str | None = None
-    divides: bool = False
+    divides: bool = False  # whether the mesh and the batch suit the number of chips
     mesh: dict[str, int] | None = None
-    bytes_per_chip: int | None = None
+    bytes_per_chip: int | None = None  # the memory that the step needs on each chip
     fits: bool = False
     problem: str | None = None
 
@@ -31,6 +31,7 @@ class Plan:
 def plan(
     config: PathLike | Mapping[str, object], target: str, overrides: Sequence[str] = ()
 ) -> Plan:
+    """Compile the config's train step for `target`, such as v5e-16, and report what it needs."""
     hardware = targets.find(target)
     values = load(config, overrides).model_dump(mode="json", exclude_unset=True)
     hardware.require_compiler()

@@ -16,8 +16,8 @@ _CUBIC = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"
 
 @dataclass(frozen=True)
 class _Generation:
-    memory: int  # of a chip
-    cores: int  # A slice's name counts these. Two on one chip act as one device.
+    memory: int  # bytes on each chip
+    cores: int  # on each chip. A slice's name counts cores, but JAX sees one device for each chip.
     shapes: tuple[str, ...]
 
 
@@ -44,9 +44,9 @@ class Slice:
             raise extras.missing("plan needs the TPU compiler, which runs on x86-64 Linux", "tpu")
 
     def environment(self, folder: str) -> dict[str, str]:
-        """For the compiler's process."""
+        """The variables for the compiler's process."""
         return {
-            # With these three, libtpu has nothing to ask the cloud's metadata server.
+            # With these three set, libtpu does not query the cloud's metadata server.
             "TPU_SKIP_MDS_QUERY": "1",
             "TPU_WORKER_HOSTNAMES": "localhost",
             "TPU_ACCELERATOR_TYPE": self.name.replace("v5e", "v5litepod"),
@@ -68,7 +68,8 @@ def find(kind: str, size: int) -> Slice:
     generation = _GENERATIONS[kind]
     shapes = {math.prod(map(int, s.split("x"))) * generation.cores: s for s in generation.shapes}
     if size not in shapes:
-        raise Refused(f"There is no plan for {kind}-{size}. Sizes: {', '.join(map(str, shapes))}.")
+        known = ", ".join(map(str, shapes))
+        raise Refused(f"plan does not know the slice {kind}-{size}. Sizes: {known}.")
     chips, shape = size // generation.cores, f"{kind}:{shapes[size]}"
     return Slice(f"{kind}-{size}", shape, chips, generation.memory, generation.cores > 1)
 
@@ -76,7 +77,7 @@ def find(kind: str, size: int) -> Slice:
 def chips_and_hosts(kind: str, size: int) -> tuple[int, int]:
     generation = _GENERATIONS[kind]
     is_flat = generation.shapes is _FLAT
-    if is_flat and size in (1, 4, 8):  # These have one host, of a size to match.
+    if is_flat and size in (1, 4, 8):  # These slices have a single host with all the chips.
         return size, 1
     on_a_host = _CHIPS_ON_A_HOST * generation.cores
     if not size or size % on_a_host:

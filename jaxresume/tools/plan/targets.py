@@ -14,7 +14,10 @@ def find(name: str) -> Target:
 
 
 def layout(name: str) -> tuple[str, int, int]:
-    """The platform, the devices and the hosts. It also takes sizes that there is no plan for."""
+    """Return the target's platform, and its numbers of devices and hosts.
+
+    Unlike `find`, this also accepts TPU slices that `plan` cannot compile for.
+    """
     kind, size = _parse(name)
     if kind in slices.KINDS:
         return "tpu", *slices.chips_and_hosts(kind, size)
@@ -27,4 +30,7 @@ def _parse(name: str) -> tuple[str, int]:
     if found and found[1] in (*slices.KINDS, *gpus.KINDS):
         return found[1], int(found[2])
     known = ", ".join((*slices.KINDS, *gpus.KINDS))
-    raise Refused(f"Unknown target {name!r}. Name one of {known} and a size: v5e-16, h100-8.")
+    raise Refused(
+        f"Unknown target {name!r}. Write KIND-SIZE, such as v5e-16 or h100-8. The kinds are "
+        f"{known}."
+    )
