@@ -36,9 +36,10 @@ def as_array_tree(source: object) -> ArrayTree | None:
 
 
 def for_transform(source: object, batch_size: int) -> object:
-    """A transform may make a record of each array of a list or tuple, whatever their shapes.
+    """Decide whether a list or tuple of arrays holds columns or records, given a transform.
 
-    So the arrays are records if there is more than a batch of them, or if they differ in length.
+    A transform can make a record from an array of any shape. So each array is taken for a record
+    if there are more arrays than the batch size, or if they differ in length.
     """
     if not (isinstance(source, list | tuple) and _is_tree(source)) or hasattr(source, "_fields"):
         return source
@@ -61,7 +62,7 @@ def _is_tree(source: object) -> bool:
 
 
 def _is_list_of_columns(items: list[Any]) -> bool:
-    """A list holds records, unless it has equally long arrays that are too unlike for that."""
+    """Whether a list has equally long arrays that differ in type or in their number of axes."""
     if not (0 < len(items) <= _MOST_COLUMNS and all(getattr(x, "ndim", 0) for x in items)):
         return False
     if len({len(x) for x in items}) > 1:
@@ -77,7 +78,7 @@ def _is_list_of_columns(items: list[Any]) -> bool:
 
 
 def _is_flat(source: Mapping[str, object]) -> bool:
-    """A short list of arrays counts as the rows of one column wherever that fits the others."""
+    """Whether each value is one column. A short list of arrays is one if its length fits."""
     values = list(source.values())
     if any(pytrees.is_node(x) and not (type(x) in (list, tuple) and x != ()) for x in values):
         return False
@@ -106,7 +107,7 @@ def _has_rows(leaf: object) -> bool:
 
 
 def _with_dicts(tree: object) -> object:
-    """JAX takes other mappings, such as an open .npz file, for leaves."""
+    """Turn each mapping into a dict. JAX would treat others, such as an .npz file, as leaves."""
     top = dict(tree) if isinstance(tree, Mapping) else tree
     return jax.tree.map(
         lambda x: _with_dicts(x) if isinstance(x, Mapping) else x, top, is_leaf=_is_rows

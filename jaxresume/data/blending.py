@@ -1,6 +1,6 @@
 """The order of a mixture, as a pure function of the cursor. It is a stored format.
 
-A mixture is one epoch without end, cut into blocks. Each source has its quota of a block's places,
+A mixture is one endless epoch, cut into blocks. Each source has a quota of the places in a block,
 and fills them with the next records of its own order.
 """
 
@@ -40,7 +40,7 @@ def seed_of(seed: int, name: str) -> int:
 
 
 def first_numbers(sizes: Mapping[str, int]) -> dict[str, int]:
-    """A mixture numbers its records through, source after source in the order of their names."""
+    """The mixture's number for each source's first record. Sources are in the order of names."""
     names = sorted(sizes)
     return dict(
         zip(names, itertools.accumulate((sizes[n] for n in names), initial=0), strict=False)
@@ -74,10 +74,11 @@ def adopt(cursor: Cursor, quotas: dict[str, int], seed: int) -> Cursor:
 
 
 def _places(blend: Blend, seed: int, first: int, count: int) -> tuple[Numbers, Numbers]:
-    """For each place of `count` blocks: its source, and how many that had given under `blend`.
+    """For each place in `count` blocks: its source, and how many records that source gave before.
 
-    A source's k-th record falls at random in the k-th of `quota` equal parts of the block. So
-    every stretch is close to the proportions, and yet no pattern repeats for a host to fall on.
+    The count starts at `blend.since`. A block is divided into `quota` equal intervals for each
+    source, and the source's k-th record gets a random place in the k-th interval. So any range of
+    places is close to the proportions. A fixed pattern could give one host a single source.
     """
     quotas = np.array([blend.quotas[name] for name in sorted(blend.quotas)])
     sources = np.repeat(np.arange(len(quotas)), quotas)
@@ -108,14 +109,14 @@ class BlendedOrder:
         while wanted:
             number, place = divmod(at, blocks * block)
             if self._held != (blend, number):
-                self._stretch = self._work_out(blend, number * blocks, blocks)
+                self._stretch = self._records_in_blocks(blend, number * blocks, blocks)
                 self._held = (blend, number)
             pieces.append(self._stretch[:, place : place + wanted])
             at, wanted = at + pieces[-1].shape[1], wanted - pieces[-1].shape[1]
         epochs, records = np.concatenate(pieces, axis=1)
         return epochs, records
 
-    def _work_out(self, blend: Blend, first: int, count: int) -> Numbers:
+    def _records_in_blocks(self, blend: Blend, first: int, count: int) -> Numbers:
         sources, given = _places(blend, self._seed, first, count)
         found = np.empty((2, len(sources)), np.int64)
         for number, name in enumerate(sorted(blend.quotas)):

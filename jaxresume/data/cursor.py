@@ -19,7 +19,7 @@ Gap = tuple[Position, Position]  # the first example to pass over, and the first
 
 @dataclass(frozen=True)
 class Blend:
-    """A mixture's proportions since offset `since`, and what each source had given until then."""
+    """A mixture's quotas from offset `since` on, and the records drawn from each source before."""
 
     since: int
     quotas: dict[str, int]
@@ -75,7 +75,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Span:
-    """The stretch of the order that one batch consumes."""
+    """The range of examples that one batch consumes."""
 
     start: Cursor
     end: Cursor
@@ -114,7 +114,7 @@ class Batching:
         return self.ramp.sizes if self.ramp else (self.batch_size,)
 
     def name_of(self, size: int) -> str:
-        """One of `batch_sizes`, for the start of a message."""
+        """Words that name one of `batch_sizes` at the start of a message."""
         return f"batch_size {size}" if size == self.batch_size else f"The size {size} in batch_ramp"
 
     def batch_size_at(self, cursor: Cursor) -> int:
@@ -122,7 +122,7 @@ class Batching:
         return self.ramp.size_at(_next_step(cursor)) if self.ramp else self.batch_size
 
     def after_step(self, cursor: Cursor, step: int) -> Cursor:
-        """`cursor`, as the place that a run has come to with `step`."""
+        """`cursor` with the number of steps done, if there is a ramp that needs it."""
         return replace(cursor, step=step if self.ramp else None)
 
     def span(self, cursor: Cursor) -> Span | None:
@@ -139,9 +139,9 @@ class Batching:
             cursor = span.end
 
     def passing_over(self, cursor: Cursor, batches: int) -> Cursor:
-        """So many batches on, past the last epoch too. They count as no examples and no steps.
+        """The cursor after skipping `batches` batches, even beyond the last epoch.
 
-        Each has the size of the step that would have taken it.
+        They do not count as examples or steps. Each has the size that its step would have had.
         """
         *_, last = itertools.islice(replace(self, epochs=None).spans(cursor), batches)
         end = self.after_batch(last.start)
@@ -189,7 +189,7 @@ class Batching:
             steps, cursor = steps + before, cursor.past_gap()
 
     def _start_of(self, cursor: Cursor, later: int) -> Cursor:
-        """The position of the batch that comes so many after the next, if all have one size."""
+        """The position that is `later` batches after `cursor`, if all batches have one size."""
         while cursor.gaps:
             before = self._batches_between(cursor.position, cursor.gaps[0][0])
             if later < before:
@@ -219,7 +219,7 @@ class Batching:
         return whole + (short > 0 and self.tail != "drop")
 
     def _settled(self, cursor: Cursor) -> Cursor:
-        """Past a tail that is dropped, and past each gap that the next batch would touch."""
+        """Move `cursor` past a dropped tail, and past each gap that the next batch would touch."""
         while True:
             if self.tail == "drop" and self.size - cursor.offset < self.batch_size_at(cursor):
                 cursor = cursor.moved_to((cursor.epoch + 1, 0))

@@ -21,15 +21,15 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 def row_digests(batch: Tree, rows: NDArray[np.int64]) -> Words:
     """One term for each row of a pytree of NumPy arrays.
 
-    `rows` gives their places in the global batch. A leaf that does not have these rows, such as a
-    scalar, counts whole in every term.
+    `rows` gives the rows' positions in the global batch. A leaf that does not have these rows, such
+    as a scalar, is hashed whole and added to every term.
     """
     total = _place_terms(rows.tobytes())
     for name, column in _columns(batch):
         if column.shape[:1] != rows.shape:
             total = total + _whole_term(name, column)
         elif column.dtype == bool and column.ndim == 1:
-            # A mask is nearly always the last one again.
+            # These terms are cached, since nearly every batch has the same mask.
             total = total + _mask_terms(name, column.tobytes())
         else:
             total = total + _terms(name, column)
@@ -37,7 +37,7 @@ def row_digests(batch: Tree, rows: NDArray[np.int64]) -> Words:
 
 
 def _columns(batch: Tree) -> Iterable[tuple[str, np.ndarray]]:
-    """The leaves of a flat dict go by their keys. Others go by the structure, and their number."""
+    """Each leaf with a name: its key in a flat dict, or else the structure and its index."""
     if pytrees.is_flat(batch):
         return dict(batch).items()
     leaves, structure = jax.tree.flatten(batch)

@@ -1,4 +1,4 @@
-"""From what a user names as data to a random-access source. Nothing here unpickles."""
+"""Open the data that a user names as a random-access source. Nothing here unpickles."""
 
 import dataclasses
 import os
@@ -46,9 +46,11 @@ def open_source(
 ) -> Source:
     """A Grain random-access source for a pytree of arrays, a path, or a source as it is.
 
-    `wants_tokens` makes several .npy files the shards of one corpus, and not columns. By default
-    a `sequence_length` says so.
-    `recorded` is the fingerprint of a run's data: if the files can be read so, they are.
+    Args:
+        wants_tokens: Read several .npy files as the shards of one corpus, and not as columns.
+            By default it is true if `sequence_length` is given.
+        recorded: The fingerprint that a run has recorded. If the files can be read in several
+            ways, the way that gives this fingerprint is chosen.
     """
     one_of("packing", packing, get_args(Packing))
     length = DEFAULT_SEQUENCE_LENGTH if sequence_length is None else sequence_length
@@ -132,7 +134,7 @@ def _load_column(key: str, name: str, watch: Watch) -> object:
     found = inputs.match(name)
     if found.is_file:
         [file], [head] = found.files, formats.read_heads(found.files)
-        if idx.is_named_so(file):
+        if idx.has_idx_name(file):
             return idx.load(file)
         if numpy_files.is_npy(head) or (suffix(file) == ".npy" and not numpy_files.is_npz(head)):
             return numpy_files.open_npy(file, head, watch)

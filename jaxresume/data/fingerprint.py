@@ -1,4 +1,4 @@
-"""Know a dataset by its content, in bounded time."""
+"""Identify a dataset by its content, in bounded time."""
 
 import contextlib
 import dataclasses
@@ -19,12 +19,12 @@ from jaxresume.data.sources import Columns, Source, evenly_spaced
 _SAMPLED_RECORDS = 64
 
 Fingerprint = dict[str, Any]
-# Makes the context in which a read that may hang takes place.
+# Makes a context to put around a read that may hang.
 Watched = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def fingerprint(source: Source, watched: Watched = contextlib.nullcontext) -> Fingerprint:
-    """The size and a fixed sample of any source, and a hash of each column where it has them."""
+    """A source's length, a hash of a fixed sample of records, and a hash of each column if any."""
     if isinstance(source, Mixed):
         members = {name: fingerprint(member, watched) for name, member in source.members.items()}
         return {"records": len(source), "sources": members}
@@ -41,20 +41,20 @@ def _fingerprint(source: Source, watched: Watched) -> Fingerprint:
     expected = lookahead.expect(source, np.array(numbers))
     for number in numbers:
         with watched():
-            _absorb(sample, load_record(source, number))
+            _add_to_hash(sample, load_record(source, number))
     del expected
     columns = source.content if isinstance(source, Columns) else {}
     return {"records": len(source), "sample": sample.hexdigest()[:32], **columns}
 
 
 def digest(source: Source, earlier: str = "") -> str:
-    """The fingerprint as a short text. `earlier` is that of the sources that were read before."""
+    """A short hash of the fingerprint and of `earlier`, the digest of sources read before."""
     text = earlier + json.dumps(fingerprint(source), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def difference(before: Fingerprint, now: Fingerprint) -> str | None:
-    """How two datasets differ, going by the measures that were taken of both."""
+    """Say how two datasets differ, or return None. Only keys that both have are compared."""
     if "sources" in before or "sources" in now:
         return _difference_of_mixtures(before.get("sources"), now.get("sources"))
     if before["records"] != now["records"]:
@@ -66,7 +66,7 @@ def difference(before: Fingerprint, now: Fingerprint) -> str | None:
 
 
 def _difference_of_mixtures(before: Fingerprint | None, now: Fingerprint | None) -> str | None:
-    """A new source is no difference in the data: its weight is a setting that has changed."""
+    # A new source is not reported here. Its weight is reported as a changed setting.
     if before is None or now is None:
         return "it was a mixture and is none now" if before else "it has become a mixture"
     for name in before:
@@ -77,7 +77,7 @@ def _difference_of_mixtures(before: Fingerprint | None, now: Fingerprint | None)
     return None
 
 
-def _absorb(digest: "hashlib._Hash", value: object) -> None:
+def _add_to_hash(digest: "hashlib._Hash", value: object) -> None:
     """Hash by value. A repr may hold an address, so an unknown object counts by its type only."""
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -86,12 +86,12 @@ def _absorb(digest: "hashlib._Hash", value: object) -> None:
     if isinstance(value, list | tuple):
         digest.update(f"[{len(value)}".encode())
         for item in value:
-            _absorb(digest, item)
+            _add_to_hash(digest, item)
         return
     array = as_array(value, "A value in the records")
     if not array.dtype.hasobject:
         digest.update(f"{array.dtype.name}{list(array.shape)}".encode() + array.tobytes())
     elif array.ndim:
-        _absorb(digest, array.tolist())
+        _add_to_hash(digest, array.tolist())
     else:
         digest.update(type(value).__name__.encode())

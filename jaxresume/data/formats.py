@@ -1,6 +1,6 @@
 """Check that files without a header hold what they are read as: text, or bare token ids.
 
-A doubt about a file refuses a new run. A run that has begun on that file goes on, with a warning.
+A new run refuses a doubtful file. A run that has already begun on it continues, with a warning.
 """
 
 import codecs
@@ -68,7 +68,7 @@ def require_known_format(source: object) -> None:
 
 
 def warn_of_unknown_format(source: object) -> None:
-    """For a run that goes on: give the same doubts as warnings, once for each source."""
+    """For a resumed run: warn, once for each source, about what a new run would refuse."""
     for concerns in _concerns_of(source):
         if not concerns.shown:
             concerns.shown = True
@@ -85,12 +85,12 @@ def _concerns_of(source: object) -> Iterator[Concerns]:
 
 
 def read_heads(files: Sequence[File]) -> list[bytes]:
-    """Enough of each file to know any signature or header. There may be thousands, in a bucket."""
+    """The first bytes of each file, enough for any signature. They are fetched in parallel."""
     return ranged.heads(files, _HEAD_BYTES)
 
 
 def examine(files: Sequence[File], heads: Sequence[bytes], format: Format) -> Concerns:
-    """Look at each head, and closer at some files. Raises `Refused` if no run can read them."""
+    """Check samples of the files against `format`. Raises `Refused` if no run can read them."""
     concerns, warnings = Concerns(), []
     for sample in _samples(files, heads, format) if format != "bytes" else ():
         if format in TOKEN_TYPES:
@@ -112,7 +112,7 @@ def examine(files: Sequence[File], heads: Sequence[bytes], format: Format) -> Co
 
 
 def _samples(files: Sequence[File], heads: Sequence[bytes], format: Format) -> list["_Sample"]:
-    """Longer ones for evenly spaced files, and for those that their heads put in doubt."""
+    """A sample of each file. It is longer for a few evenly spaced files and for doubtful ones."""
     samples = [_Sample(file, head) for file, head in zip(files, heads, strict=True)]
     closer = set(evenly_spaced(len(files), _SAMPLED_FILES))
     for number, sample in enumerate(samples):

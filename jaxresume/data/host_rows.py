@@ -16,7 +16,7 @@ ReadRows = Callable[[Numbers], Tree]
 
 
 class HostRows:
-    """`rows` are those of a full batch of `size` rows that this host is to give."""
+    """Reads this host's `rows` of each global batch of `size` rows."""
 
     def __init__(self, rows: Numbers, size: int, readers: Readers) -> None:
         self._rows, self._size, self._collates = rows, size, readers.collates
@@ -25,14 +25,15 @@ class HostRows:
 
     @property
     def to_read(self) -> Numbers:
-        """The rows that it reads of a full batch. A collate function needs them all."""
+        """The rows of a full batch that this host reads. A collate function needs them all."""
         return np.arange(self._size) if self._collates else self._rows
 
     def read(self, read_rows: ReadRows, examples: int) -> tuple[Tree, Numbers]:
-        """The batch, of whose rows the first `examples` are no padding; and which rows it has.
+        """Return this host's batch, and which rows of the global batch it has.
 
-        A dict gets a mask. No other batch has a place for one, so it is not padded: every host
-        gets all rows of a short one, since they may not divide among the hosts.
+        The global batch has `examples` real rows, and then padding. A dict gets a mask that marks
+        the padding. Any other batch has no place for a mask, so it stays short. Every host gets
+        all rows of a short batch, since they may not divide evenly among the hosts.
         """
         batch = read_rows(self.to_read)
         if self._shapes_may_differ:
@@ -51,9 +52,9 @@ class HostRows:
         return batch, self._rows
 
     def _compare_with_other_hosts(self, batch: Tree, read_rows: ReadRows) -> None:
-        """When this host's shapes change, stack a record of its own with one of each other host.
+        """When this host's shapes change, stack one record from every host to compare them.
 
-        That fails as it would on one host. Hosts that went on with different shapes would hang.
+        Different shapes then raise the same error as on one host. Otherwise the hosts would hang.
         """
         own = _without_rows(batch)
         if own == self._last_outline:
@@ -67,7 +68,7 @@ class HostRows:
 
 
 def _takes_mask(batch: Tree) -> bool:
-    """JAX sorts a tree's keys, and cannot sort a name among numbers."""
+    # JAX sorts a dict's keys, so the mask's key cannot be added to keys that are numbers.
     return isinstance(batch, dict) and (
         pytrees.is_flat(batch) or all(isinstance(key, str) for key in batch)
     )
@@ -91,5 +92,5 @@ def take(batch: Tree, rows: Numbers) -> Tree:
 
 
 def own_part(batch: Tree, rows: Numbers, own: Numbers) -> Tree:
-    """Of a batch that has `rows`, those that are among this host's `own`."""
+    """Take this host's rows, `own`, from a batch that has the rows `rows`."""
     return batch if rows is own else take(batch, own[own < len(rows)])

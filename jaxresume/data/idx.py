@@ -17,7 +17,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 _CHUNK_BYTES = 2**24
 
 
-def is_named_so(file: File) -> bool:
+def has_idx_name(file: File) -> bool:
     return bool(re.search(r"[.-]idx\d*(-\w+)?(\.gz)?$", file.path.lower()))
 
 

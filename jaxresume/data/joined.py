@@ -10,16 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.mapped import LocalBytes
-from jaxresume.data.whole_files import WholeFiles as WholeFiles
-from jaxresume.data.whole_files import open_files as open_files
 from jaxresume.storage import cache, ranged
 from jaxresume.storage.ranged import Extent as Extent
 from jaxresume.storage.remote import Piece, Range, RemoteBytes
 
-# What is being fetched ahead. It is kept for as long as this list is.
+# Pieces that are being fetched ahead. They stay in memory while someone holds this list.
 Expected = list[Piece]
 
-# A long slice of an array of up to this size is taken for the start of reading it all.
+# A long slice of an array of up to this size suggests that the whole array is about to be read.
 _READ_WHOLE_UP_TO, _LONG_SLICE_BYTES = 256 * 2**20, 2**20
 
 
@@ -37,7 +35,7 @@ def open_array(
 
 
 class JoinedArray:
-    """Acts like an array along its first axis. Every result but that of `load` is a small array."""
+    """Acts like an array along its first axis, but reads only the rows that are asked for."""
 
     def __init__(
         self, content: LocalBytes | RemoteBytes, dtype: np.dtype, row_shape: tuple[int, ...]
@@ -61,14 +59,14 @@ class JoinedArray:
         is_long = (stop - start) * self._row_bytes >= min(self.nbytes, _LONG_SLICE_BYTES)
         if self.remote and is_long and self.nbytes <= _READ_WHOLE_UP_TO:
             self.remote.copy_now()  # Or the copy would fetch the same bytes once more.
-        if (array := self._at_hand()) is not None:
+        if (array := self._as_one_array()) is not None:
             return array[rows]
         return self.runs([start], [max(0, stop - start)])
 
     def take(self, rows: ArrayLike) -> np.ndarray:
         """The rows with these numbers, which may have any shape."""
         numbers = np.asarray(rows, np.int64)
-        if (array := self._at_hand()) is not None:
+        if (array := self._as_one_array()) is not None:
             return np.asarray(array[numbers])
         flat = np.where(numbers < 0, numbers + len(self), numbers).ravel()
         return self.windows(flat, 1).reshape(numbers.shape + self.shape[1:])
@@ -77,7 +75,7 @@ class JoinedArray:
         """The `width` rows from each start: an array of [starts, width, ...]."""
         first = np.asarray(starts, np.int64)
         shape = (len(first), width, *self.shape[1:])
-        if (array := self._at_hand()) is not None and self.ndim == 1:
+        if (array := self._as_one_array()) is not None and self.ndim == 1:
             return np.asarray(sliding_window_view(array, width)[first])
         if isinstance(self._content, LocalBytes):
             self._require_inside(first, first + width)
@@ -86,21 +84,21 @@ class JoinedArray:
         return self.runs(first, width).reshape(shape)
 
     def runs(self, starts: ArrayLike, counts: ArrayLike) -> np.ndarray:
-        """So many rows from each start, end to end."""
-        if (array := self._at_hand()) is not None and np.ndim(counts):
+        """`counts[i]` rows from `starts[i]`, for each i, concatenated."""
+        if (array := self._as_one_array()) is not None and np.ndim(counts):
             return array[places_in_runs(np.asarray(starts), np.asarray(counts))]
         content = bytearray().join(self._content.read(self._ranges(starts, counts)))
         return np.frombuffer(content, self.dtype).reshape(-1, *self.shape[1:])
 
     def expect(self, starts: ArrayLike, counts: ArrayLike = 1) -> Expected:
         """Begin to fetch these rows, windows or runs. Hold the result until they have been read."""
-        if self.remote is None or self._at_hand() is not None:
+        if self.remote is None or self._as_one_array() is not None:
             return []
         return self.remote.expect(self._ranges(starts, counts))
 
     def load(self) -> np.ndarray:
         """All rows, for quick reads at random: in memory, or mapped from one file or its copy."""
-        if (array := self._at_hand()) is None:
+        if (array := self._as_one_array()) is None:
             array = self._array = self._as_rows(self.remote.load()) if self.remote else self[:]
         return array
 
@@ -109,7 +107,7 @@ class JoinedArray:
     ) -> NDArray[np.int64]:
         """`np.searchsorted` within these rows. It loads an array that is in a bucket."""
         wanted = np.asarray(values)
-        if isinstance(self._content, RemoteBytes) or self._at_hand() is not None:
+        if isinstance(self._content, RemoteBytes) or self._as_one_array() is not None:
             return np.searchsorted(self.load()[rows.start : rows.stop], wanted, side)
         start, size = rows.start * self._row_bytes, len(rows) * self._row_bytes
         found: NDArray[np.int64] = self._content.in_place(
@@ -120,7 +118,7 @@ class JoinedArray:
     def flattened(self) -> "JoinedArray":
         return JoinedArray(self._content, self.dtype, ())
 
-    def _at_hand(self) -> np.ndarray | None:
+    def _as_one_array(self) -> np.ndarray | None:
         """All rows, if they are in one piece of memory."""
         if self._array is None:
             content = self._content

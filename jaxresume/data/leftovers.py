@@ -1,4 +1,4 @@
-"""Files that lie among the data and are not part of it: unfinished, spare, or a system's own."""
+"""Recognise temporary files, backups and system files in a folder of data."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _SYSTEM_FOLDER = re.compile(
 
 
 def is_in_system_folder(file: File, name: str) -> bool:
-    """A folder that the user has written in `name` does not count."""
+    """Whether `file` is in a system folder, other than one that the user wrote in `name`."""
     return any(x not in inputs.expand(name).split("/") for x in _SYSTEM_FOLDER.findall(file.path))
 
 

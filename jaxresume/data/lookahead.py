@@ -1,4 +1,4 @@
-"""Fetch the records that are coming from a bucket, before their batches are asked for."""
+"""Fetch the next records from a bucket, before their batches are asked for."""
 
 import collections
 import contextlib
@@ -21,8 +21,8 @@ from jaxresume.messages import log
 from jaxresume.storage import cache, remote
 from jaxresume.storage.remote import RemoteBytes
 
-# The look-ahead begins at two batches, and doubles whenever a batch was late. What is ahead at the
-# end is fetched for nothing, so it stays below a share of what has been read, beyond a first few.
+# The look-ahead begins at two batches, and doubles whenever a batch is late. What it holds when the
+# run ends is wasted. So above `_FIRST_RECORDS`, it is limited to a share of the records read.
 _FIRST_RECORDS, _SHARE_OF_READ, _MOST_RECORDS = 256, 1 / 32, 2048
 _MOST_BYTES = 128 * 2**20
 _POLL_SECONDS = 0.1
@@ -59,7 +59,7 @@ class _Batch:
 
 
 class LookAhead:
-    """For one iterator over a source with data in buckets. It also keeps the copies going.
+    """Fetches ahead for one iterator over data in buckets, and drives the background copies.
 
     Args:
         records_of: From a batch's span to this host's records. None if they are read in other
@@ -83,7 +83,7 @@ class LookAhead:
 
     @contextlib.contextmanager
     def arrived(self, span: Span) -> Iterator[None]:
-        """Read the batch inside."""
+        """Wait for the data of this batch. Read the batch inside the `with` block."""
         try:
             self._wait_for(span)
             yield
@@ -117,14 +117,14 @@ class LookAhead:
             self.seconds_waited += time.monotonic() - began
 
     def at_end(self) -> None:
-        """Data that was read to its end is likely to be read again, so its copy goes on."""
+        """Let the copy continue after `interrupt`: data read to its end is often read again."""
         self._is_at_end = True
 
     def forget(self) -> None:
         self._coming, self._bytes = collections.deque(), 0
 
     def interrupt(self) -> None:
-        """From any thread: end a wait, and leave the network to others."""
+        """End the current wait, and pause the background copies. Any thread may call it."""
         if not self._closed.is_set():
             self._closed.set()
             for content in self._contents if not self._is_at_end else ():
@@ -155,10 +155,11 @@ class WaitingAlarm:
         self._waited = self._fetching_before = self._quiet_until = 0.0
 
     def note(self, began: float, now: float) -> None:
-        """The caller has waited for a batch, by the monotonic clock. The first does not count."""
+        """Record a wait for a batch, by the monotonic clock. The first wait does not count."""
         self._waited += now - began
         if self._since is not None:
-            # A slow transform makes the caller wait too, and the bucket may be slow unnoticed.
+            # Both must have waited: the caller may be waiting for a slow transform, and the
+            # prefetch thread may wait for the bucket without holding up the caller.
             waited = min(self._waited, self._look_ahead.seconds_waited - self._fetching_before)
             passed = now - self._since
             if waited >= max(_WAITING_SECONDS, _WAITING_SHARE * passed) and now > self._quiet_until:
@@ -183,7 +184,7 @@ def _in_use(source: Source) -> list[_Fetching]:
 
 
 def _announce(content: RemoteBytes) -> None:
-    """Decide whether it is copied, and say so, once."""
+    """Decide whether `content` is copied or read in place, and log that once."""
     if content in _announced:
         return
     _announced.add(content)

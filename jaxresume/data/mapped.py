@@ -29,7 +29,7 @@ _MAP_FIXED = 0x10  # on Linux and on macOS
 
 
 class LocalBytes:
-    """`whole` has all the bytes, if they are few or are in one file."""
+    """The bytes of the extents. `whole` has them as one array, if they are few or in one file."""
 
     def __init__(self, extents: Sequence[Extent], watch: Watch) -> None:
         self._layout = Layout(extents)
@@ -37,7 +37,7 @@ class LocalBytes:
         paths = [Path(extent.file.path) for extent in self._layout.extents]
         self._is_small = watching.are_small(paths)
         self._is_mapped = not self._is_small and len(paths) <= _MOST_MAPPED
-        # Of many large files, each read checks just those that it touches.
+        # With many large files, each read checks only the files that it touches.
         self._checks_itself = not self._is_small and len(paths) > watching.FEW_FILES
         own_watch = Watch() if self._checks_itself else watch
         self._files = own_watch.add(paths, mapped=self._is_mapped, keep_open=not self._is_small)
@@ -73,7 +73,7 @@ class LocalBytes:
         return np.frombuffer(content, np.uint8).reshape(len(starts), width)
 
     def in_place(self, start: int, size: int, use: Callable[[Bytes], T]) -> T:
-        """`use` of these bytes, which are not copied if they are in one mapped file."""
+        """Call `use` with these bytes. They are not copied if they are in one mapped file."""
         numbers = [cut[0] for cut in self._layout.cut(start, size)]
         if self._is_mapped and len(numbers) == 1:
             view = self._region[start + self._shifts[numbers[0]] :][:size]
@@ -111,11 +111,9 @@ class LocalBytes:
 
 
 def _map_side_by_side(paths: list[str], extents: Sequence[Extent]) -> tuple[Bytes, list[int]]:
-    """One array over all the extents, with gaps between them; and where each begins in it.
-
-    So a batch is one gather, from however many files. And `mmap.mmap` would keep a descriptor open
-    for each of them.
-    """
+    """Map all extents into one array, with gaps. Return it and the start of each extent in it."""
+    # With one array, a batch is one gather from any number of files. The C library is used
+    # because `mmap.mmap` would keep a descriptor open for each file.
     page = mmap.ALLOCATIONGRANULARITY
     sizes = [-(-(extent.start % page + extent.size) // page) * page for extent in extents]
     with reading(paths[0]):

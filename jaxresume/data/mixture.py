@@ -25,9 +25,9 @@ class Mixture:
     """A source that draws from several, each with its own epochs and its own shuffle.
 
     Args:
-        sources: By name, whatever a `Stream` takes. The names are part of the order.
-        weights: By name, each source's share of the examples. They need not add up to 1.
-        formats: By name, a `format` for those sources whose own is not that of the `Stream`.
+        sources: Maps a name to anything that a `Stream` takes. The name seeds the source's shuffle.
+        weights: Maps each name to its share of the examples. The shares need not add up to 1.
+        formats: Maps a name to that source's `format`, if it differs from the `Stream`'s.
 
     Raises:
         Refused: The names of the sources and the weights differ, a weight is negative or not
@@ -59,6 +59,8 @@ class Mixture:
 
 
 class Mixed:
+    """A `Mixture` whose sources have been opened. It numbers all their records in one range."""
+
     name = "the mixture"
 
     def __init__(
@@ -119,7 +121,7 @@ def members_of(source: object) -> list[Any]:
 
 
 def structure_of(source: Columns | Mixed) -> PyTreeDef | None:
-    """That of its records, whose leaves are the columns that it reads. None for flat dicts."""
+    """The pytree structure of the source's records. None if they are flat dicts."""
     return source.structure if isinstance(source, Arrays | Mixed) else None
 
 
@@ -138,7 +140,8 @@ def _common_structure(sources: Mapping[str, Columns]) -> PyTreeDef | None:
 
 
 def _common_types(batches: Mapping[str, HostBatch]) -> HostBatch:
-    """Fixed at the start: a batch's type must not depend on which sources a host's rows hold."""
+    """An empty record whose types can hold the values of every source."""
+    # Chosen once, so that a batch's types do not depend on which sources a host's rows come from.
     shapes = {name: {key: x.shape[1:] for key, x in one.items()} for name, one in batches.items()}
     first, *others = shapes
     for name in others:

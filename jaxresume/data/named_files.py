@@ -1,4 +1,4 @@
-"""Find out what the files of a name hold, and open them as that."""
+"""Detect the format of the files that a path or a glob matches, and open them as a source."""
 
 import functools
 import os
@@ -67,7 +67,7 @@ class NamedFiles:
             raise Refused(f"The folder {name} is empty: there is no data to read.")
         self._arrays = [file for file in self._files if suffix(file) in numpy_files.SUFFIXES]
         self._leftovers = leftovers.among(self._files, name)
-        self._not_arrays = self._kept(
+        self._not_arrays = self._without_leftovers(
             [x for x in self._files if suffix(x) not in numpy_files.SUFFIXES]
         )
         self._known_heads: dict[File, bytes] = {}
@@ -89,8 +89,8 @@ class NamedFiles:
         readings: list[Reading] = [functools.partial(self._open_corpus, dtype) for dtype in types]
         return [*readings, self._open_without_shards]
 
-    def _kept(self, files: Sequence[File]) -> list[File]:
-        """Those that may be shards. Text and columns keep their leftovers, as runs rely on."""
+    def _without_leftovers(self, files: Sequence[File]) -> list[File]:
+        """`files` without the leftovers. Only shards use this: existing runs read all text."""
         left_out = set(self._leftovers)
         return [file for file in files if file not in left_out]
 
@@ -117,8 +117,10 @@ class NamedFiles:
         name, files, options = self._name, self._files, self._options
         if options.format == "images":
             return self._open_images()
-        are_plain_bytes = options.format == "bytes" and not any(map(idx.is_named_so, files))
-        if not are_plain_bytes and (corpus := find.with_index(self._pattern, self._kept(files))):
+        are_plain_bytes = options.format == "bytes" and not any(map(idx.has_idx_name, files))
+        if not are_plain_bytes and (
+            corpus := find.with_index(self._pattern, self._without_leftovers(files))
+        ):
             return self._open_with_headers(corpus)
         if options.packing != "windows":
             raise without_documents(name, options.packing)
@@ -128,9 +130,9 @@ class NamedFiles:
             raise Refused(
                 f"{name} holds Arrow files. Name a dataset's own folder, on a local disk."
             )
-        if numbers := list(filter(idx.is_named_so, files)):
+        if numbers := list(filter(idx.has_idx_name, files)):
             return _open_idx(name, numbers)
-        arrays = self._kept(self._arrays)
+        arrays = self._without_leftovers(self._arrays)
         if self._are_numpy() and (arrays or options.format not in TOKEN_TYPES):
             as_shards = self._open_npy_shards(arrays) if arrays else self._open_llmc_shards()
             return as_shards or self._open_numpy()
@@ -141,7 +143,7 @@ class NamedFiles:
         return self._open_llmc_shards() or self._open_without_header(options.format)
 
     def _open_without_shards(self) -> Columns:
-        """As NumPy's columns, or else as if no file had a header."""
+        """Open the files as NumPy columns, or else as if no file had a header."""
         format = self._options.format
         if self._options.packing != "windows":
             raise without_documents(self._name, self._options.packing)
@@ -183,7 +185,7 @@ class NamedFiles:
     def _open_llmc_shards(self) -> Columns | None:
         if self._options.format == "bytes":
             return None
-        files = self._kept(self._arrays) or self._kept(self._files)
+        files = self._without_leftovers(self._arrays) or self._without_leftovers(self._files)
         try:
             corpus = llmc.find(files, self._heads(files))
             return None if corpus is None else self._open_with_headers(corpus)
@@ -193,7 +195,7 @@ class NamedFiles:
             raise
 
     def _are_numpy(self) -> bool:
-        """Files that are named so may be bare token ids, if a format says which."""
+        """Whether to read .npy and .npz files with NumPy. With a `format`, they may be bare ids."""
         if self._options.format == "auto":
             return bool(self._arrays)
         return any(
@@ -201,7 +203,7 @@ class NamedFiles:
         )
 
     def _open_npy_shards(self, arrays: list[File]) -> Columns | None:
-        """None unless the files are .npy files of tokens."""
+        """Open .npy files as shards of tokens. None if they are something else."""
         heads = self._heads(arrays)
         if any(map(numpy_files.is_npz, heads)):
             return None
@@ -239,10 +241,10 @@ class NamedFiles:
         return Arrays({"tokens" if array.dtype.kind in "iu" else "x": array}, name, watch=watch)
 
     def _open_without_header(self, format: Format) -> Columns:
-        """Text, or bare token ids."""
+        """Open the files as text, or as bare token ids."""
         files = self._arrays or self._files
         if format in TOKEN_TYPES:
-            files = self._kept(self._arrays) or self._kept(self._files)
+            files = self._without_leftovers(self._arrays) or self._without_leftovers(self._files)
             files = [file for file in files if not is_beside_the_data(file)] or files
         concerns = formats.examine(files, self._heads(files), format)
         if format in TOKEN_TYPES:
@@ -256,7 +258,7 @@ class NamedFiles:
 
 
 def _how_to_read(files: Sequence[File]) -> str:
-    """For .npy files that cannot be columns."""
+    """Advice for .npy files that cannot be read as columns."""
     if not (unlike := names.unlike_columns(files)):
         return _TO_JOIN
     return (

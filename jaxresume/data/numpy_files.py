@@ -49,7 +49,7 @@ def is_npz(head: bytes) -> bool:
 
 
 def read_headers(files: Sequence[File], heads: Sequence[bytes]) -> list[Header]:
-    """Those of .npy files that begin with `heads`. A file that is not whole is refused."""
+    """Parse the headers of .npy files, given their first bytes. A truncated file is refused."""
     by_file = dict(zip(files, heads, strict=True))
     cut = [file for file, head in by_file.items() if is_npy(head) and _header_end(head) > len(head)]
     by_file |= zip(cut, ranged.heads(cut, _LONGEST_HEADER), strict=True)

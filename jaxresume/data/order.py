@@ -47,5 +47,5 @@ class Order:
 
 
 def digest_of_records(records: Numbers) -> str:
-    """Of their numbers alone, so no transform can change it."""
+    """A digest of the record numbers alone, which no transform can change."""
     return hashlib.sha256(records.astype("<i8").data).hexdigest()[:8]

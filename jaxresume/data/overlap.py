@@ -8,12 +8,12 @@ from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Columns
 from jaxresume.messages import log
 
-# Of more files, only the links to their folders are followed: each file would take a system call.
+# With more files, only links to folders are resolved, since each file would cost a system call.
 _LINKS_FOLLOWED_UP_TO = 10_000
 
 
 def warn_of_shared_files(train: object, held_out: object) -> None:
-    """For opened sources. It compares where the files are, and not what they hold."""
+    """Warn if two opened sources read the same file. It compares paths, and not content."""
     if not (evaluated := _paths(held_out)):
         return
     trained = _paths(train)
@@ -27,7 +27,7 @@ def warn_of_shared_files(train: object, held_out: object) -> None:
 
 
 def _paths(data: object) -> dict[str, str]:
-    """The path of each file that is read, by the path without links."""
+    """The path of each file that is read, keyed by that path with its links resolved."""
     paths: list[str] = []
     for source in members_of(data):
         if isinstance(source, Columns | ImageFolder):

@@ -1,4 +1,4 @@
-"""Batches and records as pytrees: their leaves, the names of those, and their rows."""
+"""Batches and records as pytrees: their leaves, the leaves' names, and their rows."""
 
 import collections
 import functools
@@ -62,7 +62,7 @@ def named(tree: Tree) -> list[tuple[str, Any]]:
 
 
 def rebuilt(structure: PyTreeDef | None, columns: Mapping[str, object]) -> Tree:
-    """The tree whose leaves these are, by their `names`. With no structure, it is the flat dict."""
+    """Build a tree from `columns`, which are keyed by `names`. With no structure, return them."""
     if structure is None:
         return columns
     return structure.unflatten(columns[name] for name in names(structure))
@@ -81,7 +81,7 @@ def _name_of(path: tuple[object, ...]) -> str:
 
 @functools.lru_cache(maxsize=64)
 def describe(structure: PyTreeDef) -> str:
-    """The structure as text, such as `tuple(*, dict['a'](*))`. Batch digests rest on it.
+    """The structure as text, such as `tuple(*, dict['a'](*))`. Batch digests include it.
 
     JAX's own text may hold addresses, and may change with its version.
     """
@@ -144,7 +144,7 @@ def mask_of(batch: Tree) -> Any:
 
 
 def count_rows(batch: Tree) -> int:
-    """The length of the mask, or else that of most leaves. Of equally many, the first decides."""
+    """The length of the mask, or else the most common length of a leaf. The first wins a tie."""
     if (mask := mask_of(batch)) is not None:
         if np.ndim(mask) != 1:
             raise Refused(f"{MASK} marks padding, so it must hold one value for each row.")

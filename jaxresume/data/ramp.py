@@ -13,14 +13,14 @@ _EXAMPLE = "{1: 64, 1001: 128}"
 
 @dataclass(frozen=True)
 class Ramp:
-    """Each of `sizes` holds from its step in `steps`, and differs from the one before."""
+    """`sizes[i]` applies from step `steps[i]` on. Neighbouring sizes differ."""
 
     steps: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
     def of(cls, table: Mapping[int, int]) -> "Ramp | None":
-        """From what `sizes_by_step` gives. None if the size never changes."""
+        """Build a ramp from the result of `sizes_by_step`. None if the size never changes."""
         changes = [next(same) for _, same in itertools.groupby(table.items(), lambda x: x[1])]
         return cls(*zip(*changes, strict=True)) if len(changes) > 1 else None
 
@@ -36,24 +36,24 @@ class Ramp:
         return self.steps[index] if index < len(self.steps) else None
 
     def largest_in(self, first: int, last: int) -> int:
-        """Of the sizes of these steps, both included. 0 if there are no such steps."""
+        """The largest size from step `first` to step `last` inclusive. 0 for an empty range."""
         steps = (step for step in (first, *self.steps) if first <= step <= last)
         return max(map(self.size_at, steps), default=0)
 
     def agrees_with(self, other: "Ramp", through: int) -> bool:
-        """Whether both give the same size to each step up to that one."""
+        """Whether both ramps give the same size to each step up to and including `through`."""
         steps = (step for step in (*self.steps, *other.steps) if step <= through)
         return all(self.size_at(step) == other.size_at(step) for step in steps)
 
     def rows_through(self, step: int) -> int:
-        """In the batches of all steps up to this one, padding included."""
+        """The total rows in the batches of steps 1 to `step`, padding included."""
         ends = (*self.steps[1:], step + 1)
         stretches = zip(self.steps, ends, self.sizes, strict=True)
         return sum(max(0, min(end, step + 1) - first) * size for first, end, size in stretches)
 
 
 def checked(given: object, batch_size: int) -> Ramp | None:
-    """The `batch_ramp` of a `Stream`."""
+    """Validate the `batch_ramp` argument of a `Stream`, and build its `Ramp`."""
     if given is None:
         return None
     try:
@@ -66,7 +66,7 @@ def checked(given: object, batch_size: int) -> Ramp | None:
 
 
 def sizes_by_step(given: object) -> dict[int, int]:
-    """In the order of the steps, which JSON and overrides give as text.
+    """Validate a ramp, and sort it by step. The steps may be strings, as they are in JSON.
 
     Raises:
         ValueError: Its text says what a ramp must be.
@@ -84,7 +84,7 @@ def sizes_by_step(given: object) -> dict[int, int]:
 
 
 def other_end(table: Mapping[int, int], batch_size: int, prefix: str) -> str | None:
-    """What to say if the ramp does not end at `batch_size`. `prefix` goes before each name."""
+    """An error message if the ramp does not end at `batch_size`. `prefix` goes before each key."""
     if not table or (last := table[max(table)]) == batch_size:
         return None
     return (

@@ -1,4 +1,4 @@
-"""Share a batch's records among threads or processes. Who reads a record changes nothing in it."""
+"""Divide a batch's records among threads or processes. The batch is the same for any division."""
 
 import copy
 import functools
@@ -58,7 +58,7 @@ class Readers:
         work = functools.partial(_work_on, () if self._reads_here else source, transform)
         in_processes = processes and not (self._by_column and transform is None)
         self._workers = [Worker(work) for _ in range(count)] if in_processes else []
-        self._hands: Sequence[Callable[[_Share], list[object]]] = (
+        self._readers: Sequence[Callable[[_Share], list[object]]] = (
             self._workers if in_processes else (work,) * count
         )
         self._are_copies = self._by_column or in_processes or transform is not None
@@ -70,26 +70,26 @@ class Readers:
         wanted = numbers.tolist()
         loaded = records.load_records(self._source, wanted) if self._by_column else None
         identities = [records.identify(self._source, self._seed, number) for number in wanted]
-        size = -(-len(wanted) // len(self._hands))
+        size = -(-len(wanted) // len(self._readers))
         parts = [slice(at, at + size) for at in range(0, len(wanted), size)]
         shares = [
             _Share(wanted[part], epochs[part].tolist(), identities[part], loaded and loaded[part])
             for part in parts
         ]
         each: Callable[..., Iterator[list[object]]] = self._pool.map if len(shares) > 1 else map
-        done = each(self._hand_over, self._hands, shares)
+        done = each(self._read_share, self._readers, shares)
         ready = list(itertools.chain.from_iterable(done))
         if self._collate is None:
             return stacking.stack(ready, wanted)
-        # On copies, as a transform works: padding in place would change what later epochs read.
+        # collate gets copies, because padding in place would change what later epochs read.
         return stacking.collated(
             self._collate, ready if self._are_copies else copy.deepcopy(ready), wanted
         )
 
-    def _hand_over(self, hand: Callable[[_Share], list[object]], share: _Share) -> list[object]:
+    def _read_share(self, reader: Callable[[_Share], list[object]], share: _Share) -> list[object]:
         if self._reads_here and share.loaded is None:
             share = replace(share, loaded=records.load_undecoded(self._source, share.numbers))
-        return hand(share)
+        return reader(share)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -1,7 +1,8 @@
-"""Files can be read in more than one way, and a run goes on in the way in which it began.
+"""Some files can be read in several ways, called readings. A run keeps the one that it began with.
 
 A run may have begun on the bytes of a shard whose header is now understood, on `.npy` shards as
-columns, or on a copy that stored the same tokens in another integer type. Its fingerprint tells.
+columns, or on a copy that stored the same tokens in another integer type. The run's recorded
+fingerprint shows which reading it used.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,7 +28,7 @@ def began_on_bytes(source: object) -> bool:
 
 
 def may_differ(source: Source, recorded: Fingerprint | None) -> bool:
-    """Whether another reading is worth a try. It reads nothing that a fingerprint would not."""
+    """Whether `source` may not match `recorded`. It reads no more than a fingerprint would."""
     if isinstance(source, Mixed):
         return any(may_differ(x, of_member(recorded, name)) for name, x in source.members.items())
     if not recorded or not isinstance(source, Columns | ImageFolder):
@@ -49,5 +50,5 @@ def first_that_fits(readings: Iterable[Reading], recorded: Fingerprint) -> Sourc
             ):
                 return source
         except Refused:
-            continue  # The files cannot be read in this way, so the run did not read them so.
+            continue  # This reading fails, so the run cannot have used it.
     return None

@@ -20,7 +20,7 @@ Transform = Callable[[Any, np.random.Generator], Tree]
 
 
 class Identity(NamedTuple):
-    """A record within its own source, so that adding one to a mixture changes no other."""
+    """A record's seed and number in its own source. A new source in a mixture changes neither."""
 
     seed: int
     number: int
@@ -28,11 +28,11 @@ class Identity(NamedTuple):
 
 
 def load_record(source: Source, number: int) -> object:
-    return _naming(_label(source, number), source.__getitem__, number)
+    return _call_for_record(_label(source, number), source.__getitem__, number)
 
 
 def load_records(source: Source, numbers: list[int]) -> list[object]:
-    """In one call, where the source can do that."""
+    """Load these records, with one call if the source supports that."""
     if is_stored_by_column(source):
         batch, structure = read_columns(source, np.array(numbers)), structure_of(source)
         rows = ({key: column[row] for key, column in batch.items()} for row in range(len(numbers)))
@@ -41,7 +41,7 @@ def load_records(source: Source, numbers: list[int]) -> list[object]:
         try:
             records = source.__getitems__(numbers)
         except Exception as error:
-            _blame_one(source, numbers, error)
+            _find_failing_record(source, numbers, error)
             raise
         if isinstance(records, list | tuple) and len(records) == len(numbers):
             return list(records)
@@ -71,12 +71,12 @@ def read_columns(source: Columns | Mixed, numbers: Numbers) -> HostBatch:
     try:
         return source.read(numbers)
     except Exception as error:
-        _blame_one(source, numbers, error)
+        _find_failing_record(source, numbers, error)
         raise
 
 
-def _blame_one(source: Source, numbers: Iterable[int], error: Exception) -> None:
-    """After a read of many has failed, read them one by one until one names itself."""
+def _find_failing_record(source: Source, numbers: Iterable[int], error: Exception) -> None:
+    """After a read of many records has failed, read them singly so that the error names one."""
     for number in numbers:
         load_record(source, int(number))
     if isinstance(error, StopIteration):
@@ -96,14 +96,14 @@ def transform_record(transform: Transform, record: object, epoch: int, who: Iden
     generator = np.random.Generator(np.random.Philox(key=key))
     # On a copy: a transform that works in place would change what later epochs read, and a
     # resumed run would read the unchanged record instead.
-    return _naming(who.label, transform, copy.deepcopy(record), generator)
+    return _call_for_record(who.label, transform, copy.deepcopy(record), generator)
 
 
 def _label(source: Source, number: int) -> str:
     return "{1} of {0}".format(*source.locate(number)) if isinstance(source, Mixed) else str(number)
 
 
-def _naming(label: str, function: Callable[..., object], *arguments: object) -> object:
+def _call_for_record(label: str, function: Callable[..., object], *arguments: object) -> object:
     try:
         return function(*arguments)
     except Preempted:

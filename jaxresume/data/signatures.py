@@ -56,7 +56,7 @@ def archive_name(head: bytes) -> str | None:
 
 
 def binary_format_name(head: bytes) -> str | None:
-    """The same for any known format that is not text, such as "zip", "Parquet" or "PDF"."""
+    """The known binary format that begins with `head`, such as "zip", "Parquet" or "PDF"."""
     return archive_name(head) or _first_match(_OTHERS, head)
 
 

@@ -71,9 +71,9 @@ class Rows(Sliceable, Protocol):
 
 @dataclass
 class Concerns:
-    """What suggests that a source's files are not what they are read as."""
+    """Signs that a source's files are being read in the wrong format."""
 
-    doubt: str | None = None  # refuses a new run
+    doubt: str | None = None  # A new run is refused with this message.
     warnings: list[str] = field(default_factory=list)
     shown: bool = False
     began_on_bytes: bool = False  # A run goes on with the bytes of files that have headers.
@@ -84,7 +84,7 @@ class Columns(ABC):
 
     tokenizer: Tokenizer | None = None  # of `tokens`, where it is known
     format: str | None = None  # what its files were read as, if they have no header
-    files: Sequence[File] = ()  # that it reads, if they were named by one path or glob
+    files: Sequence[File] = ()  # set if they were named by one path or glob
 
     def __init__(
         self,
@@ -233,7 +233,7 @@ class Windows(Columns):
 
 
 class TextWindows(Windows):
-    """The same, where the tokens are the bytes of a text."""
+    """`Windows` whose tokens are the bytes of a text."""
 
     tokenizer = BYTES
 
@@ -242,7 +242,7 @@ class TextWindows(Windows):
 
 
 def expect_in(column: object, starts: ArrayLike, counts: ArrayLike) -> Expected:
-    """Begin to fetch these runs of rows, if the column is one that fetches."""
+    """Begin to fetch these ranges of rows, if the column is in a bucket."""
     expected: Expected = column.expect(starts, counts) if hasattr(column, "expect") else []
     return expected
 

@@ -52,7 +52,7 @@ def stack(records: Sequence[Any], numbers: Sequence[int]) -> Tree:
 
 
 def collated(collate: Collate, records: list[Any], numbers: Sequence[int]) -> Tree:
-    """What the user's function makes of the records, with NumPy arrays for leaves."""
+    """Call the user's `collate`, and check its batch. The leaves become NumPy arrays."""
     try:
         batch = collate(records)
     except (StopIteration, SystemExit) as error:
@@ -79,7 +79,8 @@ def collated(collate: Collate, records: list[Any], numbers: Sequence[int]) -> Tr
 
 
 def _is_one_array(key: str, value: Any) -> bool:
-    """In a dict that is otherwise flat, a list or tuple of like values has always been stacked."""
+    """Whether a value in a record's dict is stacked as one array, and not as a subtree."""
+    # A list or tuple of values of one shape is one array. The batches of existing runs need that.
     if not isinstance(value, list | tuple):
         return isinstance(value, np.ndarray | np.generic) or not pytrees.is_node(value)
     if pytrees.is_plain(value):

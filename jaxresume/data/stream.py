@@ -43,7 +43,7 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
         batch_ramp: The batch size from each step on, such as `{1: 64, 1001: 128}`. Steps count
             from 1, and `batch_size` is the last size.
         seed: Decides the order, and the generators given to `transform`.
-        epochs: How often to go through the data; None is without end.
+        epochs: The number of passes over the data. None repeats it without end.
         shuffle: False reads the records in order.
         tail: What becomes of an epoch's last short batch: "pad" fills it with masked records,
             "drop" leaves it out, "carry" fills it from the next epoch.
@@ -56,12 +56,12 @@ class Stream(grain.IterDataset):  # type: ignore[misc]
             "images". "auto" knows text and images, and a new `Run` refuses anything else.
         prefetch: Batches read ahead in the background.
         readers: Threads that share the records of a batch, for slow sources and transforms.
-        reader_processes: Makes the readers processes, for transforms that hold the interpreter.
+        reader_processes: Use processes as readers, for transforms that hold the interpreter lock.
         cache_limit: The most local disk that copies of data in a bucket may take, such as "20GB".
-            Data that does not fit is read in place, and with 0 all data is. By default, copies
-            may take half of the free disk.
-        collate: `(records) -> batch`, in place of stacking them: to pad each batch to its longest
-            record, say. Every host reads all records of the batch for it.
+            A number counts bytes. Data that does not fit is read from the bucket, and 0 turns
+            copying off. By default, copies may take half of the free disk.
+        collate: `(records) -> batch`, which replaces stacking. It can pad each batch to its longest
+            record, for example. Every host then reads all records of the batch.
 
     Each batch has the records' structure, and NumPy arrays with this host's rows. A dict also gets
     the key `example_mask`, which is False for the rows that only pad a short batch. Any other batch
@@ -176,13 +176,13 @@ class StreamParts:
         self.mixture = self.source if isinstance(self.source, Mixed) else None
 
     def as_recorded(self, recorded_data: Callable[[], Fingerprint | None]) -> "StreamParts":
-        """Its files, read as a run began to read them, going by that run's fingerprint."""
+        """These parts, with the files opened in the way that matches a run's fingerprint."""
         if self._stream._names_files and readings.may_differ(self.source, found := recorded_data()):
             return self._with_source(self._stream._open(recorded=found))
         return self
 
     def as_held_out(self, train: object) -> "StreamParts":
-        """Its files, read as those of the training source are, and with the same class numbers."""
+        """These parts for an evaluation: with the reading and the class numbers of `train`."""
         source, stream = self.source, self._stream
         if stream._names_files and stream._format == "auto" and readings.began_on_bytes(train):
             source = stream._open(format="bytes")
@@ -209,7 +209,7 @@ class StreamParts:
         )
 
     def adopt(self, cursor: Cursor) -> Cursor:
-        """A cursor from before, as this stream goes on from it."""
+        """Check that a saved cursor fits this stream, and adapt it to the ramp and the weights."""
         if self.batching.ramp and cursor.step is None and cursor.examples:
             raise Refused(
                 "This iterator state comes from a stream with no batch_ramp, so it does not say "

@@ -32,7 +32,7 @@ class Read:
     batch: Tree
     span: Span
     records: Numbers
-    rows: Numbers  # those that `batch` has: all, if it is short
+    rows: Numbers  # the global rows that `batch` has; all of them for a short batch
 
     @property
     def size(self) -> int:

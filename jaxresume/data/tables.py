@@ -22,7 +22,7 @@ def is_dataset(folder: Path) -> bool:
 
 
 def open_dataset(folder: Path, name: str) -> Source:
-    """By columns if each is numbers of one shape. Otherwise by records, for a transform."""
+    """Open a dataset by columns if each column is numbers of one shape, and else by records."""
     if (folder / "dataset_dict.json").is_file():
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         raise Refused(f"{name} holds the splits {', '.join(splits)}. Name one: {name}/{splits[0]}")

@@ -22,9 +22,9 @@ def warn_of_unused_options(
     reader_processes: bool,
     has_transform: bool,
 ) -> None:
-    """`sources` are opened ones that share these options. `prefix` goes before each name.
+    """Warn about each option that has no effect on any of the opened `sources`.
 
-    `packing` is None if the user did not ask for one.
+    `prefix` goes before each option's name. `packing` is None if the user did not set it.
     """
     members = [member for source in sources for member in members_of(source)]
 
@@ -55,7 +55,7 @@ def warn_of_unused_options(
 
 
 def warn_of_repeated_draws(source: Source) -> None:
-    """For a source that is read more than once."""
+    """Warn if a source that is read for several epochs has a Grain `random_map`."""
     if any(has_random_map(one) for one in members_of(source) if not isinstance(one, Columns)):
         log.warning(
             "The source has a random_map, which draws the same values for a record in every "

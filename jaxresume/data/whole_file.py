@@ -13,7 +13,7 @@ _IN_MEMORY_UP_TO = 64 * 2**20
 
 @contextlib.contextmanager
 def open_whole(file: File) -> Iterator[io.BufferedIOBase]:
-    """A small file is read into memory, so that it needs no room on the disk."""
+    """Open a file on a disk or in a bucket. A small one is read into memory, and needs no copy."""
     if file.size <= _IN_MEMORY_UP_TO:
         yield io.BytesIO(ranged.read_whole([file])[0])
         return

@@ -100,7 +100,7 @@ def serve() -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """A traceback cannot be pickled, and some exceptions do not survive it either."""
+    """A version of `error` that can be pickled, with its traceback as text."""
     trace = "".join(traceback.format_exception(error))
     try:
         copy: Exception = pickle.loads(cloudpickle.dumps(error))

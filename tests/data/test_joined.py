@@ -9,7 +9,8 @@ import pytest
 
 from jaxresume.data import mapped
 from jaxresume.data.changes import watch
-from jaxresume.data.joined import Extent, open_array, open_files
+from jaxresume.data.joined import Extent, open_array
+from jaxresume.data.record_files import open_files
 from jaxresume.data.tokens.ends import DocumentEnds
 from jaxresume.errors import Refused
 from jaxresume.storage import inputs, ranged

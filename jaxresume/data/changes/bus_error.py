@@ -26,7 +26,7 @@ def explain_for(file: WatchedFile) -> None:
 
 @functools.cache
 def _install() -> object:
-    """Returns the handler, so that the cache keeps it alive."""
+    """Install the handler once. It is returned so that the cache keeps it alive."""
     libc = ctypes.CDLL(None)
     previous = ctypes.create_string_buffer(_SIGACTION_BYTES)
 

@@ -18,8 +18,8 @@ _WRITER_TIMEOUT_SECONDS = 2
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
 
 
-class Stamp(NamedTuple):
-    """What the file system says of a file. Each write changes it."""
+class FileStat(NamedTuple):
+    """The fields of `os.stat` that show a write to a file."""
 
     inode: int
     size: int
@@ -27,17 +27,17 @@ class Stamp(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, file: str | int) -> "Stamp":
+    def of(cls, file: str | int) -> "FileStat":
         found = os.stat(file)
         return cls(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-# Of the file that has the path now, and of the opened file if that is another one.
-Stamps = tuple[Stamp | None, Stamp | None]
+# For the file that is at the path now, and for the opened file if that is a different one.
+FileStats = tuple[FileStat | None, FileStat | None]
 
 
 class WatchedFile:
-    """A file whose stamp is compared at each read, and its content when the stamp has changed.
+    """A file whose `FileStat` is checked at each read, and its content after any difference.
 
     Args:
         whole: Compare all of the content. Otherwise only a sample is compared, and a new
@@ -53,20 +53,20 @@ class WatchedFile:
             if keep_open:
                 self._descriptor = os.open(self.path, os.O_RDONLY)
                 weakref.finalize(self, os.close, self._descriptor).atexit = False
-            self._first = Stamp.of(self.path)
+            self._first = FileStat.of(self.path)
             if abs(time.time_ns() - self._first.changed) < _TICK_SECONDS * 1e9:
                 time.sleep(_TICK_SECONDS)
             self._digest = self._digest_of(self.path)
         except OSError as error:
             raise self._unreadable(error) from error
-        self.verified: Stamps = (self._first, None)
+        self.verified: FileStats = (self._first, None)
 
     @property
     def size(self) -> int:
         return self._first.size
 
-    def before_read(self) -> Stamps:
-        """The stamps that `check` must still give after a read, for that read to count."""
+    def before_read(self) -> FileStats:
+        """Call it before a read. The read is valid if `check` returns the same afterwards."""
         # Reading past the end of a mapped file would end the process. A seek is the quickest way
         # to learn the size.
         try:
@@ -79,19 +79,19 @@ class WatchedFile:
             raise self._unreadable(error) from error
         return self.check()
 
-    def check(self) -> Stamps:
-        """The stamps that the file has now. Raises `Refused` if its content has changed."""
+    def check(self) -> FileStats:
+        """The file's present stats. Raises `Refused` if its content has changed."""
         try:
-            if (stamps := self._stamps()) == self.verified:
-                return stamps
-            stamps = self._stamps_after_writer(stamps)
-            for file, stamp in zip((self.path, self._descriptor), stamps, strict=True):
-                if file is not None and stamp is not None:
-                    self._require_same_content(file, stamp)
+            if (stats := self._stats()) == self.verified:
+                return stats
+            stats = self._stats_after_writer(stats)
+            for file, stat in zip((self.path, self._descriptor), stats, strict=True):
+                if file is not None and stat is not None:
+                    self._require_same_content(file, stat)
         except OSError as error:
             raise self._unreadable(error) from error
-        self.verified = stamps
-        return stamps
+        self.verified = stats
+        return stats
 
     def read(self, at: int, count: int) -> bytes:
         try:
@@ -99,36 +99,36 @@ class WatchedFile:
         except OSError as error:
             raise self._unreadable(error) from error
 
-    def _stamps(self) -> Stamps:
+    def _stats(self) -> FileStats:
         try:
-            at_path = Stamp.of(self.path)
+            at_path = FileStat.of(self.path)
         except OSError as error:
             if error.errno not in _GONE:
                 raise
             at_path = None  # What is mapped or open can still be read.
         if self._descriptor is None or (at_path and at_path.inode == self._first.inode):
             return at_path, None
-        return at_path, Stamp.of(self._descriptor)
+        return at_path, FileStat.of(self._descriptor)
 
-    def _stamps_after_writer(self, stamps: Stamps) -> Stamps:
+    def _stats_after_writer(self, stats: FileStats) -> FileStats:
         """Wait briefly for a write in progress, which may be putting the same content back."""
         deadline = time.monotonic() + _WRITER_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             time.sleep(5 * _TICK_SECONDS)
-            before, stamps = stamps, self._stamps()
-            if stamps == before:
+            before, stats = stats, self._stats()
+            if stats == before:
                 break
-        return stamps
+        return stats
 
-    def _require_same_content(self, file: str | int, stamp: Stamp) -> None:
+    def _require_same_content(self, file: str | int, stat: FileStat) -> None:
         start = f"The data file {self.path} has changed since it was opened"
         end = "Nothing that was read after the change has been used."
         put_back = f"{end} Put the original back, and run the same command again."
-        if stamp.size != self.size:
-            raise Refused(f"{start}: it had {self.size} bytes and has {stamp.size}. {put_back}")
+        if stat.size != self.size:
+            raise Refused(f"{start}: it had {self.size} bytes and has {stat.size}. {put_back}")
         if self._digest_of(file) != self._digest:
             raise Refused(f"{start}: it has other content. {put_back}")
-        if not self._whole and stamp.modified != self._first.modified:
+        if not self._whole and stat.modified != self._first.modified:
             raise Refused(
                 f"{start}: it was written to or touched, and the data is too large to compare. "
                 f"{end} Make sure that it is the original, since a resume compares only a sample "

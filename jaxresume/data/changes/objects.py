@@ -1,4 +1,4 @@
-"""What a bucket says of the objects behind a source, to be compared at the next resume.
+"""The checksums that a bucket lists for a source's objects, to be compared at the next resume.
 
 A fingerprint only samples large data. A bucket's listing has a checksum of every object for free.
 """
@@ -12,7 +12,7 @@ from jaxresume.data.lookahead import in_buckets
 from jaxresume.data.mixture import members_of
 from jaxresume.data.sources import Columns, Source
 
-# Of each source. Every checkpoint holds them, so more objects than this are taken together.
+# For each source. Every checkpoint stores the groups, so many objects share one group.
 _MOST_GROUPS = 256
 
 
@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 
 def groups(source: Source) -> dict[str, Group]:
-    """By a digest of their paths: objects are compared only with those in the same place."""
+    """The groups of objects, keyed by a digest of their paths, so moved data is not compared."""
     found = {}
     for member in members_of(source):
         if _is_hashed_whole(member):

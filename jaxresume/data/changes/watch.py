@@ -1,4 +1,4 @@
-"""The files behind a source. A read counts only if they were the same before and after it."""
+"""Watch a source's files. A read is valid only if they were the same before and after it."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from jaxresume.storage.remote import RemoteBytes
 # Data of up to this many bytes is compared in full after a change. Arrays of this size are also
 # copied into memory, where no write can reach them.
 SMALL_UP_TO = 64 * 2**20
-# Of more files than this, none is kept open, and not all are checked at each batch.
+# With more files than this, none is kept open, and a batch does not check them all.
 _MANY_FILES = 64
 FEW_FILES = 4
 _TRIES = 10
@@ -59,7 +59,7 @@ class Watch:
         self._records_in_files = np.asarray(first), np.asarray(last)
 
     def read(self, read: Callable[[], T]) -> T:
-        """`read()`, which may read any record."""
+        """Call `read`, and check all the files, since it may read any record."""
         return read_unchanged(self.files, read)
 
     def files_of(self, records: NDArray[np.int64]) -> list[WatchedFile]:
@@ -116,7 +116,8 @@ def total_size(paths: Sequence[Path]) -> int:
 
 
 def read_unchanged(files: Sequence[WatchedFile], read: Callable[[], T]) -> T:
-    """Read again if a file was touched meanwhile: it may have been changed and changed back."""
+    """Call `read`, and call it again if a file was touched in the meantime."""
+    # Equal content afterwards is not enough: the file may have been changed and changed back.
     for _ in range(_TRIES):
         before = [file.before_read() for file in files]
         try:

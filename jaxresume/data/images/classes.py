@@ -35,7 +35,7 @@ def announce(train: object, *held_out: object) -> None:
 
 
 def numbered_together(members: Mapping[str, Source]) -> dict[str, Source]:
-    """The sources of a mixture. Its folders share the sorted classes of them all."""
+    """The sources of a mixture, with one numbering of the classes for all image folders."""
     folders = {name: x for name, x in members.items() if isinstance(x, ImageFolder)}
     classes = sorted({name for folder in folders.values() for name in folder.classes})
     return {**members, **{n: x.numbered_like(classes, "the mixture") for n, x in folders.items()}}

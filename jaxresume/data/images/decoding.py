@@ -18,16 +18,16 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 
 
 class Undecodable(Exception):
-    """Its text says why."""
+    """An image cannot be decoded. The message is the reason."""
 
 
 def pillow_version() -> str:
-    """Raises `Refused` if Pillow is not installed."""
+    """The installed version. Raises `Refused` if Pillow is not installed."""
     return str(extras.require("PIL", "images", "A folder of images").__version__)
 
 
 def decode(content: bytes, size: Size | None = None) -> NDArray[np.uint8]:
-    """[height, width, 3], upright. With a `size`, scaled to cover it and cropped in the middle."""
+    """Upright pixels of [height, width, 3]. With `size`, scaled to cover it and then cropped."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:

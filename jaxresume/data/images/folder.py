@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.images.decoding import Size, Undecodable, decode, pillow_version
 from jaxresume.data.images.listing import Listing, canonical, list_images
-from jaxresume.data.joined import Expected, open_files
+from jaxresume.data.joined import Expected
+from jaxresume.data.record_files import open_files
 from jaxresume.data.sources import WHOLE_UP_TO, evenly_spaced
 from jaxresume.errors import Refused, suggest, whole_number
 from jaxresume.messages import log
@@ -36,9 +37,9 @@ class EncodedImage:
     path: str
     content: bytes
     label: int
-    size: Size | None  # to scale it to
-    required: Size | None  # that it must have
-    blank: Size | None  # of the black image that stands in if it cannot be decoded
+    size: Size | None  # The image is scaled to this size.
+    required: Size | None  # Any other size is refused.
+    blank: Size | None  # If it cannot be decoded, a black image of this size replaces it.
 
     def decode(self) -> Record:
         try:
@@ -150,7 +151,7 @@ class ImageFolder:
         return {"file": self._listing.files[record].path, "class": self._listing.classes[record]}
 
     def numbered_like(self, classes: Sequence[str], whose: str) -> "ImageFolder":
-        """With the class numbers of other data, unless this folder was given its own."""
+        """This folder with the numbering of `classes`, unless the user gave it its own classes."""
         if self._has_given_classes or tuple(classes) == self.classes:
             return self
         other = copy.copy(self)
@@ -165,7 +166,7 @@ class ImageFolder:
             self.__getitems__(evenly_spaced(len(self), _SAMPLED_FILES))
 
     def stored_fingerprint(self) -> dict[str, str]:
-        """Hashes of the files and not of the pixels, which another Pillow may decode otherwise."""
+        """Hashes of the files. The pixels are not hashed, since they depend on Pillow's version."""
         return {
             **self._hashes_of_files,
             "images:x": str(list(self._first_size)),

@@ -40,7 +40,7 @@ class Listing:
 
     name: str
     files: Sequence[File]
-    classes: Sequence[str]  # of each file
+    classes: Sequence[str]  # the class of each file
 
 
 def holds_images(name: str, found: inputs.Matches) -> bool:
@@ -57,7 +57,7 @@ def holds_images(name: str, found: inputs.Matches) -> bool:
 
 
 def list_images(name: str, found: inputs.Matches) -> Listing:
-    """`found` are the matches of `name`. Files that are left out get one warning."""
+    """List the images among `found`, the matches of `name`. Warn once about the other files."""
     own = [n for n, file in enumerate(found.files) if not leftovers.is_in_system_folder(file, name)]
     images = [number for number in own if suffix(found.files[number]) in SUFFIXES]
     paths = {number: _sortable(found.names[number]) for number in images}
@@ -92,12 +92,12 @@ def _parts(path: str) -> list[str]:
 
 
 def _sortable(path: str) -> str:
-    """One string and not a list, since there may be millions."""
+    """A sort key for a path. It is a string and not a list, since there may be millions."""
     return _SLASH.join(_parts(path))
 
 
 def _depth_of_classes(name: str, found: inputs.Matches, images: list[str]) -> int:
-    """Classes lie in the folder that is named, or in the deepest that a glob's matches share."""
+    """The depth of the named folder, or of the deepest folder that a glob's matches share."""
     named = _parts(inputs.expand(name))
     if found.is_folder or found.is_file:
         return len(named)
@@ -110,7 +110,7 @@ def _depth_of_classes(name: str, found: inputs.Matches, images: list[str]) -> in
 
 
 def _require_classes_not_splits(name: str, folders: list[str], flat: set[str]) -> None:
-    """The `flat` folders have images of their own. The others hold only further folders."""
+    """Refuse subfolders such as train and test. `flat` are those that hold images directly."""
     splits = [folder for folder in folders if _SPLIT.fullmatch(folder)]
     # A single such name may well be a class: a train is also a vehicle.
     are_splits = len(splits) > 1 and (splits == folders or not flat.issuperset(splits))

@@ -1,4 +1,4 @@
-"""Know a pipeline that never ends, where its parts show that."""
+"""Recognise a pipeline that never ends, without reading it."""
 
 import grain
 
@@ -10,7 +10,7 @@ _ENDLESS = 2**40
 
 
 def is_endless(dataset: object) -> bool:
-    """False where there is any doubt."""
+    """Whether the pipeline certainly repeats without end. False if there is any doubt."""
     if isinstance(dataset, Epochs):
         return dataset.epochs is None
     if isinstance(dataset, grain.MapDataset):

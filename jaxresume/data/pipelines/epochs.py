@@ -23,8 +23,8 @@ class Epochs:
         epochs: How many epochs to read. None reads without end.
 
     Raises:
-        Refused: If `make` is no function, or `epochs` no positive whole number. When it is read:
-            if an epoch has no batch, or `make` shares a loader or a generator between epochs.
+        Refused: `make` is not a function, or `epochs` is not a positive whole number. During
+            reading: an epoch has no batch, or epochs share a loader or a generator.
 
     ```python
     def one_epoch(epoch):
@@ -97,13 +97,13 @@ class _EpochsIterator(Iterator[object]):
 
 
 def _check(make: Make, epoch: int) -> None:
-    """Build an epoch twice, to learn now what would show only in the epoch after a resume."""
+    """Build one epoch's pipeline twice, and refuse a `make` that shares state between calls."""
     first = make(epoch)
     if flaw := kinds.known_flaw(first):
         log.warning(f"This pipeline is known not to resume exactly. {flaw}")
     if (generator := kinds.shuffling_generator(first)) is not None:
         seeded = generator.get_state()
-        generator.seed()  # in place of an epoch's draws
+        generator.seed()  # This moves it on, as reading an epoch would.
     second = make(epoch)
     # A Hugging Face dataset starts each pass anew.
     if second is first and kinds.keeps_own_state(first) and not kinds.is_hugging_face(first):

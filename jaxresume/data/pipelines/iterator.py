@@ -1,4 +1,4 @@
-"""One pass over a pipeline, whichever way it has of giving and taking its state."""
+"""One pass over a pipeline, with one interface for the various ways to get and set its state."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ FROM_THE_START = object()  # None may be a state.
 
 
 class StatefulIterator:
-    """Gives each batch with a copy of the state after it. One thread must make all the calls.
+    """Iterates a pipeline, and copies its state on request. One thread must make all the calls.
 
     `close` puts a dataset that holds its own position back where it was, so that the next
     evaluation, or the next run in this process, gets the same batches.
@@ -87,7 +87,7 @@ class StatefulIterator:
         return state
 
     def reports_other_state(self) -> bool:
-        """Before the first batch: whether a class of the user's has not taken the saved state."""
+        """Whether a user's class reports a state other than the saved one. Ask before reading."""
         library = type(self._dataset).__module__.partition(".")[0]
         if library in ("grain", "datasets", "torchdata", "jaxresume"):
             return False  # Some of them apply a state only when they are read.
@@ -95,7 +95,8 @@ class StatefulIterator:
 
     def state(self) -> Encoded:
         state = states.encode(self.live_state())
-        # Then that was no start, but left from an earlier pass of a dataset that rewinds itself.
+        # A dataset that rewinds itself may have reported a state left from an earlier pass.
+        # That was not its starting state, so `close` must not go back to it.
         if state == self._start:
             self._start = FROM_THE_START
         return state

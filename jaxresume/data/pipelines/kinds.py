@@ -1,4 +1,4 @@
-"""Tell a pipeline from other data, and know the libraries that pipelines come from."""
+"""Tell a pipeline from other data, and handle what is special about each library."""
 
 import sys
 import types
@@ -21,7 +21,7 @@ _WHAT_IS_TAKEN = (
 
 
 def require_iterable(dataset: object) -> None:
-    """Refuse what cannot be a pipeline, as far as that shows without starting it."""
+    """Refuse an object that is clearly not a pipeline, without iterating it."""
     is_iterable = isinstance(dataset, Iterable)
     if not is_iterable or (isinstance(dataset, _STATELESS) and not keeps_own_state(dataset)):
         raise no_state(dataset)
@@ -46,13 +46,13 @@ def no_state(dataset: object) -> Refused:
 
 
 def keeps_own_state(dataset: object) -> bool:
-    """Whether the position lies in the dataset itself, so that one pass at a time can be made."""
+    """Whether the dataset itself holds the position, and so allows only one pass at a time."""
     pairs = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
     return any(hasattr(dataset, get) and hasattr(dataset, put) for get, put in pairs)
 
 
 def is_sequential(data: object) -> bool:
-    """Whether `data` can only be iterated, so that it is no source of records for a `Stream`."""
+    """Whether `data` can only be iterated. Then it cannot be the source of a `Stream`."""
     has_random_access = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     return isinstance(data, Iterable) and not (has_random_access or isinstance(data, Mixture))
 
@@ -71,7 +71,7 @@ def is_hugging_face(dataset: object) -> bool:
 
 
 def with_stacked_columns(batch: object, dataset: object) -> object:
-    """Hugging Face gives each column as a list of its rows, which JAX would take for leaves."""
+    """Stack the columns of a Hugging Face batch. JAX would treat each row in a list as a leaf."""
     if not (is_hugging_face(dataset) and isinstance(batch, Mapping)):
         return batch
     return {key: _stacked(column) for key, column in batch.items()}
@@ -100,7 +100,7 @@ def known_flaw(dataset: object) -> str | None:
             )
         if is_from(part, "torch.utils.data", "DataLoader") and not getattr(part, "in_order", True):
             return "With in_order=False, its batches come in an order that no state describes."
-        # It draws its workers' seed after the order. A resume draws only the order again.
+        # A loader draws the order and then its workers' seed. A resume repeats only the first draw.
         generator = None if part is dataset else shuffling_generator(part)
         if generator is not None and generator is part.generator:
             return (

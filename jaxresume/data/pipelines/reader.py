@@ -30,9 +30,9 @@ class NoBatch(enum.Enum):
 
 
 class Reader(Generic[T]):
-    """Holds `prepare(batch, state)` for the coming batches; then the end, or an exception.
+    """Queues `prepare(batch, state)` for the next batches, followed by the end or an exception.
 
-    Each batch brings the state that followed it, so reading ahead moves no checkpoint.
+    Each batch is queued with the state after it, so reading ahead does not affect a checkpoint.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Reader(Generic[T]):
         prepare: Callable[[object, Encoded], T],
         read_back: bool = False,
     ) -> None:
-        """With `read_back`, `reports_other_state` is known once the first batch is."""
+        """Start the thread. With `read_back`, it sets `reports_other_state` before it reads."""
         self._read_back, self.reports_other_state = read_back, False
         self._dataset, self._saved, self._prepare = dataset, saved, prepare
         self._coming: collections.deque[T] = collections.deque()
@@ -61,7 +61,7 @@ class Reader(Generic[T]):
         self._thread.start()
 
     def peek(self, index: int, timeout: float | None) -> T | NoBatch | BaseException:
-        """The batch `index` places after the next one, or what stands in its place."""
+        """Batch `index` of the queue, where 0 is the next. Else a `NoBatch`, or the exception."""
         with self._changed:
             self._changed.wait_for(
                 lambda: len(self._coming) > index or self._last is not NoBatch.NOT_YET, timeout
@@ -76,7 +76,7 @@ class Reader(Generic[T]):
             self._changed.notify_all()
 
     def close(self) -> None:
-        """A read that hangs is left behind."""
+        """Stop the thread. If it hangs in a read, give up on it after a few seconds."""
         with self._changed:
             self._closed = True
             self._coming.clear()
@@ -131,7 +131,7 @@ class Reader(Generic[T]):
                 self._changed.notify_all()
 
     def _has_room(self) -> bool:
-        """Waits for it. False once the reader is closed."""
+        """Wait until the queue has room. Return False once the reader is closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or len(self._coming) < _AHEAD)
             return not self._closed

@@ -1,7 +1,7 @@
 """An iterator's state as JSON, with every type kept and nothing pickled.
 
-What JSON lacks is an object with the key "$", which names the type. Only the types listed here are
-ever built, so reading a state runs no code that the state chooses.
+A value that JSON cannot hold becomes an object whose key "$" names its type. Only the types listed
+here are ever built, so a stored state cannot make the reader run code.
 """
 
 import base64
@@ -47,7 +47,7 @@ def encode(state: object) -> Encoded:
 
 
 def as_json(encoded: Encoded) -> Encoded:
-    """Bytes become base64 only now, since most states are never saved."""
+    """Turn the bytes into base64. `encode` leaves that for later, as few states are ever saved."""
     return json.loads(json.dumps(encoded, default=lambda raw: base64.b64encode(raw).decode()))
 
 

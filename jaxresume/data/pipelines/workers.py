@@ -1,7 +1,7 @@
-"""Make a pipeline's worker processes outlast a stop signal, and not outlast their parent.
+"""Make a pipeline's worker processes survive a stop signal, and exit when their parent dies.
 
-Left alone, Grain's and PyTorch's workers die of a signal to the whole job, just when the run needs
-one more batch to save. Grain's also stay for good after their parent was killed.
+By default, a signal to the whole job kills Grain's and PyTorch's workers, just when the run needs
+one more batch to save. Grain's workers also keep running after their parent is killed.
 """
 
 import multiprocessing
@@ -15,7 +15,7 @@ from jaxresume.data.own_sources import parts_of
 from jaxresume.data.pipelines.kinds import is_from
 
 _LEFT_TO_THE_PARENT = ("SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU")
-# SIGTERM is also how a library ends a worker that is stuck, so it is only put off.
+# SIGTERM is also how a library ends a worker that is stuck, so it is only delayed.
 _SECONDS_AFTER_SIGTERM = 30
 
 

@@ -13,7 +13,7 @@ _SEVERAL_NAMES = re.compile(r",|\{.*\.\..*\}")  # a list, or a shell's range
 
 
 def match(name: str) -> tuple[str, inputs.Matches]:
-    """The matches of a name, which may be the prefix of Megatron's files; and the name of those."""
+    """Return the pattern to use for `name`, and its files. A Megatron prefix gets `.idx` added."""
     indexes = name + megatron.INDEX
     try:
         found = inputs.match(name)
@@ -36,7 +36,7 @@ def with_index(name: str, files: Sequence[File]) -> Corpus | None:
 
 
 def require_format(corpus: Corpus, format: str) -> None:
-    """Refuse a `format` that is not what the headers say. A sign makes no difference to an id."""
+    """Refuse a `format` that contradicts the headers. Signed and unsigned types count as equal."""
     for shard in corpus.shards:
         is_same = shard.dtype.kind in "iu" and format == f"uint{8 * shard.dtype.itemsize}"
         if format != "auto" and shard.tokens and not is_same:

@@ -5,15 +5,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from jaxresume.data.changes.watch import Watch
 from jaxresume.data.joined import Expected, open_array
+from jaxresume.data.order import Numbers
 from jaxresume.data.shards.shard import Shard
 from jaxresume.data.sources import Rows
 from jaxresume.errors import Refused
-
-Numbers = NDArray[np.int64]
 
 # Up to this many ids of a wide type are read at the start, to see whether 16 bits hold them all.
 SCANNED_UP_TO = 2**26
@@ -21,7 +20,7 @@ _FIRST_SCAN, _LONGEST_SCAN = 2**12, 2**22
 
 
 def open_ids(shards: Sequence[Shard], dtype: np.dtype | None, watch: Watch) -> Rows:
-    """The ids of shards that are not empty. Without a `dtype`, as uint16 or uint32."""
+    """Join non-empty shards into one array of `dtype`. By default that is uint16 or uint32."""
     wanted = np.dtype(np.uint16) if dtype is None else dtype
     if all(shard.dtype == wanted for shard in shards):
         return open_array([shard.extent for shard in shards], wanted, watch, shards[0].shape[1:])

@@ -23,7 +23,7 @@ def is_shard(head: bytes) -> bool:
 
 
 def find(files: Sequence[File], heads: Sequence[bytes]) -> Corpus | None:
-    """None if no file has the header."""
+    """The corpus of these files, or None if no file has an llm.c header."""
     both = list(zip(files, heads, strict=True))
     shards = [_shard(file, head) for file, head in both if is_shard(head)]
     if not shards:

@@ -32,7 +32,7 @@ def unlike_columns(files: Sequence[File]) -> tuple[File, File] | None:
 
 
 def warning_about_order(files: Sequence[File]) -> str | None:
-    """If files that differ only in their numbers are not in the order of those."""
+    """A warning if numbered files are not in numerical order, as shard_10 before shard_2."""
     latest: dict[str, tuple[list[int], File]] = {}
     for file in files:
         pattern, numbers = _NUMBER.sub("0", file.path), [*map(int, _NUMBER.findall(file.path))]

@@ -13,7 +13,7 @@ _COLUMN_NAMES = ("tokens.npy", "x.npy", "y.npy")
 
 
 def find(files: Sequence[File], heads: Sequence[bytes], alone: bool, length: int) -> Corpus | None:
-    """For a caller that wants tokens, or has named a file `alone`. None if they are columns."""
+    """The files as a corpus, or None if they are columns. `alone` says that one file was named."""
     headers = numpy_files.read_headers(files, heads)
     if alone:
         [only] = headers
@@ -31,7 +31,7 @@ def find(files: Sequence[File], heads: Sequence[bytes], alone: bool, length: int
         return None
     # Files that are named alike, as shard_1 and shard_2, are not meant as columns.
     may_be_columns &= len({_without_digits(name) for name in names}) == len(names)
-    # A record has one token more than `length`, so these are the likes of inputs and targets.
+    # A record has `length` + 1 tokens, so rows of `length` are columns such as inputs and targets.
     if may_be_columns and len(files) > 1 and headers[0].shape[1:] == (length,):
         return None
     shards: list[Shard] = []

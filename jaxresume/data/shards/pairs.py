@@ -1,4 +1,4 @@
-"""Formats that keep a shard in two files, the tokens and an index, of which a user names either."""
+"""Formats that keep a shard in two files, the tokens and an index. A user may name either file."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Pair:
 
 
 def find(name: str, files: Sequence[File], endings: tuple[str, str]) -> list[Pair]:
-    """The pairs of which `files`, the matches of `name`, hold a part.
+    """The pairs that have at least one file among `files`, the matches of `name`.
 
     `endings` are those of the tokens' file and of the index.
     """
@@ -34,7 +34,7 @@ def find(name: str, files: Sequence[File], endings: tuple[str, str]) -> list[Pai
 
 
 def matches(name: str) -> list[File]:
-    """The files of a name that was worked out, and so may stand for none."""
+    """The files that match `name`. No match is not an error, since the name is only a guess."""
     try:
         return inputs.match(name).files
     except Refused:

@@ -46,7 +46,7 @@ def without_documents(name: str, packing: Packing) -> Refused:
 
 
 def _document_ends(corpus: Corpus) -> NDArray[np.int64]:
-    """Counted from the start of the corpus, and without empty documents."""
+    """Where each non-empty document ends, in tokens from the start of the corpus."""
     assert corpus.document_ends
     parts, first = [], 0
     for shard, ends in zip(corpus.shards, corpus.document_ends(), strict=True):

@@ -7,7 +7,7 @@ from jaxresume.run.datasets.stream import StreamDataset
 
 
 def as_dataset(given: object, train: object = None) -> Dataset:
-    """For evaluation data, `train` is the run's opened source."""
+    """Wrap a `Stream` or a pipeline. For evaluation data, `train` is the run's opened source."""
     if isinstance(given, Stream):
         return StreamDataset(given, train)
     return given if isinstance(given, PipelineDataset) else PipelineDataset(given)

@@ -1,4 +1,4 @@
-"""Mistakes that a pipeline's first batch gives away. All hosts check it together."""
+"""Check a pipeline's first batch for common mistakes. All hosts do this together."""
 
 import itertools
 import zlib
@@ -19,7 +19,7 @@ from jaxresume.run.placing import Placed
 def check(
     pipeline: object, placed: Placed, sharding: NamedSharding, batch_size: int | None
 ) -> None:
-    """`batch_size` is what the config says, if this is the run's very first batch."""
+    """Warn or refuse. `batch_size` is the config's, and is given only for a run's first batch."""
     rows, parts = placed.examples, placing.count_parts(sharding)
     single = [name for name, leaf in pytrees.named(placed.batch) if not leaf.ndim]
     if single and kinds.was_never_batched(pipeline):
@@ -71,7 +71,7 @@ def _compare_hosts(placed: Placed, sharding: NamedSharding) -> None:
 
 
 def _checksum(placed: Placed) -> int:
-    """Of the bytes on this host's devices, whichever rows of the global batch they are."""
+    """A checksum of the batch's bytes on this host's devices. It ignores the rows' positions."""
     total = 0
     for leaf in jax.tree.leaves(placed.batch):
         for shard in leaf.addressable_shards:

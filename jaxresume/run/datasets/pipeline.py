@@ -89,7 +89,7 @@ class _Read:
 
 
 class PipelineLoader:
-    """The data ends where the first host's does. That depends on the batches alone, not on time."""
+    """A pipeline's batches on the devices. The data ends with the shortest host's pipeline."""
 
     may_end = True
 
@@ -103,7 +103,7 @@ class PipelineLoader:
         self._read_back = not place.next_batch_is_known
         self._first_reads: list[tuple[Encoded, int]] | None = []  # None once they are compared
         self._exchange = Exchange()
-        self._begun: Callable[[], list[Report]] | None = None  # about the first batch not agreed on
+        self._begun: Callable[[], list[Report]] | None = None  # the next batch's exchange
         self._ahead, self._padding = Ahead.NOT_YET, 0
 
     def look_ahead(self) -> Ahead:
@@ -129,7 +129,7 @@ class PipelineLoader:
         return DeviceBatch(placed.batch, span, placed.digest, read.share, records="")
 
     def pass_over(self, batches: int, watched: Watched) -> int:
-        """Read so many batches, which count as no step and no example. Returns how many came."""
+        """Skip batches, without counting steps or examples. Return how many were skipped."""
         before = self._cursor, self._taken
         for count in range(batches):
             with watched():
@@ -152,7 +152,7 @@ class PipelineLoader:
             )
 
     def reports_other_state(self) -> bool:
-        """On any host, after it was given its saved state. Ask it after `first_digest`."""
+        """Whether any host's pipeline ignored its saved state. Call `first_digest` before."""
         assert self._reader
         return any(hosts.gather("who has taken its state", self._reader.reports_other_state))
 
@@ -174,7 +174,7 @@ class PipelineLoader:
         return self._digest() if self._ahead in (Ahead.BATCH, Ahead.END) else None
 
     def identity(self, earlier: str) -> str:
-        """Only the first batch is known of a pipeline before it is read."""
+        """A digest of the first batch, which is all that is known before the pipeline is read."""
         self._wait()
         return hashlib.sha256((earlier + self._digest()).encode()).hexdigest()[:16]
 
@@ -197,7 +197,8 @@ class PipelineLoader:
         return self._reader.peek(index, timeout)
 
     def _prepare(self, batch: object, state: Encoded) -> _Read | Refused:
-        """On the reader's thread. A batch that cannot be placed may be the short last one."""
+        """Put a batch on the devices. This runs on the reader's thread."""
+        # An error is returned and not raised: a short last batch may just end the data.
         try:
             batch = kinds.with_stacked_columns(batch, self._dataset.pipeline)
             placed = placing.place_own_rows(batch, self.sharding)

@@ -1,4 +1,4 @@
-"""What a run asks of its data. `stream.py` and `pipeline.py` each answer it."""
+"""The interface between a run and its data. `stream.py` and `pipeline.py` implement it."""
 
 import enum
 from collections.abc import Callable, Mapping
@@ -19,14 +19,14 @@ Share = Callable[[int], int | jax.Array]
 # Gives the fingerprint of the data of a run that has saved.
 RecordedData = Callable[[], Document | None]
 
-# How long a save waits for the next batch, whose digest it would like to carry.
+# How long a save waits for the next batch, to record its digest.
 NEXT_BATCH_SECONDS = 5
-# While a batch is late, the loop looks this often for a reason to stop.
+# While a batch is late, the loop checks this often whether it should stop.
 POLL_SECONDS = 0.5
 
 
 class Ahead(enum.IntEnum):
-    """What comes after the batches taken so far. Of several hosts' answers, the greatest holds."""
+    """What comes after the batches taken so far. If hosts disagree, the greatest value wins."""
 
     BATCH = 0
     NOT_YET = 1
@@ -40,7 +40,7 @@ class Description:
 
     stream: Document
     data: Document
-    computes_records: bool  # Code stands between the stored bytes and the batch.
+    computes_records: bool  # Code such as a transform runs between the stored bytes and the batch.
     epochs: int | None = None
     objects: Mapping[str, Group] = field(default_factory=dict)
 
@@ -59,10 +59,10 @@ class Loader(Protocol):
     """Batches on the devices. All hosts make the same calls, and get the same answers."""
 
     sharding: NamedSharding
-    may_end: bool  # at a step that the plan does not know
+    may_end: bool  # The data may end at a step that is not known in advance.
 
     def look_ahead(self) -> Ahead:
-        """Waits a moment at most. `BATCH` says only that `next` is the thing to call."""
+        """What comes next, after a short wait at most. After `BATCH`, `next` may still block."""
 
     def __next__(self) -> DeviceBatch: ...
 
@@ -70,10 +70,10 @@ class Loader(Protocol):
         """The digest of the first batch, or `NO_MORE_BATCHES`. It waits, and raises a failure."""
 
     def first_batch(self) -> Batch:
-        """That batch itself, which `next` will still give. Call it after `first_digest`."""
+        """The first batch, without consuming it. Call it after `first_digest`."""
 
     def coming_digest(self) -> str | None:
-        """The same for the batch to come, but None if it is late or has failed."""
+        """The digest of the next batch, or `NO_MORE_BATCHES`. None if it is late or has failed."""
 
     def identity(self, earlier: str) -> str:
         """A digest of this data, and of the data that `earlier` stands for."""
@@ -97,10 +97,10 @@ class Dataset(Protocol):
         """The opened source of records, or None."""
 
     def describe(self, watched: Watched, recorded_data: RecordedData) -> Description:
-        """Call it first. Files that can be read in several ways are then read as the run began."""
+        """What a resume compares. Call it first: it also picks the reading that the run used."""
 
     def adopt(self, cursor: Cursor, step: int) -> Cursor:
-        """The cursor that was saved with `step`, as this dataset goes on from it."""
+        """Adapt the cursor that was saved with `step` to this dataset."""
 
     def steps_left(self, cursor: Cursor) -> int | None:
         """None if the data has no end, or if only reading it will tell."""

@@ -36,7 +36,7 @@ class Exchange:
         self._everywhere = NamedSharding(mesh, PartitionSpec())
 
     def begin(self, own: Report) -> Callable[[], list[Report]]:
-        """Without waiting. Call the result for every host's report."""
+        """Start the exchange. Return a function that waits for all the hosts' reports."""
         if len(self._rows) == 1:
             return lambda: [own]
         peers.count_exchange()

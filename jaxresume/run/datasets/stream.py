@@ -117,7 +117,7 @@ class StreamDataset:
         self, loader: Loader, place: Place, share: Share, batches: int, watched: fingerprint.Watched
     ) -> PassedOver:
         loader.close()
-        # Past the last epoch too, so that a run that is extended later has the whole gap.
+        # The gap may reach beyond the last epoch, in case the run is extended later.
         cursor = self.parts.batching.passing_over(place.cursor, batches)
         left = self.steps_left(place.cursor)
         return PassedOver(

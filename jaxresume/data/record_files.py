@@ -15,7 +15,7 @@ from jaxresume.storage.remote import Piece, Range, RemoteBytes
 from jaxresume.storage.store import File
 
 
-class WholeFiles(Protocol):
+class RecordFiles(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, numbers: ArrayLike) -> list[bytes]:
@@ -25,8 +25,8 @@ class WholeFiles(Protocol):
         """Begin to fetch these files. Hold the result until they have been read."""
 
 
-def open_files(files: Sequence[File], watch: Watch) -> WholeFiles:
-    """It makes no request. The files are all on a disk, or all in buckets."""
+def open_files(files: Sequence[File], watch: Watch) -> RecordFiles:
+    """Open files that are all on a disk, or all in buckets. This makes no request yet."""
     if any(map(ranged.is_remote, files)):
         return _InBucket(files, watch)
     return _OnDisk(files)
@@ -56,12 +56,14 @@ class _InBucket:
 
 
 class _OnDisk:
-    """There may be millions, so a file is known by its size and its time alone."""
+    """Local files. There may be millions, so only size and modification time are compared."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self._paths = [os.path.abspath(file.path) for file in files]
         with reading(self._paths[0] if files else ""):
-            self._stamps = np.array([_stamp(path) for path in self._paths], np.int64)
+            self._sizes_and_times = np.array(
+                [_size_and_time(path) for path in self._paths], np.int64
+            )
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -76,7 +78,7 @@ class _OnDisk:
         path = self._paths[number]
         with reading(path), open(path, "rb", buffering=0) as file:
             content = file.readall()
-            if _stamp(file.fileno()) == self._stamps[number].tolist():
+            if _size_and_time(file.fileno()) == self._sizes_and_times[number].tolist():
                 return content
         raise Refused(
             f"The data file {path} has changed since it was opened: it was written to or touched. "
@@ -85,6 +87,6 @@ class _OnDisk:
         )
 
 
-def _stamp(file: str | int) -> list[int]:
+def _size_and_time(file: str | int) -> list[int]:
     found = os.stat(file)
     return [found.st_size, found.st_mtime_ns]
