@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+import jaxresume as jr
+from jaxresume.config.schema import DataConfig
 from jaxresume.errors import Refused
 from jaxresume.storage import cache
 
@@ -42,6 +44,22 @@ def test_sizes_are_read_as_people_write_them():
     for wrong in ("lots", "-1GB", -1, True, "20 GX", float("nan"), "", [1]):
         with pytest.raises(Refused, match="cache_limit must be a size such as 20GB"):
             cache.parse_limit(wrong, "cache_limit")
+
+
+@pytest.mark.parametrize("given", [20, 20.0, "20"])
+def test_a_small_limit_with_no_unit_counts_bytes_and_gets_a_warning(given, caplog):
+    assert DataConfig(batch_size=1, cache_limit=given).cache_limit == 20
+    jr.Stream({"x": [1]}, batch_size=1, cache_limit=given)
+    assert [text.partition(", so")[0] for text in caplog.messages] == [
+        "data.cache_limit is 20 with no unit, which means 20 bytes",
+        "cache_limit is 20 with no unit, which means 20 bytes",
+    ]
+
+
+def test_other_limits_get_no_warning(caplog):
+    for given in (0, "0", "20B", "1kB", 10**6, None):
+        cache.parse_limit(given, "cache_limit")
+    assert caplog.messages == []
 
 
 def test_the_least_recently_used_copy_makes_room():

@@ -58,7 +58,7 @@ def _notice(value: object) -> object:
 
 def _size(value: object) -> int | None:
     try:
-        return cache.parse_limit(value, "it")
+        return cache.parse_limit(value, "data.cache_limit")
     except Refused:
         raise ValueError("must be a size such as 20GB or 500MiB, or 0") from None
 

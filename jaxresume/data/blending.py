@@ -58,11 +58,11 @@ def adopt(cursor: Cursor, quotas: dict[str, int], seed: int) -> Cursor:
     if old and old.quotas == quotas:
         return cursor
     if old is None and cursor.position != (0, 0):
-        raise Refused("This cursor is not that of a mixture: it belongs to other data.")
+        raise Refused("This cursor was not saved by a mixture: it belongs to other data.")
     if cursor.gaps:
         raise Refused(
             "The mixture's weights cannot change while batches that a fork skips are still ahead, "
-            "since their records would then come elsewhere. Train past them first."
+            "because other records would then be skipped. Train past those batches first."
         )
     drawn = dict(old.drawn) if old else {}
     if old:

@@ -79,8 +79,8 @@ def _open(source: object, options: Options, recorded: Fingerprint | None) -> Sou
         source.structure = tree.structure
     elif not _is_source(source):
         raise Refused(
-            f"A {type(source).__name__} is no source of records. Give a dict of arrays such as "
-            "{'x': x}, a path, or an object with __len__ and __getitem__."
+            f"A {type(source).__name__} is not a source of records. Give a dict of arrays such "
+            "as {'x': x}, a path, or an object with __len__ and __getitem__."
         )
     if len(source) == 0:
         raise Refused(
@@ -110,7 +110,7 @@ def _open_mixture(mixture: Mixture, options: Options, recorded: Fingerprint | No
         own = dataclasses.replace(options, format=mixture.formats.get(name, options.format))
         members[name] = _open(member, own, readings.of_member(recorded, name))
     if any(isinstance(member, Mixed) for member in members.values()):
-        raise Refused("A mixture cannot hold a mixture. Multiply the weights out.")
+        raise Refused("A mixture cannot hold a mixture. Put all the sources into one mixture.")
     return Mixed(classes.numbered_together(members), mixture.weights, mixture.formats)
 
 

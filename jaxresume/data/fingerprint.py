@@ -68,12 +68,12 @@ def difference(before: Fingerprint, now: Fingerprint) -> str | None:
 def _difference_of_mixtures(before: Fingerprint | None, now: Fingerprint | None) -> str | None:
     # A new source is not reported here. Its weight is reported as a changed setting.
     if before is None or now is None:
-        return "it was a mixture and is none now" if before else "it has become a mixture"
+        return "it was a mixture and no longer is" if before else "it has become a mixture"
     for name in before:
         if name not in now:
             return f"the source {name} is gone (to retire a source, give it the weight 0)"
         if how := difference(before[name], now[name]):
-            return f"as for the source {name}, {how}"
+            return f"the source {name} has changed: {how}"
     return None
 
 

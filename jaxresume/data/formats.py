@@ -73,9 +73,7 @@ def warn_of_unknown_format(source: object) -> None:
         if not concerns.shown:
             concerns.shown = True
             if concerns.doubt:
-                log.warning(
-                    f"{concerns.doubt}\nThe data is read all the same; a new run refuses it."
-                )
+                log.warning(f"{concerns.doubt}\nThe data is read anyway, but a new run refuses it.")
             for warning in concerns.warnings:
                 log.warning(warning)
 
@@ -174,7 +172,7 @@ def _doubt_about_text(sample: _Sample) -> str | None:
             f"{encoding} -t UTF-8`, or use `jaxresume prepare`. {_TO_READ_BYTES}"
         )
     if head.startswith(b"version https://git-lfs."):
-        return f"{file} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
+        return f"{file} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`."
     if sample.is_binary or (suffix(sample.file) == ".bin" and not sample.is_utf8):
         return (
             f"{file} is not text, and has no header that says what it is. If it holds token ids, "
@@ -220,7 +218,7 @@ def _problem_with_tokens(sample: _Sample, format: str) -> str | None:
         return f"{start} is text. Leave it out with a glob, or use `jaxresume prepare`."
     if file.size % width:
         return (
-            f"{start} has {file.size} bytes, which is no multiple of {width}. It is cut short, "
+            f"{start} has {file.size} bytes, which is not a multiple of {width}. It is cut short, "
             "or it has another format."
         )
     return None

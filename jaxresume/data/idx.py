@@ -28,13 +28,15 @@ def load(file: File) -> np.ndarray:
         try:
             return _parse(gzip.GzipFile(fileobj=raw) if packed else raw)
         except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
-            raise Refused(f"{file.path} is no whole IDX file: {error}. Fetch it again.") from error
+            raise Refused(
+                f"{file.path} is not a valid IDX file: {error}. Fetch it again."
+            ) from error
 
 
 def _parse(stream: io.BufferedIOBase) -> np.ndarray:
     zero, kind, rank = struct.unpack(">HBB", stream.read(4))
     if zero or kind not in _TYPES or not rank:
-        raise ValueError("it does not begin like one")
+        raise ValueError("it does not begin with an IDX header")
     shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
     size, content = math.prod(shape) * np.dtype(_TYPES[kind]).itemsize, bytearray()
     # Piece by piece, so that a wrong header cannot ask for more memory than there is data.
@@ -42,5 +44,5 @@ def _parse(stream: io.BufferedIOBase) -> np.ndarray:
         content += piece
     if len(content) != size:
         more = "more" if len(content) > size else "less"
-        raise ValueError(f"it holds {more} than its header's {' x '.join(map(str, shape))}")
+        raise ValueError(f"it holds {more} than the {' x '.join(map(str, shape))} in its header")
     return np.frombuffer(content, _TYPES[kind]).reshape(shape)

@@ -153,8 +153,8 @@ class NamedFiles:
             source = self._open_without_header(format if format in TOKEN_TYPES else "bytes")
             source.concerns.began_on_bytes = format not in TOKEN_TYPES
         source.concerns.warnings.append(
-            f"This run began by reading {self._name} as {source.format or 'columns'}, and goes on "
-            "so. A new run reads these files by their headers."
+            f"This run began by reading {self._name} as {source.format or 'columns'}, and keeps "
+            "reading it that way. A new run reads these files by their headers."
         )
         return source
 
@@ -191,7 +191,7 @@ class NamedFiles:
             return None if corpus is None else self._open_with_headers(corpus)
         except Refused as error:
             # A `Stream` is made before its `Run`, so it cannot know how that began.
-            error.add_note("A run that began on these files as bytes goes on with format: bytes.")
+            error.add_note("To resume a run that read these files as bytes, set format: bytes.")
             raise
 
     def _are_numpy(self) -> bool:

@@ -112,7 +112,7 @@ def _why_no_header(head: bytes) -> str:
     if not head:
         return f"it is empty. {_HOW_TO_WRITE}"
     if head.startswith(b"version https://git-lfs."):
-        return "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."
+        return "it is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`."
     kind = binary_format_name(head)
     if kind == "pickle" or head.startswith(
         (b"\x80\x02c", b"\x80\x02}", b"\x80\x03c", b"\x80\x03}")

@@ -118,8 +118,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         if not isinstance(value, list | tuple):
             raise
         raise Refused(
-            f"{name} is a {type(value).__name__} whose items differ in length, so it is no array. "
-            "Pad them to one length."
+            f"{name} is a {type(value).__name__} whose items differ in length, so it cannot become "
+            "an array. Pad them to one length."
         ) from error
 
 

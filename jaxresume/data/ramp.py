@@ -89,8 +89,8 @@ def other_end(table: Mapping[int, int], batch_size: int, prefix: str) -> str | N
         return None
     return (
         f"{prefix}batch_size is {batch_size}, but it must be the last size of {prefix}batch_ramp, "
-        f"which is {last} from step {max(table)}. Set it to {last}, or add the step from which "
-        f"{batch_size} holds to the ramp"
+        f"which is {last} from step {max(table)}. Set it to {last}, or add a later step with the "
+        f"size {batch_size} to the ramp"
     )
 
 

@@ -44,8 +44,8 @@ def stack(records: Sequence[Any], numbers: Sequence[int]) -> Tree:
     batch = structures[0].unflatten([_column(name, values, numbers) for name, values in columns])
     if isinstance(batch, np.ndarray) and batch.dtype.hasobject:
         raise Refused(
-            f"Record {numbers[0]} is a {type(records[0]).__name__}, which is no array and no "
-            "pytree. Make a dict of it in a transform, or register its class, as with "
+            f"Record {numbers[0]} is a {type(records[0]).__name__}, which is not an array or a "
+            "pytree. Convert it to a dict in a transform, or register its class, as with "
             "jax.tree_util.register_dataclass."
         )
     return batch

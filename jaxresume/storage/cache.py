@@ -29,6 +29,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 _CLAIMS = "claims"
 _MOST_LEFT_FREE = 10 * 10**9
+_LEAST_LIKELY_LIMIT = 10**6  # A smaller number of bytes was probably meant as MB or GB.
 # Where there are no file locks, nobody can tell whether a claim's process lives.
 _CLAIM_SECONDS_WITHOUT_LOCKS = 7 * 24 * 3600
 
@@ -47,11 +48,22 @@ def parse_limit(value: object, name: str) -> int | None:
         return None
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and 0 <= (count := float(value)) < math.inf:  # type: ignore[arg-type]
+        _warn_of_missing_unit(count, name)
         return int(count)
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        if match[0] == match[1]:
+            _warn_of_missing_unit(float(match[1]), name)
         power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
         return round(float(match[1]) * int((1024 if match[3] else 1000) ** power))
     raise Refused(f"{name} must be a size such as 20GB or 500MiB, or 0, not {value!r}.")
+
+
+def _warn_of_missing_unit(count: float, name: str) -> None:
+    if 0 < count < _LEAST_LIKELY_LIMIT:
+        messages.log.warning(
+            f"{name} is {count:g} with no unit, which means {count:g} bytes, so almost no data can "
+            f"be copied. Add a unit, as in {count:g}GB, or set it to 0 to copy nothing."
+        )
 
 
 @contextlib.contextmanager

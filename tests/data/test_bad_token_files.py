@@ -61,7 +61,7 @@ def copy_of(name):
         ("megatron", IDX, cut_to(0), "does not begin like"),
         ("megatron", IDX, put(9, b"\2"), "version 2"),
         ("megatron", IDX, put(17, b"\x09"), "type code 9"),
-        ("megatron", IDX, put(18, b"\xff" * 8), "by its header"),
+        ("megatron", IDX, put(18, b"\xff" * 8), "but its header implies"),
         ("megatron", IDX, put(0, b"TNTIDX\0\0"), "dataset-impl mmap"),
         ("megatron", IDX, copy_of("megatron/web_0_text_document.idx"), "more than those tokens"),
         ("megatron", LLMC, copy_of(f"llmc-gpt-2/{LLMC}"), "one format"),
@@ -142,7 +142,7 @@ def test_a_value_that_is_no_id_is_refused_and_not_wrapped(tmp_path, dtype, bad, 
 def test_a_format_must_agree_with_the_header(corpus, right, wrong, caplog):
     assert batches(FIXTURES / corpus, format=right) == batches(FIXTURES / corpus)
     assert caplog.messages == []
-    with pytest.raises(jr.Refused, match=f"format is {wrong}, but by its header or index"):
+    with pytest.raises(jr.Refused, match=f"format is {wrong}, but the header or index says"):
         batches(FIXTURES / corpus, format=wrong)
 
 

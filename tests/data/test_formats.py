@@ -152,7 +152,7 @@ def test_bare_token_files_are_one_corpus(tmp_path, monkeypatch, warnings, format
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TOKENS.astype("<u2").tobytes()[:-1], "no multiple of 2"),
+        (TOKENS.astype("<u2").tobytes()[:-1], "not a multiple of 2"),
         (gzip.compress(TOKENS.tobytes()), "the gzip format"),
         (struct.pack("<256i", 20240522, 1, *[0] * 254), "llm.c multiple-choice"),
         (TEXT.encode(), "is text"),

@@ -42,7 +42,7 @@ def test_idx_files_plain_and_gzipped(tmp_path):
 )
 def test_a_spoilt_idx_file_is_refused(tmp_path, spoil):
     (tmp_path / "a.idx").write_bytes(spoil(as_idx(IMAGES, 0x08)))
-    with pytest.raises(jr.Refused, match=r"a\.idx is no whole IDX file"):
+    with pytest.raises(jr.Refused, match=r"a\.idx is not a valid IDX file"):
         everything(tmp_path / "a.idx")
 
 

@@ -130,7 +130,7 @@ def test_the_leaves_of_a_source_may_be_files(tmp_path):
         ([(1, 2), Pair(1, 2)], r"Record 1 is Pair\['x', 'y'\]\(\*, \*\), but record 0 is tuple"),
         ([{"a": {"x": [[1], [2, 3]]}}], "a/x is a list whose items differ in length"),
         ([(None,)], "holds no array"),
-        ([object()], "no array and no pytree"),
+        ([object()], "not an array or a pytree"),
         ([X, X[:, :2]], "make it a tuple"),
     ],
 )

@@ -38,7 +38,7 @@ SHARED = Counting()
     [
         ((Counting(),), "takes a function"),
         ((shuffled, 0), "epochs"),
-        ((lambda _: None,), "cannot say where it stands"),
+        ((lambda _: None,), "cannot save its position"),
         ((lambda _: SHARED,), "the same Counting each time"),
         ((lambda epoch: Counting(1 - epoch),), "epoch 1 gives no batch"),
     ],

@@ -62,5 +62,5 @@ def test_short_batches_late_batches_and_mistakes_leave_no_host_waiting(follow, d
             assert expected in line
     assert saves(tmp_path / "short") == [5]
     assert_same_run(tmp_path / "stopped", tmp_path / "short")
-    assert "The last batch of host 0 has another shape" in both[0].err
+    assert "The last batch of host 0 does not fit" in both[0].err
     assert both[0].err.count("give the same rows") == 1

@@ -249,7 +249,7 @@ def test_a_pipeline_that_does_not_resume_is_named_and_nothing_is_changed(copy):
         loop(copy, Forgetful())
     with pytest.raises(jr.Refused, match="read a batch for step 4, and now the data ends"):
         loop(copy, Counting(3))
-    with pytest.raises(jr.Refused, match=r"did not take the state.*KeyError"):
+    with pytest.raises(jr.Refused, match=r"could not load its state.*KeyError"):
         loop(copy, grain_pipeline())
     with pytest.raises(jr.Refused, match="was a pipeline of your own and is now a Stream"):
         loop(copy, make_stream())
@@ -316,8 +316,8 @@ class Unstorable(Counting):
         ((x for x in ()), "generator into a class"),
         ([with_mask([1])], r"grain\.MapDataset\.source"),
         ({"x": np.arange(8)}, r"jr\.Stream\(data"),
-        (5, "cannot say where it stands"),
-        (Stateless(), "A Stateless cannot say where it stands"),
+        (5, "cannot save its position"),
+        (Stateless(), "A Stateless cannot save its position"),
         (Unstorable(), r"state\['rng'\] is a Generator"),
         (Counting(0), "no batch at all"),
         (records(), r"single numbers, not batches.*\.batch\(n\)"),

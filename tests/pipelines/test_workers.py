@@ -46,4 +46,4 @@ def test_more_grain_workers_at_a_resume_are_refused(processes, run_dir):
         return processes.python("-m", script, run_dir, *arguments, fresh=True)
 
     launch("grain", "SIGTERM", 3).ends(75)
-    assert "Refused: The pipeline did not take the state" in launch("grain, 3").ends(1).err
+    assert "Refused: The pipeline could not load its state" in launch("grain, 3").ends(1).err

@@ -50,7 +50,7 @@ def test_a_ramp_comes_from_yaml_json_and_overrides(file, overrides, ramp, last):
     ("override", "message"),
     [
         ("data.batch_size=64", "last size of data.batch_ramp, which is 128 from step 1001"),
-        ("data.batch_size=256", "or add the step from which 256 holds"),
+        ("data.batch_size=256", "or add a later step with the size 256"),
         ("data.batch_ramp={1001: 128}", "must also give the batch size from step 1"),
         ("data.batch_ramp={0: 64, 1000: 128}", "steps as its keys, which count from 1"),
         ("data.batch_ramp={1: 64, late: 128}", "steps as its keys"),

@@ -48,11 +48,11 @@ class EncodedImage:
             problem = f"Cannot decode the image {self.path}: {error}."
             if self.blank is None:
                 raise Refused(
-                    f"{problem} For a new run, mend or remove it. A run that has begun needs the "
-                    "same files: set data.bad_images: blank (in Python: "
-                    "jr.ImageFolder(path, bad_images='blank')), and a black image stands in."
+                    f"{problem} For a new run, repair or remove it. A run that has begun needs the "
+                    "same files, so set data.bad_images: blank (in Python: "
+                    "jr.ImageFolder(path, bad_images='blank')) to read it as a black image."
                 ) from error
-            log.warning(f"{problem} A black image stands in for it.")
+            log.warning(f"{problem} A black image is used instead.")
             pixels = np.zeros((*self.blank, 3), np.uint8)
         if self.required and pixels.shape[:2] != self.required:
             raise Refused(

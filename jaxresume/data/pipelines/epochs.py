@@ -108,12 +108,12 @@ def _check(make: Make, epoch: int) -> None:
     # A Hugging Face dataset starts each pass anew.
     if second is first and kinds.keeps_own_state(first) and not kinds.is_hugging_face(first):
         raise Refused(
-            f"The function of jr.Epochs gives the same {type(first).__name__} each time, which "
-            "carries its state from one epoch into the next. Build a new one in the function."
+            f"The function given to jr.Epochs returns the same {type(first).__name__} each time, "
+            "so its state carries over into the next epoch. Build a new one in the function."
         )
     if generator is not None and not kinds.shuffling_generator(second).get_state().equal(seeded):
         raise Refused(
-            "The loader that the function of jr.Epochs builds is not shuffled by the epoch's "
+            "The function given to jr.Epochs builds a loader that is not shuffled by the epoch's "
             "number alone, so a resume would change the order of later epochs. In the function, "
-            "give it generator=torch.Generator().manual_seed(epoch)."
+            "give the loader generator=torch.Generator().manual_seed(epoch)."
         )

@@ -127,7 +127,7 @@ def _refusing_the_state() -> Iterator[None]:
         raise
     except Exception as error:
         raise Refused(
-            f"The pipeline did not take the state that the checkpoint holds for it: {error!r}. "
-            "Build it as it was when the run began, with as many workers. Or start a new run "
+            f"The pipeline could not load its state from the checkpoint: {error!r}. Build it as "
+            "it was when the run began, with the same number of workers. Or start a new run "
             "from these weights, with init_from."
         ) from error

@@ -40,7 +40,7 @@ def no_state(dataset: object) -> Refused:
     else:
         way_out = "For arrays, files or records, pass jr.Stream(data, batch_size=...)."
     return Refused(
-        f"A {type(dataset).__name__} cannot say where it stands, so no run could resume it. "
+        f"A {type(dataset).__name__} cannot save its position, so no run could resume it. "
         f"The data must be {_WHAT_IS_TAKEN}. {way_out}"
     )
 

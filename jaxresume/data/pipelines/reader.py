@@ -54,7 +54,7 @@ class Reader(Generic[T]):
         if self._earlier and not self._earlier._closed:
             raise Refused(
                 f"This {type(dataset).__name__} is being read already, and it holds only one "
-                "position. Build a second one for the evaluation."
+                "position. Build a separate pipeline for the evaluation."
             )
         if kinds.keeps_own_state(dataset):
             _in_use[id(dataset)] = self  # type: ignore[assignment]

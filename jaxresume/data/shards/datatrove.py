@@ -44,8 +44,8 @@ def _shard(file: File, index: File, last_end: bytes) -> Shard:
     tokens = int.from_bytes(last_end, "little")
     if index.size % _END.itemsize or file.size not in (2 * tokens, 4 * tokens):
         raise Refused(
-            f"{file.path} has {file.size} bytes, but by {index.path} it holds {tokens} tokens of 2 "
-            f"or 4 bytes. One of the two was cut short. {COPY_AGAIN}"
+            f"{file.path} has {file.size} bytes, but {index.path} says that it holds {tokens} "
+            f"tokens of 2 or 4 bytes. One of the two was cut short. {COPY_AGAIN}"
         )
     return Shard(file, 0, (tokens,), np.dtype("<u2" if file.size == 2 * tokens else "<u4"))
 

@@ -41,7 +41,7 @@ def require_format(corpus: Corpus, format: str) -> None:
         is_same = shard.dtype.kind in "iu" and format == f"uint{8 * shard.dtype.itemsize}"
         if format != "auto" and shard.tokens and not is_same:
             raise Refused(
-                f"data.format is {format}, but by its header or index {shard.file.path} holds "
-                f"{shard.dtype.name} tokens. Such files need no format: leave it out, or in a "
-                "mixture give this source `format: auto`."
+                f"data.format is {format}, but the header or index says that {shard.file.path} "
+                f"holds {shard.dtype.name} tokens. Such files need no format: leave it out, or in "
+                "a mixture give this source `format: auto`."
             )

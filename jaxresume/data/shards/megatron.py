@@ -102,7 +102,7 @@ def _read_header(file: File, head: bytes) -> _Index:
     if file.size not in (size, size + sequences):
         cause = "It was cut short" if file.size < size else "It is damaged"
         raise Refused(
-            f"The Megatron index {file.path} has {file.size} bytes, but {size} by its header. "
+            f"The Megatron index {file.path} has {file.size} bytes, but its header implies {size}. "
             f"{cause}, or another tool wrote it. {COPY_AGAIN}"
         )
     return _Index(file, np.dtype(_TYPES[code]), sequences, boundaries)

@@ -39,8 +39,8 @@ def warning_about_order(files: Sequence[File]) -> str | None:
         if pattern in latest and numbers < latest[pattern][0]:
             return (
                 f"Shards are joined in the order of their paths as text, so "
-                f"{latest[pattern][1].path} comes before {file.path}. For the order of their "
-                "numbers, pad those with zeros before a run begins."
+                f"{latest[pattern][1].path} comes before {file.path}. To join them in "
+                "numerical order, pad the numbers with zeros before a run begins."
             )
         latest[pattern] = numbers, file
     return None

@@ -48,8 +48,9 @@ class Shard:
         if size != wanted:
             cause = "It was cut short" if size < wanted else "It has more than those tokens"
             raise Refused(
-                f"{self.file.path} has {size} bytes, but by {described_by} it holds {self.tokens} "
-                f"{self.dtype.name} tokens and has {wanted} bytes. {cause}. {COPY_AGAIN}"
+                f"{self.file.path} has {size} bytes, but {described_by} says that it holds "
+                f"{self.tokens} {self.dtype.name} tokens and has {wanted} bytes. {cause}. "
+                f"{COPY_AGAIN}"
             )
 
 

@@ -240,8 +240,8 @@ class PipelineLoader:
         if not any(is_last) or self._state is FROM_THE_START:
             return Ahead.FAILURE
         log.warning(
-            f"The last batch of host {is_last.index(True)} has another shape than the hosts can "
-            "share, so the data ends before it. To use it, pad it in the pipeline."
+            f"The last batch of host {is_last.index(True)} does not fit the other hosts' batches "
+            "or its own devices, so the data ends before it. To use it, pad it in the pipeline."
         )
         return Ahead.END
 
