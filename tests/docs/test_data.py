@@ -83,9 +83,15 @@ def test_a_run_says_how_it_reads_a_bucket(reader, bucket):
     text = b"Some words to learn. " * 100
     for key in ("fineweb/00000.bin", "fineweb/00001.bin"):
         bucket.put(key, text)
-    bucket.put("valid.bin", text[:200])
-    base = {**TINY_GPT, "data": {**TINY_GPT["data"], "eval": f"{bucket.url}/valid.bin"}}
-    reader.configure("# or s3://", base, replace={"20GB": "1kB"}, bucket=bucket)
-    printed = train(reader, bucket=bucket, env={"XDG_CACHE_HOME": str(reader.folder / ".cache")})
+    bucket.put("valid.bin", text)
+    options = {"bucket": bucket, "env": {"XDG_CACHE_HOME": str(reader.folder / ".cache")}}
+    reader.configure("# or s3://", TINY_GPT, replace={"20GB": "1kB"}, bucket=bucket)
+    printed = train(reader, **options)
+    # A run would copy so small a file while it checks the tokens, and not in the background.
+    (reader.folder / "read.py").write_text(
+        f"{IMPORTS}\nimport logging\nlogging.basicConfig(level='INFO', force=True)\n"
+        f"next(iter(jr.Stream('{bucket.url}/valid.bin', batch_size=1)))"
+    )
+    printed += reader.start("python read.py", **options).ends(0).err
     here = {"gs://my-bucket": bucket.url, "/home/me": reader.folder}
     reader.shows("in the background", printed, here)
