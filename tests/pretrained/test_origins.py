@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import jaxresume as jr
@@ -88,6 +89,14 @@ def test_data_of_another_tokenizer_than_the_runs_is_noticed(home, tmp_path, capl
             prepare(CONFIG, changes).init_from({})
     same_tokenizer.check(run, "gpt", open_source(other, 8))
     assert "whose ids mean other text" in caplog.text
+
+
+def test_a_mixture_is_checked_for_the_models_tokenizer_also_if_shards_come_first(home, tmp_path):
+    np.save(tmp_path / "shard.npy", np.arange(100, dtype=np.uint16))
+    sources = {"a": {"path": str(tmp_path / "shard.npy")}, "b": {"path": str(TEXT)}}
+    changes = {"run_dir": tmp_path / "run", "init_from": home / "base"}
+    with pytest.raises(jr.Refused, match="tokenized with bytes, which is not the tokenizer of"):
+        jr.train(CONFIG | changes | {"data": CONFIG["data"] | {"train": sources}})
 
 
 def test_for_one_file_of_weights_the_message_names_its_folder(home, tmp_path):

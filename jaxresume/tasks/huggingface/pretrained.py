@@ -77,9 +77,9 @@ class Pretrained:
             naming: From a weight's name, such as `blocks/0/qkv/kernel`, to its tensor's name or
                 to a `StoredAs`.
             ignore: Patterns, such as `*.inv_freq`, of tensors that the model has no use for.
-            by_rows: On many hosts, return each weight cut only between the rows of its tensors.
-                The trainer then moves it to its own sharding. Otherwise a host that needs some
-                columns of a tensor has to read all of it.
+            by_rows: On many hosts, return each weight sharded only by the rows of its stored
+                tensors. After `load_weights`, the trainer moves it to the model's sharding.
+                Without this, a host that needs some columns of a tensor has to read all of it.
 
         Raises:
             Refused: A tensor is missing, has another shape, holds NaN, or is left over and not
@@ -105,8 +105,10 @@ class Pretrained:
             return leaves.map_named(replace, params)
 
     def require_tokenizer(self, data: TaskData, vocab_size: int) -> None:
-        """Refuse training data that another tokenizer than the model's has made."""
-        if tokenizer := members_of(data.train)[0].tokenizer:
+        """Refuse training data that was not made with the model's tokenizer."""
+        # Shards and arrays name no tokenizer. `TaskData.tokenizer` checks that the others agree.
+        named = (source.tokenizer for source in members_of(data.train) if source.tokenizer)
+        if tokenizer := next(named, None):
             self._files.require_tokenizer(tokenizer, vocab_size)
 
     def require_tied(self, head: str, embedding: str) -> None:
@@ -144,7 +146,7 @@ class Pretrained:
             for form, like in weights
             for name, shape in form.tensors(like.shape).items()
         }
-        way_out = f"Its {hub.CONFIG} and its weights are not of the same model."
+        way_out = f"Its {hub.CONFIG} and its weights belong to different models."
         if missing := [name for name in wanted if name not in stored]:
             raise Refused(f"{model} lacks the weights {listed(missing)}. {way_out}")
         for name, (shape, dtype) in wanted.items():
@@ -189,14 +191,14 @@ class Pretrained:
 
 
 def cut_between_rows(form: StoredAs, shape: tuple[int, ...], sharding: Sharding) -> Sharding:
-    """`sharding`, with the cuts between the stored columns moved to between the stored rows."""
+    """Change `sharding` so that the mesh axes that split the stored columns split the rows."""
     if not isinstance(sharding, NamedSharding) or len(shape) - form.stacked != 2:
         return sharding
     cuts = [(x,) if isinstance(x, str) else tuple(x or ()) for x in sharding.spec]
     cuts += [()] * (len(shape) - len(cuts))
     rows = _row_axis(form, shape)
     (columns,) = set(range(form.stacked, len(shape))) - {rows}
-    # They go last, so that one all-to-all moves them back.
+    # The columns' mesh axes go last, so that one all-to-all moves them back.
     cuts[rows], cuts[columns] = cuts[rows] + cuts[columns], ()
     if shape[rows] % math.prod(sharding.mesh.shape[axis] for axis in cuts[rows]):
         return sharding
@@ -204,12 +206,12 @@ def cut_between_rows(form: StoredAs, shape: tuple[int, ...], sharding: Sharding)
 
 
 def _row_axis(form: StoredAs, shape: tuple[int, ...]) -> int:
-    """The axis of a weight that is the first of its tensors."""
+    """The axis of a weight that corresponds to the rows of its stored tensors."""
     return len(shape) - 1 if form.transposed else int(form.stacked)
 
 
 def _cut(tensor: Tensor, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The same rows, in ranges that are small enough to hold."""
+    """Split ranges of rows into smaller ranges, of about `_PIECE_ELEMENTS` values each."""
     step = max(1, _PIECE_ELEMENTS // max(1, math.prod(tensor.shape[1:])))
     return [(at, min(at + step, end)) for start, end in ranges for at in range(start, end, step)]
 
@@ -232,7 +234,8 @@ def _read_piece(
 
 
 def _in_order(pool: ThreadPoolExecutor, reads: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """The results, with only a few reads begun ahead. `pool.map` would begin them all."""
+    """Yield the results of `reads` in order, with only a few of them running ahead."""
+    # `pool.map` would start every read at once, and hold all the results.
     begun: collections.deque[Future[T]] = collections.deque()
     for read in reads:
         begun.append(pool.submit(read))
