@@ -25,7 +25,7 @@ def quadrants(count, seed):
 
 
 def loss(model, batch, rngs):
-    logits = model(batch["x"])  # `train`, the keys and the batch statistics are taken care of
+    logits = model(batch["x"])  # The trainer supplies `train`, the keys and batch statistics.
     values = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
     return jr.Loss(values, metrics={"accuracy": logits.argmax(-1) == batch["y"]})
 

@@ -54,7 +54,7 @@ def export(folder, trained):
 
 def stand_in(config):
     record = {"x": np.zeros((1, 784), np.float32), "y": np.zeros(1, np.int32)}
-    return record, "This is for 784 inputs."
+    return record, "The data was not read, so this assumes 784 inputs."
 
 
 family = jr.Family(

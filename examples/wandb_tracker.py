@@ -19,7 +19,7 @@ def track(run):
     first_new_step = session.step  # Each read is a round trip to W&B's own process.
 
     def record(step, values):
-        # The steps that a crash lost come again, with the same values.
+        # After a crash, the lost steps are run again. W&B already has their values.
         if step >= first_new_step:
             session.log(values, step=step)
 

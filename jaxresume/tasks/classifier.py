@@ -1,4 +1,4 @@
-"""What the tasks share that sort arrays `x` into the classes `y`."""
+"""The data checks and the loss that the classifiers `mlp` and `resnet` share."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from jaxresume.training.task import Loss
 
 
 def count_classes(data: TaskData, given: int | None) -> int:
+    """Check `x` and `y`, and return the number of classes. `given` is `task.classes`."""
     if math.prod(data.row_shape("x")) == 0:
         raise Refused("x holds no values for a record: its rows are empty.")
     if len(types := data.types("x")) > 1 and "uint8" in types:

@@ -1,4 +1,4 @@
-"""A cooldown that begins where a run stands starts at the rate that the run has there."""
+"""When a resume begins a `wsd` cooldown, find the learning rate that the cooldown starts from."""
 
 import contextlib
 
@@ -22,7 +22,7 @@ from jaxresume.training.task import Task
 def with_its_start(config: Config, task: Task) -> Config:
     """Fill in `optimizer.cooldown_from`, from what the run has recorded.
 
-    Each attempt and each checkpoint records it, so later resumes and audits get the same rates.
+    Attempts and checkpoints record that key, so later resumes and audits get the same rates.
     """
     optimizer = config.optimizer
     if optimizer.schedule != "wsd" or "cooldown_from" in optimizer.model_fields_set:
@@ -34,9 +34,10 @@ def with_its_start(config: Config, task: Task) -> Config:
 
 
 def _start(config: Config, task: Task) -> tuple[int, float] | None:
+    """The step at which the cooldown begins, and the rate there as a share of the peak."""
     directory, now = RunDirectory(config.run_dir), by_key(config)
     for step in reversed(directory.checkpoints.steps()):
-        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+        with contextlib.suppress(manifest.Damaged):  # The restore reports the damage later.
             path = directory.checkpoints.of(step)
             facts = manifest.read(path).run
             before = facts.conditions.settings
@@ -54,7 +55,7 @@ def _start(config: Config, task: Task) -> tuple[int, float] | None:
 
 
 def _last_step(config: Config, task: Task, checkpoint: Path, step: int) -> int | None:
-    """Where the run ends if it goes on from this checkpoint."""
+    """The step at which the run would end if it resumed from this checkpoint."""
     data, limits = config.data, config.train
     if not limits.epochs or isinstance(task.train, PipelineDataset):
         return limits.steps

@@ -1,4 +1,4 @@
-"""What a task asks of its data before it builds a model for it."""
+"""`TaskData`, through which a task looks at its data before it builds a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -49,10 +49,11 @@ class TaskData:
         return tuple(next(iter(shapes)))
 
     def tokenizer(self) -> Tokenizer | None:
-        """The one that made all the tokens, as far as the sources know.
+        """The tokenizer that made the tokens, or None if no source names one.
 
-        If a source is a chat store, this is its tokenizer, which has the chat template. The
-        `eval_sets` must agree with it, but do not decide it: adding one never changes the model.
+        If a source is a chat store, the result is that store's tokenizer, with its chat template.
+        The `eval_sets` are checked against the result but never supply it, so adding a set cannot
+        change the model.
         """
         stored = [source for source in self._sources() if isinstance(source, Columns)]
         known = [(source.name, source.tokenizer) for source in stored if source.tokenizer]
@@ -74,17 +75,18 @@ class TaskData:
         return next((one for one in tokenizers if one.chat), tokenizers[0] if tokenizers else None)
 
     def types(self, key: str) -> dict[str, str]:
-        """Each dtype that the column has, with a source in which it has it."""
+        """For each dtype that the column has, the name of one source with that dtype."""
         return {self._first(source, key).dtype.name: source.name for source in self._sources()}
 
     def sources_with(self, key: str) -> list[Columns | ImageFolder]:
-        """All the sources. One that lacks this column is refused."""
+        """Return all the sources, after refusing any source that lacks this column."""
         for source in self._sources():
             self._first(source, key)
         return self._sources()
 
     def require(self, key: str, allowed: range, why: str) -> None:
-        """Refuse values outside `allowed`. JAX would clip such an index, and train on."""
+        """Refuse the data if the column has a value outside `allowed`, and give `why` as reason."""
+        # JAX would silently clip an index that is out of range.
         for source in self._sources():
             if (dtype := self._first(source, key).dtype).kind not in "iub":
                 raise Refused(f"{key} in {source.name} must hold integers, not {dtype}.")
@@ -102,7 +104,7 @@ class TaskData:
         if len(of_arrays) < len(sources):
             raise Refused(
                 f"The task {self.task} needs arrays of numbers, and these records have to be "
-                "decoded first. Do that in the transform of a task of your own."
+                "decoded first. Write a task of your own, and decode them in its transform."
             )
         return of_arrays
 

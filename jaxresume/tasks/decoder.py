@@ -9,7 +9,7 @@ from jaxresume.tasks.layers.cache import Caches
 
 
 def with_axes(init: nnx.Initializer, *names: str | None) -> nnx.Initializer:
-    """Name the axes of a weight, in such a way that the model can also be built with no mesh."""
+    """Name the axes of a weight, without requiring a mesh when the model is built."""
     return nnx.with_partitioning(init, names, eager_sharding=False)
 
 
@@ -34,16 +34,16 @@ class Decoder(Protocol):
 
 @runtime_checkable
 class CachingDecoder(Decoder, Protocol):
-    """A decoder that can go on from the tokens that it has read before."""
+    """A decoder with a key-value cache, for writing text."""
 
-    # Past its context, whether it reads the last `context` tokens anew for each token. If not, it
-    # goes on from the later half of them.
+    # What the model does once the text is longer than its context. True: it reads the last
+    # `context` tokens again for each new token. False: it keeps the second half of its context.
     slides: bool
 
     def empty_caches(self, capacity: int) -> Caches:
-        """Room for one text of this many tokens."""
+        """Empty caches for one text of up to `capacity` tokens."""
 
     def extend(
         self, tokens: jax.Array, caches: Caches, start: jax.Array
     ) -> tuple[jax.Array, Caches]:
-        """The features of `tokens`, which follow the first `start` tokens in the caches."""
+        """Read `tokens` after the first `start` cached ones. Returns their features and caches."""

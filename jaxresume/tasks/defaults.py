@@ -20,11 +20,11 @@ class Recorded:
     """What the run that a config names has recorded. A new run has recorded nothing."""
 
     settings: Mapping[str, object] = field(default_factory=dict)
-    data: Document | None = None  # its fingerprint, if there is a checkpoint to go on from
+    data: Document | None = None  # the data's fingerprint, if the run has a checkpoint
 
 
 def look_up(config: Config) -> Recorded:
-    """From the latest attempt, which need not have saved; or else from a checkpoint."""
+    """Read the records of the latest attempt, even if it never saved, or else of a checkpoint."""
     directory = RunDirectory(config.run_dir)
     steps, latest = directory.checkpoints.steps(), directory.latest()
     conditions = latest.conditions if latest else None
@@ -35,14 +35,14 @@ def look_up(config: Config) -> Recorded:
     if conditions and conditions.settings:
         return Recorded(conditions.settings, conditions.data)
     for step in reversed(steps):
-        with contextlib.suppress(manifest.Damaged):  # Whoever restores it reports that.
+        with contextlib.suppress(manifest.Damaged):  # The restore reports the damage later.
             saved = manifest.read(directory.checkpoints.of(step)).run.conditions
             return Recorded(saved.settings, (conditions or saved).data)
     return Recorded(data=conditions.data if conditions else None)
 
 
 def with_defaults(config: Config, family: Family, recorded: Recorded) -> Config:
-    """Spell out those of the family's `new_run_defaults` that the config omits."""
+    """Fill in each of the family's `new_run_defaults` that the config leaves out."""
     given = config.task.model_dump()
     chosen = {key: x for key, x in family.new_run_defaults.items() if key not in given}
     if not chosen:

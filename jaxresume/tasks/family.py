@@ -1,4 +1,4 @@
-"""What is needed of a model before its `Task` exists, or with no `Task` at all."""
+"""`Family`: a task function, with the functions that load and export its weights."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,23 +14,26 @@ from jaxresume.training.task import Task
 
 @dataclass(frozen=True)
 class Family:
-    """A task's function, with the ways into and out of its model. `task.name` may name one.
+    """A task function, with the functions that load pretrained weights and export them.
+
+    `task.name` may name a `Family` in place of a task function.
 
     Attributes:
         make_task: A function of the other keys under `task`, which returns a `Task`.
-        shape_keys: Those of its arguments that come from `init_from` if the config omits them.
+        shape_keys: The arguments of `make_task` whose values come from `init_from`.
         read_shape: `(init_from) -> {key: value}`, the `shape_keys` of a pretrained model.
         load_weights: `(init_from, params, data) -> params`, the weights of a pretrained model, as
             JAX or NumPy arrays with the names and shapes of `params`. The trainer casts floats to
             the model's types, and places them. Only a new run calls it. It may delete the arrays
             of `params`, as `Pretrained` does. With `train.lora`, `params` is without the adapters.
-        is_pretrained: `(init_from) -> bool`, whether it is for `load_weights` and not a checkpoint.
-            By default, whether it is a Hugging Face folder or name.
-        stand_in: `(config) -> (columns, note)`, one record for `plan` when the data is not on
-            this machine, and what that leaves unknown, or None.
+        is_pretrained: `(init_from) -> bool`, true if `load_weights` should read `init_from`, and
+            false if it is a run or a checkpoint. By default, true for a Hugging Face model.
+        stand_in: `(config) -> (columns, note)`, a dummy record that `plan` uses when the data is
+            not on this machine. `plan` prints `note`, unless it is None.
         export: `(folder, trained) -> None`, which writes the files of `restore --transformers`.
-        new_run_defaults: Better defaults for some arguments of `make_task`. A run that began with
-            the function's own default, or before the argument existed, keeps that default.
+        new_run_defaults: Defaults for arguments of `make_task` that apply only to new runs. A run
+            that began with the function's own default, or before the argument existed, keeps the
+            function's default.
         export_adapters: The same as `export`, for `restore --peft`.
         takes_revisions: Whether `read_shape` and `load_weights` take `name@revision`, as
             `Pretrained` does. A name on the Hub then reaches them with its commit, and a run that

@@ -38,7 +38,7 @@ _NO_DATA = "data.train is missing from the config, and the task brings no data o
 
 
 def find_family(name: str) -> Family:
-    """What `task.name` names. For a task of the user's own, this runs their code."""
+    """The family that `task.name` names. For a task of the user's own, this runs their code."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     if ":" not in name:
@@ -61,8 +61,8 @@ def _require_known_shape_keys(name: str, family: Family) -> None:
     for key in family.shape_keys:
         if key not in known and not takes_any:
             raise Refused(
-                f"The shape_keys of {name} have {key!r}, which is no argument of its make_task. "
-                f"{suggest(key, known)}"
+                f"The shape_keys of {name} have {key!r}, which is not an argument of its "
+                f"make_task. {suggest(key, known)}"
             )
 
 
@@ -117,7 +117,8 @@ def load_task(
     for source in held_out(task).values():
         if isinstance(source, Mixed):
             raise Refused(
-                "An evaluation goes over every record once, so it cannot be of a mixture."
+                "Evaluation data cannot be a mixture, because an evaluation reads every record "
+                "once. List the sources under eval.sets instead."
             )
         if task.eval_transform is None and task.collate is None:
             _require_32_bits(source)
@@ -152,11 +153,11 @@ def _warn_of_unused_keys(task: Task, data: DataConfig) -> None:
     if not any(map(classes.folders_in, sources)):
         for key in ("image_size", "bad_images"):
             if getattr(data, key) != DataConfig.model_fields[key].default:
-                log.warning(f"data.{key} has no effect: this data is no folder of images.")
+                log.warning(f"data.{key} has no effect: this data is not a folder of images.")
 
 
 def _with_records(task: Task, batch_size: int) -> Task:
-    """Its lists and tuples of arrays, read as a `Stream` with its transforms would read them."""
+    """Interpret the task's lists and tuples of arrays as a `Stream` with a transform would."""
     if task.transform:
         task = dataclasses.replace(task, train=for_transform(task.train, batch_size))
     if task.eval_transform:
@@ -199,7 +200,7 @@ class _Opener:
             )
 
     def open_held_out(self, source: object, train: Source | None) -> Source | None:
-        """Read as `train` is, also where a run goes on with an earlier reading of its files."""
+        """Open evaluation data in the same format as `train`, which an older run may have fixed."""
         if isinstance(source, str | os.PathLike):
             source = held_out_part(os.fspath(source))
         data, wants_tokens = self.data, self.wants_tokens
@@ -213,7 +214,7 @@ class _Opener:
         try:
             opened = self.open_held_out(source, train)
         except Refused as error:
-            error.args = (f"eval.sets.{name}: {error}",)  # Its type tells a check what is missing.
+            error.args = (f"eval.sets.{name}: {error}",)  # `--check` needs the same error type.
             raise
         if opened is None:
             raise Refused(f"The task's evaluation set {name} is None. Give it data, or remove it.")
@@ -221,7 +222,8 @@ class _Opener:
 
 
 def _require_32_bits(data: object) -> None:
-    """Each batch is checked as well, but this says so before the run has begun."""
+    """Refuse 64-bit values that do not fit in the 32 bits that JAX would give them."""
+    # Each batch is checked too. This check finds the problem before the run begins.
     for source in members_of(data):
         for key, column in source.stored.items() if isinstance(source, Columns) else ():
             if limit := narrowed(column.dtype):
@@ -229,7 +231,7 @@ def _require_32_bits(data: object) -> None:
 
 
 def takes_data(make: Callable[..., Task]) -> bool:
-    """The annotation decides, since `data` may also be an ordinary key under `task`."""
+    """Whether `make` has an argument `data: TaskData`. Any other `data` is a key of `task`."""
     data = inspect.signature(make).parameters.get("data")
     return data is not None and (
         data.annotation is TaskData or str(data.annotation).split(".")[-1] == "TaskData"

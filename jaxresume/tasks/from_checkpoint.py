@@ -21,13 +21,14 @@ from jaxresume.training.step import State
 def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
     """`state` with the parameters and the model's other variables from the checkpoint `name`.
 
-    Saved adapters go on if this run has the same ones. Otherwise they are added to their weights.
+    Saved adapters are kept if this run has the same LoRA settings. Otherwise they are merged into
+    their weights.
     """
     path, saved = init_from.find(name)
     base, new = lora.split(state["params"]) if config else (state["params"], {})
 
     def read(params: Tree) -> State:
-        # The random weights go first, so that the devices never hold the model twice.
+        # The random weights are freed first, so that the devices never hold the model twice.
         wanted = jax.tree.map(shards.release, {"params": params})
         return dict(
             init_from.read_into({**wanted, "model_state": state["model_state"]}, path, saved)
@@ -37,10 +38,10 @@ def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
     if saved:
         theirs = recorded.lora_of(saved.run.conditions.settings, recorded.parameters(saved))
     if theirs is None:
-        goes_on = bool(new) and saved is None and _has_adapters(path)
+        keeps_adapters = bool(new) and saved is None and _has_adapters(path)
     else:
-        goes_on = config is not None and _are_the_same(theirs, config, state["params"])
-    if goes_on:
+        keeps_adapters = config is not None and _are_the_same(theirs, config, state["params"])
+    if keeps_adapters:
         return {**state, **read(state["params"])}
     if saved is None or theirs is None:
         loaded = read(base)
@@ -52,7 +53,7 @@ def with_weights(state: State, name: str, config: LoraConfig | None) -> State:
 
 
 def _has_adapters(path: Path) -> bool:
-    """Of stock Orbax's checkpoint, which does not say what their alpha was."""
+    """Whether a checkpoint of stock Orbax, which records no settings, has LoRA adapters."""
     with init_from.damage_refused(path):
         names = hosts.together(
             "look for adapters", lambda: [*contents.read_checked(path).layout.arrays]
@@ -66,7 +67,7 @@ def _are_the_same(theirs: Lora, config: LoraConfig, params: Tree) -> bool:
 
 
 def _with_room_for(theirs: Lora, saved: Manifest, params: Tree, prefix: str = "") -> Tree:
-    """`params`, with a description of each saved adapter beside its weight."""
+    """`params`, with a `ShapeDtypeStruct` for each saved adapter next to its weight."""
     filled = dict(params)
     for key, value in params.items():
         if isinstance(value, dict):
@@ -82,7 +83,7 @@ def _with_room_for(theirs: Lora, saved: Manifest, params: Tree, prefix: str = ""
 
 
 def _merged(params: Tree, theirs: Lora) -> Tree:
-    """Each weight is changed in place, and keeps its sharding."""
+    """Add the adapters to their weights, in place. Each weight keeps its sharding."""
     values = subtrees.by_name(params)
 
     def merge(name: str, weight: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ from jaxresume.tasks.layers.embedding import embed
 from jaxresume.training.task import Loss, Task
 
 # `whole` holds all logits, and leaves the gradients of embeddings and linear layers to Flax.
-# Runs in progress depend on every bit of that, and of `attention: xla`.
+# Runs from version 0.1.0 use it and `attention: xla`, so neither may change by a single bit.
 LossKind = Literal["pieces", "whole"]
 
 
@@ -233,7 +233,8 @@ FAMILY = Family(
 
 
 def _check_loss_mask(data: TaskData) -> None:
-    """A run in progress may have such a column in its arrays, and must go on without using it."""
+    """For `loss: whole`, refuse conversations, and warn of any other `loss_mask`."""
+    # A run from version 0.1.0 may have that column in its arrays, and must be able to resume.
     masked = [source for source in data.sources_with("tokens") if "loss_mask" in source[0]]
     if not masked:
         return
@@ -244,7 +245,7 @@ def _check_loss_mask(data: TaskData) -> None:
 
 
 def _loss(model: GPT, batch: next_token.Batch, rngs: nnx.Rngs) -> Loss:
-    """The loss from the whole logits."""
+    """The loss of `loss: whole`, which holds all logits at once."""
     tokens, packed = batch["tokens"].astype(jnp.int32), next_token.packing(batch)
     weights = next_token.target_weights({key: batch[key] for key in packed})
     logits, targets = model(tokens[:, :-1], rngs, **packed), tokens[:, 1:]

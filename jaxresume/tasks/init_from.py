@@ -18,8 +18,8 @@ from jaxresume.training import lora
 from jaxresume.training.step import State
 from jaxresume.training.task import Task
 
-# These read through `Pretrained`, which stops a check once it has compared the shapes.
-_STOP_IN_A_CHECK = (gpt2.load_weights, llama.load_weights)
+# `--check` may call these. They use `Pretrained`, which then compares shapes and reads no weights.
+_SAFE_IN_A_CHECK = (gpt2.load_weights, llama.load_weights)
 
 
 def with_shape(config: Config, family: Family) -> Config:
@@ -44,19 +44,23 @@ def with_shape(config: Config, family: Family) -> Config:
         return _filled_in(config, family, latest.config.get("task", {}))
     if resumes or (family.load_weights and family.is_pretrained(name)):
         return with_pretrained_shape(config, family)
-    # Some keys, such as the number of heads, show in no leaf's shape. Only this check sees them.
-    return _filled_in(config, family, _agreed(config, _shape_of_checkpoint(name, family)))
+    # Some keys, such as the number of heads, change no leaf's shape, so only this check sees them.
+    return _filled_in(
+        config, family, _require_agreement(config, _shape_of_checkpoint(name, family))
+    )
 
 
 def with_pretrained_shape(config: Config, family: Family) -> Config:
-    """Like `with_shape`, but it looks at no run."""
+    """Fill in the shape keys from a pretrained `init_from`, without looking at any run."""
     if not (config.init_from and family.read_shape and family.is_pretrained(config.init_from)):
         return config
-    return _filled_in(config, family, _agreed(config, family.read_shape(config.init_from)))
+    return _filled_in(
+        config, family, _require_agreement(config, family.read_shape(config.init_from))
+    )
 
 
 def for_run(config: Config, family: Family, task: Task) -> Callable[[State], State] | None:
-    """`Run`'s `init_from`. Only a new run calls it, so a resume never looks at that place."""
+    """The function that loads the first weights, for `Run`. Only a new run calls it."""
     name, load = config.init_from, family.load_weights
     if not name:
         return None
@@ -70,7 +74,7 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
                 lambda: same_tokenizer.check(name, config.task.name, task.train),
             )
             return from_checkpoint.with_weights(state, name, config.train.lora)
-        if dry_run.current() and load not in _STOP_IN_A_CHECK:
+        if dry_run.current() and load not in _SAFE_IN_A_CHECK:
             raise dry_run.CannotCheck("the family's own load_weights would read them all")
         data = TaskData(config.task.name, task.train, task.eval, task.eval_sets)
         base, adapters = lora.split(state["params"]) if config.train.lora else (state["params"], {})
@@ -87,7 +91,7 @@ def for_run(config: Config, family: Family, task: Task) -> Callable[[State], Sta
 
 
 def _require_readable(name: str, family: Family) -> None:
-    """Name the way out for a pretrained model that the family cannot load."""
+    """Refuse a pretrained model if the family has no `load_weights`."""
     if family.load_weights or not family.is_pretrained(name):
         return
     try:
@@ -109,11 +113,12 @@ def _shape_of_checkpoint(name: str, family: Family) -> Mapping[str, object]:
     return {key: keys[key] for key in family.shape_keys if keys.get(key) is not None}
 
 
-def _agreed(config: Config, shape: Mapping[str, object]) -> Mapping[str, object]:
+def _require_agreement(config: Config, shape: Mapping[str, object]) -> Mapping[str, object]:
+    """Return `shape`, after refusing a config that gives one of its keys another value."""
     given = config.task.model_dump()
     if wrong := [key for key in shape if given.get(key, shape[key]) != shape[key]]:
         listed = ", ".join(f"task.{key} {shape[key]}, not {given[key]}" for key in wrong)
-        raise Refused(f"{config.init_from} has {listed}. Leave those keys out.")
+        raise Refused(f"{config.init_from} has {listed}. Leave those keys out of the config.")
     return shape
 
 

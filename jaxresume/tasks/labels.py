@@ -30,14 +30,14 @@ def classes_in(source: Columns | ImageFolder) -> int:
 
 
 def require_classes(source: Columns | ImageFolder, classes: int) -> None:
-    """JAX would clip a label that is out of range, and train on."""
+    """Refuse a label outside `range(classes)`, which JAX would silently clip."""
     if isinstance(source, ImageFolder):
-        _require_classes(source.name, classes, source.labels)
+        _require_in_range(source.name, classes, source.labels)
     else:
-        source.require_that("y", functools.partial(_require_classes, source.name, classes))
+        source.require_that("y", functools.partial(_require_in_range, source.name, classes))
 
 
-def _require_classes(name: str, classes: int, y: np.ndarray) -> None:
+def _require_in_range(name: str, classes: int, y: np.ndarray) -> None:
     why = f"there are {classes} classes (task.classes)"
     require_within(_checked_indices(y, name), range(classes), f"y in {name}", why)
 

@@ -28,7 +28,10 @@ _NATS_PER_BYTE, _COUNTED_SHARE = "loss per byte", "targets per loss weight"
 
 
 class LanguageMetrics:
-    """For one evaluation set. `source` is None if the batches may hold other tokens than it."""
+    """Adds perplexity and bits per byte to the metrics of one evaluation set.
+
+    `source` is the set. It is None if the task may change the tokens, as a transform can.
+    """
 
     def __init__(self, source: object) -> None:
         self._source = source
@@ -46,7 +49,7 @@ class LanguageMetrics:
         means = evaluation.evaluate(step, state, batches)
         nats, share = means.pop(_NATS_PER_BYTE, math.nan), means.pop(_COUNTED_SHARE, 0.0)
         means.setdefault(PERPLEXITY, perplexity(means.get("loss", math.nan)))
-        # A loss that counts other targets than these is not the loss of these bytes.
+        # If the task's loss counts other targets than `_count`, bits per byte would be wrong.
         if math.isnan(share) or math.isclose(share, 1, rel_tol=1e-6):
             means.setdefault(BITS_PER_BYTE, nats / math.log(2))
         return means

@@ -1,4 +1,4 @@
-"""The task `llama`: its keys, and the shapes that they may describe."""
+"""The task `llama`: its keys, and the checks on their values."""
 
 import math
 from collections.abc import Mapping
@@ -48,8 +48,8 @@ def make_task(
     if sliding_window and text.length > sliding_window:
         raise Refused(
             f"The model has a sliding_window of {sliding_window} tokens, which is not implemented, "
-            f"and the records have {text.length}. Up to that length it has no effect: set "
-            f"data.sequence_length to {sliding_window} or less."
+            f"and the records have {text.length}. The window has no effect on records that fit in "
+            f"it, so set data.sequence_length to {sliding_window} or less."
         )
     shape = Shape(
         vocab_size=text.vocab_size,

@@ -24,7 +24,7 @@ _DEVIATION = 0.02
 
 @dataclass(frozen=True)
 class Shape:
-    """The task's keys, with nothing left open."""
+    """The task's keys, with every default filled in."""
 
     vocab_size: int
     context: int
@@ -147,13 +147,15 @@ class Layers(nnx.Module):
 
 
 def _storing_only_products(function: Function) -> Function:
-    """A loop stores all that its backward pass reads. Norms and activations are cheap to redo."""
+    """Keep only the matrix products of `function` for the backward pass."""
+    # `scan` would also store the norms and activations, which are cheap to compute again.
     policy = jax.checkpoint_policies.dots_saveable
     return cast(Function, jax.checkpoint(function, prevent_cse=False, policy=policy))
 
 
 def _placed(x: jax.Array) -> jax.Array:
-    """Under FSDP, XLA might otherwise keep the weights in place and move the activations."""
+    """Keep the activations sharded by batch."""
+    # Under FSDP, XLA might otherwise keep the weights in place and move the activations.
     return constrain(x, "batch", None, None)
 
 

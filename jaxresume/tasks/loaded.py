@@ -1,4 +1,4 @@
-"""What a family's `load_weights` returns, checked and put in the place of the model's weights."""
+"""Check what a family's `load_weights` returns, and place it on the devices."""
 
 from collections import Counter
 
@@ -16,14 +16,17 @@ Weight = jax.Array | np.ndarray | np.generic
 
 
 def described(params: Tree) -> Tree:
-    """Take this first: `load_weights` may delete the arrays of `params`, or change its dicts."""
+    """The shape, dtype and sharding of each weight.
+
+    Call this before `load_weights`, which may delete the arrays of `params` or change its dicts.
+    """
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params
     )
 
 
 def checked(result: Tree, like: Tree) -> dict[str, Weight]:
-    """The arrays of `result` by name, if they are exactly the weights of `like`."""
+    """The arrays of `result` by name. They are refused unless they match the weights of `like`."""
     if result is None:
         raise Refused("load_weights returned None. It must return `params` with the new weights.")
     given = {leaves.name_of(path): x for path, x in jax.tree.leaves_with_path(result)}
@@ -41,13 +44,13 @@ def checked(result: Tree, like: Tree) -> dict[str, Weight]:
     if parts:
         raise Refused(
             f"What load_weights returned does not fit the model: {'; '.join(parts)}. It must "
-            "return every weight of `params`, also those that it leaves as they are."
+            "return every weight of `params`, including those that it does not change."
         )
     return given
 
 
 def placed(given: dict[str, Weight], like: Tree) -> Tree:
-    """In the structure, types and shardings of `like`. Every host must call this."""
+    """The weights in the structure, dtypes and shardings of `like`. Every host must call this."""
     uses = Counter(map(id, given.values()))
 
     def place(name: str, wanted: jax.ShapeDtypeStruct) -> jax.Array:
@@ -58,7 +61,7 @@ def placed(given: dict[str, Weight], like: Tree) -> Tree:
             return jax.make_array_from_callback(
                 wanted.shape, wanted.sharding, lambda part: np.array(whole[part], wanted.dtype)
             )
-        # The step takes over each weight's memory, so two weights cannot be one array.
+        # The step donates each weight's buffer, so two weights must not share an array.
         is_last_use = not uses[id(weight)]
         fits = (weight.dtype, weight.sharding) == (wanted.dtype, wanted.sharding)
         if is_last_use and fits and not weight.weak_type:
@@ -74,7 +77,7 @@ def placed(given: dict[str, Weight], like: Tree) -> Tree:
 
 def _problem(weight: object, wanted: jax.ShapeDtypeStruct) -> str | None:
     if not isinstance(weight, Weight):
-        return f"is a {type(weight).__name__} and no JAX or NumPy array"
+        return f"is a {type(weight).__name__}, not a JAX or NumPy array"
     if leaves.is_deleted(weight):
         return "has been deleted"
     if weight.shape != wanted.shape:

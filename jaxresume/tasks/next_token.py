@@ -38,7 +38,7 @@ class Text:
 
 
 def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> Text:
-    """Refuse data that does not fit these two keys. Where they are None, the data decides."""
+    """Check the data against `vocab_size` and `context`, or take them from it if they are None."""
     row = data.row_shape("tokens")
     if len(row) != 1 or row[0] < 2:
         raise Refused(
@@ -52,12 +52,12 @@ def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> T
         )
     tokenizer = data.tokenizer()
     vocab_size = vocab_size or (tokenizer or BYTES).vocab_size
-    # Text read as bytes may get by with fewer than 256, which the next check sees to.
+    # Text read as bytes may use fewer than 256 tokens. `data.require` checks the real values.
     if tokenizer and tokenizer is not BYTES and tokenizer.vocab_size > vocab_size:
         raise Refused(
             f"The data's tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, and the "
-            f"model only {vocab_size} (task.vocab_size). Raise that, or prepare the data with the "
-            "model's own tokenizer."
+            f"model only {vocab_size} (task.vocab_size). Raise that key, or prepare the data with "
+            "the model's own tokenizer."
         )
     data.require("tokens", range(vocab_size), f"task.vocab_size is {vocab_size}")
     _warn_of_text_beside_ids(data, vocab_size)
@@ -66,7 +66,8 @@ def check_data(data: TaskData, vocab_size: int | None, context: int | None) -> T
 
 
 def _warn_of_text_beside_ids(data: TaskData, vocab_size: int) -> None:
-    """Shards and arrays name no tokenizer, so nothing else notices that a text is not theirs."""
+    """Warn of evaluation text that is read as bytes, if the model trains on other tokens."""
+    # Shards and arrays name no tokenizer, so comparing the tokenizers cannot find this.
     if vocab_size <= BYTES.vocab_size or any(map(is_bytes, members_of(data.train))):
         return
     for source in filter(is_bytes, (data.eval, *data.eval_sets.values())):
@@ -122,8 +123,9 @@ def make_task(
 
 
 def forward_flops(length: int, matrix_weights: int, attention_width: int) -> int:
-    """The matrix products of one record. `attention_width` is that of all layers' queries.
+    """The operations in the matrix products of one record's forward pass.
 
+    `attention_width` is the width of the queries, summed over all layers.
     Attention counts only the keys that a query may see, which are half of them on average.
     """
     return 2 * length * matrix_weights + 2 * length * length * attention_width
@@ -142,7 +144,10 @@ def packing(batch: Batch) -> Batch:
 
 
 def target_weights(batch: Batch) -> jax.Array | None:
-    """No target counts that is padding, that begins a document, or that `loss_mask` leaves out."""
+    """Which targets count in the loss, or None if all do.
+
+    Padding, each document's first token, and tokens that `loss_mask` leaves out do not count.
+    """
     weights = None
     if "segments" in batch:
         following = batch["segments"][:, 1:]
@@ -154,7 +159,8 @@ def target_weights(batch: Batch) -> jax.Array | None:
 
 
 def stand_in(config: Config) -> tuple[dict[str, object], str | None]:
+    """A dummy record for `plan`, and a note if the size of the vocabulary had to be assumed."""
     columns = ("tokens", *(() if config.data.packing == "windows" else _PACKED))
     row = np.zeros((1, config.data.sequence_length + 1), np.int32)
-    note = "The data was not read, so this is for 256 tokens. For more, set task.vocab_size."
+    note = "The data was not read, so this assumes a vocabulary of 256 tokens. Set task.vocab_size."
     return dict.fromkeys(columns, row), None if getattr(config.task, "vocab_size", None) else note

@@ -26,16 +26,19 @@ def attempts(step: Path, saved: Manifest) -> list[Attempt]:
 
 
 def starts(step: Path, saved: Manifest) -> Iterator[tuple[str | None, Manifest | None]]:
-    """The run's `init_from`, with its manifest if it is a run too; then that run's, and so on."""
+    """Follow the chain of `init_from`, from this run back to the first weights.
+
+    Yields each `init_from` with its manifest, or with None if it is not a jaxresume checkpoint.
+    """
     seen = {step}
     while lineage := attempts(step, saved):
         name = lineage[-1].config.get("init_from")
-        name = name and as_the_run_meant(name, step, lineage[-1])
+        name = name and resolve_from_start(name, step, lineage[-1])
         try:
             step = init_from.newest(name or "")
             saved = manifest.read(step)
         except (Refused, ReadFailed, Damaged):
-            yield name, None  # It is no checkpoint of ours.
+            yield name, None
             return
         yield name, None if step in seen else saved
         if step in seen:
@@ -44,7 +47,7 @@ def starts(step: Path, saved: Manifest) -> Iterator[tuple[str | None, Manifest |
 
 
 def tokenizers(step: Path, attempt: Attempt) -> tuple[list[Tokenizer], list[str]]:
-    """Those of the data that an attempt read, and the reason for each source that is not found."""
+    """The tokenizers of an attempt's training data, and an error for each unreadable source."""
     data, found, problems = DataConfig(**attempt.config["data"]), [], []
     for source in data.mixture or [None]:
         try:
@@ -57,14 +60,14 @@ def tokenizers(step: Path, attempt: Attempt) -> tuple[list[Tokenizer], list[str]
 def _tokenizer_of(
     step: Path, attempt: Attempt, data: DataConfig, source: str | None
 ) -> Tokenizer | None:
-    """That of the data, or of one `source` of its mixture."""
+    """The tokenizer of the training data, or of the mixture member named `source`."""
     path, kind, read = data.train, data.format, attempt.conditions.data
     if source is not None:
         member = data.mixture[source]
         path, kind, read = member.path, member.format or kind, read["sources"][source]
     if path is None:
         return None  # The task brought its own data.
-    meant = as_the_run_meant(path, step, attempt) if isinstance(path, str) else path
+    meant = resolve_from_start(path, step, attempt) if isinstance(path, str) else path
     store = open_source(
         meant, data.sequence_length, data.packing, kind, image_size=data.image_size, recorded=read
     )
@@ -73,10 +76,11 @@ def _tokenizer_of(
     return store.tokenizer if isinstance(store, Columns) else None
 
 
-def as_the_run_meant(name: str, step: Path, attempt: Attempt) -> str:
-    """A relative path from the run's working directory, if it is there. Else `name` as it is.
+def resolve_from_start(name: str, step: Path, attempt: Attempt) -> str:
+    """Resolve `name` from the directory in which the run was started, if it exists there.
 
-    That directory is not recorded. It shows in where a relative `run_dir` has led.
+    Otherwise return `name` unchanged. A run does not record that directory, but if `run_dir` is
+    relative, it is the run's full path with `run_dir` taken off the end.
     """
     run, given = str(locate.run_of(step)), os.path.normpath(attempt.config.get("run_dir") or "/")
     if os.path.isabs(given) or not run.endswith(os.sep + given):

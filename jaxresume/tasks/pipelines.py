@@ -15,7 +15,10 @@ from jaxresume.training.task import Task, held_out
 
 
 def as_pipeline(data: object, config: Config, rows: int | None = None) -> PipelineDataset | None:
-    """None if `data` is a source of records. `rows` is what its first batch should have."""
+    """Wrap `data` if it yields batches, and return None if it is a source of records.
+
+    `rows` is the number of rows that the first batch should have.
+    """
     is_batches = (
         _is_batched(data, config)
         if isinstance(data, grain.MapDataset)
@@ -25,11 +28,12 @@ def as_pipeline(data: object, config: Config, rows: int | None = None) -> Pipeli
 
 
 def _is_batched(data: grain.MapDataset, config: Config) -> bool:
-    """A `MapDataset` may hold either, since `batch` also cuts tokens into records."""
+    """Whether the elements of a `MapDataset` are batches, and not records."""
+    # A call of `batch` does not prove it, since that is also how tokens are cut into records.
     size, wanted = kinds.grain_batch_size(data), config.data.batch_size
     if size and (ends.is_endless(data) or wanted in (size, size * hosts.count_in_launch())):
         latest = RunDirectory(config.run_dir).latest()
-        # A run that began by taking these elements for records goes on so.
+        # A run that began by treating these elements as records must keep doing so.
         return not (latest and latest.conditions.data.get("records") == len(data))
     if size or _looks_like_a_batch(data, wanted):
         log.warning(
@@ -57,8 +61,8 @@ def check_fit(task: Task, config: Config) -> None:
     }.items():
         if is_lost:
             raise Refused(
-                f"The task's {name} works on records, and its data is a pipeline of batches. Do "
-                "that in the pipeline."
+                f"The task's {name} works on records, and its data is a pipeline of batches. "
+                f"Remove the {name}, and do its work in the pipeline."
             )
     for key, is_unused in {"shuffle": trains, "tail": trains, "prefetch": not has_a_stream}.items():
         if is_unused and key in config.data.model_fields_set:
@@ -87,6 +91,6 @@ def _require_limits(task: Task, config: Config) -> None:
     needs_length = optimizer_uses("schedule", task.optimizer) and config.optimizer.follows_the_limit
     if needs_length and config.train.steps is None:
         raise Refused(
-            f"The {config.optimizer.schedule} schedule needs the run's length, which a pipeline "
-            "does not tell. Set train.steps or optimizer.decay_steps."
+            f"The {config.optimizer.schedule} schedule needs the run's length, and the length of "
+            "a pipeline is not known. Set train.steps or optimizer.decay_steps."
         )

@@ -30,7 +30,7 @@ class Lora:
 
 
 def lora_of(settings: Document, weights: Collection[str]) -> Lora | None:
-    """None for a run without `train.lora`, even if its model has weights with such names."""
+    """The run's LoRA settings. None without `train.lora`, even if weights look like adapters."""
     if settings.get("train.lora.rank") is None:
         return None
     rank, alpha = settings["train.lora.rank"], settings["train.lora.alpha"]
@@ -39,7 +39,7 @@ def lora_of(settings: Document, weights: Collection[str]) -> Lora | None:
 
 
 def task_keys(settings: Document) -> Document:
-    """The keys under `task`. One that holds a mapping is there both whole and by dotted keys."""
+    """The keys under `task`. A mapping appears twice: as a nested dict, and by dotted keys."""
     flat = {key.removeprefix("task."): x for key, x in settings.items() if key.startswith("task.")}
     nested: Document = {}
     for key in (key for key in flat if "." in key):
@@ -52,12 +52,15 @@ def task_keys(settings: Document) -> Document:
 
 
 def parameters(saved: Manifest) -> list[str]:
-    """Their names within `params`."""
+    """The names of the checkpoint's weights, without the prefix `params/`."""
     return [name.removeprefix(_PARAMS) for name in saved.leaves if name.startswith(_PARAMS)]
 
 
 def base_model(step: Path, saved: Manifest) -> str | None:
-    """The `init_from` of a LoRA run; or, if that is a LoRA run on the same weights, its own."""
+    """The model that a LoRA run's frozen weights came from.
+
+    This is the run's `init_from`, followed back through any LoRA runs on the same weights.
+    """
     base = None
     for name, earlier in origins.starts(step, saved):
         base = name
@@ -67,7 +70,7 @@ def base_model(step: Path, saved: Manifest) -> str | None:
 
 
 def _base_digests(saved: Manifest) -> dict[str, str]:
-    """Those of the weights that a LoRA run leaves as they were. Nothing for another run."""
+    """The digests of a LoRA run's frozen weights. Empty for a run without LoRA."""
     names = parameters(saved)
     if (adapted := lora_of(saved.run.conditions.settings, names)) is None:
         return {}

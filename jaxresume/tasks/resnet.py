@@ -73,7 +73,7 @@ def make_task(
     if not widths:
         raise Refused("task.widths needs the width of the stem, and then one for each stage.")
     if crop >= min(shape[:2]):
-        raise Refused(f"task.crop {crop} would shift images of {shape} out of sight.")
+        raise Refused(f"task.crop {crop} would shift images of {shape} out of sight. Lower it.")
     channels, count = (*shape, 1)[2], classifier.count_classes(data, classes)
     return Task(
         model=lambda rngs: ResNet(channels, widths, blocks, count, rngs),

@@ -20,7 +20,7 @@ from jaxresume.tasks import origins
 
 
 def check(name: str, task: str, data: Source) -> None:
-    """Refuse another tokenizer for `llama`. Other tasks have always taken it, so they only warn."""
+    """Refuse data from another tokenizer than the run `name` had, or only warn of it."""
     own = [x for member in members_of(data) if (x := getattr(member, "tokenizer", None))]
     own = [x for x in own if isinstance(x, Tokenizer)]
     if not own or not locate.is_ours(step := init_from.newest(name)):
@@ -35,7 +35,7 @@ def check(name: str, task: str, data: Source) -> None:
         if problems:
             log.warning(
                 f"Cannot tell whether {name} was trained with this data's tokenizer, "
-                f"{own[0].name}. Make sure of that yourself. {problems[0]}"
+                f"{own[0].name}. Check that yourself. {problems[0]}"
             )
         return
     if other := next((x for x in own if not any(_fits(x, old) for old in earlier)), None):
@@ -44,15 +44,16 @@ def check(name: str, task: str, data: Source) -> None:
             f"{earlier[0].name}, whose ids mean other text. Run jaxresume prepare with that "
             "run's tokenizer."
         )
-        if task == "llama":
+        if task == "llama":  # Other tasks accepted such data in version 0.1.0.
             raise Refused(problem)
         log.warning(problem)
 
 
 def _earlier_tokenizers(step: Path, saved: Manifest) -> tuple[list[Tokenizer], list[str]]:
-    """A checkpoint holds only a hash of its data, so they come from the run's token stores."""
+    """The tokenizers of the earlier run, and an error for each that cannot be read."""
+    # A checkpoint holds only a hash of its data, so they are read from the run's token stores.
     attempt = next(iter(origins.attempts(step, saved)), None)
-    unknown = "The config of that run is not at hand."
+    unknown = "The config of that run could not be read."
     if attempt is None:
         return [], [unknown]
     try:
@@ -60,7 +61,7 @@ def _earlier_tokenizers(step: Path, saved: Manifest) -> tuple[list[Tokenizer], l
     except (KeyError, TypeError, ValueError):  # A loop of the user's own may have written it.
         return [], [unknown]
     paths = [member.path for member in data.mixture.values()] if data.mixture else [data.train]
-    names = (origins.as_the_run_meant(x, step, attempt) for x in paths if isinstance(x, str))
+    names = (origins.resolve_from_start(x, step, attempt) for x in paths if isinstance(x, str))
     elsewhere = next((name for name in names if not os.path.exists(inputs.expand(name))), None)
     if elsewhere is None:
         return origins.tokenizers(step, attempt)
@@ -74,7 +75,7 @@ def _earlier_tokenizers(step: Path, saved: Manifest) -> tuple[list[Tokenizer], l
 
 
 def _fits(new: Tokenizer, old: Tokenizer) -> bool:
-    """Tokens may have been added, and another one may end a text."""
+    """Whether `new` gives every token of `old` the same id. It may have more tokens."""
     if new.json is None or old.json is None:
         return new.json == old.json
     return vocabulary(old.name, old.json).items() <= vocabulary(new.name, new.json).items()

@@ -52,7 +52,7 @@ class Sampler:
         return tokenizer.decode([*text, *generate(model, text, count, self.chooser(TEMPERATURE))])
 
     def chooser(self, temperature: float, seed: int = 0) -> Choose:
-        """Temperature 0 takes the likeliest token."""
+        """A function that picks the next token. At temperature 0 it takes the likeliest."""
 
         def choose(logits: jax.Array, number: int) -> jax.Array:
             logits = logits[: self.tokenizer.vocab_size]  # The model's other rows are padding.
@@ -79,7 +79,7 @@ def _padded(tokens: list[int], size: int) -> np.ndarray:
 
 
 class _Window:
-    """Reads the last `size` tokens anew for each token."""
+    """Computes logits without a cache, by reading the last `size` tokens again each time."""
 
     def __init__(self, model: Decoder, size: int) -> None:
         graph, state = nnx.split(model)
@@ -98,7 +98,7 @@ class _Window:
 
 
 class _Cached:
-    """Reads each token once, as long as the text has at most `size` tokens."""
+    """Computes logits with a cache. Up to `size` tokens, it reads each token only once."""
 
     def __init__(self, model: CachingDecoder, size: int) -> None:
         graph, state = nnx.split(model)

@@ -63,13 +63,13 @@ class Trained:
 
     @property
     def base_model(self) -> str | None:
-        """The `init_from` that a LoRA run's frozen weights came from, as far as it can be told."""
+        """The `init_from` that a LoRA run's frozen weights came from, if that is known."""
         found = self._chosen.contents
         return recorded.base_model(found.path, found.manifest) if found.manifest else None
 
     @property
     def first_model(self) -> str | None:
-        """The `init_from` of this run or, if that is a run, of the first run in that line."""
+        """The `init_from` of this run or, if that is a run, of the first run in that chain."""
         found = self._chosen.contents
         starts = list(origins.starts(found.path, found.manifest)) if found.manifest else []
         return next((name for name, earlier in starts if earlier is None), None)
@@ -80,7 +80,7 @@ class Trained:
         return Layout(dict(self._read))
 
     def read(self, name: str) -> Array:
-        """One weight, whole."""
+        """Read one whole weight, with its adapter merged in."""
         return entries.joined(self._entries[name], self._pieces_of(name))
 
     def write_safetensors(
@@ -112,16 +112,17 @@ class Trained:
         writers.split_safetensors(file, layout, pieces, _METADATA, largest_file or layout.nbytes)
 
     def tokenizer(self) -> Tokenizer | None:
-        """That of the run's token store, if that still is where it was.
+        """The tokenizer of the run's token store, or None if the store is not in its place.
 
-        Of a mixture, that of a chat store, since it has the template; or else the first source's.
+        In a mixture, a chat store is preferred, because it has the chat template. Otherwise the
+        first source that has a tokenizer is used.
         """
         path, saved = self._chosen.contents.path, self._chosen.contents.manifest
         attempt = next(iter(origins.attempts(path, saved)), None) if saved else None
         if attempt is None or not attempt.config:
             log.warning(
-                "The config that this checkpoint was trained with is not at hand. So the folder "
-                "gets no tokenizer."
+                "The config that this checkpoint was trained with could not be read, so the "
+                "export gets no tokenizer."
             )
             return None
         found, problems = origins.tokenizers(path, attempt)
@@ -129,15 +130,15 @@ class Trained:
             return chat
         tokenizer = next(iter(found), None)
         for problem in problems:
-            lost = "no chat template from there" if tokenizer else "no tokenizer"
+            lost = "no chat template from that data" if tokenizer else "no tokenizer"
             log.warning(
-                f"{problem} So the folder gets {lost}. Put that data back, or export from the "
+                f"{problem} So the export gets {lost}. Put that data back, or export from the "
                 "directory in which the run was started."
             )
         return tokenizer
 
     def _pieces_of(self, name: str) -> Iterator[Array]:
-        """In row-major order, with the adapter added, and only then cast."""
+        """The pieces of a weight in row-major order. Its adapter is merged before the cast."""
         self._read[name] = self._entries[name]
         pieces, dtype = self._chosen.pieces_of(name), self._entries[name].dtype
         if self.lora and name in self.lora.adapters:
@@ -147,7 +148,7 @@ class Trained:
     def _merged(
         self, pieces: Iterator[Array], adapter: tuple[str, str], scale: float
     ) -> Iterator[Array]:
-        """One layer's matrix at a time."""
+        """Merge an adapter into the pieces of its weight, one layer's matrix at a time."""
         stored = self._chosen.layout.arrays
         a, b = (
             entries.joined(stored[x], self._chosen.pieces_of(x)).reshape(-1, *stored[x].shape[-2:])

@@ -254,7 +254,9 @@ def test_without_pillow_the_extra_is_named(tmp_path, monkeypatch):
 def test_image_options_on_other_data_get_a_warning(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x=np.ones((4, 2)), y=np.arange(4))
     task_for(tmp_path, train=tmp_path / "a.npz", image_size=4)
-    assert caplog.messages == ["data.image_size has no effect: this data is no folder of images."]
+    assert caplog.messages == [
+        "data.image_size has no effect: this data is not a folder of images."
+    ]
 
 
 @pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.process)])

@@ -130,6 +130,12 @@ def test_what_peft_cannot_hold_is_refused(tuned, tmp_path, change, words):
         llama.export_adapters(tmp_path, trained)
 
 
+def test_a_part_of_the_model_is_not_exported_as_a_model(tuned, tmp_path):
+    with pytest.raises(jr.Refused, match=r"no embed_tokens/embedding\. Leave out --only"):
+        export(tuned[0] / "run", tmp_path / "out", transformers=True, only="params/layers")
+    assert not list(tmp_path.iterdir())
+
+
 def test_peft_refuses_a_run_without_adapters(tmp_path):
     with pytest.raises(jr.Refused, match=r"run with train\.lora.*--transformers"):
         export("tests/fixtures/format-1/run", tmp_path / "out", peft=True)

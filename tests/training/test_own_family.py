@@ -63,7 +63,10 @@ def test_it_checks_the_config_before_anything_is_written(tmp_path):
 def test_it_is_planned_without_its_data_and_gives_advice(tmp_path):
     values = load(config(tmp_path), [f"data.train={tmp_path}/elsewhere.npz"])
     task, assumption = abstract.offline_task(values, find_family(FAMILY))
-    assert (task.train[0]["x"].shape, assumption) == ((784,), "This is for 784 inputs.")
+    assert (task.train[0]["x"].shape, assumption) == (
+        (784,),
+        "The data was not read, so this assumes 784 inputs.",
+    )
     assert hardware.memory_advice(values, 1, task.memory_advice).endswith("or task.classes=2.")
 
 

@@ -160,7 +160,7 @@ def test_the_trainer_refuses_the_run_of_another_loop(run_dir):
 def test_names_from_elsewhere_and_mistyped_ones_get_advice():
     with pytest.raises(jr.Refused, match=r"task\.name=llama"):
         find_family("qwen3")
-    with pytest.raises(jr.Refused, match=r"'linnen', which is no argument.*linen"):
+    with pytest.raises(jr.Refused, match=r"'linnen', which is not an argument.*linen"):
         find_family(f"{__name__}:mistyped")
     with pytest.raises(jr.Refused, match="is the default"):
         ModelDef(Net, lora_config=LoraConfig(targets=["all-linear"]))

@@ -1,4 +1,4 @@
-"""What an export takes over from the model that its run began with, beside the weights."""
+"""The generation and tokenizer settings that an export copies from the base model."""
 
 import json
 from dataclasses import dataclass, field
@@ -28,9 +28,10 @@ class BaseSettings:
 
 
 def read(name: str | None, tokenizer: Tokenizer | None) -> BaseSettings:
-    """Those of the model `name`. If it is not at hand there are none, with a warning.
+    """Read the settings of the model `name`. If it cannot be found, warn and return none.
 
-    `tokenizer` is the run's. If the model has another, all that names a token is left out.
+    `tokenizer` is the run's tokenizer. If the model has a different one, every setting that names
+    a token is left out.
     """
     try:
         if name and (hub.is_pinned(name) or hub.is_model_folder(name)):
@@ -39,17 +40,17 @@ def read(name: str | None, tokenizer: Tokenizer | None) -> BaseSettings:
             if model.not_cached:
                 log.warning(
                     f"The Hub is offline, and its cache has no {', '.join(model.not_cached)} of "
-                    f"{name}. If the model has such a file, the folder lacks its settings. Export "
+                    f"{name}. If the model has such a file, the export lacks its settings. Export "
                     "again without HF_HUB_OFFLINE."
                 )
             return settings
         if not name or files.exists(files.resolve(name)):
             return BaseSettings()  # Random weights, or stock Orbax's.
-        problem = f"This run began with {name}, which is not here."
+        problem = f"This run began with {name}, which was not found."
     except (Refused, ReadFailed) as error:
         problem = str(error)
     log.warning(
-        f"{problem} So the folder gets none of the base model's generation settings, special "
+        f"{problem} So the export gets none of the base model's generation settings, special "
         "tokens or chat template. Put that model back, or export from the directory in which the "
         "run was started."
     )

@@ -13,7 +13,7 @@ from jaxresume.training.patterns import listed
 
 _EMBEDDING, _HEAD = "tokens/embedding", "lm_head.weight"
 _CAUSAL_MASKS = (".attn.bias", ".attn.masked_bias")
-# The task's keys, and theirs.
+# The task's keys, and their names in Hugging Face's config.json.
 SHAPE = {
     "layers": "n_layer",
     "heads": "n_head",
@@ -21,7 +21,7 @@ SHAPE = {
     "vocab_size": "vocab_size",
     "context": "n_positions",
 }
-# What the task does not let vary.
+# The keys of config.json for which the task implements only one value.
 FIXED = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
@@ -46,7 +46,7 @@ _PARTS = {
 
 
 def their_name(leaf: str) -> str:
-    """Their linear layers are [inputs, outputs] too, so only the names differ."""
+    """A weight's name in Hugging Face's GPT-2, whose kernels are [inputs, outputs] like ours."""
     return ".".join(["transformer", *(_PARTS.get(part, part) for part in leaf.split("/"))])
 
 
@@ -54,8 +54,12 @@ def read_shape(name: str) -> dict[str, object]:
     theirs = Pretrained(name).config
     if (kind := str(theirs.get("model_type"))) in llama_config.ARCHITECTURES:
         raise Refused(f"{name} is a {kind} model, not a GPT-2. Set task.name to llama.")
-    if odd := [key for key, usual in FIXED.items() if theirs.get(key, usual) != usual]:
-        raise Refused(f"{name} is not a plain GPT-2: its {odd[0]} is {theirs[odd[0]]!r}.")
+    for key, usual in FIXED.items():
+        if theirs.get(key, usual) != usual:
+            raise Refused(
+                f"{name} is not a plain GPT-2: its {key} is {theirs[key]!r}, and the task gpt "
+                f"implements only {usual!r}. Another model needs a jr.Family of your own."
+            )
     if missing := [key for key in SHAPE.values() if key not in theirs]:
         raise Refused(f"The {hub.CONFIG} of {name} is not that of a GPT-2: it lacks {missing[0]}.")
     return {key: theirs[their_key] for key, their_key in SHAPE.items()}
@@ -78,7 +82,7 @@ def load_weights(name: str, params: Tree, data: TaskData) -> Tree:
 
 def export(folder: Path, trained: Trained) -> None:
     """Write a folder that Hugging Face's `transformers` loads."""
-    _require_whole(trained)
+    model_folder.require_whole_model(trained, _EMBEDDING)
     vocab_size, context = (trained.shapes[f"{n}/embedding"][0] for n in ("tokens", "positions"))
     shape = {**trained.arguments, "vocab_size": vocab_size, "context": context}
     config = {
@@ -93,10 +97,5 @@ def export(folder: Path, trained: Trained) -> None:
 
 def export_adapters(folder: Path, trained: Trained) -> None:
     """Write a folder that `peft` loads."""
-    _require_whole(trained)
+    model_folder.require_whole_model(trained, _EMBEDDING)
     peft.write(folder, trained, their_name, tied=[_EMBEDDING])
-
-
-def _require_whole(trained: Trained) -> None:
-    if _EMBEDDING not in trained.shapes:
-        raise Refused("Only the params or the ema of the task gpt make a transformers model.")

@@ -28,7 +28,7 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def is_model(name: str) -> bool:
-    """Whether `name` is a model's folder, or a name on the Hub that is no mistyped path."""
+    """Whether `name` is a model's folder, or looks like a name on the Hub and not like a path."""
     if on_the_hub(name):
         return True
     if name.endswith((".safetensors", INDEX)) and files.find(file := files.resolve(name)):
@@ -55,7 +55,7 @@ def on_the_hub(name: str) -> tuple[str, str | None] | None:
 
 
 def pinned(name: str) -> str:
-    """A name on the Hub with the commit that it means now. A path stays as it is."""
+    """Append its current commit to a name on the Hub. A path is returned unchanged."""
     commit = ModelFiles(name).commit
     return name if commit is None or name.endswith(f"@{commit}") else f"{name}@{commit}"
 
@@ -72,7 +72,7 @@ def is_pin_of(pin: str, name: str) -> bool:
 
 
 class ModelFiles:
-    """A model's config, and its other files on demand. On the Hub, all are of one commit."""
+    """A model's config, and its other files on demand. On the Hub, all come from one commit."""
 
     def __init__(self, name: str) -> None:
         self.name, self._on_hub = name, on_the_hub(name)
@@ -88,7 +88,7 @@ class ModelFiles:
             self.commit = Path(config.path).parent.name  # The cache has a folder for each commit.
 
     def find(self, file: str) -> File | None:
-        """A file on the Hub is downloaded to its client's cache first."""
+        """One file of the model, or None. From the Hub, it is downloaded to the cache first."""
         path = self._download(file) if self._on_hub else files.resolve(self.name) / file
         return None if path is None else files.find(path)
 
@@ -115,7 +115,7 @@ class ModelFiles:
         return [self._part(name) for name in sorted(set(file_of.values()))]
 
     def require_tokenizer(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        """Refuse data that another tokenizer than the model's has made."""
+        """Refuse `tokenizer` unless it is the model's own."""
         name = self.name
         if own := self.document(TOKENIZER):
             theirs = vocabulary(name, json.dumps(own))
@@ -156,11 +156,13 @@ class ModelFiles:
     def _download(self, file: str) -> str | None:
         assert self._on_hub
         name, repository, revision = self.name, self._on_hub[0], self.commit or self._on_hub[1]
-        hub = extras.require("huggingface_hub", "text", f"init_from {name}, which is no folder,")
+        hub = extras.require(
+            "huggingface_hub", "text", f"init_from {name}, which is not a local folder,"
+        )
         errors = extras.require("huggingface_hub.errors", "text", f"init_from {name}")
-        place = _place_in_a_check(hub, repository, file, revision)
+        options = _options_in_a_check(hub, repository, file, revision)
         try:
-            return str(hub.hf_hub_download(repository, file, revision=revision, **place))
+            return str(hub.hf_hub_download(repository, file, revision=revision, **options))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError:
@@ -183,15 +185,15 @@ class ModelFiles:
                     self.not_cached.append(file)
                 return None
             raise ReadFailed(
-                f"init_from {name} is no path here, and its {file} could not be fetched from the "
-                f"Hub: {error.__cause__ or error}"
+                f"init_from {name} is not a local path, and its {file} could not be fetched from "
+                f"the Hub: {error.__cause__ or error}"
             ) from error
 
 
-def _place_in_a_check(
+def _options_in_a_check(
     hub: ModuleType, repository: str, file: str, revision: str | None
 ) -> dict[str, object]:
-    """More arguments for a download. A check adds nothing to the cache, and fetches no weights."""
+    """Download options that keep `--check` from changing the cache or fetching weights."""
     check = dry_run.current()
     constants = extras.require("huggingface_hub.constants", "text", f"init_from {repository}")
     if check is None or constants.HF_HUB_OFFLINE:
@@ -199,14 +201,14 @@ def _place_in_a_check(
     if hub.try_to_load_from_cache(repository, file, revision=revision) is not None:
         return {"local_files_only": True}
     if not file.endswith(".json"):
-        raise dry_run.CannotCheck(f"those of {repository} would have to be downloaded")
+        raise dry_run.CannotCheck(f"they would have to be downloaded from {repository}")
     return {"cache_dir": check.scratch / "hub"}
 
 
 def _is_absent(hub: ModuleType, repository: str, file: str, commit: str, error: Exception) -> bool:
     """Whether a download failed only because the model has no such file."""
     cause = error.__cause__
-    # A mirror of the Hub says no more than 404. In offline mode, the cache is all that there is.
+    # A mirror of the Hub answers with a bare 404. Offline, a file that is not cached is absent.
     if getattr(getattr(cause, "response", None), "status_code", None) == 404:
         return True
     if isinstance(cause, hub.errors.OfflineModeIsEnabled):

@@ -19,6 +19,7 @@ _QUERY = "layers/self_attn/q_proj/kernel"
 
 
 def their_name(weight: str) -> StoredAs:
+    """How Hugging Face stores one of the task's weights."""
     *modules, last = weight.split("/")
     if modules[0] == "layers":
         modules.insert(1, "{layer}")
@@ -52,23 +53,18 @@ def load_weights(name: str, params: Tree, data: TaskData) -> Tree:
 
 def export(folder: Path, trained: Trained) -> None:
     """Write a folder that Hugging Face's `transformers` loads."""
-    _require_whole(trained)
+    model_folder.require_whole_model(trained, _EMBEDDING)
     model_folder.write(folder, trained, _config(trained), their_name)
 
 
 def export_adapters(folder: Path, trained: Trained) -> None:
     """Write a folder that `peft` loads."""
-    _require_whole(trained)
+    model_folder.require_whole_model(trained, _EMBEDDING)
     peft.write(folder, trained, their_name, tied=() if _HEAD in trained.shapes else [_EMBEDDING])
 
 
-def _require_whole(trained: Trained) -> None:
-    if _EMBEDDING not in trained.shapes:
-        raise Refused("Only the params or the ema of the task llama make a transformers model.")
-
-
 def _config(trained: Trained) -> Document:
-    """In the spelling of transformers 4, which version 5 and other programs read too."""
+    """config.json in the format of transformers 4, which version 5 and other programs read."""
     keys = _task_keys(trained)
     kind, scaling, window = model_type_for(keys), keys["rope_scaling"], keys["sliding_window"]
     config = {
@@ -88,13 +84,14 @@ def _config(trained: Trained) -> Document:
         config["mlp_bias"] = keys["mlp_bias"]
     if kind == "mistral":
         config["sliding_window"] = window
-    elif window:  # The run does not know which layers have it. Up to this length, none differs.
+    elif window:
+        # The run does not record which layers have the window. Up to this length it has no effect.
         config["max_position_embeddings"] = min(window, keys["context"])
     return config
 
 
 def _task_keys(trained: Trained) -> Document:
-    """The run's keys, with those worked out that the task had worked out."""
+    """The run's task keys, with the defaults that depend on other keys or the data filled in."""
     keys, shapes = trained.arguments, trained.shapes
     head_size = shapes[_QUERY][-1] // keys["heads"]
     return keys | {
@@ -119,7 +116,9 @@ def model_type_for(keys: Document) -> str:
     if fits[asked]:
         return asked
     if found := next((kind for kind in fits if fits[kind]), None):
-        log.warning(f"The model_type {asked} cannot describe this model, so it gets {found}.")
+        log.warning(
+            f"The model_type {asked} cannot describe this model, so it is exported as {found}."
+        )
         return found
     features = ", ".join(f"task.{feature}" for feature in FEATURES if keys[feature])
     raise Refused(

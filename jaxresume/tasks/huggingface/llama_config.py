@@ -16,7 +16,7 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "mistral": "MistralForCausalLM",
 }
-# The task's keys, and theirs.
+# The task's keys, and their names in Hugging Face's config.json.
 SIZES = {
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -81,7 +81,7 @@ _DEFAULTS: dict[str, Document] = {
     },
 }
 
-# Keys that switch on what the task does not have: the feature, and the values that leave it off.
+# Keys for features that the task lacks. Each has a description, and the values that turn it off.
 _NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "hidden_act": ("an activation other than SiLU", ("silu", "swish")),
     "attention_dropout": ("attention dropout", (0, None)),
@@ -102,7 +102,7 @@ _NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "mlp_bias": ("that choice of biases for this model_type", (False, None)),
 }
 
-# Keys that leave the logits alone.
+# Keys that have no effect on the logits.
 _HARMLESS = {
     # Where the file came from
     *("_name_or_path", "name_or_path", "model_name", "_commit_hash", "_from_model_config"),
@@ -134,7 +134,7 @@ _EDIT_A_COPY = "remove that key from the config.json of a local copy"
 
 
 def read(name: str, given: Document) -> dict[str, object]:
-    """The task's keys for the config `given`, which is that of the model `name`."""
+    """Translate `given`, the config.json of the model `name`, into the task's keys."""
     kind = _model_type(name, given)
     _require_implemented(name, kind, given)
     config = {**_DEFAULTS[kind], **given}
@@ -216,7 +216,7 @@ def _rotary(name: str, config: Document) -> dict[str, object]:
         _refuse(name, f"{key}.partial_rotary_factor", part, "rotating only a part of each head")
     used = _SCALING if rope_type == "llama3" else ()
     for other in given.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor", *used}:
-        _refuse(name, f"{key}.{other}", given[other], f"that for the rope_type {rope_type}")
+        _refuse(name, f"{key}.{other}", given[other], f"this key for the rope_type {rope_type}")
     known = {"original_max_position_embeddings": config["max_position_embeddings"], **given}
     if missing := [each for each in used if each not in known]:
         raise Refused(f"The {key} of {name} lacks {', '.join(missing)}, which llama3 needs.")
@@ -247,7 +247,7 @@ def _refuse(name: str, key: str, value: object, feature: str) -> NoReturn:
     shown = json.dumps(value)
     shown = shown if len(shown) <= 80 else f"{shown[:80]}..."
     way_out = (
-        "Start from the model that it was made from."
+        "Start from the model that it was made from, which is not quantized."
         if feature == "quantization"
         else f"Choose another model; or, to train this one without it, {_EDIT_A_COPY}."
     )

@@ -3,6 +3,7 @@
 import json
 
 from jaxresume.data.tokens.tokenizer import Tokenizer, vocabulary
+from jaxresume.errors import Refused
 from jaxresume.storage import files
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
@@ -13,8 +14,17 @@ from jaxresume.tasks.trained import Trained
 _LARGEST_FILE = 5 * 10**9
 
 
+def require_whole_model(trained: Trained, embedding: str) -> None:
+    """Refuse an `--only` that has chosen something other than the model's weights."""
+    if embedding not in trained.shapes:
+        raise Refused(
+            f"The leaves that --only chose are not a whole model: they have no {embedding}. Leave "
+            "out --only, or give --only params or --only ema."
+        )
+
+
 def write(folder: Path, trained: Trained, config: Document, naming: Naming) -> None:
-    """The config, the weights, the tokenizer, and the tokens at which `generate` stops."""
+    """Write the config, the weights, the tokenizer, and the tokens at which `generate` stops."""
     context = config.get("max_position_embeddings") or config["n_positions"]
     tokenizer = trained.tokenizer()
     base = base_settings.read(trained.first_model, tokenizer)
@@ -42,7 +52,7 @@ def write(folder: Path, trained: Trained, config: Document, naming: Naming) -> N
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, settings: Document) -> None:
-    """Its files, if it has any, with `settings` added to its config."""
+    """Write the tokenizer's files, if it has any, with `settings` added to its config."""
     for name, content in (tokenizer.files() if tokenizer else {}).items():
         if name == hub.TOKENIZER_CONFIG:
             write_json(folder / name, json.loads(content) | settings)
@@ -51,7 +61,10 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer | None, settings: Documen
 
 
 def tokenizer_config(tokenizer: Tokenizer | None, base: Document | None) -> Document:
-    """With the `base` model's special tokens and template. A BOS that the run was fed stays."""
+    """The tokenizer's config, with the special tokens and the chat template of the `base` model.
+
+    If the run's documents began with a BOS token, that token is kept.
+    """
     if tokenizer is None or tokenizer.json is None:
         return {}
     own: Document = json.loads(tokenizer.files()[hub.TOKENIZER_CONFIG])

@@ -22,9 +22,10 @@ _INSTEAD = "Write the whole model with --transformers instead."
 
 
 def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str]) -> None:
-    """The adapters, and every module that was trained whole beside them.
+    """Write the adapters, and every module that `also_train` trained in full.
 
-    `naming` is that of the whole model. `tied` names the embeddings that are also its last layer.
+    `naming` maps the model's weights to tensors.
+    `tied` names the embeddings that are also the model's output layer.
     """
     lora = trained.lora
     assert lora is not None, "`export` refuses a run without adapters."
@@ -73,7 +74,8 @@ def write(folder: Path, trained: Trained, naming: Naming, tied: Collection[str])
 
 
 def _warn_of_other_stops(tokenizer: Tokenizer | None, of_base: Collection[int]) -> None:
-    """peft reads no generation config from the adapters' folder."""
+    """Warn if the base model would not stop at the token that ends an answer."""
+    # peft reads no generation config from the adapters' folder.
     if tokenizer and tokenizer.chat and not set(tokenizer.stop_tokens) <= set(of_base):
         log.warning(
             "peft stops generating where the base model does, which may be after the end of an "
@@ -106,7 +108,7 @@ def _kind(weight: str) -> str:
 
 
 def _shortest(targets: set[str], modules: set[str]) -> list[str]:
-    """A name's last part, such as `q_proj`, where it stands for targets alone."""
+    """Shorten each target to its last part, such as `q_proj`, unless other modules end in it."""
     ambiguous = {name.rpartition(".")[2] for name in modules - targets}
     last_parts = {name: name.rpartition(".")[2] for name in targets}
     return sorted({name if last in ambiguous else last for name, last in last_parts.items()})
@@ -123,14 +125,14 @@ def _base_model(init_from: str | None) -> tuple[str | None, str | None]:
     if init_from and not files.exists(files.resolve(init_from)):
         unless = " Unless that is a name on the Hub, peft will not find it." * bool(on_the_hub)
         log.warning(
-            f"These adapters belong to {init_from}, which is not here.{unless} Set "
+            f"These adapters belong to {init_from}, which was not found.{unless} Set "
             f"base_model_name_or_path in {hub.ADAPTER_CONFIG} to where that model is, or export "
             "from the directory in which the run was started."
         )
         return init_from, None
     log.warning(
         f"These adapters fit only the weights that the run began with ({init_from or 'random ones'}"
-        "), and those are no Hugging Face model. So base_model_name_or_path is left "
-        "empty. --transformers writes a model that needs no other."
+        "), and those are not a Hugging Face model. So base_model_name_or_path is left "
+        "empty. Use --transformers to write a model that needs no base model."
     )
     return None, None

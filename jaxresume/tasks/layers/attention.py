@@ -87,7 +87,8 @@ def require_usable(kernel: Kernel, config: Config) -> None:
 
 
 def _choose(kernel: Kernel, query: jax.Array) -> Kernel:
-    """The kernel to use. A trained model is handed over in 32 bits, and must run anywhere."""
+    """The kernel to use: `kernel`, or a fallback if it cannot run on these inputs here."""
+    # The fallbacks are for the trained model, which is float32 and must run on any platform.
     if kernel not in (known := typing.get_args(Kernel)):
         raise Refused(f"Unknown attention kernel {kernel!r}. {suggest(kernel, known)}")
     platform, has_16_bits = axes.platform(), query.dtype.itemsize == 2

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The most positions in a block, and what their number is a multiple of. A CPU wants the scores in
+# The largest block size, and the multiple that a block is rounded up to. A CPU wants the scores in
 # its cache, and an accelerator wants few, large products. A change here changes the bits of runs.
 _BLOCK_ON_CPU, _BLOCK_ELSEWHERE = (128, 8), (512, 64)
 
@@ -34,7 +34,7 @@ def attend(
     block = math.ceil(time / blocks / multiple) * multiple
 
     def cut(x: jax.Array) -> jax.Array:
-        # What is added comes last, so no real position attends to it.
+        # The padding comes last, so no real position attends to it.
         x = jnp.pad(x, [(0, 0), (0, blocks * block - time), *[(0, 0)] * (x.ndim - 2)])
         return x.reshape(batch, blocks, block, *x.shape[2:]).swapaxes(0, 1)
 

@@ -36,7 +36,7 @@ def attend(
     )
 
     def padded(x: jax.Array) -> jax.Array:
-        # What is added comes last, so no real position attends to it.
+        # The padding comes last, so no real position attends to it.
         return jnp.pad(x, [(0, 0), (0, length - time), *[(0, 0)] * (x.ndim - 2)])
 
     # A TPU kernel has no float16.

@@ -34,7 +34,7 @@ def attend(
 
 
 def segment_starts(segments: jax.Array) -> jax.Array:
-    """For each position, the one at which its segment begins."""
+    """For each position, the position at which its segment begins."""
     begins = segments != jnp.roll(segments, 1, axis=1)
     return jax.lax.cummax(jnp.where(begins, jnp.arange(segments.shape[1]), 0), axis=1)
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 
 class Cache(NamedTuple):
-    """Both are [key heads, capacity, head size]. Stacked layers add a first axis.
+    """Keys and values are both [key heads, capacity, head size]. Stacked layers add a first axis.
 
     `jax.nn.dot_product_attention` has the heads after the tokens. On a CPU, it would transpose the
     whole cache for each token.

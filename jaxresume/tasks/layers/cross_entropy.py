@@ -18,7 +18,7 @@ _SMALLEST_PIECE, _LARGEST_PIECE = 512, 4096
 
 
 class _Summary(NamedTuple):
-    """What some rows of the table say about each token."""
+    """For each position, a summary of its logits over a part of the vocabulary."""
 
     log_sum: jax.Array  # of the exponentials of their logits
     target: jax.Array  # the target's logit, or 0 if the target is not among these rows

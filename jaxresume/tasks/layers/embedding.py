@@ -12,7 +12,7 @@ from jaxresume.training import axes
 
 
 def embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The rows of `table` [vocabulary, width] for `tokens` [batch, time], or NaN for no row."""
+    """The rows of `table` [vocabulary, width] for `tokens` [batch, time]. Unknown ids give NaN."""
 
     def on_each_device(table: jax.Array, ids: jax.Array, tokens: jax.Array) -> jax.Array:
         own = tokens - ids[0]

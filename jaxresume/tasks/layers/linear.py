@@ -48,7 +48,8 @@ def _backward(
 
 
 def _weight_gradient(x: jax.Array, gradient: jax.Array, precision: PrecisionLike) -> jax.Array:
-    """A CPU transposes the first operand, slowly if it is wide. So the narrower one goes first."""
+    """The kernel's gradient, `x.T @ gradient`."""
+    # A CPU transposes the first operand, which is slow if it is wide. So the narrower goes first.
     if axes.platform() != "cpu" or x.shape[-1] <= gradient.shape[-1]:
         return jnp.einsum("...i,...o->io", x, gradient, precision=precision)
     transposed = jnp.einsum("...o,...i->oi", gradient, x, precision=precision)

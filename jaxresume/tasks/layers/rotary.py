@@ -61,7 +61,7 @@ def frequencies(head_size: int, theta: float, scaling: Scaling | None) -> NDArra
 
 
 class Rotation(NamedTuple):
-    """Each of the two is [batch or 1, time, 1, head size / 2], in float32."""
+    """`cos` and `sin` are both [batch or 1, time, 1, head size / 2], in float32."""
 
     cos: jax.Array
     sin: jax.Array
