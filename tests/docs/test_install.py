@@ -26,7 +26,8 @@ SOURCE += ["configs", "examples", "jaxresume", "tpu_scripts"]
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, jaxresume
 for module in pkgutil.walk_packages(jaxresume.__path__, "jaxresume."):
-    importlib.import_module(module.name)
+    if module.name != "jaxresume.data.chat.sandbox":  # Its importer first asks for the extra.
+        importlib.import_module(module.name)
 print(jaxresume.__file__)
 """
 SAVE_A_DATASET = """
