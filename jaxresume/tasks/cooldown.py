@@ -14,6 +14,7 @@ from jaxresume.errors import Refused
 from jaxresume.run.datasets.pipeline import PipelineDataset
 from jaxresume.run.datasets.stream import StreamDataset
 from jaxresume.run.directory.attempts import RunDirectory
+from jaxresume.run.resume.plan import last_step_by_limits
 from jaxresume.run.resume.restoring import timing_at
 from jaxresume.storage.files import Path
 from jaxresume.training.task import Task
@@ -74,4 +75,4 @@ def _last_step(config: Config, task: Task, checkpoint: Path, step: int) -> int |
         left = dataset.steps_left(dataset.adopt(cursor, step))
     except Refused:  # The data does not fit the run. The launch says so, and gives the cause.
         return limits.steps
-    return limits.steps if left is None else min(step + left, limits.steps or step + left)
+    return last_step_by_limits(step, left, limits.steps)

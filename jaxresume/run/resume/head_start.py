@@ -66,7 +66,7 @@ class HeadStart:
 
     def _work_ahead(self, dataset: StreamDataset, start: Start) -> None:
         cursor = dataset.adopt(start.cursor, start.step)
-        last_step = last_step_by_limits(start.step, dataset.steps_left(cursor), self._launch)
+        last_step = last_step_by_limits(start.step, dataset.steps_left(cursor), self._launch.steps)
         if start.facts.finished or last_step == start.step:
             return
         self.close()

@@ -113,7 +113,7 @@ class Plan:
 def make_plan(saved: SavedRun, launch: Launch) -> Plan:
     step, facts, evaluation = saved.step, saved.facts, saved.evaluation
     ended_early = facts.finished or bool(evaluation and evaluation.finished)
-    last_step = step if ended_early else last_step_by_limits(step, saved.steps_left, launch)
+    last_step = step if ended_early else last_step_by_limits(step, saved.steps_left, launch.steps)
     # If an evaluation changed the state after the checkpoint was saved, it must run again.
     done = facts.evaluated or bool(evaluation and not evaluation.changed_state)
     evaluated = done or not launch.evaluates
@@ -130,9 +130,9 @@ def make_plan(saved: SavedRun, launch: Launch) -> Plan:
     )
 
 
-def last_step_by_limits(step: int, steps_left: int | None, launch: Launch) -> int | None:
+def last_step_by_limits(step: int, steps_left: int | None, steps: int | None) -> int | None:
     """The last step of a run that is at `step`, and whose data lasts for `steps_left` more."""
-    limits = [launch.steps, None if steps_left is None else step + steps_left]
+    limits = [steps, None if steps_left is None else step + steps_left]
     return min((max(step, limit) for limit in limits if limit is not None), default=None)
 
 

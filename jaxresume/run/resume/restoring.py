@@ -95,7 +95,8 @@ def from_checkpoint(
         plan.require_same_run(step, saved.run, outline, launch, str(path))
         position = read.iterator_state(path)
         left = dataset.steps_left(dataset.adopt(Cursor.from_state(position), step))
-        timing = timing_at(directory, step, saved.run, plan.last_step_by_limits(step, left, launch))
+        last_step = plan.last_step_by_limits(step, left, launch.steps)
+        timing = timing_at(directory, step, saved.run, last_step)
         changes = plan.consented_changes(step, saved.run, directory.latest(), launch, timing)
         return saved, position, changes, timing
 
