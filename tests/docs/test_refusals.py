@@ -119,8 +119,9 @@ def test_a_diverged_run_is_forked(reader, run):
 
 
 def test_a_failed_save_and_a_kill_lose_only_the_steps_since_the_checkpoint(reader, run):
-    failed = reader.start(TRAIN, faults=[["save", 300, "FSIZE"]]).ends(1)
-    assert re.search("Could not (save|write)", failed.err)
+    # The limit on a file's size also holds for the captured log, so this launch is short.
+    failed = reader.start(f"{TRAIN} train.steps=201", faults=[["save", 201, "FSIZE"]]).ends(1)
+    assert re.search("error: Could not (save|write)", failed.err), failed.err
     reader.start(TRAIN, faults=[["step", 250, "SIGKILL"]]).ends(-signal.SIGKILL)
     assert steps(run) == [100, 200]
     assert "run again: identical" in reader.start(TRAIN).ends(0).err
