@@ -119,9 +119,11 @@ def test_a_diverged_run_is_forked(reader, run):
 
 
 def test_a_failed_save_and_a_kill_lose_only_the_steps_since_the_checkpoint(reader, run):
-    # The limit on a file's size also holds for the captured log, so this launch is short.
-    failed = reader.start(f"{TRAIN} train.steps=201", faults=[["save", 201, "FSIZE"]]).ends(1)
-    assert re.search("error: Could not (save|write)", failed.err), failed.err
+    # Through a pipe, because the limit on a file's size would also cut the captured log.
+    full_disk = """python -m tests.support.faults '[["save", 300, "FSIZE"]]' train config.yaml"""
+    log = reader.start(f"{full_disk} 2>&1 | cat", env={"PYTHONPATH": str(ROOT)}).ends(1).out
+    errors = [line for line in log.splitlines() if line.startswith("error: ")]
+    assert re.match("error: Could not (save|write)", errors[-1]), log
     reader.start(TRAIN, faults=[["step", 250, "SIGKILL"]]).ends(-signal.SIGKILL)
     assert steps(run) == [100, 200]
     assert "run again: identical" in reader.start(TRAIN).ends(0).err
