@@ -1,11 +1,11 @@
 # Pretrains a GPT of 51M parameters on a v5e-8.
-# Put your own bucket in place of your-bucket. docs/guides/tpus.md shows every step. To make the data:
-#   jaxresume prepare '/data/corpus/*.jsonl.zst' --out gs://your-bucket/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
-run_dir: gs://your-bucket/runs/gpt_51m
+# Put your own bucket in place of my-bucket. docs/guides/tpus.md shows every step. To make the data:
+#   jaxresume prepare '/data/corpus/*.jsonl.zst' --out gs://my-bucket/tokens --tokenizer openai-community/gpt2 --eval-fraction 0.001
+run_dir: gs://my-bucket/runs/gpt_51m
 task: {name: gpt, layers: 8, heads: 8, width: 512, vocab_size: 50304}
 data:
-  train: gs://your-bucket/tokens/train
-  eval: gs://your-bucket/tokens/eval
+  train: gs://my-bucket/tokens/train
+  eval: gs://my-bucket/tokens/eval
   sequence_length: 1024
   batch_size: 128
   tail: carry

@@ -58,12 +58,19 @@ def connect(
     global _alone
     given = {"join": join_timeout, "heartbeat": heartbeat_timeout, "exit": exit_timeout}
     timeouts = _choose_timeouts(given)
+    if num_processes == 1 and process_id:
+        log.warning(f"The process id {process_id} has no effect, since there is only one process.")
     _alone = _alone or num_processes == 1
     if jax.distributed.is_initialized():
         if join_timeout or heartbeat_timeout:
             log.warning(
                 "The hosts have joined already, so the join and heartbeat timeouts cannot be "
                 "changed. Set them in the call that starts jax.distributed."
+            )
+        if exit_timeout and peers.has_started():
+            log.warning(
+                "The exit timeout cannot be changed any more. Set it in the first call of "
+                "jr.connect, before a Run is entered."
             )
         peers.start(timeouts)
         return

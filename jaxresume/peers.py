@@ -187,6 +187,10 @@ def start(timeouts: Timeouts | None = None) -> None:
         atexit.register(_at_exit, _peers, os.getpid())  # Runs before JAX's own exit handler.
 
 
+def has_started() -> bool:
+    return _peers is not None
+
+
 def count_exchange() -> None:
     """Count a collective before it starts. A host that ends with a lower count has left early."""
     if _peers:

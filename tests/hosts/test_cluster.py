@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import jaxresume as jr
+from jaxresume import cluster, peers
 from jaxresume.launchers import find_gpus, find_launcher
 from tests.support.hosts import Hosts, free_address
 from tests.support.runs import history
@@ -46,6 +47,22 @@ def test_launchers_are_told_from_the_environment(environment, on_tpu_vm, launche
 def test_incomplete_flags_are_refused(place, words):
     with pytest.raises(jr.Refused, match=words):
         jr.connect(*place)
+
+
+def test_a_process_id_has_no_effect_on_a_lone_process(monkeypatch, caplog):
+    monkeypatch.setattr(cluster, "_alone", False)
+    jr.connect(num_processes=1, process_id=0)
+    assert caplog.text == ""
+    jr.connect(num_processes=1, process_id=3)
+    assert "The process id 3 has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_an_exit_timeout_that_comes_too_late_gets_a_warning(monkeypatch, caplog, started):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(peers, "_peers", object() if started else None)
+    jr.connect(exit_timeout=5)
+    assert ("exit timeout cannot be changed" in caplog.text) == started
 
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}

@@ -233,3 +233,15 @@ def test_a_restart_before_the_first_checkpoint_keeps_its_commit(tuned, tmp_path,
     assert seed_of(config | {"run_dir": tmp_path / "other"}) == 1
     with pytest.raises(jr.ReadFailed, match="could not be fetched"):
         prepare(config | {"init_from": "some/model@dev"}, ())
+
+
+@pytest.mark.parametrize(("context", "exported"), [(None, 128), (8, 8)])
+def test_an_export_warns_if_it_cannot_know_the_trained_length(tmp_path, caplog, context, exported):
+    np.save(tmp_path / "rows.npy", np.random.default_rng(0).integers(0, 256, (8, 9)))
+    task = {"name": "llama", "layers": 1, "heads": 2, "width": 16, "context": context}
+    data = {"train": str(tmp_path / "rows.npy"), "batch_size": 4}
+    jr.train({"run_dir": str(tmp_path / "run"), "task": task, "data": data, "train": {"steps": 1}})
+    export(tmp_path / "run", tmp_path / "out", transformers=True)
+    written = json.loads((tmp_path / "out/config.json").read_text())
+    assert written["max_position_embeddings"] == exported
+    assert ("max_position_embeddings is 128" in caplog.text) == (context is None)

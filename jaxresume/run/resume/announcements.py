@@ -43,7 +43,8 @@ def _say_where(start: Start, plan: Plan, attempt: Attempt, launch: Launch) -> No
     devices = "{devices} x {device}".format(**attempt.conditions.environment)
     devices += f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
     if saved is None:
-        steps = "no last step" if attempt.last_step is None else f"{attempt.last_step} steps"
+        last = attempt.last_step
+        steps = "no last step" if last is None else f"{last} step{'s' * (last != 1)}"
         data = "a pipeline" if launch.is_pipeline else f"{launch.data['records']} records"
         if launch.is_pipeline:
             steps = f"up to {steps}" if attempt.last_step else "to its end"

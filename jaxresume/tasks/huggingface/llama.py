@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from jaxresume.checkpoint.leaves import Tree
+from jaxresume.data.files import DEFAULT_SEQUENCE_LENGTH
 from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.storage.documents import Document
@@ -99,8 +100,19 @@ def _task_keys(trained: Trained) -> Document:
         "kv_heads": shapes["layers/self_attn/k_proj/kernel"][-1] // head_size,
         "hidden": shapes["layers/mlp/up_proj/kernel"][-1],
         "vocab_size": shapes[_EMBEDDING][0],
-        "context": keys["context"] or trained.sequence_length,
+        "context": keys["context"] or _trained_length(trained),
     }
+
+
+def _trained_length(trained: Trained) -> int | None:
+    # A run does not record the length of rows that came already cut, as in an .npy file.
+    if trained.sequence_length == DEFAULT_SEQUENCE_LENGTH:
+        log.warning(
+            f"The export's max_position_embeddings is {DEFAULT_SEQUENCE_LENGTH}, the default of "
+            "data.sequence_length. If the run's records had another length, write that length "
+            "in the export's config.json."
+        )
+    return trained.sequence_length
 
 
 def model_type_for(keys: Document) -> str:
