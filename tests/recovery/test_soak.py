@@ -1,74 +1,82 @@
-"""SIGKILL one run again and again, at random moments, while it saves after every step."""
+"""SIGKILL six kinds of run 200 times in all, at random moments, while they save after each step."""
 
-import collections
-import multiprocessing
-import os
-import random
-import signal
-import time
-
+import grain
+import numpy as np
+import optax
 import pytest
+from flax import nnx
 
+import jaxresume as jr
+from tests.recovery.soak import InBucket, Soak
+from tests.support import spikes
+from tests.support.bucket import s3_bucket  # noqa: F401
 from tests.support.configs import mlp_config
-from tests.support.runs import assert_same_run, lines, steps
 
 pytestmark = pytest.mark.process
+full = pytest.mark.full
 
 
-def train(config, overrides):
-    import jaxresume as jr
+def pipeline_task():
+    """A pipeline with random noise, a filter and a shuffle buffer, all of which must resume."""
+    x = np.random.default_rng(0).normal(size=(200, 3)).astype("float32")
+    records = (
+        grain.MapDataset.source(x)
+        .seed(0)
+        .shuffle()
+        .repeat()
+        .random_map(lambda row, rng: {"x": row, "y": np.float32(row.sum() + rng.normal())})
+        .to_iter_dataset(grain.ReadOptions(num_threads=0))
+        .filter(lambda record: abs(record["y"]) < 3)
+    )
+    batches = grain.experimental.WindowShuffleIterDataset(records, window_size=20, seed=1).batch(8)
 
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    jr.train(config, overrides)
+    def loss(model, batch, rngs):
+        return jr.Loss(optax.huber_loss(model(batch["x"])[:, 0], batch["y"]))
+
+    return jr.Task(model=lambda rngs: nnx.Linear(3, 1, rngs=rngs), loss=loss, train=batches)
 
 
-def where_it_fell(run, attempts_before):
-    names = os.listdir(run / "checkpoints") if (run / "checkpoints").is_dir() else []
-    if len(list(run.glob("attempts/*"))) == attempts_before:
-        return "start-up"
-    if any(".saving" in name for name in names):
-        return "save"
-    return "prune" if len(names) > 1 else "elsewhere"
+@pytest.mark.parametrize("kills", [10, pytest.param(60, marks=full)])
+def test_one_host(processes, tmp_path, kills):
+    assert Soak(processes, tmp_path, mlp_config(tmp_path)).run(kills) > 0
 
 
-@pytest.mark.parametrize("kills", [10, pytest.param(200, marks=pytest.mark.full)])
-def test_soak(tmp_path, run_dir, monkeypatch, kills):
-    # Each attempt is forked from a server that has done the imports, which are most of a launch.
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxresume.trainer"])
-    config, rng = mlp_config(tmp_path), random.Random(0)
-    length = ["train.epochs=null", f"train.steps={kills * 12}"]
-    saving = [*length, "checkpoint={every_steps: 1, keep_last: 1}"]
+@full
+def test_two_hosts(processes, tmp_path, loopback_only):
+    config = mlp_config(tmp_path) | {"mesh": {"data": 1, "fsdp": 2}}
+    assert Soak(processes, tmp_path, config, host_count=2, namespace=loopback_only).run(25) > 0
 
-    def launch(overrides):
-        process = context.Process(target=train, args=(config, overrides), daemon=True)
-        process.start()
-        return process
 
-    def finish(*overrides):
-        process = launch([*length, "checkpoint.every_epochs=null", *overrides])
-        process.join()
-        assert process.exitcode == 0
+@full
+def test_in_s3(processes, tmp_path, s3_bucket):  # noqa: F811
+    Soak(processes, tmp_path, mlp_config(tmp_path), InBucket(tmp_path, s3_bucket)).run(25)
 
-    finish(f"run_dir={tmp_path}/baseline")
-    places = collections.Counter()
-    for _ in range(kills):
-        attempts, saved = len(list(run_dir.glob("attempts/*"))), steps(run_dir)
-        process, aim = launch(saving), rng.random()
-        # One in ten falls in start-up, two in ten right after a commit, the rest in the loop.
-        while aim > 0.1 and steps(run_dir)[-1:] == saved[-1:] and process.is_alive():
-            time.sleep(0.0005)
-        time.sleep(rng.uniform(0, 0.01 if 0.1 < aim < 0.3 else 0.3))
-        process.kill()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
-        places[where_it_fell(run_dir, attempts)] += 1
-    finish()
 
-    assert_same_run(run_dir, tmp_path / "baseline")
-    verdicts = collections.Counter(line.get("replay") for line in lines(run_dir, "history"))
-    assert set(verdicts) == {None, "identical"}
-    assert not (run_dir / "damaged").exists()
-    assert places["save"] + places["prune"] >= kills // 4
-    print(f"\n{kills} kills: {dict(places)}; {verdicts['identical']} steps run again, identical")
+@full
+def test_lora(processes, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(str(n * n) for n in range(3000)))
+    config = {
+        "task": {"name": "llama", "layers": 1, "heads": 2, "width": 16, "hidden": 32},
+        "data": {"train": str(tmp_path / "text.txt"), "sequence_length": 16, "batch_size": 4},
+        "train": {"lora": {"rank": 2}},
+    }
+    soak = Soak(processes, tmp_path, config)
+    assert soak.run(30) > 0
+    assert len(soak.place.names("frozen")) == 1
+
+
+@full
+def test_a_grain_pipeline(processes, tmp_path):
+    config = {"task": {"name": f"{__name__}:pipeline_task"}}
+    assert Soak(processes, tmp_path, config).run(30) > 0
+
+
+@full
+def test_recoveries_from_spikes(processes, tmp_path):
+    """Each epoch has a poisoned record, and so a recovery."""
+    config = spikes.task_config(tmp_path / "run")
+    config["train"]["on_spike"] = spikes.POLICY | {"limit": 100}
+    soak = Soak(processes, tmp_path, config)
+    assert soak.run(30, also_after="recoveries") > 0
+    assert spikes.outcomes(soak.place.url) == spikes.outcomes(soak.baseline)
+    assert len(spikes.outcomes(soak.baseline)) >= 20
