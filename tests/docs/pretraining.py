@@ -1,6 +1,7 @@
 """What the tests of the guides to TPUs and to spot GPUs share: tiny inputs, and ways to wait."""
 
 import shlex
+import sys
 import time
 
 from ruamel.yaml import YAML
@@ -26,6 +27,14 @@ def tiny(name):
     config["data"].update(sequence_length=16, batch_size=16)
     config["train"].update(microbatch_size=16)
     return config
+
+
+def worker(faults, overrides=""):
+    """Shell code for a stand-in TPU worker, which trains on the CPU."""
+    return (
+        f"PYTHONPATH={shlex.quote(str(ROOT))} JAX_NUM_CPU_DEVICES=1 exec "
+        f"{shlex.quote(sys.executable)} -m tests.support.faults '{faults}' \"$@\" {overrides}"
+    )
 
 
 def run_script(cloud, command, *more, **options):

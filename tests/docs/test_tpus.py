@@ -1,15 +1,12 @@
 """The guide from start to end, with the bucket emulator and a stand-in cloud whose TPU is a CPU."""
 
 import os
-import shlex
 import shutil
-import sys
 
 import pytest
 
 from tests.docs import pretraining
-from tests.docs.markdown import ROOT
-from tests.docs.pretraining import has_checkpoint, run_script, steps_recorded
+from tests.docs.pretraining import has_checkpoint, run_script, steps_recorded, worker
 from tests.tpu.conftest import cloud  # noqa: F401
 
 PAGE = "docs/guides/tpus.md"
@@ -21,13 +18,6 @@ NOT_RUN = {
 pytestmark = [pytest.mark.process, pytest.mark.full]
 
 ON_A_CPU = {"16 x TPU v5 lite on 4 hosts": "1 x cpu"}
-
-
-def worker(faults, overrides=""):
-    return (
-        f"PYTHONPATH={shlex.quote(str(ROOT))} JAX_NUM_CPU_DEVICES=1 exec "
-        f"{shlex.quote(sys.executable)} -m tests.support.faults '{faults}' \"$@\" {overrides}"
-    )
 
 
 def test_a_run_from_its_text_to_its_export(reader, bucket, cloud):  # noqa: F811
