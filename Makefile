@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo setup seaweedfs lint test test-fast test-full soak bench gpu-check
+.PHONY: demo setup seaweedfs lint test test-fast test-full check-install soak bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -27,7 +27,10 @@ test-fast: setup
 	$(PYTEST) -m "not full and not process"
 
 test-full: $(VENV)/.full $(VENV)/.tpu $(VENV)/schedulers/.installed seaweedfs
-	$(PYTEST)
+	$(PYTEST) -m "not install"
+
+check-install: setup
+	$(PYTEST) -m install
 
 soak: seaweedfs
 	$(PYTEST) -rfEsP -m full tests/recovery/test_soak.py

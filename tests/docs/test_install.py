@@ -1,4 +1,4 @@
-"""Real installations. Unlike the other tests, these download from the package index."""
+"""Real installations. They need the package index, so only `make check-install` runs them."""
 
 import importlib.metadata
 import json
@@ -18,7 +18,7 @@ from tests.support.runs import ROOT, history
 from tests.tokens.stores import documents, word_tokenizer
 
 PAGE = "docs/reference/install.md"
-pytestmark = [pytest.mark.process, pytest.mark.full]
+pytestmark = [pytest.mark.process, pytest.mark.full, pytest.mark.install]
 
 URL = "https://example.com/jaxresume.git"
 SOURCE = ["Makefile", "README.md", "constraints.txt", "pyproject.toml"]

@@ -54,8 +54,8 @@ def test_pretraining_on_a_stand_in_cloud(reader, bucket, cloud):  # noqa: F811
     config["task"].update(kv_heads=1, hidden=32)
     config["train"].update(steps=3)
     config["optimizer"].update(warmup_steps=1)
-    smaller = {"gs://my-bucket": bucket.url, "0.001": "0.1"}
-    smaller["configs/llama_1b.yaml"] = write_config(cloud.work, config)
+    write_config(cloud.work, config)
+    smaller = {"gs://my-bucket": bucket.url, "0.001": "0.1", "configs/llama_1b": "config"}
     prepare, launch, status = reader.commands("tpu_scripts/launch.sh", smaller)
     reader.start(prepare, bucket).ends(0)
     cloud.attempts_do(pretraining.worker("[]"))

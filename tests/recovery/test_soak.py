@@ -67,7 +67,7 @@ def test_lora(processes, tmp_path):
 
 @full
 def test_a_grain_pipeline(processes, tmp_path):
-    config = {"task": {"name": f"{__name__}:pipeline_task"}}
+    config = {"task": {"name": f"{__name__}:pipeline_task"}, "data": {"batch_size": 8}}
     assert Soak(processes, tmp_path, config).run(30) > 0
 
 
