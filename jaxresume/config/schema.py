@@ -217,8 +217,8 @@ class TrainConfig(Section):
     within each step. The default is the whole batch."""
     precision: Annotated[Literal["float32", "bfloat16", "float16"], CONSENT] = "float32"
     """The type to compute in: `float32`, `bfloat16`, or `float16` with dynamic loss scaling. The
-    weights stay in float32. On a [GPU](gpu.md) and on a [TPU](tpu.md#precision),
-    matrix products round their `float32` inputs by default."""
+    weights stay in float32. On a [GPU](gpu.md#what-float32-means) and on a
+    [TPU](tpu.md#precision), matrix products round their `float32` inputs by default."""
     fixed_reduction: Annotated[bool, CONSENT] = False
     """Add up gradients in a fixed order, to get [the same bits on any number of
     devices](scaling.md#the-same-bits-on-any-number-of-devices)."""

@@ -11,7 +11,7 @@ from tests.support import hosts
 from tests.support.bucket import also_on_s3_in_full, inside, on_both
 from tests.support.configs import mlp_config, write_config
 from tests.support.loops import loop
-from tests.support.runs import assert_same_run, history, steps
+from tests.support.runs import assert_same_run, history, lines, steps
 
 pytestmark = pytest.mark.process
 
@@ -105,7 +105,7 @@ def columns(bucket, tmp_path, processes):
 def test_sigterm_while_the_bucket_stalls_saves_and_exits(bucket, columns, processes, tmp_path):
     bucket.fault("^read train/x.npy", "hold", after=200)
     process = processes.train(*columns, **bucket.options)
-    process.until(lambda: len(history(tmp_path / "moved")) > 2 if bucket.struck() else False)
+    process.until(lambda: bucket.struck() and len(lines(tmp_path / "moved", "history")) > 2)
     assert "reading" in process.send(signal.SIGTERM).ends(75).err
     assert steps(tmp_path / "moved")
     bucket.heal()

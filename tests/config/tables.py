@@ -32,13 +32,13 @@ _RULES = {
     "free": (
         "Free",
         ["hosts and devices", "`optimizer` keys that have no effect"],
-        "The run goes on, and says so where rounding may now differ",
+        "The run continues. If the change can affect rounding, the log says so",
     ),
     "consent": (
         "With `--allow-change KEY`",
         ["a new source in a mixture", "keys of `settings`"],
-        "Refused by name without consent. With it, the change is recorded with its step and not "
-        "asked about again",
+        "Without the flag, the launch is refused and names the key. With it, the run records the "
+        "change and its step, and later launches need no flag",
     ),
     "never": (
         "Never",

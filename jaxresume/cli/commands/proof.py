@@ -199,7 +199,9 @@ def _records(found: "Records") -> Iterator[str]:
 def fork(
     run: RunPath,
     new: Annotated[str, typer.Argument(metavar="NEW", help="The new run's directory.")],
-    step: Annotated[str, typer.Option(metavar="N", help="A kept step, latest or best.")],
+    step: Annotated[
+        str, typer.Option(metavar="N", help="A kept step, latest, best, min:METRIC or max:METRIC.")
+    ],
     skip_steps: Annotated[
         list[str] | None,
         typer.Option(metavar="A:B", help="Pass over the batches of steps A to B, both included."),
