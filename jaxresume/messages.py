@@ -58,6 +58,10 @@ def show_with(handler: logging.Handler) -> None:
     log.propagate = False
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def steps(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first}-{last}"
 

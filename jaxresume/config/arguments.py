@@ -71,8 +71,14 @@ def _checked(value: object, parameter: inspect.Parameter, key: str) -> object:
     try:
         return TypeAdapter(wanted).validate_python(value)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"].replace("Input should", "must")
+        problem = requirement(error.errors()[0]["msg"])
         raise Refused(f"{key} {problem}, not {value!r}.") from None
+
+
+def requirement(message: str) -> str:
+    """Pydantic's message about a value, worded to stand between the key and the value."""
+    plain = message.removeprefix("Value error, ").partition(", unable to ")[0]
+    return plain.replace("Input should", "must")
 
 
 def _is_simple(annotation: object) -> bool:

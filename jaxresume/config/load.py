@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from jaxresume.config import yaml_text
+from jaxresume.config.arguments import requirement
 from jaxresume.config.schema import SECTIONS, Config, CooldownFrom, LoraConfig, Member
 from jaxresume.config.yaml_text import Key
 from jaxresume.errors import Refused, suggest
@@ -150,7 +151,7 @@ def _explain(error: ValidationError, places: Mapping[Key, str]) -> Iterator[str]
     unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
     for path, problem in {_key_at(p["loc"]): p for p in reversed(unknown or problems)}.items():
         dotted = ".".join(path)
-        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        message = requirement(problem["msg"])
         if unknown:
             message = f"unknown key {dotted}. {_nearest(path)}"
         elif problem["type"] == "missing":

@@ -137,3 +137,9 @@ def test_a_no_break_space_is_named(tmp_path):
     (tmp_path / "a.yaml").write_text("run_dir:\u00a0a\ntask: {name: mlp}\n")
     with pytest.raises(jr.Refused, match="Line 1 has a no-break space"):
         load(tmp_path / "a.yaml")
+
+
+def test_a_word_for_a_number_is_refused_in_one_plain_sentence():
+    config = {"run_dir": "run", "task": {"name": "mlp"}, "data": {"batch_size": "two"}}
+    with pytest.raises(jr.Refused, match=r"data\.batch_size must be a valid integer, not 'two'\."):
+        load(config)

@@ -59,7 +59,7 @@ def test_a_fallback_to_before_a_consented_change_goes_on_under_it_and_says_so(ru
     (run_dir / "checkpoints/5/manifest.json").unlink()
     caplog.clear()
     assert len(loop(run_dir, settings={"rate": 2}).seen) == 6
-    assert "going on with the consented change rate: 1 -> 2" in caplog.text
+    assert "continuing with the allowed change rate: 1 -> 2" in caplog.text
 
 
 @pytest.mark.parametrize("tail", ["pad", "carry", "drop"])

@@ -143,7 +143,7 @@ def _prepared(prepared: "Prepared") -> Iterator[str]:
 def _part(own: "Prepared", part: "Part") -> Iterator[str]:
     from jaxresume.data.tokens.parts import listed
 
-    counts = f"{own.documents:,} documents, {own.tokens:,} tokens"
+    counts = f"{messages.count(own.documents, 'document')}, {own.tokens:,} tokens"
     yield f"{f'part {part.number}/{part.count}':12} {counts}"
     if part.whole:
         yield from _prepared(part.whole)
@@ -153,9 +153,11 @@ def _part(own: "Prepared", part: "Part") -> Iterator[str]:
 
 def _split(split: "Split") -> Iterator[str]:
     if (chat := split.chat) is None:
-        yield f"{split.path}: {split.documents:,} documents, {split.tokens:,} tokens"
+        documents = messages.count(split.documents, "document")
+        yield f"{split.path}: {documents}, {split.tokens:,} tokens"
         return
-    yield f"{split.path}: {split.documents:,} conversations, {split.tokens:,} tokens"
+    conversations = messages.count(split.documents, "conversation")
+    yield f"{split.path}: {conversations}, {split.tokens:,} tokens"
     share = chat.counted_tokens / split.tokens
     yield f"{chat.counted_tokens:,} tokens ({share:.1%}) count in the loss"
     yield (

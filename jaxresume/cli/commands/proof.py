@@ -148,11 +148,12 @@ def compare(
 
 def _comparison(found: "Comparison") -> Iterator[str]:
     if first := found.first_difference:
-        yield f"The runs part at step {first.step}, in {first.what}: {first.a} against {first.b}."
+        values = f"{first.a} against {first.b}"
+        yield f"The runs first differ at step {first.step}, in {first.what}: {values}."
         if found.first_other_batch is None:
             yield f"Their batches are the same in all {found.compared} steps."
         elif first.what != "batch":
-            yield f"Their batches part at step {found.first_other_batch}."
+            yield f"Their batches first differ at step {found.first_other_batch}."
     else:
         yield f"The runs are identical in batch and loss for {found.compared} steps."
     if found.steps[0] != found.steps[1]:

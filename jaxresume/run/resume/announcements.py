@@ -78,7 +78,7 @@ def say_what_has_changed(start: Start, plan: Plan, launch: Launch) -> None:
     rates = launch.rate_change(before, replace(start.timing, last_step=plan.last_step))
     for change in launch.changes_since(before):
         if change.key not in rates.free:
-            log.info(f"going on with the consented change {change}")
+            log.info(f"continuing with the allowed change {change}")
         elif change.key not in rates.derived:
             log.info(f"going on with {change}, which changes no past learning rate")
     for remark in rates.remarks:

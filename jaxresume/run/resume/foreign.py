@@ -80,7 +80,8 @@ def _best_match(path: str, wanted: Mapping[Name, object], stored: Mapping[Name, 
         nearest = max(matches, key=lambda match: (len(match.sources), -len(match.problems)))
         way_out = "" if nearest.sources else f"\nDo the weights lie deeper in it? {choose}"
         if len(main) > 1:
-            way_out += "\nTo take only a part of the state from it, set init_only."
+            way_out += "\nTo take only some keys of a dict state from it, set init_only."
+        way_out += f"\n`jaxresume inspect {path}` lists the names in it."
         raise Refused(
             f"init_from {path} does not fit this model:{plan.listed(nearest.problems)}{way_out}"
         )

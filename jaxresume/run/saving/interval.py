@@ -56,7 +56,7 @@ def best_interval(cost: SaveCost | None, lives: Sequence[Life]) -> Interval:
     best = math.sqrt(2 * cost.lost * between_losses)
     why = (
         f"a save costs {messages.duration(cost.lost)}; {losses} of {len(lives)} "
-        f"attempt{'s' * (len(lives) != 1)} lost work in {messages.duration(trained)}, so a loss "
+        f"attempt{'s' * (len(lives) != 1)} lost work in {messages.duration(trained)}, so lost work "
         f"is expected every {messages.duration(between_losses)}"
     )
     if best < cost.duration:
