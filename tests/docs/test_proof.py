@@ -47,7 +47,7 @@ def test_a_run_is_audited_compared_and_forked_and_stays_as_it_was(reader):
     before = on_disk(runs / "a")
 
     assert "Steps compared: 16. Evaluations compared: 3." in reader.run("--from 5 --to 21")
-    assert "part at step 2, in loss" in reader.run("compare runs/a runs/b", exits=1)
+    assert "first differ at step 2, in loss" in reader.run("compare runs/a runs/b", exits=1)
     numbers = reader.run("records runs/a --step 12").splitlines()[1:]
     printed = json.loads(reader.start("jaxresume records runs/a --step 12 --json").ends(0).out)
     assert ([*map(int, numbers)], printed["left_out"]) == (printed["records"], [])

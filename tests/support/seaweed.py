@@ -120,11 +120,17 @@ class _Store(Faults):
         return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
 
     def objects(self, name, prefix):
-        def read(key):
-            return self._s3.get_object(Bucket=name, Key=key)["Body"].read()
+        found = {}
+        for key in sorted(self._keys(name, prefix)):
+            # A live run may delete an object after it was listed.
+            with contextlib.suppress(self._s3.exceptions.NoSuchKey):
+                found[key.removeprefix(prefix)] = (
+                    b"" if key.endswith("/") else self._read(name, key)
+                )
+        return found
 
-        keys = sorted(self._keys(name, prefix))
-        return {key.removeprefix(prefix): b"" if key.endswith("/") else read(key) for key in keys}
+    def _read(self, name, key):
+        return self._s3.get_object(Bucket=name, Key=key)["Body"].read()
 
     def put(self, name, key, content):
         self.ages.pop((name, key), None)

@@ -45,7 +45,7 @@ def test_compare_names_the_step_and_the_setting(tmp_path):
     assert (found["first_difference"]["step"], found["first_difference"]["what"]) == (5, "loss")
     loop(tmp_path / "c", make_stream(seed=1))
     text = command("compare", tmp_path / "a", tmp_path / "c").stdout
-    assert "part at step 1, in batch" in text
+    assert "first differ at step 1, in batch" in text
     assert "seed: 0 against 1" in text
 
 
