@@ -81,7 +81,7 @@ def test_hosts_that_do_not_share_the_run_directory_refuse_together(start, train,
     assert on_disk(run_dir) == before
 
 
-@pytest.mark.parametrize("step", [10, 21])
+@pytest.mark.parametrize("step", [10, pytest.param(21, marks=pytest.mark.full)])
 def test_one_hosts_failed_write_ends_all_with_nothing_half_committed(start, run_dir, step):
     for host in start(2, **on_second(["save", step, "FSIZE"])).ends(1):
         assert f"Could not save step {step}" in host.err
@@ -95,7 +95,7 @@ def test_one_hosts_failed_write_ends_all_with_nothing_half_committed(start, run_
     ("victim", "fault"),
     [
         (1, ["step", 12, "SIGKILL"]),
-        (0, ["step", 12, "SIGKILL"]),
+        pytest.param(0, ["step", 12, "SIGKILL"], marks=pytest.mark.full),
         (1, ["open", r"/21\.saving.*process_1", "SIGKILL"]),
         pytest.param(1, ["step", 12, "SIGSTOP"], marks=pytest.mark.full),
     ],
@@ -119,7 +119,7 @@ def test_one_hosts_death_ends_the_others_within_30_seconds(start, run_dir, victi
     [
         pytest.param(0, ["step", 9], marks=pytest.mark.full),
         (1, ["step", 9]),
-        (0, ["os.rename", r"/5\.saving$"]),
+        pytest.param(0, ["os.rename", r"/5\.saving$"], marks=pytest.mark.full),
     ],
     ids=["on host 0", "on host 1", "in a save"],
 )

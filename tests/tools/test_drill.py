@@ -70,7 +70,7 @@ def test_across_device_counts(job, fixed):
     [
         ("generator", "data", 3, "global generator"),
         ("counter", "state", 3, "outside the state"),
-        ("source", "data", 1, "source changes between launches"),
+        pytest.param("source", "data", 1, "source changes between launches", marks=full),
         pytest.param("chance", "step", 1, "not deterministic", marks=full),
     ],
 )
