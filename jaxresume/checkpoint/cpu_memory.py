@@ -62,7 +62,7 @@ def writable(array: jax.Array) -> np.ndarray:
     """The memory of an array from `unwritten`. It keeps that array alive."""
     memory = (ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer())
     memory.owner = array  # type: ignore[attr-defined]
-    return np.frombuffer(memory, array.dtype).reshape(array.shape)
+    return np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)
 
 
 def _ask_for_huge_pages(address: int, size: int) -> None:

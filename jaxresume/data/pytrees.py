@@ -109,7 +109,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         if value.dtype == torch.bfloat16:  # NumPy has no such type of its own.
-            return np.asarray(value.view(torch.int16)).view(jnp.bfloat16)
+            bits: np.ndarray = np.asarray(value.view(torch.int16)).view(jnp.bfloat16)
+            return bits
     elif isinstance(value, jax.Array):
         _require_readable(value, name)
     try:

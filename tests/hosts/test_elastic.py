@@ -118,7 +118,9 @@ def test_another_global_batch_on_other_hosts_loses_and_repeats_no_example(
         [int(line[5:]) for line in host.out.splitlines() if line[:5] == "read "] for host in both
     ]
     assert read[0][:12] + read[1][:12] == order[8:] + order[:11]
-    assert len(read[0]) % 12 == len(read[1]) % 12 == 0
+    # Once, each host also reads the first record of every host, to compare their shapes.
+    assert read[0][12:14] == read[1][12:14] == [order[8], order[20]]
+    assert len(read[0][14:]) % 12 == len(read[1][14:]) % 12 == 0
     assert saves(run_dir) == [2, 3, 4] == [line["step"] for line in lines(run_dir, "saves")]
 
 

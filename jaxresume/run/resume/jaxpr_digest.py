@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.debugging import DebugEffect, OrderedDebugEffect
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var  # type: ignore[attr-defined]
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var  # type: ignore[attr-defined,unused-ignore]
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 from jax.stages import Traced
 from jax.tree_util import PyTreeDef
@@ -167,4 +167,5 @@ def _content(array: np.ndarray | jax.Array) -> str:
         array = jax.random.key_data(array) if leaves.is_key(array) else array
     if not array.dtype.itemsize or array.dtype == object:
         return ""
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()[:16]
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return hashlib.sha256(content.data).hexdigest()[:16]
