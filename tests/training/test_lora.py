@@ -201,7 +201,7 @@ def test_what_is_trained_is_what_has_optimizer_state_and_an_average(overrides, e
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.freeze=*"], "leaves nothing to train. Take"),
+        (["train.freeze=*"], "leaves nothing to train. Remove a pattern"),
         ([LORA, "train.freeze=body"], "leaves nothing to train. train.lora freezes"),
         (["train.freeze=[norm, bdy]"], "'bdy' matches none .* nearest names: body/"),
         ([LORA, "train.lora.targets=[body, norm]"], "norm/scale, which cannot take an adapter"),
