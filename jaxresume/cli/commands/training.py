@@ -162,8 +162,8 @@ def examples(
 
 
 def _copied(copied: "Copied") -> Iterator[str]:
-    count = len(copied.written)
-    yield printable(f"wrote {count} file{'s' * (count != 1)} to {copied.folder}")
+    written = messages.count(len(copied.written), "file")
+    yield printable(f"wrote {written} to {copied.folder}")
     if copied.identical:
         yield f"already there, and identical: {len(copied.identical)}"
     for name in copied.different:

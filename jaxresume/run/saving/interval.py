@@ -55,9 +55,9 @@ def best_interval(cost: SaveCost | None, lives: Sequence[Life]) -> Interval:
     between_losses = (trained + _PRIOR_SECONDS) / (losses + 1)
     best = math.sqrt(2 * cost.lost * between_losses)
     why = (
-        f"a save costs {messages.duration(cost.lost)}; {losses} of {len(lives)} "
-        f"attempt{'s' * (len(lives) != 1)} lost work in {messages.duration(trained)}, so lost work "
-        f"is expected every {messages.duration(between_losses)}"
+        f"a save costs {messages.duration(cost.lost)}; {losses} of "
+        f"{messages.count(len(lives), 'attempt')} lost work in {messages.duration(trained)}, so "
+        f"lost work is expected every {messages.duration(between_losses)}"
     )
     if best < cost.duration:
         why = f"a save takes that long, or else it would be {messages.duration(best)}: {why}"
