@@ -237,12 +237,17 @@ class Llama(nnx.Module):
     ) -> tuple[jax.Array, Caches]:
         rotation = self._rotation(start + jnp.arange(tokens.shape[1])[None])
 
-        def one_layer(x: jax.Array, own: tuple[Layers, Cache]) -> tuple[jax.Array, Cache]:
-            layer, cache = own
-            attended, cache = cache.attend(*layer.before_attention(x, rotation), start)
-            return layer.after_attention(x, attended), cache
+        # The cache is carried, so that it is written in place. As `scan`'s input and output, all
+        # of it would be copied for each token.
+        def one_layer(
+            carried: tuple[jax.Array, Cache], own: tuple[Layers, jax.Array]
+        ) -> tuple[tuple[jax.Array, Cache], None]:
+            (x, cache), (layer, number) = carried, own
+            attended, cache = cache.attend(*layer.before_attention(x, rotation), start, number)
+            return (layer.after_attention(x, attended), cache), None
 
-        x, cache = jax.lax.scan(one_layer, self._embed(tokens), (self.layers, caches[0]))
+        numbered = self.layers, jnp.arange(self.shape.layers)
+        (x, cache), _ = jax.lax.scan(one_layer, (self._embed(tokens), caches[0]), numbered)
         return self.norm(x), [cache]
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
