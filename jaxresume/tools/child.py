@@ -1,14 +1,11 @@
 """Run a part of a tool in a new interpreter, and pass on what goes wrong there."""
 
-import contextlib
 import json
 import logging
 import os
 import re
-import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,8 +14,6 @@ from jaxresume.errors import Error, Refused
 
 Ended = subprocess.CompletedProcess[str]
 
-_POLL_SECONDS = 0.05
-_STANDARD_ERROR = 2
 _LIBRARY_WARNING = re.compile(r"^warning: [a-z_]+: .*|^\S+:\d+: \w*Warning: .*", re.MULTILINE)
 _repeated: set[str] = set()  # A drill launches the same program many times.
 
@@ -55,26 +50,3 @@ def serve(function: Callable[..., None]) -> None:
     except Error as error:
         messages.log.error(error.full_text())
         sys.exit(error.exit_code)
-
-
-def free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return "{}:{}".format(*probe.getsockname())
-
-
-def run_together(commands: list[list[str]], variables: Mapping[str, str]) -> int:
-    """Run the commands at once. If one fails, kill the others and return its exit code."""
-    with contextlib.ExitStack() as cleanup:
-        running = []
-        for command in commands:
-            # What a task prints must not mix with the result.
-            process = subprocess.Popen(
-                command, env=variables, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR
-            )
-            cleanup.callback(process.wait)
-            cleanup.callback(process.kill)
-            running.append(process)
-        while None in (codes := [process.poll() for process in running]) and not any(codes):
-            time.sleep(_POLL_SECONDS)
-        return next(filter(None, codes), 0)

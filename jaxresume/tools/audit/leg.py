@@ -1,14 +1,11 @@
 """A leg is the part of an audit that one set of child processes trains."""
 
-import json
 import os
-import sys
 from dataclasses import asdict, dataclass
 
 from jaxresume.errors import Refused
-from jaxresume.storage import files
 from jaxresume.storage.documents import Document
-from jaxresume.tools import child
+from jaxresume.tools import local_hosts
 from jaxresume.tools.audit import surroundings
 from jaxresume.tools.audit.differences import Findings
 from jaxresume.tools.audit.route import Scratch
@@ -47,27 +44,18 @@ class Leg:
 
     def make(self, recorded: Document) -> Findings:
         """Train this leg in new processes, with the `recorded` environment."""
-        # They must be new, because JAX cannot change its devices once it has started.
-        scratch = Scratch(self.scratch)
-        path = scratch.path / "leg.json"
-        files.write(path, json.dumps(asdict(self)).encode())
-        command = [sys.executable, "-m", "jaxresume.tools.audit.retrain", str(path)]
-        command.append(child.free_address() if self.hosts > 1 else "")
         variables = {**os.environ, **surroundings.variables(recorded, self.hosts)}
-        code = child.run_together(
-            [[*command, str(host)] for host in range(self.hosts)],
-            {name: value for name, value in variables.items() if value is not None},
-        )
-        outcomes = []
-        for host in range(self.hosts):
-            outcomes.append(json.loads(files.read(scratch.outcome(host)) or b"{}"))
-            files.remove(scratch.outcome(host))
-        for outcome in outcomes:
-            if "refusal" in outcome:
-                raise Refused(outcome["refusal"])
-        if code or not outcomes[0]:
-            raise Refused(
-                f"The audit's own training ended with code {code}, so it says nothing about the "
-                "run. If the task's code has failed, its traceback is above."
+        try:
+            found = local_hosts.run(
+                "jaxresume.tools.audit.retrain",
+                asdict(self),
+                self.hosts,
+                Scratch(self.scratch).path,
+                {name: value for name, value in variables.items() if value is not None},
             )
-        return Findings.from_json(outcomes[0])
+        except local_hosts.Crashed as crash:
+            raise Refused(
+                f"The audit's own training ended with code {crash.code}, so it says nothing about "
+                "the run. If the task's code has failed, its traceback is above."
+            ) from None
+        return Findings.from_json(found)

@@ -1,29 +1,23 @@
 """One host of a leg, as a process of its own: make each step again, and compare it."""
 
-import json
-import logging
-import os
-import signal
-import sys
 import time
-import traceback
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
-from jaxresume import hosts, library_logs, messages
+from jaxresume import library_logs, messages
 from jaxresume.checkpoint import manifest
 from jaxresume.checkpoint.facts import PIPELINE, RunFacts
 from jaxresume.checkpoint.manifest import Damaged
 from jaxresume.checkpoint.reading import read
-from jaxresume.cluster import connect
 from jaxresume.data import fingerprint
 from jaxresume.data.cursor import Cursor
-from jaxresume.errors import Error, Refused
 from jaxresume.messages import log
 from jaxresume.run.directory.attempts import Attempt, RunDirectory
 from jaxresume.run.directory.positions import Arrangement
 from jaxresume.run.directory.rows import read_rows
 from jaxresume.run.resume import drift, placement, plan
-from jaxresume.storage import files
+from jaxresume.storage.documents import Document
+from jaxresume.tools import local_hosts
 from jaxresume.tools.audit import differences, last_checkpoint, route, surroundings
 from jaxresume.tools.audit.differences import Difference
 from jaxresume.tools.audit.leg import Leg, Segment
@@ -220,31 +214,16 @@ class _Auditor:
             self._training.close()
 
 
-def main(path: str, coordinator: str, host: int) -> None:
-    with open(path) as file:
-        leg = Leg.from_json(json.load(file))
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The command itself answers Ctrl-C.
-    outcome = route.Scratch(leg.scratch).outcome(host)
-    messages.show_with(logging.StreamHandler())
-    messages.show_by_default(first_host=host == 0)
-    library_logs.show_warnings()
-    try:
-        auditor = _Auditor(leg)
-        first = leg.segments[0]
-        surroundings.imitate(auditor.attempt(first).conditions.environment, first.config)
-        connect(coordinator or None, leg.hosts, host)
-        hosts.compile_alike()
-        with library_logs.quiet_orbax():
-            auditor.audit()
-        auditor.close()
-        files.write(outcome, json.dumps(asdict(leg.findings)).encode())
-        return
-    except Error as error:
-        files.write(outcome, json.dumps({"refusal": error.full_text()}).encode())
-    except Exception:
-        traceback.print_exc()
-    os._exit(Refused.exit_code)  # An orderly exit would wait for the other hosts.
+def _retrain(order: Document, join: Callable[[], None]) -> Document:
+    leg = Leg.from_json(order)
+    auditor, first = _Auditor(leg), leg.segments[0]
+    surroundings.imitate(auditor.attempt(first).conditions.environment, first.config)
+    join()
+    with library_logs.quiet_orbax():
+        auditor.audit()
+    auditor.close()
+    return asdict(leg.findings)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    local_hosts.serve(_retrain)

@@ -46,9 +46,6 @@ class Scratch:
         """The manifest and the cursor of the last checkpoint."""
         return self.path / "goal"
 
-    def outcome(self, host: int) -> Path:
-        return self.path / f"outcome-{host}.json"
-
 
 def stretches(directory: RunDirectory, start: int, goal: Manifest) -> list[Stretch]:
     """The stretches that led to `goal`, oldest first. None from before a lost attempt."""
