@@ -11,9 +11,10 @@ from jaxresume.errors import Refused
 from jaxresume.messages import log
 from jaxresume.run.options import Tracker
 from jaxresume.storage.files import PathLike
-from jaxresume.tasks import cooldown, init_from, own_code
+from jaxresume.tasks import init_from, own_code
 from jaxresume.tasks.defaults import look_up, with_defaults, with_earlier_values
 from jaxresume.tasks.find import find_family, load_task
+from jaxresume.training import cooldown
 from jaxresume.training.step import State
 from jaxresume.training.task import Task, held_out
 
