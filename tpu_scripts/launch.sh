@@ -213,7 +213,7 @@ advanced() {
     step=$(newest_checkpoint) && ((step > saved)) && saved=$step failures=0
 }
 
-# For what `train --restarts` cannot see or mend: an installation that fails, a worker that is killed
+# For what `train --restarts` cannot see or fix: an installation that fails, a worker that is killed
 # whole or cannot be reached, and a stop that leaves the TPU in place.
 count_failure() {
     advanced || failures=$((failures + 1))

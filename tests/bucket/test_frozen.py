@@ -37,7 +37,7 @@ def test_sigkill_while_it_is_written_and_before_its_marker_goes(bucket, processe
 
 
 @inside
-def test_it_is_forked_in_and_out_mended_and_pruned(bucket, tmp_path, monkeypatch, said):
+def test_it_is_forked_in_and_out_repaired_and_pruned(bucket, tmp_path, monkeypatch, said):
     monkeypatch.setattr(growing, "GAP_SECONDS", 0)
     run = f"{bucket.url}/run"
     loop(tmp_path / "first", stop_at=2)
@@ -52,7 +52,7 @@ def test_it_is_forked_in_and_out_mended_and_pruned(bucket, tmp_path, monkeypatch
         loop(run, seed=1)
     assert bucket.objects() == before
     loop(run, stop_at=4)
-    assert any("is mended" in message for message in said)
+    assert any("is repaired" in message for message in said)
     fork(run, tmp_path / "out", 4)
     loop(run, frozen=[])
     assert {name.split("/")[0] for name in bucket.objects("run/frozen/")} == {"damaged"}

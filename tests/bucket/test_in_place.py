@@ -292,7 +292,7 @@ def test_a_copy_is_used_as_it_arrives_and_goes_on_after_a_stop(monkeypatch, sche
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "checksums", "swap"])
 @inside
-def test_a_damaged_copy_is_not_believed_and_is_mended(monkeypatch, said, damage):
+def test_a_damaged_copy_is_not_believed_and_is_repaired(monkeypatch, said, damage):
     with mocked(monkeypatch) as mock:
         copy_all(opened := stream(SMALL, cache_limit="1MB"))
         (data,) = cache.folder().glob("*/data")

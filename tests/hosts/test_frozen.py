@@ -1,4 +1,4 @@
-"""Many hosts write, check and mend one frozen copy, and any other number of hosts reads it."""
+"""Many hosts write, check and repair one frozen copy, and any other number of hosts reads it."""
 
 import json
 import signal
@@ -49,14 +49,14 @@ def test_all_hosts_hear_of_a_lost_copy_and_of_a_change_in_one_hosts_shard(
     assert bits(jr.restore(run_dir)) != bits(expected())
 
 
-def test_damage_to_the_second_hosts_part_is_refused_or_mended_by_all(launch, run_dir):
+def test_damage_to_the_second_hosts_part_is_refused_or_repaired_by_all(launch, run_dir):
     launch(2, stop_at=3).ends(0)
     (copy,), kept = copies(run_dir), steps(run_dir)
     flip_a_bit(max(copy.glob("state/ocdbt.process_1/d/*"), key=lambda file: file.stat().st_size))
     for host in launch(2, seed=1).ends(2):
         assert f"Put {copy} back" in host.err
     assert steps(run_dir) == kept
-    assert "is mended" in launch(2).ends(0)[0].err
+    assert "is repaired" in launch(2).ends(0)[0].err
     assert bits(jr.restore(run_dir)) == bits(expected())
     assert verify(run_dir).ok
     assert not (run_dir / "damaged").exists()

@@ -1,4 +1,4 @@
-"""SIGKILL while a frozen copy is written, mended or pruned, and the baseline's bits at the end."""
+"""SIGKILL while a frozen copy is written, repaired or pruned. Each run ends on the same bits."""
 
 import json
 import os
@@ -67,7 +67,7 @@ def test_the_copy_of_a_run_that_never_saved_goes_when_it_starts_with_other_weigh
 
 @full
 @pytest.mark.parametrize("pattern", [f"{COPY}$", rf"{COPY}\.saving$"])
-def test_a_kill_while_the_copy_is_mended(kill_at, run_dir, pattern, caplog):
+def test_a_kill_while_the_copy_is_repaired(kill_at, run_dir, pattern, caplog):
     loop(run_dir, stop_at=5)
     flip_a_bit(largest_file(*copies(run_dir)))
     kill_at("os.rename", pattern)

@@ -143,7 +143,7 @@ def test_a_source_that_hangs_holds_up_neither_the_end_nor_the_next_start(process
     waiting.until(lambda: "stuck" in waiting.out).send(signal.SIGTERM).ends(75)
 
 
-def test_a_torn_entry_of_the_compilation_cache_is_mended(train, tmp_path):
+def test_a_torn_entry_of_the_compilation_cache_is_repaired(train, tmp_path):
     cached = {"env": {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
     short = ("optimizer.decay_steps=9", "data.eval=null")
     train(*short, "train.steps=1", **cached).ends(0)

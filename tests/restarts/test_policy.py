@@ -23,7 +23,7 @@ def killed(*checkpoints):
         (LOST_PEER, "another host was lost"),
     ],
 )
-def test_what_a_rerun_may_mend_is_started_again(ended, cause):
+def test_what_a_rerun_may_fix_is_started_again(ended, cause):
     said = f"{cause}; restart 1 in 1s (1 of at most 3 with no new checkpoint)"
     assert decide([ended], 3) == Restart(1, said)
 

@@ -142,7 +142,7 @@ HARM = {
 @pytest.mark.parametrize(
     "harm", [pytest.param(name, marks=[full] * (n > 1)) for n, name in enumerate(HARM)]
 )
-def test_a_damaged_copy_is_mended_from_the_initial_state_or_else_refused(run, harm, caplog):
+def test_a_damaged_copy_is_repaired_from_the_initial_state_or_else_refused(run, harm, caplog):
     (copy,) = copies(run)
     HARM[harm](copy)
     before = on_disk(run)
@@ -161,7 +161,7 @@ def test_a_damaged_copy_is_mended_from_the_initial_state_or_else_refused(run, ha
 
 
 @full
-def test_a_finished_run_is_mended_too(run):
+def test_a_finished_run_is_repaired_too(run):
     loop(run)
     shutil.rmtree(run / "frozen")
     loop(run)

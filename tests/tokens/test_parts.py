@@ -124,7 +124,7 @@ def test_a_bad_record_is_named_by_its_line_in_the_whole_file(tmp_path):
 
 
 @pytest.mark.parametrize("bad", [jsonl(["gone"] * 20)[:-3], b"PK\x03\x04"], ids=["line", "zip"])
-def test_a_refused_file_can_be_mended_and_the_other_parts_stay(tmp_path, monkeypatch, bad):
+def test_a_refused_file_can_be_repaired_and_the_other_parts_stay(tmp_path, monkeypatch, bad):
     monkeypatch.setattr("jaxresume.data.prepare.encoder._BATCH_DOCUMENTS", 2)
     monkeypatch.setattr("jaxresume.data.prepare.tokenizing.SAVE_TOKENS", 1)
     monkeypatch.setattr("jaxresume.data.prepare.part_writer.PartWriter.most_unsaved_tokens", 1)

@@ -178,7 +178,9 @@ def test_a_store_that_holds_a_table_as_plain_text_stays_so(tmp_path, logged, sta
     assert "stories.csv as plain text" in logged[0]
 
 
-def test_a_mended_file_is_read_again_and_the_ones_before_it_are_not(tmp_path, monkeypatch, logged):
+def test_a_repaired_file_is_read_again_and_the_ones_before_it_are_not(
+    tmp_path, monkeypatch, logged
+):
     monkeypatch.setattr(tokenizing, "SAVE_TOKENS", 1000)
     monkeypatch.setattr(encoder, "_BATCH_DOCUMENTS", 100)
     inputs, out = two_files(tmp_path), str(tmp_path / "out")

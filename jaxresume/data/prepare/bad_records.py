@@ -37,7 +37,7 @@ def as_text(value: object, where: str, field: str) -> str | BadRecord:
     """The value of a record's field, if it is text that can be tokenized."""
     if not isinstance(value, str):
         found = "null" if value is None else f"of type {type(value).__name__}"
-        advice = "Mend the record, or give another --field."
+        advice = "Correct the record, or give another --field."
         return BadRecord(where, f"{field!r} is {found}, not text. {advice}")
     if len(value) > MAX_CHARACTERS:
         return BadRecord(where, f"{field!r} is {TOO_LONG}. Split it into several records.")

@@ -81,7 +81,7 @@ class Rows:
                     record = {key: _without_nulls(cell.as_py()) for key, cell in cells}
                     yield field.read(record, where)
                 except UnicodeDecodeError:
-                    yield BadRecord(where, f"{field.name!r} is not valid UTF-8. Mend the row.")
+                    yield BadRecord(where, f"{field.name!r} is not valid UTF-8. Correct the row.")
                 row += 1
 
 

@@ -57,7 +57,7 @@ class Transcriber:
         lacking = [at for at, message in enumerate(messages, start=1) if "content" not in message]
         filled = [{"content": "", **message} for message in messages]
         if not (lacking and self._renders(Conversation(filled, conversation.variables))):
-            advice = "Mend the record, or give another template with --chat-template FILE."
+            advice = "Correct the record, or give another template with --chat-template FILE."
             return f"the chat template fails on it: {str(error).rstrip('.')}. {advice}"
         problem = f"message {lacking[0]} has tool calls, and its content is null or missing"
         if self._chat.mentions("tool_calls"):

@@ -15,8 +15,8 @@ from jaxresume.run.directory.rows import Evaluation
 from jaxresume.run.recovery.going_back import GoingBack
 from jaxresume.run.resume import drift, restoring, strictness
 from jaxresume.run.resume.head_start import HeadStart
-from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch, SavedRun
+from jaxresume.run.resume.repair import Repairer
 from jaxresume.run.resume.restoring import Start
 from jaxresume.run.saving import frozen
 from jaxresume.storage import paths
@@ -111,7 +111,7 @@ def _restore(
     if has_saved:
         for source in sources:
             formats.warn_of_unknown_format(source)
-        mender = Mender(run, lambda: restoring.afresh(state, options).state, lock)
+        repairer = Repairer(run, lambda: restoring.afresh(state, options).state, lock)
         start = restoring.from_checkpoint(
             run,
             recovering.order_of_restoring(steps),
@@ -119,7 +119,7 @@ def _restore(
             launch,
             opening.dataset,
             options.batch_sharding,
-            mender,
+            repairer,
             head_start.beside,
         )
     else:

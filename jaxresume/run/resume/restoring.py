@@ -22,8 +22,8 @@ from jaxresume.run.directory.attempts import RunDirectory
 from jaxresume.run.options import Options
 from jaxresume.run.resume import factory, init_from, placement, plan, preloading
 from jaxresume.run.resume.drift import Timing
-from jaxresume.run.resume.mending import Mender
 from jaxresume.run.resume.plan import Launch
+from jaxresume.run.resume.repair import Repairer
 from jaxresume.storage.documents import Document
 from jaxresume.storage.files import Path
 
@@ -78,7 +78,7 @@ def from_checkpoint(
     launch: Launch,
     dataset: Dataset,
     batch_sharding: Sharding | None,
-    mender: Mender,
+    repairer: Repairer,
     beside: Callable[[Start, Callable[[], Any]], Callable[[], Any]],
 ) -> Start:
     """Restore the newest undamaged checkpoint. Damaged ones are noted, and set aside later.
@@ -119,7 +119,7 @@ def from_checkpoint(
             if dry_run.current():
                 return start
             path = directory.checkpoints.of(step)
-            restored = _restore(path, saved, like, shardings, mender, partial(beside, start))
+            restored = _restore(path, saved, like, shardings, repairer, partial(beside, start))
         except Damaged as damage:
             damaged[step] = str(damage)
             continue
@@ -155,7 +155,7 @@ def _restore(
     saved: Manifest,
     like: Tree,
     shardings: read.Shardings,
-    mender: Mender,
+    repairer: Repairer,
     begin: read.Begin,
 ) -> Tree:
     """Read the arrays. A damaged frozen copy is repaired or refused; the step is not set aside."""
@@ -166,4 +166,4 @@ def _restore(
             what = str(damage)
         # Out here, the arrays that were loaded are freed before the initial state is made.
         assert saved.frozen
-        mender.mend(saved.step, saved.frozen, what)
+        repairer.repair(saved.step, saved.frozen, what)

@@ -13,18 +13,18 @@ from jaxresume.run.saving.frozen import begin_copy, digests_of, texts
 from jaxresume.storage.lock import Lock
 
 
-class Mender:
-    """Every host calls `mend` together. `make_state` gives the state of a new run."""
+class Repairer:
+    """Every host calls `repair` together. `make_state` gives the state of a new run."""
 
     def __init__(
         self, directory: RunDirectory, make_state: Callable[[], Tree], lock: Lock | None
     ) -> None:
         self._folder, self._make_state, self._lock = directory.frozen, make_state, lock
-        self._mended: set[str] = set()
+        self._repaired: set[str] = set()
 
-    def mend(self, step: int, copy: Frozen, damage: str) -> None:
+    def repair(self, step: int, copy: Frozen, damage: str) -> None:
         """Refuses, with nothing changed, if the initial state does not have those leaves."""
-        if copy.digest in self._mended:
+        if copy.digest in self._repaired:
             raise ReadFailed(
                 f"The frozen copy was just written again and checked, but {damage}. No "
                 "checkpoint was set aside. Check the storage, and run the same command again."
@@ -36,18 +36,18 @@ class Mender:
         try:
             state = self._make_state()
         except Refused as error:
-            why = f"The initial state could not be made to mend it: {error}"
+            why = f"The initial state might repair it, but could not be made: {error}"
             raise self._refusal(step, copy, damage, why) from error
         named = leaves.named(state)
         digests = texts(digests_of({name: named[name] for name in copy.leaves if name in named}))
         same = frozen.digest_of(digests) == copy.digest
-        if not all(hosts.gather("whether the initial state mends the frozen copy", same)):
-            why = "The initial state has other values in those leaves, so it cannot mend them."
+        if not all(hosts.gather("whether the initial state repairs the frozen copy", same)):
+            why = "The initial state has other values in those leaves, so it cannot repair them."
             raise self._refusal(step, copy, damage, why)
         finish = begin_copy(self._folder, state, digests, self._check_lock)
-        hosts.together("mend the frozen copy", finish)
-        self._mended.add(copy.digest)
-        log.warning(f"The frozen copy {self._folder.of(copy.digest)} is mended.")
+        hosts.together("repair the frozen copy", finish)
+        self._repaired.add(copy.digest)
+        log.warning(f"The frozen copy {self._folder.of(copy.digest)} is repaired.")
 
     def _check_lock(self) -> None:
         assert self._lock  # Only host 0 asks, and it has locked a run that has checkpoints.
