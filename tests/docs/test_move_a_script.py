@@ -24,6 +24,17 @@ def test_the_moved_script_resumes_exactly_after_a_kill(reader):
     assert_same_run(reader.folder / "runs/killed", reader.folder / "runs/whole")
 
 
+def test_the_nnx_script_resumes_exactly_and_its_step_is_checked(reader):
+    reader.save("class Net", "model.py")
+    reader.python("def nnx_step", replace={"runs/nnx": "runs/whole"})
+    reader.python("def nnx_step", replace={"steps=600": "steps=250"})
+    assert "resuming from step 250" in reader.python("def nnx_step").err
+    assert_same_run(reader.folder / "runs/nnx", reader.folder / "runs/whole")
+
+    edited = reader.python("def nnx_step", replace={"steps=600": "steps=601", ".mean()": ".sum()"})
+    assert "code has changed" in edited.err
+
+
 def test_a_run_continues_from_the_stock_scripts_checkpoint(reader):
     reader.save("class Net", "model.py")
     reader.save("CheckpointManagerOptions", "train_orbax.py")
