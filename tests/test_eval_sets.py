@@ -224,7 +224,7 @@ def test_a_kill_between_two_sets_ends_on_the_baseline(config, tmp_path, run_dir,
 
 @pytest.mark.full
 @pytest.mark.process
-def test_an_audit_evaluates_the_sets_that_each_attempt_had(config, tmp_path, run_dir):
+def test_an_audit_evaluates_the_sets_that_each_attempt_had(config, tmp_path, run_dir, caplog):
     train_until(9, config, "eval.sets.web=null", "data.eval=null", "checkpoint.keep_last=null")
     jr.train(config, ["checkpoint.keep_last=null"])
     moved = shutil.move(tmp_path / "web.npz", tmp_path / "moved.npz")
@@ -232,10 +232,12 @@ def test_an_audit_evaluates_the_sets_that_each_attempt_had(config, tmp_path, run
         audit(run_dir, 0, 21)
     with pytest.raises(jr.Refused, match="no set of that name"):
         audit(run_dir, 0, 21, overrides=[f"eval.sets.wbe={moved}"])
+    caplog.clear()
     for web in (moved, "null"):
         overrides = [f"eval.sets.web={web}", f"data.eval={tmp_path}/eval.npz"]
         verdict = audit(run_dir, 0, 21, overrides=overrides)
         assert (verdict.passed, verdict.evaluations) == (True, 3)
+    assert "has no effect" not in caplog.text  # The set was there in one attempt.
     verdict = audit(run_dir, 0, 21, overrides=["data.eval=null"])
     assert (verdict.passed, verdict.evaluations) == (True, 0)
     verdict = audit(run_dir, 0, 21, overrides=[f"eval.sets.web={tmp_path}/code.npz"])

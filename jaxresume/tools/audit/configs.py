@@ -33,7 +33,11 @@ def require_allowed(overrides: Sequence[str]) -> None:
 def of_attempts(
     directory: RunDirectory, attempts: list[Attempt], overrides: Sequence[str]
 ) -> list[Config]:
-    """Each attempt's config. An override of a mixture's source skips attempts without it."""
+    """Each attempt's config. An override of a source or a set skips attempts without it."""
+    known = {name for attempt in attempts for name in attempt.eval_sets}
+
+    def names_a_set(override: str, names: set[str]) -> bool:
+        return drift.covers([f"eval.sets.{name}" for name in names], key_of(override))
 
     def lacks_source(attempt: Attempt, override: str) -> bool:
         source = re.match(r"\s*data\.train\.([^.=]+)\.", override)
@@ -44,7 +48,8 @@ def of_attempts(
             raise Refused(f"Cannot use {override!r}: these steps read no source of that name.")
     configs = []
     for attempt in attempts:
-        own = [override for override in overrides if not lacks_source(attempt, override)]
+        lacked = known.difference(attempt.eval_sets)
+        own = [x for x in overrides if not (lacks_source(attempt, x) or names_a_set(x, lacked))]
         config = recorded_config.config_of(directory, attempt, own)
         if own and _weights(config) != _weights(recorded_config.config_of(directory, attempt)):
             raise Refused(
@@ -52,8 +57,8 @@ def of_attempts(
                 "now with data.train.NAME.path=PATH."
             )
         configs.append(_with_own_sets(config, attempt, overrides))
-    known = {name for attempt in attempts for name in attempt.eval_sets}
-    for name in recorded_config.config_of(directory, attempts[-1], _of_sets(overrides)).eval.sets:
+    others = [override for override in _of_sets(overrides) if not names_a_set(override, known)]
+    for name in recorded_config.config_of(directory, attempts[-1], others).eval.sets:
         if name not in known:
             raise Refused(f"Cannot use eval.sets.{name}: these steps had no set of that name.")
     return configs
