@@ -1,6 +1,8 @@
+import orbax.checkpoint as ocp
 import pytest
 
-from tests.support.runs import assert_same_run, on_disk, steps
+import jaxresume as jr
+from tests.support.runs import assert_same_run, bits, history, on_disk, steps
 
 PAGE = "docs/guides/move-a-script.md"
 pytestmark = [pytest.mark.process, pytest.mark.full]
@@ -29,7 +31,15 @@ def test_the_nnx_script_resumes_exactly_and_its_step_is_checked(reader):
     reader.python("def nnx_step", replace={"runs/nnx": "runs/whole"})
     reader.python("def nnx_step", replace={"steps=600": "steps=250"})
     assert "resuming from step 250" in reader.python("def nnx_step").err
-    assert_same_run(reader.folder / "runs/nnx", reader.folder / "runs/whole")
+    resumed, whole = reader.folder / "runs/nnx", reader.folder / "runs/whole"
+    assert history(resumed) == history(whole) != []
+
+    # Orbax cannot read this tree itself, as docs/reference/formats.md says. It reads the export.
+    reader.start("jaxresume restore runs/nnx --out exported").ends(0)
+    exported = ocp.StandardCheckpointer().restore(reader.folder / "exported")
+    assert bits(exported) == bits(jr.restore(whole)) != {}
+    with pytest.raises(TypeError, match="'str' and 'int'"):
+        ocp.StandardCheckpointer().restore(resumed / "checkpoints/600/state")
 
     edited = reader.python("def nnx_step", replace={"steps=600": "steps=601", ".mean()": ".sum()"})
     assert "code has changed" in edited.err

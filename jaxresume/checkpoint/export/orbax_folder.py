@@ -49,7 +49,9 @@ def _metadata(layout: Layout) -> dict[str, object]:
     arrays, constants = layout.arrays.values(), layout.constants.items()
     kinds = {entry.keys: "scalar" if entry.scalar else "np.ndarray" for entry in arrays}
     kinds.update({keys: _CONSTANTS[type(value)] for keys, value in constants})
-    tree = {str(tuple(map(str, keys))): _node(keys, kind) for keys, kind in kinds.items()}
+    # A list of NNX layers has a named child too. Orbax can read such a node only as a dict.
+    dicts = {keys[:at] for keys in kinds for at, key in enumerate(keys) if isinstance(key, str)}
+    tree = {str(tuple(map(str, keys))): _node(keys, kind, dicts) for keys, kind in kinds.items()}
     documents: dict[str, object] = {
         items.TREE_METADATA: {
             "tree_metadata": tree,
@@ -76,11 +78,13 @@ def _metadata(layout: Layout) -> dict[str, object]:
     return documents
 
 
-def _node(keys: Keys, kind: str) -> dict[str, object]:
-    types = {int: nodes.LIST_KEY, str: nodes.DICT_KEY}
+def _node(keys: Keys, kind: str, dicts: set[Keys]) -> dict[str, object]:
     stored = kind in ("np.ndarray", "scalar", "string")
     return {
-        "key_metadata": [{"key": str(key), "key_type": types[type(key)]} for key in keys],
+        "key_metadata": [
+            {"key": str(key), "key_type": nodes.DICT_KEY if keys[:at] in dicts else nodes.LIST_KEY}
+            for at, key in enumerate(keys)
+        ],
         "value_metadata": {"value_type": kind, "skip_deserialize": not stored},
     }
 

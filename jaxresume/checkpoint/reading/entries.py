@@ -92,6 +92,9 @@ def nested(values: Mapping[Keys, object]) -> Tree:
 def _with_lists(node: Tree) -> Tree:
     if not isinstance(node, dict) or not node:
         return node
+    if any(isinstance(key, int) for key in node):
+        # A list of NNX layers has an empty child with a name. JAX cannot sort such mixed keys.
+        node = {key: x for key, x in node.items() if isinstance(key, int) or x is not None}
     if set(node) == set(range(len(node))):
         return [_with_lists(node[index]) for index in range(len(node))]
     return {key: _with_lists(child) for key, child in node.items()}
