@@ -25,7 +25,7 @@ STATED = {
     "launch": (20, "assumed: imports, starting the devices, opening the data in a bucket"),
     "restore": (STATE_MB / 512 * 0.55, "H200: 0.55 s for 512 MB from a disk, scaled by size"),
     "cold_compile": (240, "measured: the TPU compiler takes four minutes of one core"),
-    "warm_compile": (15, "measured: 7.7 s to trace and compile llama; doubled to load the cache"),
+    "warm_compile": (15, "assumed: tracing the step, and loading it from the cache"),
     "step": (STEP_FLOPS / (8 * 197e12 * 0.45), "assumed: a v5e-8 at 45% MFU, as MaxText reports"),
     "save_cost": (
         STATE_MB / 8 / 512 * 0.032 + 1,
