@@ -154,6 +154,8 @@ def serve(control):
     store = _Store()
 
     class Handler(RequestHandler):
+        generation = "0"
+
         def answer(self):
             length = self.headers.get("Content-Length")
             body = self.rfile.read(int(length)) if length else b""
@@ -164,6 +166,7 @@ def serve(control):
             with store.lock:
                 action = store.meet(name, f"{verb} {key}")
                 now = store.described(name).get(key, {}).get("generation", "0")
+                self.generation = now if verb == "read" else "0"
                 if isinstance(action, int):
                     self.refuse(action)
                 elif query.get("ifGenerationMatch", now) != now and "upload_id" not in query:
@@ -178,6 +181,13 @@ def serve(control):
             if action != "lose":
                 with contextlib.suppress(ConnectionError):
                     wire.write(reply)
+
+        def end_headers(self):
+            # Cloud Storage sends this, and the emulator does not. Without it, TensorStore fails
+            # when it reads an object a second time, which a save does now and then.
+            if self.generation != "0":
+                self.send_header("x-goog-generation", self.generation)
+            super().end_headers()
 
         def refuse(self, status):
             error = {"code": status, "message": http.HTTPStatus(status).phrase}
