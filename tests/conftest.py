@@ -22,6 +22,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def sweeper():
+    from tests.support.memory import Sweeper
+
+    return Sweeper()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_memory(sweeper):
+    yield
+    sweeper.sweep_if_grown()
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"
