@@ -104,9 +104,11 @@ def train(
         steps_made = sum(1 for _ in training.steps())
     if not steps_made and hosts.is_first():
         finished.point_to_eval(job.config, job.task, run.step)
-    model, prompt = training.program.model(run.state), job.config.eval.prompt
+    # Only the cycle collector frees a `Run`, and the next call may need the devices' memory sooner.
+    state, run.state = run.state, None
+    model, prompt = training.program.model(state), job.config.eval.prompt
     sample = job.task.sample(model, prompt) if job.task.sample and prompt is not None else None
-    return Result(run.step, run.state, model, sample)
+    return Result(run.step, state, model, sample)
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,7 @@
+import gc
+import weakref
+
+import jax
 import numpy as np
 import optax
 import pytest
@@ -183,3 +187,16 @@ def test_bad_data_is_refused_not_clipped(config, tmp_path, run_dir, key, columns
     with pytest.raises(jr.Refused, match=message):
         jr.train(config, [f"data.{key}={tmp_path}/bad.npz"])
     assert not run_dir.exists()
+
+
+def test_the_optimizers_state_is_freed_with_the_result(config):
+    """A sweep's next run needs that memory, and cannot wait for the cycle collector."""
+    gc.disable()
+    try:
+        result = jr.train(config, ["train.steps=2"])
+        largest = weakref.ref(max(jax.tree.leaves(result.state["optimizer"]), key=np.size))
+        assert largest() is not None
+        del result
+        assert largest() is None
+    finally:
+        gc.enable()
