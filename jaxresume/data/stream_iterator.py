@@ -55,7 +55,13 @@ class Prefetched(_QuietAtExit, grain.experimental.ThreadPrefetchDatasetIterator)
 
     def __next__(self) -> object:
         began = time.monotonic()
-        element = super().__next__()
+        try:
+            element = super().__next__()
+        except StopIteration as end:
+            # Grain's frame holds `end`, whose traceback holds every caller's frame. That cycle
+            # would keep the state of each evaluation in memory until the next collection.
+            end.__traceback__ = None
+            raise StopIteration from None
         if self._alarm:
             self._alarm.note(began, time.monotonic())
         return element
