@@ -1,4 +1,4 @@
-"""A worker keeps all that JAX has compiled. Over all the tests, that is more than 12 GB."""
+"""Compiled code and garbage pile up in a worker: over all the tests, to more than 12 GB."""
 
 import ctypes
 import gc
